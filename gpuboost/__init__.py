@@ -1,0 +1,58 @@
+"""Boosted trees on reserved GPUs of a shared Dask cluster."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from gpuboost.errors import (
+    DataError,
+    GPUBoostError,
+    ReservationError,
+    ReservationLost,
+    ReservationTimeout,
+    TrainingError,
+)
+from gpuboost.version import __version__
+
+if TYPE_CHECKING:
+    from gpuboost.cluster import Reservation, reserve, status
+    from gpuboost.data import Dataset
+    from gpuboost.model import Model, load
+    from gpuboost.training import train
+
+# Imported on first use: a process that only predicts loads no Dask, and one that only reserves no numba.
+_HOMES = {
+    "Dataset": "data",
+    "Model": "model",
+    "Reservation": "cluster",
+    "load": "model",
+    "reserve": "cluster",
+    "status": "cluster",
+    "train": "training",
+}
+
+__all__ = [
+    "DataError",
+    "Dataset",
+    "GPUBoostError",
+    "Model",
+    "Reservation",
+    "ReservationError",
+    "ReservationLost",
+    "ReservationTimeout",
+    "TrainingError",
+    "__version__",
+    "load",
+    "reserve",
+    "status",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gpuboost' has no attribute {name!r}")
+    return getattr(import_module(f"gpuboost.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

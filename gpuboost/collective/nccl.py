@@ -1,0 +1,124 @@
+"""Collectives over GPU arrays, through nccl4py."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from gpuboost.collective.transport import Aborted, Transport
+from gpuboost.errors import GPUBoostError
+from gpuboost.runtime.arrays import Array
+
+_SUCCESS, _IN_PROGRESS = 0, 7  # ncclResult_t
+_POLL_SECONDS = 1e-4
+# A start that a firewall or a wrong interface blocks would otherwise wait for ever.
+_CONNECT_SECONDS = 300
+
+
+class NcclLink:
+    """One rank's NCCL communicator, started at its first use.
+
+    It is non-blocking, since only then can a start whose peer never comes be aborted.
+    """
+
+    def __init__(self) -> None:
+        self._comm: Any = None
+        self._device_id = 0
+        self._abort_reason: str | None = None
+        # Held for every NCCL call, so that `abort` never frees the communicator under one.
+        self._lock = threading.Lock()
+
+    def reduce_in_place(self, array: Array, op: str, transport: Transport) -> None:
+        reduction = getattr(_import_nccl(), op.upper())
+        self._enqueue(lambda stream: self._comm.allreduce(array, array, reduction, stream=stream), transport)
+
+    def broadcast(self, array: Array, root: int, transport: Transport) -> None:
+        self._enqueue(lambda stream: self._comm.broadcast(array, array, root, stream=stream), transport)
+
+    def wait_for(self, stream: Any) -> None:
+        # A broken link shows only in NCCL's status: its kernel spins on.
+        while self._comm is not None and not stream.done:
+            self._status()
+            time.sleep(_POLL_SECONDS)
+        stream.synchronize()
+
+    def abort(self, reason: str) -> None:
+        """End all operations and free the communicator. Safe from any thread; never blocks."""
+        self._abort_reason = self._abort_reason or reason
+        if self._comm is not None:
+            # NCCL's abort returns only once every graph that captured the communicator is freed.
+            threading.Thread(target=self._free, name="gpuboost-nccl-abort", daemon=True).start()
+
+    def _free(self) -> None:
+        import cupy
+
+        with self._lock:
+            comm, self._comm = self._comm, None
+        if comm is not None:
+            cupy.cuda.Device(self._device_id).use()
+            comm.abort()
+
+    def _enqueue(self, operation: Callable[[int], None], transport: Transport) -> None:
+        import cupy
+
+        if self._comm is None:
+            self._start(transport)
+        with self._lock:
+            self._raise_if_aborted()
+            operation(cupy.cuda.get_current_stream().ptr)
+        self._settle()
+
+    def _start(self, transport: Transport) -> None:
+        import cupy
+
+        self._raise_if_aborted()
+        nccl = _import_nccl()
+        self._device_id = cupy.cuda.Device().id
+        cupy.cuda.Device().use()
+        secret = transport.broadcast(bytes(nccl.get_unique_id()) if transport.rank == 0 else b"", 0)
+        with self._lock:
+            self._comm = nccl.Communicator.init(
+                nranks=transport.size,
+                rank=transport.rank,
+                unique_id=nccl.UniqueId.from_bytes(secret),
+                config=nccl.NCCLConfig(blocking=False),
+            )
+        if self._abort_reason is not None:  # It came too early to find the communicator.
+            self.abort(self._abort_reason)
+        self._settle()
+
+    def _settle(self) -> None:
+        """Wait until the last non-blocking call has taken effect."""
+        deadline = time.monotonic() + _CONNECT_SECONDS
+        while self._status() == _IN_PROGRESS:
+            if time.monotonic() > deadline:
+                self._fail(f"its peers did not answer within {_CONNECT_SECONDS} s")
+            time.sleep(_POLL_SECONDS)
+
+    def _status(self) -> int:
+        with self._lock:
+            self._raise_if_aborted()
+            status = int(self._comm.get_async_error())
+            if status in (_SUCCESS, _IN_PROGRESS):
+                return status
+            cause = self._comm.get_last_error()
+        return self._fail(cause or f"status {status}")
+
+    def _fail(self, cause: str) -> int:
+        message = f"NCCL failed: {cause}. Start the workers with NCCL_DEBUG=WARN for details."
+        self.abort(message)
+        raise GPUBoostError(message)
+
+    def _raise_if_aborted(self) -> None:
+        if self._abort_reason is not None:
+            raise Aborted(self._abort_reason)
+
+
+def _import_nccl() -> Any:
+    try:
+        import nccl.core
+    except ImportError as error:
+        raise GPUBoostError(
+            "Joining several GPUs needs nccl4py on the workers: install gpuboost's cuda12 or cuda13 extra."
+        ) from error
+    return nccl.core

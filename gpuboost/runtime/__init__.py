@@ -1,0 +1,1 @@
+"""How kernels are run: CUDA compilation and launches, CPU threads, and formulas that serve both."""
