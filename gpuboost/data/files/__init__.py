@@ -1,0 +1,6 @@
+"""Parquet and CSV files as Arrow tables, in parts that any worker can read."""
+
+from gpuboost.data.files.table import FileTable, open_table
+from gpuboost.data.files.writing import check_writable, write_table
+
+__all__ = ["FileTable", "check_writable", "open_table", "write_table"]

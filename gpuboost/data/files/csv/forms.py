@@ -1,0 +1,158 @@
+"""The forms that a CSV value can take, and a tally of those that a column holds."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from enum import Enum
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+MISSING = (*pyarrow.csv.ConvertOptions().null_values, "<NA>", "NaT", r"\N")
+FEW_VALUES = 20
+
+GROUP_MARK = "[ '\u2019\u00a0\u202f]"
+_SIGN = "[-+\u2212]?"
+_LEAD = r"[1-9]\d{0,2}"
+_WHOLE = rf"(\d+|{_LEAD}({GROUP_MARK}\d{{3}})+)"
+_POWER = r"(e[-+]?\d+)"
+_DAY = r"\d{4}-\d\d-\d\d"
+_TIME = r"[t ]\d\d:\d\d(:\d\d(\.\d+)?)?"
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_AMOUNT = r"\d[\d.,' ]*"
+_UNIT = "[\\s\u00a0\u202f]*[$€£¥₹%][\\s\u00a0\u202f]*"
+
+
+class Form(Enum):
+    """A value has the first form that matches all of it, in any case. The patterns suit both re and RE2."""
+
+    # Missing among numbers or dates; among words, a word.
+    PLACEHOLDER = "[-\u2013\u2014?.]|--|none|null|nil|missing|[-+]?nan|#?n[./]?a\\.?"
+    INTEGER = _SIGN + _WHOLE
+    POINT_OR_THOUSANDS = rf"{_SIGN}{_LEAD}\.\d{{3}}"
+    COMMA_OR_THOUSANDS = rf"{_SIGN}{_LEAD},\d{{3}}"
+    POINT = (
+        rf"{_SIGN}(({_WHOLE}\.\d*|\.\d+){_POWER}?"
+        rf"|{_LEAD}(,\d{{3}})+(\.\d+)?|{_LEAD}(,\d\d)+,\d{{3}}(\.\d+)?)"
+    )
+    # Without a comma, more than two dots are rather an IP address.
+    COMMA = rf"{_SIGN}({_WHOLE}?,\d+{_POWER}?|{_LEAD}((\.\d{{3}})+,\d+|(\.\d{{3}}){{2}}))"
+    FLOAT = rf"{_SIGN}(\d+{_POWER}|inf|infinity)"
+    AMOUNT = rf"{_SIGN}({_UNIT}{_SIGN}{_AMOUNT}|{_AMOUNT}{_UNIT})|\(({_UNIT})?{_AMOUNT}\)|{_AMOUNT}-"
+    BOOL = "true|false"
+    DATE = _DAY
+    TIMESTAMP = _DAY + _TIME
+    ZONED = rf"{_DAY}{_TIME} ?(z|utc|[-+]\d\d(:?\d\d)?)"
+    LOCAL_DATE = (
+        r"(\d\d?[-/]\d\d?[-/]\d\d(\d\d)?|\d\d?\. ?\d\d?\. ?\d{4}|[0-3]\d\.[01]\d\.\d\d|\d{4}[-/.]\d\d?[-/.]\d\d?"
+        rf"|\d\d?[-. ]+{_MONTH}[- ]\d\d(\d\d)?|{_MONTH} \d\d?,? \d{{4}})(,?[t ]\d\d?:\d\d.*)?"
+    )
+    WORD = "(?s:.*)"
+
+
+NUMBERS = frozenset(
+    {
+        Form.INTEGER,
+        Form.POINT_OR_THOUSANDS,
+        Form.COMMA_OR_THOUSANDS,
+        Form.POINT,
+        Form.COMMA,
+        Form.FLOAT,
+        Form.AMOUNT,
+    }
+)
+DATES = frozenset({Form.DATE, Form.TIMESTAMP, Form.ZONED, Form.LOCAL_DATE})
+
+
+def form_of(value: str) -> Form:
+    return next(form for form in Form if re.fullmatch(form.value, value, re.IGNORECASE | re.ASCII))
+
+
+def has_form(values: pa.Array, *forms: Form) -> pa.Array:
+    return pc.match_substring_regex(values, f"(?i)^({'|'.join(form.value for form in forms)})$")
+
+
+def tidy(values: pa.Array) -> pa.Array:
+    """Strip spaces, and the quotes that the parser kept because a space came first."""
+    if pc.any(pc.starts_with(values, " ")).as_py():
+        values = pc.replace_substring_regex(values, r'^ +"(.*)" *$', r"\1")
+    values = pc.utf8_trim_whitespace(values)
+    return pc.if_else(pc.is_in(values, pa.array(MISSING)), None, values)
+
+
+def try_cast(values: pa.Array, arrow_type: pa.DataType) -> pa.Array | None:
+    try:
+        values[:FEW_VALUES].cast(arrow_type)  # A cast that fails is slow, and goes on to the end.
+        return values.cast(arrow_type)
+    except pa.ArrowInvalid:
+        return None
+
+
+@dataclass
+class Tally:
+    """How many values of each form a column holds, and the first few that differ."""
+
+    counts: Counter[Form] = field(default_factory=Counter)
+    examples: dict[Form, list[str]] = field(default_factory=dict)
+
+    def add(self, values: pa.Array) -> None:
+        values = values.drop_null()
+        if not len(values) or self._add_plain_numbers(values):
+            return
+        distinct = pc.value_counts(tidy(values).drop_null())
+        words = pc.invert(has_form(distinct.field("values"), *list(Form)[:-1]))
+        self._add_distinct(Form.WORD, distinct.filter(words))
+        distinct = distinct.filter(pc.invert(words))
+        for form in Form:
+            if len(distinct):
+                matches = has_form(distinct.field("values"), form)
+                self._add_distinct(form, distinct.filter(matches))
+                distinct = distinct.filter(pc.invert(matches))
+
+    def count(self, forms: frozenset[Form]) -> int:
+        return sum(self.counts[form] for form in forms)
+
+    def distinct(self, forms: frozenset[Form]) -> list[str]:
+        """Return the values of these forms: all, if there are no more than FEW_VALUES."""
+        return list(
+            dict.fromkeys(v for form, values in self.examples.items() if form in forms for v in values)
+        )
+
+    def _add_plain_numbers(self, values: pa.Array) -> bool:
+        """Count the numbers of a clean file without a regular expression for each."""
+        numbers = try_cast(values, pa.float64())
+        if numbers is None or pc.any(pc.is_nan(numbers)).as_py():
+            return False
+        examples = pc.unique(values[: 10 * FEW_VALUES])
+        if len(examples) <= FEW_VALUES:
+            examples = pc.unique(values)
+        examples = examples[: FEW_VALUES + 1].to_pylist()
+        if point := next(
+            (value for value in examples if "." in value and form_of(value) is Form.POINT), None
+        ):
+            self._add(Form.POINT, len(values), [point, *examples])
+        elif try_cast(values, pa.int64()) is not None:
+            self._add(Form.INTEGER, len(values), examples)
+        else:
+            return False
+        return True
+
+    def _add_distinct(self, form: Form, distinct: pa.StructArray) -> None:
+        if not len(distinct):
+            return
+        values = distinct.field("values")
+        if form is Form.INTEGER and try_cast(plain_number(values), pa.int64()) is None:
+            form = Form.FLOAT  # Beyond 64 bits.
+        self._add(form, pc.sum(distinct.field("counts")).as_py(), values[: FEW_VALUES + 1].to_pylist())
+
+    def _add(self, form: Form, count: int, examples: list[str]) -> None:
+        self.counts[form] += count
+        self.examples[form] = list(dict.fromkeys(self.examples.get(form, []) + examples))[: FEW_VALUES + 1]
+
+
+def plain_number(values: pa.Array, decimal_mark: str = ".") -> pa.Array:
+    """Rewrite numbers as Arrow parses them."""
+    thousands = "," if decimal_mark == "." else r"\."
+    values = pc.replace_substring_regex(values, rf"^\+|{thousands}|{GROUP_MARK}", "")
+    return pc.replace_substring(pc.replace_substring(values, decimal_mark, "."), "\u2212", "-")

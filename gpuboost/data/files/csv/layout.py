@@ -1,0 +1,124 @@
+"""Finding a CSV file's delimiter and header."""
+
+import codecs
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from gpuboost.data.files.csv.forms import DATES, NUMBERS, form_of
+from gpuboost.data.files.csv.text import SAVE_AS_CSV, Block, check_utf8, open_text
+from gpuboost.data.files.listing import File
+from gpuboost.errors import DataError
+
+DELIMITERS = "\t;|,"  # A tie goes to the one that is rarer within values.
+HEAD_BYTES = 4 * 2**20
+HEAD_ROWS = 100
+
+
+@dataclass(frozen=True)
+class Layout:
+    file: File
+    delimiter: str
+    header: tuple[str, ...]  # A column without a name has "".
+    start: int  # The byte and the line at which the rows start.
+    line: int
+
+
+@dataclass(frozen=True)
+class Row:
+    cells: list[str]
+    line: int  # Of the row's end, from 1.
+    stop: int  # In characters.
+
+    @property
+    def used(self) -> int:
+        """The number of cells up to the last that holds something."""
+        return next((i + 1 for i in reversed(range(len(self.cells))) if self.cells[i]), 0)
+
+
+def split_rows(text: str, delimiter: str) -> Iterator[Row]:
+    """Yield the rows that are not blank. Slow: for the top of a file, and to find an error's line."""
+    stream = io.StringIO(text, newline="")
+    reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True)
+    try:
+        for cells in reader:
+            row = Row([cell.strip() for cell in cells], reader.line_num, stream.tell())
+            if row.used:
+                yield row
+    except csv.Error:  # A value beyond the csv module's limit, which pyarrow does not share.
+        return
+
+
+def find_layout(file: File) -> Layout:
+    with open_text(file) as stream:
+        head = stream.read(HEAD_BYTES)
+    if len(head) == HEAD_BYTES:
+        head = head[: max(head.rfind(b"\n"), head.rfind(b"\r")) + 1]
+    check_utf8(file, Block(head, 0, 1))
+    mark = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+    text = head[mark:].decode()
+    if re.match(r'\s*(\[\s*)?\{\s*"|\s*<[?!a-z]+[ >]', text, re.IGNORECASE):
+        raise DataError(f"{file.path} looks like JSON, XML or HTML, not CSV. {SAVE_AS_CSV}")
+
+    readings = {delimiter: list(islice(split_rows(text, delimiter), HEAD_ROWS)) for delimiter in DELIMITERS}
+    delimiter = max(DELIMITERS, key=lambda delimiter: _regular_rows(readings[delimiter]))
+    if not _regular_rows(readings[delimiter]):
+        delimiter = ","
+    if not readings[delimiter]:
+        raise DataError(f"{file.path} is empty. A CSV file needs a line of column names, then rows.")
+    header, *rows = _without_title(readings[delimiter])
+    _check_not_spaced(file, header, rows)
+    _check_is_header(file, header, rows)
+    names = tuple("" if re.fullmatch(r"Unnamed: \d+", name) else name for name in header.cells)
+    return Layout(file, delimiter, names, mark + len(text[: header.stop].encode()), header.line + 1)
+
+
+def _usual(widths: Iterable[int]) -> tuple[int, int]:
+    """Return how often the most common width occurs, and that width."""
+    return max(((count, width) for width, count in Counter(widths).items()), default=(0, 0))
+
+
+def _regular_rows(rows: list[Row]) -> int:
+    count, width = _usual(len(row.cells) for row in rows)
+    return count if width > 1 else 0
+
+
+def _without_title(rows: list[Row]) -> list[Row]:
+    """A title is far narrower than the table, or is narrower and set apart by a blank line or a #."""
+    _, width = _usual(row.used for row in rows)
+    for i, row in enumerate(rows[:-1]):
+        set_apart = rows[i + 1].line > row.line + 1 or row.cells[0].startswith("#")
+        if not (2 * row.used <= width or (set_apart and row.used < width - 1)):
+            return rows[i:]
+    return rows[-1:]
+
+
+def _check_not_spaced(file: File, header: Row, rows: list[Row]) -> None:
+    if len(header.cells) > 1 or not rows:
+        return
+    words = rows[0].cells[0].split()
+    if len(words) == len(header.cells[0].split()) and sum(form_of(word) in NUMBERS for word in words) > 1:
+        raise DataError(f"{file.path} has spaces between its columns. Use commas, semicolons or tabs.")
+
+
+def _check_is_header(file: File, header: Row, rows: list[Row]) -> None:
+    """Refuse a first row that has a number or a date wherever the second row has one."""
+    below = rows[0].cells if rows else header.cells
+    names = [
+        name for name, cell in zip(header.cells, below, strict=False) if form_of(cell) in NUMBERS | DATES
+    ]
+    names = [name for name in names if name]
+    if not names or any(form_of(name) not in NUMBERS | DATES for name in names):
+        return
+    # pandas numbers the columns of an array; statistics name theirs by year.
+    numbered = names == [str(i) for i in range(len(names))] and (len(names) > 1 or header.used <= 2)
+    years = len(names) > 1 and all(re.fullmatch(r"(19|20)\d\d", name) for name in names)
+    if not (numbered or years):
+        raise DataError(
+            f"{file.path}, line {header.line}: {names[0]!r} looks like a value, not a column's name. "
+            "Start the file with a line of names that are not all numbers."
+        )

@@ -1,0 +1,109 @@
+"""One pass over all the CSV files, which settles every column's type before any part is read."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from gpuboost.data.files.csv.cells import split_cells
+from gpuboost.data.files.csv.columns import BadValue, Column, choose_column, usual_decimal_mark
+from gpuboost.data.files.csv.forms import Tally, tidy
+from gpuboost.data.files.csv.layout import Layout, find_layout, split_rows
+from gpuboost.data.files.csv.text import Block, open_text, read_blocks
+from gpuboost.data.files.listing import File
+from gpuboost.data.files.pieces import Piece, Scan, choose_columns
+from gpuboost.errors import DataError
+
+
+@dataclass(frozen=True)
+class CsvReader:
+    layout: Layout
+    columns: Mapping[str, Column]
+
+    @property
+    def file(self) -> File:
+        return self.layout.file
+
+    def read(self, pieces: Sequence[Piece]) -> Iterator[pa.Table]:
+        position = pieces[0].start
+        with open_text(self.file, position) as stream:
+            for piece in pieces:
+                data = stream.read(piece.stop - position)
+                position = piece.stop
+                cells = dict(zip(self.layout.header, split_cells(self.layout, data), strict=True))
+                yield pa.table({name: self._convert(name, cells[name]) for name in self.columns})
+
+    def _convert(self, name: str, values: pa.Array) -> pa.Array:
+        try:
+            return self.columns[name].convert(values)
+        except pa.ArrowInvalid as error:  # Such as 2024-02-30, which has the form of a date.
+            raise DataError(f"{self.file.path}, column {name!r}: {error}. Correct the value.") from None
+
+
+def scan_csv(files: Sequence[File], columns: Sequence[str] | None, text_columns: Sequence[str]) -> Scan:
+    layouts = [find_layout(file) for file in files]
+    names = choose_columns([(each.file, [name for name in each.header if name]) for each in layouts], columns)
+    # Columns that were not asked for are tallied too: they may be the ones that show the decimal mark.
+    tallies = {name: Tally() for each in layouts for name in each.header if name and name not in text_columns}
+    pieces = [_tally_file(layout, tallies, refuse_unnamed=columns is None) for layout in layouts]
+
+    marks = usual_decimal_mark(tallies.values(), {layout.delimiter for layout in layouts})
+    chosen = {}
+    for name in names:
+        try:
+            chosen[name] = choose_column(tallies[name], *marks) if name in tallies else Column(pa.string())
+        except BadValue as bad:
+            raise DataError(f"{_find_value(layouts, name, bad.value)}, column {name!r}: {bad}") from None
+    schema = pa.schema([(name, column.type) for name, column in chosen.items()])
+    return Scan(
+        schema, [(CsvReader(each, chosen), found) for each, found in zip(layouts, pieces, strict=True)]
+    )
+
+
+def _blocks(layout: Layout) -> Iterator[Block]:
+    return read_blocks(layout.file, layout.delimiter, layout.start, layout.line)
+
+
+def _tally_file(layout: Layout, tallies: Mapping[str, Tally], refuse_unnamed: bool) -> list[Piece]:
+    pieces = []
+    for block in _blocks(layout):
+        try:
+            cells = split_cells(layout, block.data)
+        except pa.ArrowInvalid as error:
+            raise _ragged_row_error(layout, block, error) from None
+        for i, (name, values) in enumerate(zip(layout.header, cells, strict=True)):
+            if name in tallies:
+                tallies[name].add(values)
+            # A first column without a name is pandas' index; a later, empty one is a trailing delimiter.
+            elif refuse_unnamed and i and not name and len(held := tidy(values).drop_null()):
+                raise DataError(
+                    f"{layout.file.path}, line {layout.line - 1}: column {i + 1} has no name, but holds "
+                    f"{held[0].as_py()!r}. Name it or remove it."
+                )
+        rows, size = len(cells[0]), len(block.data)
+        pieces.append(Piece(block.start, block.start + size, rows, max(size, 8 * rows * len(cells))))
+    return pieces
+
+
+def _ragged_row_error(layout: Layout, block: Block, error: Exception) -> DataError:
+    for row in split_rows(block.data.decode(), layout.delimiter):
+        if len(row.cells) != len(layout.header):
+            return DataError(
+                f"{layout.file.path}, line {block.line + row.line - 1}: the header has {len(layout.header)} "
+                f"columns, but {layout.delimiter.join(row.cells)[:80]!r} has {len(row.cells)}. Complete or "
+                f"remove the line, and put quotes round any value that holds {layout.delimiter!r}."
+            )
+    return DataError(f"{layout.file.path}: {error}. Remove any spaces before opening quotes.")
+
+
+def _find_value(layouts: Sequence[Layout], name: str, value: str) -> str:
+    """Say where a column first holds a value. Searching again spares good files the bookkeeping."""
+    needle = value.replace('"', '""').encode()
+    for layout in layouts:
+        i = layout.header.index(name)
+        for block in _blocks(layout):
+            if needle in block.data:
+                for row in split_rows(block.data.decode(), layout.delimiter):
+                    if row.cells[i : i + 1] == [value]:
+                        return f"{layout.file.path}, line {block.line + row.line - 1}"
+    return layouts[0].file.path

@@ -1,0 +1,106 @@
+"""Reading Parquet: one schema for all the files, from their footers."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from gpuboost.data.files.listing import File
+from gpuboost.data.files.pieces import Piece, Scan, choose_columns
+from gpuboost.errors import DataError
+
+
+@dataclass(frozen=True)
+class ParquetReader:
+    file: File
+    schema: pa.Schema
+
+    def read(self, pieces: Sequence[Piece]) -> Iterator[pa.Table]:
+        with self.file.open() as stream:
+            groups = [piece.start for piece in pieces]
+            for batch in pq.ParquetFile(stream).iter_batches(row_groups=groups, columns=self.schema.names):
+                table = pa.Table.from_batches([batch]).select(self.schema.names)
+                for i, field in enumerate(self.schema):
+                    if table.field(i).type != field.type or not table.field(i).nullable:
+                        table = table.set_column(i, field, _cast(table[i], field.type))
+                yield table
+
+
+@dataclass(frozen=True)
+class Footer:
+    file: File
+    schema: pa.Schema
+    metadata: pq.FileMetaData
+
+    def names(self) -> list[str]:
+        index = (self.schema.pandas_metadata or {}).get("index_columns", [])
+        return [name for name in self.schema.names if name not in index]
+
+    def row_groups(self) -> list[pq.RowGroupMetaData]:
+        return [self.metadata.row_group(i) for i in range(self.metadata.num_row_groups)]
+
+    def is_all_missing(self, name: str) -> bool:
+        paths = [column.path for column in self.metadata.schema]
+        if name not in paths:
+            return False
+        chunks = [group.column(paths.index(name)) for group in self.row_groups() if group.num_rows]
+        return all(chunk.is_stats_set and chunk.statistics.null_count == chunk.num_values for chunk in chunks)
+
+    def pieces(self, n_columns: int) -> list[Piece]:
+        pieces = []
+        for i, group in enumerate(self.row_groups()):
+            # The stored size is that of encoded values, which can be far below their size in memory.
+            column_bytes = max(group.total_byte_size // max(group.num_columns, 1), 8 * group.num_rows)
+            pieces.append(Piece(i, i + 1, group.num_rows, n_columns * column_bytes))
+        return pieces
+
+
+def scan_parquet(files: Sequence[File], columns: Sequence[str] | None) -> Scan:
+    with ThreadPoolExecutor() as pool:
+        footers = list(pool.map(_read_footer, files))
+    names = choose_columns([(footer.file, footer.names()) for footer in footers], columns)
+    schema = pa.schema([(name, _common_type(name, footers)) for name in names])
+    return Scan(schema, [(ParquetReader(f.file, schema), f.pieces(len(names))) for f in footers])
+
+
+def _read_footer(file: File) -> Footer:
+    with file.open() as stream:
+        parquet = pq.ParquetFile(stream)
+        return Footer(file, parquet.schema_arrow, parquet.metadata)
+
+
+def _common_type(name: str, footers: Sequence[Footer]) -> pa.DataType:
+    types = {footer.schema.field(name).type for footer in footers}
+    if len(types) == 1:
+        return types.pop()
+    # A writer that had no values to go by gave the column an arbitrary type.
+    telling = [footer for footer in footers if not footer.is_all_missing(name)] or footers[:1]
+    common, first = pa.null(), telling[0]
+    for footer in telling:
+        own = footer.schema.field(name).type
+        if pa.types.is_null(common):
+            first = footer
+        try:
+            pair = [pa.schema([(name, _plain(arrow_type))]) for arrow_type in (common, own)]
+            common = pa.unify_schemas(pair, promote_options="permissive").field(0).type
+        except pa.ArrowException as error:
+            raise DataError(
+                f"column {name!r} is {first.schema.field(name).type} in {first.file.path} but {own} in "
+                f"{footer.file.path}. Write the files with one type for it."
+            ) from error
+    return common
+
+
+def _plain(arrow_type: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(arrow_type):
+        return arrow_type.value_type
+    return pa.large_string() if pa.types.is_string_view(arrow_type) else arrow_type
+
+
+def _cast(values: pa.ChunkedArray, arrow_type: pa.DataType) -> pa.ChunkedArray | pa.Array:
+    if values.null_count == len(values):
+        return pa.nulls(len(values), arrow_type)
+    # Among floats, a large integer may round; nothing else may be lost.
+    return values.cast(arrow_type, safe=not pa.types.is_floating(arrow_type))

@@ -1,0 +1,101 @@
+"""What both formats have in common: a file is a run of pieces, and a part is some rows of some pieces."""
+
+import difflib
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Protocol
+
+import pyarrow as pa
+
+from gpuboost.data.files.listing import File
+from gpuboost.errors import DataError
+
+PART_BYTES = 128 * 2**20
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The least that can be read by itself: a Parquet row group, or a block of whole CSV rows."""
+
+    start: int  # Row groups for Parquet, bytes for CSV.
+    stop: int
+    rows: int
+    nbytes: int  # In memory, roughly.
+
+
+class Reader(Protocol):
+    @property
+    def file(self) -> File: ...
+
+    def read(self, pieces: Sequence[Piece]) -> Iterator[pa.Table]: ...
+
+
+@dataclass(frozen=True)
+class Scan:
+    """What a look at all the files found. `schema` holds the columns that are read from them."""
+
+    schema: pa.Schema
+    files: list[tuple[Reader, list[Piece]]]
+
+
+@dataclass(frozen=True)
+class Span:
+    """The rows from `start` to `stop` of neighbouring pieces."""
+
+    pieces: tuple[Piece, ...]
+    start: int
+    stop: int
+
+
+def cut(pieces: Sequence[Piece], parts_per_row: Fraction) -> Iterator[Span]:
+    """Join small pieces and split large ones, so that no span is more than one part's share."""
+    run: list[Piece] = []
+    filled = Fraction(0)
+    for piece in pieces:
+        if not piece.rows:
+            continue
+        share = max(piece.rows * parts_per_row, Fraction(piece.nbytes, PART_BYTES))
+        if run and filled + share > 1:
+            yield _whole(run)
+            run, filled = [], Fraction(0)
+        if share > 1:
+            n = min(math.ceil(share), piece.rows)
+            yield from (Span((piece,), piece.rows * i // n, piece.rows * (i + 1) // n) for i in range(n))
+        else:
+            run.append(piece)
+            filled += share
+    if run:
+        yield _whole(run)
+
+
+def _whole(pieces: Sequence[Piece]) -> Span:
+    return Span(tuple(pieces), 0, sum(piece.rows for piece in pieces))
+
+
+def choose_columns(found: Sequence[tuple[File, Sequence[str]]], columns: Sequence[str] | None) -> list[str]:
+    """Return the columns to read from the files, each of which must hold all of them, once."""
+    if columns is None:
+        columns = list(dict.fromkeys(name for _, names in found for name in names))
+    chosen = list(columns)
+    for file, names in found:
+        counts = Counter(names)
+        in_folders = dict(file.folder_values)
+        for name in columns:
+            if counts[name] > 1:
+                raise DataError(f"{file.path} has {counts[name]} columns named {name!r}. Rename all but one.")
+            if name not in counts and name not in in_folders:
+                raise DataError(
+                    f"{file.path} has no column {name!r}. {_suggest(name, [*names, *in_folders])}"
+                )
+        chosen = [name for name in chosen if name in counts]
+    return chosen
+
+
+def _suggest(name: str, known: list[str]) -> str:
+    by_lower_case = {other.lower(): other for other in known}
+    if nearest := difflib.get_close_matches(name.lower(), by_lower_case, n=1):
+        return f"Did you mean {by_lower_case[nearest[0]]!r}?"
+    return f"Its columns are {', '.join(map(repr, known[:20]))}{', ...' if len(known) > 20 else '.'}"

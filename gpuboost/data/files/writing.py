@@ -1,0 +1,93 @@
+"""Writing Parquet and CSV, a batch at a time."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet as pq
+from fsspec.implementations.local import LocalFileSystem
+
+from gpuboost.data.files.listing import PARQUET_SUFFIXES, resolve
+from gpuboost.errors import DataError
+
+FORMULA_START = r"^([\t\r]|\s*[=+\-@])"
+
+
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Raise now the DataError that `write_table` would raise for this path."""
+    fs, target = resolve(path)
+    if not target.lower().endswith((*PARQUET_SUFFIXES, ".csv")):
+        raise DataError(f"cannot tell which format to write to {path}. End its name in .parquet or .csv.")
+    if not isinstance(fs, LocalFileSystem):
+        return
+    folder = Path(target).resolve().parent
+    if not folder.is_dir():
+        raise DataError(f"cannot write {path}: the folder {folder} does not exist. Create it first.")
+    if Path(target).is_dir():
+        raise DataError(f"cannot write {path}: it is a folder. Give the name of a file.")
+    if not os.access(folder, os.W_OK):
+        raise DataError(f"cannot write {path}: the folder {folder} is read-only. Choose another.")
+
+
+def write_table(batches: Iterable[pa.Table], path: str | os.PathLike[str]) -> None:
+    """Write the batches, in the first one's schema, to a file that appears only once it is whole."""
+    check_writable(path)
+    is_csv = os.fspath(path).lower().endswith(".csv")
+    open_writer = pyarrow.csv.CSVWriter if is_csv else pq.ParquetWriter
+    tables = map(_for_spreadsheets if is_csv else _with_wide_indices, batches)
+    first = next(tables, pa.table({}))
+    with _draft_of(path) as draft, open_writer(draft, first.schema) as writer:
+        writer.write_table(first)
+        for table in tables:
+            writer.write_table(table.cast(first.schema))
+
+
+@contextmanager
+def _draft_of(path: str | os.PathLike[str]) -> Iterator[str]:
+    fs, target = resolve(path)
+    is_local = isinstance(fs, LocalFileSystem)
+    if is_local:
+        target = os.path.realpath(target)
+    # Beside the target, because a rename is atomic only within a file system.
+    with tempfile.TemporaryDirectory(prefix=".", dir=os.path.dirname(target) if is_local else None) as folder:
+        draft = os.path.join(folder, "draft")
+        yield draft
+        if not is_local:
+            fs.put_file(draft, target)
+            return
+        if os.path.exists(target):
+            shutil.copymode(target, draft)
+        os.replace(draft, target)
+
+
+def _with_wide_indices(table: pa.Table) -> pa.Table:
+    """A later batch may have more categories than the first one's index type can count."""
+    for i, field in enumerate(table.schema):
+        if pa.types.is_dictionary(field.type):
+            wide = pa.dictionary(pa.int32(), field.type.value_type, field.type.ordered)
+            table = table.set_column(i, field.name, table[i].cast(wide))
+    return table
+
+
+def _for_spreadsheets(table: pa.Table) -> pa.Table:
+    columns = []
+    for name, values in zip(table.column_names, table.columns, strict=True):
+        if pa.types.is_dictionary(values.type):
+            values = values.cast(values.type.value_type)
+        if pa.types.is_nested(values.type):
+            raise DataError(f"column {name!r} is {values.type}, which CSV cannot hold. Write Parquet.")
+        if values.type in (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary()):
+            values = _as_text(values.cast(pa.large_string()))
+        columns.append(values)
+    return pa.table(columns, names=_as_text(pa.array(table.column_names, pa.string())).to_pylist())
+
+
+def _as_text(values: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """Quotes do not stop a spreadsheet from running a formula; a leading apostrophe does."""
+    return pc.replace_substring_regex(values, FORMULA_START, r"'\1")
