@@ -60,7 +60,7 @@ class Column:
 
 
 def usual_decimal_mark(tallies: Iterable[Tally], delimiters: set[str]) -> tuple[str | None, bool]:
-    """Return the decimal mark that the numbers show, and whether 1.234 can be taken as written."""
+    """Return the decimal mark that the numbers show, and whether 1.234 is as it seems."""
     numbers = [tally for tally in tallies if tally.count(NUMBERS) == tally.count(VALUES)]
     marks = {mark for t in numbers for form, mark in ((Form.POINT, "."), (Form.COMMA, ",")) if t.counts[form]}
     # Semicolons are what spreadsheets write where the dot separates thousands.

@@ -45,7 +45,8 @@ class Form(Enum):
     TIMESTAMP = _DAY + _TIME
     ZONED = rf"{_DAY}{_TIME} ?(z|utc|[-+]\d\d(:?\d\d)?)"
     LOCAL_DATE = (
-        r"(\d\d?[-/]\d\d?[-/]\d\d(\d\d)?|\d\d?\. ?\d\d?\. ?\d{4}|[0-3]\d\.[01]\d\.\d\d|\d{4}[-/.]\d\d?[-/.]\d\d?"
+        r"(\d\d?[-/]\d\d?[-/]\d\d(\d\d)?|\d\d?\. ?\d\d?\. ?\d{4}|[0-3]\d\.[01]\d\.\d\d"
+        r"|\d{4}[-/.]\d\d?[-/.]\d\d?"
         rf"|\d\d?[-. ]+{_MONTH}[- ]\d\d(\d\d)?|{_MONTH} \d\d?,? \d{{4}})(,?[t ]\d\d?:\d\d.*)?"
     )
     WORD = "(?s:.*)"

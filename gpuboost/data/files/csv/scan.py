@@ -65,7 +65,7 @@ def _blocks(layout: Layout) -> Iterator[Block]:
 
 
 def _tally_file(layout: Layout, tallies: Mapping[str, Tally], refuse_unnamed: bool) -> list[Piece]:
-    pieces = []
+    pieces, last = [], None
     for block in _blocks(layout):
         try:
             cells = split_cells(layout, block.data)
@@ -82,7 +82,18 @@ def _tally_file(layout: Layout, tallies: Mapping[str, Tally], refuse_unnamed: bo
                 )
         rows, size = len(cells[0]), len(block.data)
         pieces.append(Piece(block.start, block.start + size, rows, max(size, 8 * rows * len(cells))))
+        last = cells[0] if rows else last
+    if last is not None:
+        _refuse_total(layout, last)
     return pieces
+
+
+def _refuse_total(layout: Layout, first_column: pa.Array) -> None:
+    """A spreadsheet's closing sum would be one more row, with values far beyond the others."""
+    value = first_column[-1]
+    is_total = (value.as_py() or "").strip(" :").lower() in ("total", "totals", "grand total", "sum")
+    if is_total and first_column.index(value).as_py() == len(first_column) - 1 > 0:
+        raise DataError(f"{layout.file.path}: the last row, {value.as_py()!r}, looks like a sum. Remove it.")
 
 
 def _ragged_row_error(layout: Layout, block: Block, error: Exception) -> DataError:

@@ -1,0 +1,156 @@
+import datetime as dt
+import gzip
+import zipfile
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pytest
+
+from gpuboost.data.files import open_table
+from gpuboost.data.files.csv import text
+from gpuboost.errors import DataError
+from tests.data.files.reading import read
+
+CLEAN = "n,x,city\n1,1234.5,Zürich\n2,,Oslo\n3,-0.25,Oslo\n"
+TABLE = pa.table({"n": [1, 2, 3], "x": [1234.5, None, -0.25], "city": ["Zürich", "Oslo", "Oslo"]})
+SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
+COUNTING = "".join(f"{i}\n" for i in range(300))
+
+SAME = {
+    "clean": CLEAN,
+    "decimal commas": SEMICOLONS,
+    "thousands dots": SEMICOLONS.replace("1234", "1.234"),
+    "thousands commas": CLEAN.replace("1234.5", '"1,234.5"'),
+    "tabs": CLEAN.replace(",", "\t"),
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "blank rows": "\n" + CLEAN.replace("\n2", "\n\n,,\n  \n2") + "\n",
+    "title": "Sales,,\nby city\n\n" + CLEAN,
+    "spaces": CLEAN.replace(",", " , ").replace("Oslo", '"Oslo"'),
+    "na": CLEAN.replace(",,", ",NA,"),
+    "dash": CLEAN.replace(",,", ",-,"),
+    "trailing delimiter": CLEAN.replace("\n", ",\n"),
+    "pandas index": "".join(f"{i},{row}\n" for i, row in zip(["", 0, 1, 2], CLEAN.split(), strict=True)),
+}
+REFUSED = {
+    "empty": ("\n", "is empty"),
+    "excel": (b"PK\x03\x04rest", "Excel"),
+    "json": ('{"a": 1}\n', "JSON"),
+    "latin-1": (CLEAN.encode("latin-1"), "line 2: .*Zürich.*Latin-1.*CSV UTF-8"),
+    "bare utf-16": ("a\n1\n".encode("utf-16-le"), "UTF-16"),
+    "ragged": (CLEAN + "4,5\n", "line 5: the header has 3 columns, but '4,5' has 2"),
+    "open quote": ('a,b\n1,"x\n2,"y"\n3,z\n', "line 2: the quote"),
+    "duplicate names": ("a,a\n1,2\n", "2 columns named 'a'"),
+    "unnamed column": ("a,,c\n1,2,3\n", "column 2 has no name"),
+    "no header": ("1.5,7,x\n2.5,8,y\n", "line 1: '1.5' looks like a value"),
+    "spaces as delimiter": ("a b\n1 2\n", "spaces between"),
+    "stray word": (f"a\n{COUNTING}oops\n", "line 302, column 'a': 'oops' is among 300"),
+    "1.234": ("a;b\n1.234;x\n", "line 2, column 'a': '1.234' may have"),
+    "1,234": ('a,b\n"1,234",x\n', "'1,234' may have"),
+    "two decimal marks": ("a;b\n1,5;x\n2.5;y\n", "different decimal marks"),
+    "currency": ("a\n$5\n$6\n", "formatted amount"),
+    "local date": ("a\n01/02/2024\n", "line 2, column 'a': '01/02/2024' is a date"),
+    "impossible date": ("a\n2024-02-30\n", "column 'a'.*2024-02-30"),
+    "some time zones": ("a\n2024-01-02T03:04Z\n2024-01-02T03:04\n", "line 3.*no time zone"),
+    "total": ("a,b\nx,1\ny,2\nTotal,3\n", "looks like a sum"),
+}
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(content, name="t.csv"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return save
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(text, "BLOCK_BYTES", 97)
+
+
+@pytest.mark.parametrize("content", SAME.values(), ids=SAME)
+def test_a_file_as_people_save_it_gives_the_clean_table(save, content):
+    assert read(save(content), min_parts=2) == TABLE
+
+
+@pytest.mark.parametrize(("content", "message"), REFUSED.values(), ids=REFUSED)
+def test_a_doubtful_file_is_refused_with_its_cause(save, small_blocks, content, message):
+    with pytest.raises(DataError, match=f"t.csv.*{message}"):
+        read(save(content))
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["9007199254740993", "+5"], [9007199254740993, 5]),
+        (["99999999999999999999", "1"], [1e20, 1.0]),
+        (["1.234", "2"], [1.234, 2.0]),
+        (["0x1F", "0x20"], ["0x1F", "0x20"]),
+        (["1", "2", "3+", "1", "3+"], ["1", "2", "3+", "1", "3+"]),
+        (["None", "Oak"], ["None", "Oak"]),
+        (["TRUE", "false", "NA"], [True, False, None]),
+        (["2024-01-02"], [dt.date(2024, 1, 2)]),
+        (["2024-01-02", "2024-01-02 03:04"], [dt.datetime(2024, 1, 2), dt.datetime(2024, 1, 2, 3, 4)]),
+        (["2024-01-02T03:00+01:00", "2024-01-02 02:00 UTC"], [dt.datetime(2024, 1, 2, 2, tzinfo=dt.UTC)] * 2),
+    ],
+)
+def test_a_column_gets_the_type_that_all_its_values_have(save, cells, values):
+    assert read(save("\n".join(["a", *cells])))["a"] == pa.chunked_array([values])
+
+
+def test_other_columns_show_what_a_dot_means(save):
+    assert read(save("a;b\n1.234;0,5\n"), columns=["a"]).to_pydict() == {"a": [1234.0]}
+
+
+def test_text_columns_keep_their_leading_zeros(save):
+    assert read(save("a,b\n007,1\n12,2\n"), text_columns=["a"]).to_pydict() == {
+        "a": ["007", "12"],
+        "b": [1, 2],
+    }
+
+
+def test_a_row_of_na_is_kept(save):
+    assert read(save("a,b\n1,2\nNA,NA\n,\n"))["a"].to_pylist() == [1, None]
+
+
+def test_a_header_alone_gives_one_empty_part(save):
+    assert read(save("a,b\n"), min_parts=3).to_pydict() == {"a": [], "b": []}
+
+
+def test_a_type_that_shows_late_holds_in_every_part_of_every_file(save, small_blocks, tmp_path):
+    save("a,b,c\n" + "1,,7\n" * 100, "1.csv")
+    save("c,b,a\n" + "7,,1\n" * 100 + "".join(f"w{i},2024-01-02,0.5\n" for i in range(50)), "2.csv")
+    schemas = {part().schema for part in open_table(tmp_path, min_parts=7).parts}
+    assert schemas == {pa.schema({"a": pa.float64(), "b": pa.date32(), "c": pa.string()})}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("min_parts", [1, 7, 40])
+def test_cuts_lose_no_digit_and_split_no_quoted_value(save, small_blocks, encoding, min_parts):
+    rng = np.random.default_rng(0)
+    notes = ["é" + "".join(rng.choice(list('a,"\n'), 9)) + "z" for _ in range(60)]
+    table = pa.table({"x": rng.normal(size=60), "note": notes})
+    sink = pa.BufferOutputStream()
+    pyarrow.csv.write_csv(table, sink)
+    path = save(gzip.compress(sink.getvalue().to_pybytes().decode().encode(encoding)), "t.csv.gz")
+    assert len(open_table(path, min_parts=min_parts).parts) >= min_parts
+    assert read(path, min_parts=min_parts) == table
+
+
+def test_an_inch_mark_does_not_open_a_quote(save, small_blocks):
+    assert read(save("a,b\n" + '5" nail,"x\ny"\n' * 31)).to_pylist() == [{"a": '5" nail', "b": "x\ny"}] * 31
+
+
+def test_a_zip_is_read_only_if_it_holds_one_file(tmp_path):
+    with zipfile.ZipFile(tmp_path / "t.zip", "w") as archive:
+        archive.writestr("t.csv", CLEAN)
+    assert read(tmp_path / "t.zip") == TABLE
+    with zipfile.ZipFile(tmp_path / "t.zip", "a") as archive:
+        archive.writestr("u.csv", CLEAN)
+    with pytest.raises(DataError, match="holds 2 files"):
+        open_table(tmp_path / "t.zip")
