@@ -79,7 +79,7 @@ def list_files(source: str | os.PathLike[str]) -> list[File]:
 
 
 def _expand(fs: fsspec.AbstractFileSystem, pattern: str) -> set[str]:
-    paths = set()
+    paths: set[str] = set()
     for path, info in fs.glob(pattern, detail=True).items():
         paths.update(fs.find(path) if info["type"] == "directory" else [path])
     return paths

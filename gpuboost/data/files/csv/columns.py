@@ -77,8 +77,8 @@ def choose_column(tally: Tally, usual_mark: str | None, point_is_plain: bool) ->
         if _are_strays(tally, forms):
             raise BadValue(
                 tally.distinct(VALUES - forms)[0],
-                f"is among {tally.count(forms):,} values that are {kind}. Correct it, or leave it empty if it "
-                f"is missing. {IF_TEXT}",
+                f"is among {tally.count(forms):,} values that are {kind}. Correct it, or leave it empty "
+                f"if it is missing. {IF_TEXT}",
             )
         return Column(pa.string())
     if forms is NUMBERS:
