@@ -1,0 +1,22 @@
+"""Reserving workers of a Dask cluster, and running one function on all of them."""
+
+from gpuboost.cluster.alignment import partitions_of
+from gpuboost.cluster.job import JobResult, reserve_for_job, run_job
+from gpuboost.cluster.partitions import Partitions, partitions_from_calls, partitions_from_values
+from gpuboost.cluster.rank import RankContext
+from gpuboost.cluster.reservation import Reservation, holds_gpus, reserve, status
+
+__all__ = [
+    "JobResult",
+    "Partitions",
+    "RankContext",
+    "Reservation",
+    "holds_gpus",
+    "partitions_from_calls",
+    "partitions_from_values",
+    "partitions_of",
+    "reserve",
+    "reserve_for_job",
+    "run_job",
+    "status",
+]

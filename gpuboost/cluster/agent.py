@@ -1,0 +1,67 @@
+"""The worker's agent: it runs ranks at the scheduler's word, outside Dask's task pool."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+from distributed import Worker
+from distributed.comm import Comm
+
+from gpuboost.cluster.link import WatchedLink
+from gpuboost.cluster.rank import Rank
+from scheduler_plugins import protocol
+from scheduler_plugins.protocol import Message, Op, Seat, message
+
+
+def install(worker: Worker) -> None:
+    if protocol.RANK not in worker.handlers:
+        agent = Agent(worker)
+        worker.handlers.update({protocol.RANK: agent.serve_rank, protocol.FORGET: agent.forget})
+
+
+class Agent:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._links: dict[str, WatchedLink] = {}  # By reservation, since NCCL is slow to start.
+        self._ranks: dict[str, Rank] = {}
+
+    async def serve_rank(self, comm: Comm, seat: dict[str, Any], job: Message) -> None:
+        """Hold the RANK conversation."""
+        id = seat["reservation"]
+        link = self._links.setdefault(id, WatchedLink())
+        self._ranks[id] = rank = Rank(self._worker, Seat(**seat), link)
+        rank.start(job)
+        speaking = asyncio.create_task(_speak(rank, comm))
+        reason: str | None = "the connection to the scheduler closed"
+        try:
+            with suppress(OSError):
+                while (note := await comm.read())["op"] != Op.STOP:
+                    rank.hear(note)
+                reason = note["reason"]
+        finally:
+            rank.stop(reason)
+            if reason is not None:
+                self._links.pop(id, None)
+        await rank.left.wait()
+        del self._ranks[id]
+        rank.outbox.put_nowait(message(Op.LEFT))
+        await speaking
+
+    async def forget(self, reservation: str) -> None:
+        reason = "the reservation has ended"
+        if link := self._links.pop(reservation, None):
+            link.abort(reason)
+        if rank := self._ranks.get(reservation):
+            rank.stop(reason)
+            await rank.left.wait()
+
+
+async def _speak(rank: Rank, comm: Comm) -> None:
+    try:
+        while True:
+            note = await rank.outbox.get()
+            await comm.write(note, on_error="raise")
+            if note["op"] == Op.LEFT:
+                return
+    except Exception:
+        comm.abort()  # The reader stops the rank.

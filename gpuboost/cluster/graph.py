@@ -1,0 +1,107 @@
+"""Task graphs whose outputs are partitions."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from dask._task_spec import Alias, DataNode, GraphNode, convert_legacy_graph
+from dask.typing import Key
+
+from scheduler_plugins.internals import is_shuffle_barrier
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to make one partition."""
+
+    index: int
+    output: Key
+    steps: Mapping[Key, GraphNode]  # Each after those that it depends on.
+    sources: tuple[Key, ...]  # What it needs from the cluster's memory.
+
+
+@dataclass(frozen=True)
+class Graph:
+    tasks: Mapping[Key, GraphNode]  # A dependency that is not among them is persisted data.
+    outputs: Sequence[Key]
+
+    @cached_property
+    def sources(self) -> list[Key]:
+        return [key for key in self._walk(self.outputs) if key not in self.tasks]
+
+    @cached_property
+    def has_p2p_shuffle(self) -> bool:
+        return any(is_shuffle_barrier(self.tasks.get(key)) for key in self._walk(self.outputs))
+
+    def is_separable(self) -> bool:
+        """Whether each partition can be made alone, with no work done twice."""
+        seen: set[Key] = set()
+        for output in self.outputs:
+            work = [key for key in self._walk([output]) if not self._is_data(key)]
+            if not seen.isdisjoint(work):
+                return False
+            seen.update(work)
+        return not self.has_p2p_shuffle
+
+    def recipes(self, share_steps: bool = False) -> list[Recipe]:
+        """With `share_steps`, a recipe lists what an earlier one makes among its sources."""
+        recipes, made = [], set[Key]()
+        for index, output in enumerate(self.outputs):
+            keys = list(self._walk([output], stop_at=made))
+            steps = {key: self.tasks[key] for key in keys if key in self.tasks and key not in made}
+            recipes.append(Recipe(index, output, steps, tuple(key for key in keys if key not in steps)))
+            if share_steps:
+                made.update(steps)
+        return recipes
+
+    def _is_data(self, key: Key) -> bool:
+        while isinstance(task := self.tasks.get(key), Alias):
+            key = task.target
+        return task is None or isinstance(task, DataNode)
+
+    def _walk(self, roots: Iterable[Key], stop_at: set[Key] | None = None) -> Iterator[Key]:
+        """All that the roots need, dependencies first. Not recursive, since graphs can be deep."""
+        stack, seen = [(key, False) for key in roots], set()
+        while stack:
+            key, expanded = stack.pop()
+            if expanded:
+                yield key
+            elif key not in seen:
+                seen.add(key)
+                stack.append((key, True))
+                if key in self.tasks and key not in (stop_at or ()):
+                    stack += [(dependency, False) for dependency in self.tasks[key].dependencies]
+
+
+def as_tasks(graph: Mapping[Key, Any]) -> dict[Key, GraphNode]:
+    return convert_legacy_graph(graph)
+
+
+class Maker:
+    """Follows recipes, keeping each value only until its last use by any of them."""
+
+    def __init__(self, recipes: Iterable[Recipe], fetch: Callable[[Key], Any]) -> None:
+        self._fetch = fetch
+        self._uses = Counter(key for recipe in recipes for key in recipe.sources)
+        self._kept: dict[Key, Any] = {}
+
+    def make(self, recipe: Recipe, checkpoint: Callable[[], None] = lambda: None) -> Any:
+        uses = Counter(key for step in recipe.steps.values() for key in step.dependencies)
+        values = {key: self._take(key) for key in recipe.sources}
+        for key, step in recipe.steps.items():
+            checkpoint()
+            values[key] = step(values)
+            if self._uses[key]:
+                self._kept[key] = values[key]
+            uses.subtract(step.dependencies)
+            for spent in (dependency for dependency in step.dependencies if not uses[dependency]):
+                del values[spent]
+        return values[recipe.output]
+
+    def _take(self, key: Key) -> Any:
+        if key not in self._kept:
+            self._kept[key] = self._fetch(key)
+        self._uses[key] -= 1
+        return self._kept[key] if self._uses[key] else self._kept.pop(key)

@@ -1,0 +1,84 @@
+"""Running a function on every rank with its share of the data."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dask.typing import Key
+from distributed import Client
+
+from gpuboost.cluster.graph import Graph, Recipe
+from gpuboost.cluster.launch import launch
+from gpuboost.cluster.loading import RankJob
+from gpuboost.cluster.parcel import Parcel, pack
+from gpuboost.cluster.partitions import Partitions
+from gpuboost.cluster.placement import Piece, place
+from gpuboost.cluster.rank import RankContext
+from gpuboost.cluster.request import build_request
+from gpuboost.cluster.reservation import Reservation, lease_of, obtain
+from gpuboost.cluster.staging import Location, Staged, persisted_keys, stage
+
+
+@dataclass(frozen=True)
+class JobResult:
+    results: list[Any]  # In rank order.
+    bytes_moved: int  # Between workers.
+    workers: list[str]
+
+
+def reserve_for_job(
+    client: Client, n_gpus: int | None, n_workers: int | None, *, near: Sequence[Partitions], **request: Any
+) -> Reservation:
+    """Like `reserve`, but it leaves the client's other tasks alone, and prefers the holders of `near`."""
+    return obtain(
+        client, build_request(n_gpus, n_workers, request), captures=False, near=persisted_keys(near)
+    )
+
+
+def run_job(
+    reservation: Reservation,
+    fn: Callable[[RankContext], Any],
+    inputs: Sequence[Partitions],
+    *,
+    on_message: Callable[[Any], None] | None = None,
+) -> JobResult:
+    """Call `fn(rank)` on every rank. `on_message` runs in this thread; if it raises, the job is aborted."""
+    lease = lease_of(reservation)
+    values = {key: value for each in inputs for key, value in each.values.items()}
+    staged = stage(lease, inputs)
+    try:
+        returned = launch(lease, _jobs(fn, staged, lease.workers), on_message, values.__getitem__)
+    finally:
+        for future in staged.futures:
+            future.release()
+    bytes_moved = staged.bytes_moved + sum(fetched for _, fetched in returned)
+    return JobResult([result for result, _ in returned], bytes_moved, lease.workers)
+
+
+def _jobs(fn: Callable[[RankContext], Any], staged: Staged, workers: Sequence[str]) -> list[Parcel]:
+    shares_by_input = [_shares(graph, staged.locations, workers) for graph in staged.graphs]
+    jobs = []
+    for rank in range(len(workers)):
+        shares = [shares[rank] for shares in shares_by_input]
+        sources = {key for share in shares for recipe in share for key in recipe.sources}
+        persisted = {key: staged.locations[key].nbytes for key in sources & staged.locations.keys()}
+        jobs.append(pack(RankJob(fn, shares, persisted)))
+    return jobs
+
+
+def _shares(graph: Graph, locations: Mapping[Key, Location], workers: Sequence[str]) -> list[deque[Recipe]]:
+    recipes = graph.recipes()
+    users = Counter(key for recipe in recipes for key in recipe.sources)
+    rank_of = {address: rank for rank, address in enumerate(workers)}
+
+    def piece(recipe: Recipe) -> Piece:
+        nbytes = {key: locations[key].nbytes / users[key] for key in recipe.sources if key in locations}
+        held: dict[int, float] = {}
+        for key, size in nbytes.items():
+            for rank in (rank_of[address] for address in locations[key].holders if address in rank_of):
+                held[rank] = held.get(rank, 0) + size
+        return Piece(max(sum(nbytes.values()), 1), held)
+
+    shares = place([piece(recipe) for recipe in recipes], len(workers))
+    return [deque(recipes[index] for index in share) for share in shares]

@@ -1,0 +1,63 @@
+"""A rank's side of a job: making and fetching its partitions as they are asked for."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dask.typing import Key
+from distributed import Worker
+from distributed.utils_comm import gather_from_workers
+
+from gpuboost.cluster.graph import Maker, Recipe
+from gpuboost.cluster.rank import Rank, RankContext
+from gpuboost.errors import DataError
+
+_FETCH_ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class RankJob:
+    fn: Callable[[RankContext], Any]
+    shares: Sequence[deque[Recipe]]  # One for each input. A recipe may hold rows, so it is dropped once used.
+    persisted: Mapping[Key, int]  # Bytes of the sources on workers. All other sources are in the client.
+
+    def __call__(self, rank: Rank) -> tuple[Any, int]:
+        """Returns the function's result, and the bytes fetched from other workers."""
+        fetcher = _Fetcher(rank, self.persisted)
+        maker = Maker((recipe for share in self.shares for recipe in share), fetcher.fetch)
+        inputs = [_partitions(share, maker, rank) for share in self.shares]
+        result = self.fn(RankContext(rank.comm, rank.worker.state.nthreads, inputs, rank.send))
+        return result, fetcher.bytes_moved
+
+
+def _partitions(share: deque[Recipe], maker: Maker, rank: Rank) -> Iterator[tuple[int, Any]]:
+    while share:
+        yield share[0].index, maker.make(share.popleft(), rank.comm.raise_if_aborted)
+
+
+class _Fetcher:
+    def __init__(self, rank: Rank, persisted: Mapping[Key, int]) -> None:
+        self.bytes_moved = 0
+        self._rank = rank
+        self._persisted = persisted
+
+    def fetch(self, key: Key) -> Any:
+        if key not in self._persisted:
+            return self._rank.from_client(key)
+        return self._rank.wait_on(self._from_cluster(self._rank.worker, key)).pop()
+
+    async def _from_cluster(self, worker: Worker, key: Key) -> list[Any]:
+        """Dask is not told of the copy, so it keeps none. The list lets the caller take the only reference."""
+        for _ in range(_FETCH_ATTEMPTS):  # Dask may drop a replica between the question and the fetch.
+            if key in worker.data:
+                return [worker.data[key]]
+            holders = await worker.scheduler.who_has(keys=[key])
+            data, *_ = await gather_from_workers(holders, rpc=worker.rpc, who=worker.address)
+            if key in data:
+                self.bytes_moved += self._persisted[key]
+                return [data.pop(key)]
+        raise DataError(
+            f"The persisted partition {key} was lost with its worker before {worker.address} could fetch it. "
+            "Persist the data again."
+        )

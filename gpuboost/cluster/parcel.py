@@ -1,0 +1,47 @@
+"""Objects packed so that they cross the scheduler unopened, and their large buffers uncopied."""
+
+import pickle
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import cloudpickle  # type: ignore[import-untyped]
+from distributed.core import error_message
+from distributed.protocol import to_serialize
+
+from gpuboost.errors import GPUBoostError
+
+Parcel: TypeAlias = Sequence[Any]
+
+_INLINE_BYTES = 64 * 1024
+
+
+def pack(value: object) -> Parcel:
+    frames: list[memoryview] = []
+
+    def keep_inline(buffer: pickle.PickleBuffer) -> bool:
+        if small := buffer.raw().nbytes <= _INLINE_BYTES:
+            return small
+        frames.append(buffer.raw())
+        return False
+
+    head = cloudpickle.dumps(value, protocol=5, buffer_callback=keep_inline)
+    return [head if len(head) <= _INLINE_BYTES else to_serialize(head), *map(to_serialize, frames)]
+
+
+def unpack(parcel: Parcel) -> Any:
+    return pickle.loads(parcel[0], buffers=parcel[1:])
+
+
+def pack_error(error: BaseException) -> Parcel:
+    if not isinstance(error, Exception):  # A rank's SystemExit must not end the caller's process.
+        error = GPUBoostError(f"The rank raised {error!r}.").with_traceback(error.__traceback__)
+    report = error_message(error)  # It makes tracebacks picklable, and replaces what is not.
+    return pack([part and part.data for part in (report["exception"], report["traceback"])])
+
+
+def unpack_error(parcel: Parcel, text: str) -> BaseException:
+    try:
+        error, traceback = unpack(parcel)
+        return error.with_traceback(traceback)
+    except Exception:  # Its class exists only on the worker.
+        return GPUBoostError(text)

@@ -1,0 +1,139 @@
+"""One rank of one run: a thread on a worker."""
+
+import asyncio
+import concurrent.futures
+import queue
+import threading
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from distributed import Worker
+from distributed.comm.addressing import parse_address, unparse_host_port
+from distributed.utils import set_thread_state
+
+from gpuboost.cluster.link import WatchedLink
+from gpuboost.cluster.parcel import pack, pack_error, unpack
+from gpuboost.collective import Aborted, Communicator, SingleRank
+from gpuboost.collective.host import HostTransport
+from scheduler_plugins.protocol import Message, Op, Seat, message
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class RankContext:
+    """What a job's function is handed on each rank."""
+
+    comm: Communicator
+    threads: int
+    # For each input, this rank's (partition index, value) in rising index. Values must not be changed.
+    inputs: Sequence[Iterator[tuple[int, Any]]]
+    send: Callable[[Any], None]  # To the client's `on_message`; never blocks.
+
+
+class Rank:
+    """`start`, `hear` and `stop` are for the worker's event loop; the rest is for the rank's thread."""
+
+    def __init__(self, worker: Worker, seat: Seat, link: WatchedLink) -> None:
+        self.worker = worker
+        self.outbox: asyncio.Queue[Message] = asyncio.Queue()
+        self.left = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._link = link
+        self._host = (
+            HostTransport(seat.rank, seat.size, seat.secret, worker.security) if seat.size > 1 else None
+        )
+        self.comm = Communicator(self._host or SingleRank(), link)
+        self._answers: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._asking = threading.Lock()
+        self._stopped: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+    def start(self, job: Message) -> None:
+        self._link.begin_run()
+        threading.Thread(target=self._live, args=(job,), name="gpuboost-rank", daemon=True).start()
+
+    def hear(self, note: Message) -> None:
+        if note["op"] != Op.PEER_RETURNED:
+            self._answers.put(note)
+        elif self._host:
+            host_calls, gpu_calls = note["calls"]
+            self._host.peer_returned(note["rank"], host_calls)
+            if reason := self._link.peer_returned(note["rank"], gpu_calls):
+                self.comm.abort(reason)
+
+    def stop(self, reason: str | None) -> None:
+        if reason is not None:
+            self.comm.abort(reason)
+        if not self._stopped.done():
+            self._stopped.set_result(None)
+            self._answers.put(message(Op.STOP))
+
+    def send(self, value: object) -> None:
+        self._say(message(Op.MESSAGE, parcel=pack(value)))
+
+    def from_client(self, item: object) -> Any:
+        return unpack(self._ask(message(Op.WANT, item=item)).pop("parcel"))
+
+    def wait_on(self, steps: Coroutine[Any, Any, T]) -> T:
+        """Run on the worker's event loop, unless the rank is stopped first."""
+        future: concurrent.futures.Future[Any] = asyncio.run_coroutine_threadsafe(steps, self._loop)
+        concurrent.futures.wait([future, self._stopped], return_when=concurrent.futures.FIRST_COMPLETED)
+        self.comm.raise_if_aborted()
+        return future.result()
+
+    def _live(self, job: Message) -> None:
+        try:
+            self._say(self._ending(job))
+            # The connections stay open until all is decided, so no peer mistakes this end for a failure.
+            self._stopped.result()
+            if self._host:
+                self._host.close()
+        finally:
+            self._on_loop(self.left.set)
+
+    def _ending(self, job: Message) -> Message:
+        try:
+            self._join_peers()
+            with set_thread_state(execution_state=self.worker.execution_state):  # For `get_worker`.
+                parcel = pack(unpack(job.pop("parcel"))(self))
+            self.comm.raise_if_aborted()
+        except Aborted as error:
+            return message(Op.ABORTED, reason=str(error))
+        except BaseException as error:
+            return message(Op.RAISED, parcel=pack_error(error), text=f"{error!r:.1000}")
+        return message(
+            Op.RETURNED, parcel=parcel, calls=(self._host.calls if self._host else 0, self._link.calls)
+        )
+
+    def _join_peers(self) -> None:
+        if self._host:
+            address = self._host.listen(_own_interface(self.worker))
+            self._host.connect(self._ask(message(Op.LISTENING, address=address))["addresses"])
+
+    def _ask(self, question: Message) -> Message:
+        with self._asking:
+            self.comm.raise_if_aborted()
+            self._say(question)
+            answer = self._answers.get()
+            self.comm.raise_if_aborted()
+            return answer
+
+    def _say(self, note: Message) -> None:
+        self._on_loop(lambda: self.outbox.put_nowait(note))
+
+    def _on_loop(self, callback: Callable[[], None]) -> None:
+        with suppress(RuntimeError):  # The worker has closed.
+            self._loop.call_soon_threadsafe(callback)
+
+
+def call_with_comm(fn: Callable[..., T], args: Sequence[Any], rank: Rank) -> T:
+    return fn(rank.comm, *args)
+
+
+def _own_interface(worker: Worker) -> str:
+    scheme, _ = parse_address(worker.address)
+    host = "127.0.0.1" if scheme == "inproc" else worker.ip
+    encrypted = scheme in ("tls", "wss") or worker.security.require_encryption
+    return f"{'tls' if encrypted else 'tcp'}://{unparse_host_port(host)}"

@@ -1,0 +1,136 @@
+"""One run of a function on every rank: relaying its messages, and stopping all when one fails."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from distributed.comm import Comm
+from distributed.core import ConnectionPool
+
+from scheduler_plugins import protocol
+from scheduler_plugins.protocol import Message, Op, Seat, message
+
+logger = logging.getLogger(__name__)
+
+# A rank that was aborted is a symptom. This long, its cause may still be on the way.
+_CAUSE_SECONDS = 2.0
+
+
+class Gang:
+    def __init__(self, reservation: str, workers: Sequence[str], client: Comm, pool: ConnectionPool) -> None:
+        loop = asyncio.get_running_loop()
+        self.outcome: asyncio.Future[Message] = loop.create_future()
+        self.stopped = asyncio.Event()
+        self.ranks: dict[str, asyncio.Task[None]] = {}  # Each ends once its rank has left that worker.
+        self._reservation = reservation
+        self._workers = workers
+        self._client = client
+        self._pool = pool
+        self._outboxes: list[asyncio.Queue[Message]] = [asyncio.Queue() for _ in workers]
+        self._addresses: dict[int, str] = {}
+        self._endings: dict[int, Message] = {}
+
+    def start(self, jobs: Sequence[Any], on_unreachable: Callable[[str], None]) -> None:
+        secret = secrets.token_hex(16)
+        for rank, (address, job) in enumerate(zip(self._workers, jobs, strict=True)):
+            seat = Seat(self._reservation, secret, rank, len(self._workers))
+            self._post(
+                rank, {"op": protocol.RANK, "reply": False, "seat": asdict(seat), "job": {"parcel": job}}
+            )
+            self.ranks[address] = asyncio.create_task(self._attend(rank, on_unreachable))
+
+    def give(self, rank: int, parcel: Any) -> None:
+        self._post(rank, message(Op.GIVE, parcel=parcel))
+
+    def fail(self, op: Op, reason: str) -> None:
+        self._finish(message(op, reason=reason), reason)
+
+    def _finish(self, outcome: Message, reason: str | None) -> None:
+        self._stop(reason)
+        if not self.outcome.done():
+            self.outcome.set_result(outcome)
+
+    def _stop(self, reason: str | None) -> None:
+        # All ranks hear the same reason, so all keep their NCCL communicator or none does.
+        self._post_to_all(message(Op.STOP, reason=reason))
+        self.stopped.set()
+
+    def _post(self, rank: int, note: Message) -> None:
+        if not self.stopped.is_set():
+            self._outboxes[rank].put_nowait(note)
+
+    def _post_to_all(self, note: Message) -> None:
+        for rank in range(len(self._workers)):
+            self._post(rank, note)
+
+    async def _attend(self, rank: int, on_unreachable: Callable[[str], None]) -> None:
+        address = self._workers[rank]
+        try:
+            comm = await self._pool.connect(address)
+            try:
+                await self._converse(rank, comm)
+            finally:
+                self._pool.reuse(address, comm)
+        except Exception as error:
+            logger.info("Lost rank %d on %s: %r", rank, address, error)
+            on_unreachable(f"worker {address} (rank {rank}) died or cannot be reached")
+
+    async def _converse(self, rank: int, comm: Comm) -> None:
+        writer = asyncio.create_task(_drain(self._outboxes[rank], comm))
+        try:
+            while (note := await comm.read())["op"] != Op.LEFT:
+                await self._hear(rank, note)
+        except BaseException:
+            comm.abort()
+            raise
+        finally:
+            writer.cancel()
+
+    async def _hear(self, rank: int, note: Message) -> None:
+        if self.outcome.done():
+            return
+        match note["op"]:
+            case Op.MESSAGE | Op.WANT:
+                with suppress(OSError):  # Whoever reads from the client learns that it has gone.
+                    await self._client.write({**note, "rank": rank})
+            case Op.LISTENING:
+                self._introduce(rank, note["address"])
+            case Op.RAISED:
+                self._finish({**note, "rank": rank}, f"rank {rank} failed: {note['text']}")
+            case Op.RETURNED:
+                self._post_to_all(message(Op.PEER_RETURNED, rank=rank, calls=note["calls"]))
+                self._record(rank, note)
+            case Op.ABORTED:
+                self._stop(note["reason"])
+                asyncio.get_running_loop().call_later(_CAUSE_SECONDS, self.fail, Op.FAILED, note["reason"])
+                self._record(rank, note)
+
+    def _introduce(self, rank: int, address: str) -> None:
+        self._addresses[rank] = address
+        if len(self._addresses) == len(self._workers):
+            self._post_to_all(message(Op.PEERS, addresses=[at for _, at in sorted(self._addresses.items())]))
+
+    def _record(self, rank: int, ending: Message) -> None:
+        self._endings[rank] = ending
+        if len(self._endings) < len(self._workers):
+            return
+        endings = [self._endings[rank] for rank in range(len(self._workers))]
+        if aborted := [ending for ending in self._endings.values() if ending["op"] == Op.ABORTED]:
+            self.fail(Op.FAILED, aborted[0]["reason"])
+        elif any(ending["calls"] != endings[0]["calls"] for ending in endings):
+            self.fail(Op.FAILED, "the ranks made different numbers of collective calls")
+        else:
+            self._finish(message(Op.DONE, results=[ending["parcel"] for ending in endings]), None)
+        self._endings.clear()
+
+
+async def _drain(outbox: asyncio.Queue[Message], comm: Comm) -> None:
+    try:
+        while True:
+            await comm.write(await outbox.get())
+    except Exception:
+        comm.abort()  # The reader reports it.

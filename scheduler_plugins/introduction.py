@@ -1,0 +1,49 @@
+"""A worker's first contact with the plugin: it says what it is, and starts its agent."""
+
+import asyncio
+import os
+import pkgutil
+import socket
+from dataclasses import asdict
+from typing import Any
+
+import distributed
+
+from scheduler_plugins import devices, internals, protocol
+from scheduler_plugins.policy import Gpu, Worker
+
+GPU_RESOURCE = "GPU"
+
+
+async def introduce(version: int, dask_worker: distributed.Worker) -> dict[str, Any]:
+    """Runs on the worker. Unlike a worker plugin, it cannot stop a worker without gpuboost from starting."""
+    if mismatch := protocol.version_mismatch(version, "The scheduler", "this worker"):
+        raise RuntimeError(mismatch)
+    install_agent = await asyncio.to_thread(pkgutil.resolve_name, protocol.AGENT)
+    install_agent(dask_worker)
+    internals.accept_evictions(dask_worker)
+    return await asyncio.to_thread(describe, dask_worker)
+
+
+def describe(worker: distributed.Worker) -> dict[str, Any]:
+    resources = {name for name, amount in internals.resources_of(worker).items() if amount > 0}
+    is_gpu_worker = GPU_RESOURCE in resources or _started_by_dask_cuda(worker)
+    return {
+        "host": os.environ.get("NCCL_HOSTID") or socket.gethostname(),
+        "name": str(worker.name),
+        "gpu": asdict(devices.visible_gpu()) if is_gpu_worker else None,
+        "labels": sorted(resources - {GPU_RESOURCE}),
+        "host_has_gpu": devices.host_has_gpu(),
+    }
+
+
+def worker_from(address: str, description: dict[str, Any]) -> Worker:
+    gpu = description["gpu"] and Gpu(**description["gpu"])
+    return Worker(address, **{**description, "gpu": gpu, "labels": frozenset(description["labels"])})
+
+
+def _started_by_dask_cuda(worker: distributed.Worker) -> bool:
+    # Both of its launchers add this preload and these plugins. An import of dask_cuda would prove nothing.
+    modules = [preload.name for preload in worker.preloads]
+    modules += [type(plugin).__module__ for plugin in list(worker.plugins.values())]
+    return any(module.startswith("dask_cuda.") for module in modules)

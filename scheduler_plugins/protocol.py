@@ -1,0 +1,100 @@
+"""The messages between client, scheduler and workers.
+
+A conversation is a connection of its own, opened by calling a handler. Either side ends it early by
+closing the connection, so a killed or interrupted peer needs no message. A *parcel* is pickled data
+that the scheduler passes on unopened.
+
+RESERVE, client to scheduler, for as long as the reservation lasts::
+
+    -> version, client, request
+    <- GRANTED(id, workers, gpus, unlabelled_gpu)  |  REFUSED(reason)  |  EXPIRED(reason)
+    -> RELEASE
+    <- RELEASED  |  LOST(reason), at any time
+
+RUN, client to scheduler, for one function call on every rank::
+
+    -> reservation, jobs (a parcel for each rank)
+    <- MESSAGE(parcel) and WANT(rank, item), any number; the client answers WANT with GIVE(rank, parcel)
+    <- DONE(results)  |  RAISED(rank, parcel, text)  |  FAILED(reason)  |  LOST(reason)
+    -> STOP
+
+RANK, scheduler to worker, for one rank of one run::
+
+    -> seat, job
+    <- LISTENING(address)    -> PEERS(addresses), unless the rank is alone
+    <- MESSAGE, WANT         -> GIVE, PEER_RETURNED(rank, calls)
+    <- RETURNED(parcel, calls)  |  RAISED(parcel, text)  |  ABORTED(reason)
+    -> STOP(reason), at any time; the reason is None if every rank has returned
+    <- LEFT, once the rank's thread has ended
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, TypeAlias
+
+# Raise it with any change to a message.
+VERSION = 1
+
+PLUGIN_NAME = "gpuboost"
+# The task annotation that tells one client's reservations apart.
+ANNOTATION = "gpuboost_reservation"
+# The function that adds RANK and FORGET to a worker. Only workers import it.
+AGENT = "gpuboost.cluster.agent:install"
+
+# The scheduler's handlers.
+RESERVE = "gpuboost_reserve"
+RUN = "gpuboost_run"
+CLAIM = "gpuboost_claim"  # Compute these keys on the reserved workers.
+LOCATE = "gpuboost_locate"  # Where are these keys, and what did computing them move?
+STATUS = "gpuboost_status"
+
+# A worker's handlers.
+RANK = "gpuboost_rank"
+FORGET = "gpuboost_forget"  # Free what was kept for this reservation.
+
+Message: TypeAlias = dict[str, Any]
+
+
+class Op(StrEnum):
+    ABORTED = "aborted"
+    DONE = "done"
+    EXPIRED = "expired"
+    FAILED = "failed"
+    GIVE = "give"
+    GRANTED = "granted"
+    LEFT = "left"
+    LISTENING = "listening"
+    LOST = "lost"
+    MESSAGE = "message"
+    PEERS = "peers"
+    PEER_RETURNED = "peer-returned"
+    RAISED = "raised"
+    REFUSED = "refused"
+    RELEASE = "release"
+    RELEASED = "released"
+    RETURNED = "returned"
+    STOP = "stop"
+    WANT = "want"
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One rank's place in one run."""
+
+    reservation: str
+    secret: str  # New for each run. Ranks admit only peers that know it.
+    rank: int
+    size: int
+
+
+def message(op: Op, **fields: Any) -> Message:
+    return {"op": op.value, **fields}
+
+
+def version_mismatch(theirs: object, them: str, us: str) -> str | None:
+    if theirs == VERSION:
+        return None
+    return (
+        f"{them} speaks gpuboost protocol {theirs!r:.20} and {us} speaks {VERSION}. "
+        "Install the same release of dask-gpuboost on both."
+    )

@@ -1,0 +1,154 @@
+"""Real Dask clusters for tests: a scheduler and workers in processes of their own, on 127.0.0.1."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+from distributed import Client
+from distributed.security import Security
+
+T = TypeVar("T")
+
+_ROOT = Path(__file__).parent.parent
+_QUIET = {
+    # Its sampling thread costs more than the tests' own work.
+    "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
+    "DASK_DISTRIBUTED__SCHEDULER__HTTP__ROUTES": "[]",
+    "DASK_DISTRIBUTED__WORKER__HTTP__ROUTES": "[]",
+}
+
+
+@dataclass
+class Cluster:
+    """`labelled` workers have the resource GPU=1, `plain` ones do not. Each has one thread."""
+
+    directory: Path
+    env: dict[str, str]
+    security: Security | None = None
+    address: str = ""
+    labelled: list[str] = field(default_factory=list)
+    plain: list[str] = field(default_factory=list)
+    processes: list[subprocess.Popen] = field(default_factory=list)
+
+    def client(self, *, default: bool = False) -> Client:
+        return Client(self.address, set_as_default=default, security=self.security)
+
+    def add_workers(
+        self, resources: Sequence[str], *, env: Mapping[str, str] | None = None, nanny: bool = False
+    ) -> list[str]:
+        """Start a worker for each string of resources, such as "GPU=1 h100=1", and return the addresses."""
+        names = [f"worker-{len(self.processes) + i}" for i in range(len(resources))]
+        for name, offered in zip(names, resources, strict=True):
+            options = ["--name", name, "--nthreads", "1", "--memory-limit", "0", "--resources", offered]
+            options += ["--nanny" if nanny else "--no-nanny", "--local-directory", str(self.directory)]
+            self.spawn("dask_worker", [self.address, *options], env)
+        with self.client() as client:
+            running = self.wait_until(lambda: _addresses_if_running(client, names))
+        for address, offered in zip(running, resources, strict=True):
+            (self.labelled if "GPU=" in offered else self.plain).append(address)
+        return running
+
+    def kill_worker(self, address: str) -> None:
+        with self.client() as client:
+            psutil.Process(client.run(os.getpid, workers=[address])[address]).kill()
+        (self.labelled if address in self.labelled else self.plain).remove(address)
+
+    def spawn(self, program: str, options: Sequence[str], env: Mapping[str, str] | None = None) -> None:
+        local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+        command = [sys.executable, "-m", f"distributed.cli.{program}", *options, *local, *self._tls_options()]
+        with open(self.directory / "cluster.log", "ab") as log:
+            environment = {**self.env, **(env or {})}
+            self.processes.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
+
+    def log(self) -> str:
+        return (self.directory / "cluster.log").read_text()
+
+    def wait_until(self, condition: Callable[[], T | None]) -> T:
+        try:
+            return eventually(condition, seconds=90)
+        except AssertionError:
+            raise AssertionError(f"The cluster did not start:\n{self.log()}") from None
+
+    def stop(self) -> None:
+        for process in reversed(self.processes):
+            if process.poll() is None:
+                with suppress(psutil.NoSuchProcess):
+                    for member in [psutil.Process(process.pid), *psutil.Process(process.pid).children(True)]:
+                        member.kill()
+            process.wait()
+
+    def _tls_options(self) -> list[str]:
+        if self.security is None:
+            return []
+        files = self.security.get_tls_config_for_role("worker")
+        paths = ["--tls-ca-file", files["ca_file"], "--tls-cert", files["cert"], "--tls-key", files["key"]]
+        return ["--protocol", "tls", *paths]
+
+
+@contextmanager
+def start_cluster(
+    labelled: int,
+    plain: int = 0,
+    *,
+    preload: bool = True,
+    tls: bool = False,
+    env: Mapping[str, str] | None = None,
+) -> Iterator[Cluster]:
+    """A cluster whose workers can import `tests`. They see no GPU unless `env` sets CUDA_VISIBLE_DEVICES."""
+    path = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, **_QUIET, "PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "", **(env or {})}
+    with ExitStack() as stack:
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        cluster = Cluster(directory, environment, make_certificates(directory) if tls else None)
+        stack.callback(cluster.stop)
+        contact = directory / "scheduler.json"
+        options = ["--port", "0", "--scheduler-file", str(contact)]
+        cluster.spawn("dask_scheduler", options + (["--preload", "scheduler_plugins"] if preload else []))
+        cluster.address = cluster.wait_until(lambda: _address_in(contact))
+        if labelled or plain:
+            cluster.add_workers(["GPU=1"] * labelled + [""] * plain)
+        yield cluster
+
+
+def make_certificates(directory: Path) -> Security:
+    """A self-signed certificate in files, for every role."""
+    generated = Security.temporary()
+    cert, key = directory / "cert.pem", directory / "key.pem"
+    cert.write_text(generated.tls_worker_cert)
+    key.write_text(generated.tls_worker_key)
+    roles = ("client", "scheduler", "worker")
+    files = {
+        f"tls_{role}_{kind}": str(path) for role in roles for kind, path in (("cert", cert), ("key", key))
+    }
+    return Security(require_encryption=True, tls_ca_file=str(cert), **files)
+
+
+def eventually(condition: Callable[[], T | None], seconds: float = 30) -> T:
+    """Poll until `condition` returns something true, and return that."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"Still false after {seconds} s."
+        time.sleep(0.02)
+    return result
+
+
+def _address_in(contact: Path) -> str | None:
+    try:
+        return json.loads(contact.read_text())["address"]
+    except (OSError, ValueError):
+        return None
+
+
+def _addresses_if_running(client: Client, names: Sequence[str]) -> list[str] | None:
+    workers = client.sync(client.scheduler.identity, n_workers=-1)["workers"]
+    started = {info["name"]: address for address, info in workers.items() if info["status"] != "init"}
+    return [started[name] for name in names] if started.keys() >= set(names) else None
