@@ -8,6 +8,7 @@ from functools import partial
 
 import pyarrow as pa
 
+from gpuboost.data.columns import is_text, value_type
 from gpuboost.data.files.csv.scan import scan_csv
 from gpuboost.data.files.hive import folder_columns
 from gpuboost.data.files.listing import list_files
@@ -22,6 +23,7 @@ class FileTable:
 
     names: tuple[str, ...]
     parts: tuple[Callable[[], pa.Table], ...]
+    text_columns: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -89,4 +91,5 @@ def open_table(
         for i, (reader, pieces) in enumerate(scan.files)
         for span in cut(pieces, Fraction(min_parts, rows))
     )
-    return FileTable(names, parts)
+    types = {**{field.name: field.type for field in scan.schema}, **{n: v.type for n, v in constants.items()}}
+    return FileTable(names, parts, tuple(name for name in names if is_text(value_type(types[name]))))

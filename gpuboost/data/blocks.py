@@ -1,0 +1,105 @@
+"""A rank's rows as float32, each knowing its place among the rows of all ranks."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gpuboost.collective import Communicator
+from gpuboost.data.labels import Classes, LabelSurvey, encode_labels, encode_weights, survey_labels
+from gpuboost.data.partitions import Partition, Roles, naming_partition, read_partition
+from gpuboost.data.schema import Schema
+from gpuboost.data.survey import merge, survey
+from gpuboost.data.tables import Matrix
+from gpuboost.errors import DataError
+from gpuboost.losses.objectives import Task
+from gpuboost.runtime.arrays import Array, is_on_gpu
+
+# Host rows go to a GPU a block at a time.
+_HOST_BLOCK_CELLS = 1 << 26
+
+
+@dataclass(frozen=True)
+class Block:
+    first_row: int  # Among the rows of all ranks, in the data's own order.
+    values: Array  # [rows, features]
+    label: Array
+    weight: Array | None
+
+    @property
+    def rows(self) -> int:
+        return len(self.label)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """This rank's share of a data set."""
+
+    blocks: list[Block]
+    total_rows: int
+    is_weighted: bool
+
+
+class RawRows:
+    """This rank's partitions, held as they came until the ranks have agreed on what they mean."""
+
+    def __init__(
+        self, partitions: Iterable[tuple[int, Sequence[Any]]], roles: Roles, comm: Communicator
+    ) -> None:
+        self.label_name = _called("label", roles.label)
+        self.partitions: list[Partition] = []
+        self._roles, self._comm = roles, comm
+        for index, pieces in partitions:
+            comm.raise_if_aborted()
+            partition = read_partition(index, pieces, roles)
+            # An empty partition's types are often only a guess.
+            if partition.features.rows:
+                self.partitions.append(partition)
+        self._first_rows, self.total_rows = self._count_rows()
+        self.labels: LabelSurvey = survey_labels(self.partitions, self.label_name, comm)
+
+    def find_schema(self) -> Schema:
+        merged = merge(self._comm.allgather(merge(survey(partition) for partition in self.partitions)))
+        assert merged is not None
+        return merged.schema()
+
+    def encode(self, schema: Schema, task: Task, classes: Classes | None) -> Rows:
+        """Lets go of each partition as soon as it is encoded."""
+        blocks: list[Block] = []
+        while self.partitions:
+            self._comm.raise_if_aborted()
+            partition = self.partitions.pop(0)
+            with naming_partition(partition.index):
+                blocks += self._encode_partition(partition, schema, task, classes)
+        return Rows(blocks, self.total_rows, self._roles.weight is not None)
+
+    def _count_rows(self) -> tuple[dict[int, int], int]:
+        mine = [(partition.index, partition.features.rows) for partition in self.partitions]
+        first_rows, total = {}, 0
+        for index, rows in sorted(size for sizes in self._comm.allgather(mine) for size in sizes):
+            first_rows[index] = total
+            total += rows
+        if not total:
+            raise DataError("The data has no rows.")
+        return first_rows, total
+
+    def _encode_partition(
+        self, partition: Partition, schema: Schema, task: Task, classes: Classes | None
+    ) -> Iterable[Block]:
+        table, weight = partition.features, partition.weight
+        label = encode_labels(partition.label, task, classes, self.label_name)
+        if weight is not None:
+            weight = encode_weights(weight, _called("weight", self._roles.weight))
+        on_gpu = isinstance(table, Matrix) and is_on_gpu(table.values)
+        step = table.rows if on_gpu else max(1, _HOST_BLOCK_CELLS // max(table.width, 1))
+        for begin in range(0, table.rows, step):
+            rows = slice(begin, begin + step)
+            yield Block(
+                self._first_rows[partition.index] + begin,
+                schema.encode(table.slice(rows.start, rows.stop)),
+                label[rows],
+                None if weight is None else weight[rows],
+            )
+
+
+def _called(role: str, place: str | int | None) -> str:
+    return f"{role} {place!r}" if isinstance(place, str) else role

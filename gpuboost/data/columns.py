@@ -1,0 +1,110 @@
+"""Reads one Arrow column as numbers, categories or dates."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gpuboost.errors import DataError
+
+Column: TypeAlias = pa.ChunkedArray
+Category: TypeAlias = int | str
+
+_TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+_INT64_LIMIT = 2**63
+
+
+class Kind(StrEnum):
+    NUMBER = "number"
+    CATEGORY = "category"
+    DATE = "date"
+
+
+def kind_of(column: Column, name: str) -> Kind | None:
+    """`None` for a column with no values, which fits any kind."""
+    if column.null_count == len(column):
+        return None
+    if pa.types.is_dictionary(column.type) or is_text(column.type):
+        return Kind.CATEGORY
+    if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
+        return Kind.DATE
+    if is_numeric(column.type) or pa.types.is_duration(column.type):
+        return Kind.NUMBER
+    raise DataError(
+        f"Column {name!r} holds {column.type}, which trees cannot split. "
+        "Convert it to numbers or text, or leave it out."
+    )
+
+
+def is_text(dtype: pa.DataType) -> bool:
+    return pa.types.is_string(dtype) or pa.types.is_large_string(dtype) or pa.types.is_string_view(dtype)
+
+
+def is_numeric(dtype: pa.DataType) -> bool:
+    checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
+    return any(check(dtype) for check in checks)
+
+
+def value_type(dtype: pa.DataType) -> pa.DataType:
+    return dtype.value_type if pa.types.is_dictionary(dtype) else dtype
+
+
+def as_numbers(column: Column) -> np.ndarray:
+    """A numeric array with NaN where a value is missing. Durations come in seconds."""
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    if pa.types.is_duration(column.type):
+        return seconds_since(column, 0)
+    if column.null_count or not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
+        column = column.cast(pa.float64(), safe=False)
+    return column.to_numpy()
+
+
+def seconds_since(column: Column, origin: int) -> np.ndarray:
+    """Seconds from `origin`, itself in seconds since 1970 UTC. A time without a zone is read as UTC."""
+    if pa.types.is_date(column.type):
+        column = column.cast(pa.timestamp("ms"))
+    per_second = _TICKS_PER_SECOND[column.type.unit]
+    # Whole seconds are split off first, so that the unit cannot change the rounding.
+    whole, ticks = np.divmod(column.cast(pa.int64()).fill_null(0).to_numpy(), per_second)
+    return np.where(column.is_null().to_numpy(), np.nan, (whole - origin) + ticks / per_second)
+
+
+def distinct_values(column: Column) -> set[Any]:
+    """The values that occur. A categorical's unused categories do not count: they differ by partition."""
+    found: set[Any] = set()
+    for dictionary, indices in _dictionaries(column):
+        found.update(dictionary[index] for index in pc.unique(indices).drop_null().to_pylist())
+    return {value for value in found if not _is_missing(value)}
+
+
+def look_up(column: Column, codes: Mapping[Any, int], key: Any) -> np.ndarray:
+    """`codes[key(value)]` for each row as float32; NaN for a value that is missing or has no code."""
+    pieces = [np.empty(0, np.float32)]
+    for dictionary, indices in _dictionaries(column):
+        table = [np.nan if _is_missing(value) else codes.get(key(value), np.nan) for value in dictionary]
+        rows = indices.cast(pa.int64()).fill_null(len(table)).to_numpy()
+        pieces.append(np.array([*table, np.nan], np.float32)[rows])
+    return np.concatenate(pieces)
+
+
+def as_category(value: Any) -> Category:
+    """XGBoost's file knows integer and text categories. 3.0 is 3, as a missing value makes pandas write it."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return int(value) if isinstance(value, int) and abs(value) < _INT64_LIMIT else str(value)
+
+
+def _dictionaries(column: Column) -> list[tuple[list[Any], pa.Array]]:
+    if not pa.types.is_dictionary(column.type):
+        if pa.types.is_null(column.type) or is_text(column.type):
+            column = column.cast(pa.large_string())
+        column = pa.chunked_array([column.combine_chunks().dictionary_encode()])
+    return [(chunk.dictionary.to_pylist(), chunk.indices) for chunk in column.chunks]
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or value != value

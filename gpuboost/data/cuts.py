@@ -1,0 +1,97 @@
+"""Chooses each numeric feature's cuts. They depend on the rows and their order, never on who holds them."""
+
+import numpy as np
+
+from gpuboost.collective import Communicator
+from gpuboost.data.blocks import Rows
+from gpuboost.data.columns import Kind
+from gpuboost.data.kernels import FREE_SLOT, BinningDevice
+from gpuboost.data.lanes import most_cuts
+from gpuboost.data.quantiles import LOWEST_KEY, MISSING_KEY, MOST_FEATURES, SortedSample, order_key, value_of
+from gpuboost.data.sample import Sample
+from gpuboost.data.schema import Schema
+
+_LEAST_SAMPLE_ROWS = 1 << 17
+_SAMPLE_ROWS_PER_CUT = 256
+_KEYS_PER_SORT = 1 << 24  # Bounds the working memory on wide data.
+
+
+def find_cuts(
+    rows: Rows, schema: Schema, max_bin: int, device: BinningDevice, comm: Communicator
+) -> list[np.ndarray]:
+    """Return rising, finite float32 cuts for every feature; none for a categorical one."""
+    limit = most_cuts(max_bin)
+    numeric = [index for index, feature in enumerate(schema.features) if feature.kind != Kind.CATEGORY]
+    distinct = _few_distinct_values(rows, len(schema.features), numeric, limit + 1, device, comm)
+    cuts = {index: value_of(np.unique(order_key(values))[1:]) for index, values in distinct.items()}
+    continuous = np.array([index for index in numeric if index not in distinct])
+    if len(continuous):
+        size = min(max(_LEAST_SAMPLE_ROWS, limit * _SAMPLE_ROWS_PER_CUT), rows.total_rows)
+        sample = Sample(rows, size, device, comm)
+        step = min(max(_KEYS_PER_SORT // size, 1), MOST_FEATURES)
+        for begin in range(0, len(continuous), step):
+            batch = continuous[begin : begin + step]
+            keys = _quantile_keys(
+                SortedSample(sample.values(batch), sample.weights, device, comm), len(batch), limit
+            )
+            cuts.update(zip(batch.tolist(), _as_cuts(keys), strict=True))
+    return [cuts.get(index, np.empty(0, np.float32)) for index in range(len(schema.features))]
+
+
+def _few_distinct_values(
+    rows: Rows, features: int, wanted: list[int], limit: int, device: BinningDevice, comm: Communicator
+) -> dict[int, np.ndarray]:
+    """The values of each feature that has at most `limit`. All rows count: a sample misses rare values."""
+    slots = device.xp.full((features, 2 << limit.bit_length()), FREE_SLOT, np.int32)
+    counts = np.full(features, limit + 1, np.int32)
+    counts[wanted] = 0
+    device_counts = device.upload(counts)
+    for block in rows.blocks:
+        if counts.min() > limit:
+            break
+        device.collect_distinct(device.upload(block.values), slots, device_counts, limit)
+        counts = device.download(device_counts)
+    few = np.flatnonzero(np.max(comm.allgather(counts), axis=0) <= limit)
+    if not len(few):
+        return {}
+    tables = np.hstack(comm.allgather(device.download(slots[device.upload(few)])))
+    found = {
+        int(index): np.unique(table[table != FREE_SLOT]) for index, table in zip(few, tables, strict=True)
+    }
+    return {index: bits.view(np.float32) for index, bits in found.items() if len(bits) <= limit}
+
+
+def _quantile_keys(sample: SortedSample, features: int, limit: int) -> np.ndarray:
+    """Keys `[features, limit]` that cut each feature into equal weights, a frequent value counting as one bin."""
+    totals = sample.weight_below(np.full((features, 1), MISSING_KEY))
+    targets = totals * np.arange(1, limit + 1) // (limit + 1)
+    keys = sample.select(targets)
+    crowded = np.flatnonzero((keys[:, 1:] == keys[:, :-1]).any(axis=1) & (totals[:, 0] > 0))
+    if len(crowded):
+        bounded = np.where(totals > 0, keys, 0)
+        below, through = np.hsplit(sample.weight_below(np.hstack([bounded, bounded + 1])), 2)
+        for index in crowded:
+            targets[index] = _targets_around_frequent_values(
+                keys[index], below[index], through[index], totals[index, 0]
+            )
+        keys = sample.select(targets)
+    return np.where(totals > 0, keys, LOWEST_KEY)
+
+
+def _targets_around_frequent_values(
+    keys: np.ndarray, below: np.ndarray, through: np.ndarray, total: int
+) -> np.ndarray:
+    """Two cuts fence in each value that took several; the others share out the remaining weight."""
+    _, first, taken = np.unique(keys, return_index=True, return_counts=True)
+    starts, ends = below[first[taken > 1]], through[first[taken > 1]]
+    skipped = np.cumulative_sum(ends - starts, include_initial=True)
+    spare = len(keys) - 2 * len(starts)
+    even = (total - skipped[-1]) * np.arange(1, spare + 1) // (spare + 1)
+    even += skipped[np.searchsorted(starts - skipped[:-1], even, side="right")]
+    return np.minimum(np.sort(np.concatenate([starts, ends, even])), total - 1)
+
+
+def _as_cuts(keys: np.ndarray) -> list[np.ndarray]:
+    # Nothing lies below the lowest key; the model uses it to part missing values from all others.
+    is_new = np.diff(keys, axis=1, prepend=LOWEST_KEY) > 0
+    return [values[wanted] for values, wanted in zip(value_of(keys), is_new, strict=True)]

@@ -1,0 +1,83 @@
+"""Lanes: the one-byte columns that trees are grown on.
+
+Most features take one lane. One with more cuts or categories than a byte holds takes several, each with
+a share of them, so no kernel needs wider bins.
+
+Bin 0 of a lane is for missing values. In a numeric lane a value's bin is 1 plus the number of cuts at
+or below it. In a categorical lane bin 1 is for the categories of other lanes, and its own start at bin 2.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuboost.data.columns import Kind
+from gpuboost.data.schema import Schema
+from gpuboost.errors import DataError
+from gpuboost.runtime.arrays import Array
+
+BINS = 256
+FIRST_CATEGORY_BIN = 2
+PER_LANE = BINS - 2  # Cuts, or categories.
+MOST_LANES = 65_535
+NUMERIC = -1  # In place of a first category.
+
+
+class LaneTables(NamedTuple):
+    """As kernels see the lanes."""
+
+    count_: int
+    feature: Array  # int32 [lanes]
+    first_category: Array  # int32 [lanes]
+    cuts: Array  # float32 [lanes, BINS], rising, then NaN
+    first_cell: Array  # int32 [lanes + 1]: a histogram lists each lane's bins in turn
+
+
+@dataclass(frozen=True)
+class Lanes:
+    feature: np.ndarray
+    first_category: np.ndarray
+    cuts: np.ndarray
+    first_cell: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.feature)
+
+    @property
+    def cells(self) -> int:
+        return int(self.first_cell[-1])
+
+    def tables(self, upload: Callable[[Array], Array]) -> LaneTables:
+        arrays = (self.feature, self.first_category, self.cuts, self.first_cell)
+        return LaneTables(len(self), *(upload(array) for array in arrays))
+
+
+def most_cuts(max_bin: int) -> int:
+    """`max_bin` bins for values, except that a full lane gives one of its 256 to missing values."""
+    full_lanes, rest = divmod(max_bin, BINS)
+    return full_lanes * PER_LANE + max(rest - 1, 0)
+
+
+def lay_out(schema: Schema, cuts: Sequence[np.ndarray]) -> Lanes:
+    """`cuts` has an entry for every feature; those of categorical features are not read."""
+    shares = []  # (feature, its first cut or category, how many, whether categorical)
+    for index, feature in enumerate(schema.features):
+        categorical = feature.kind == Kind.CATEGORY
+        total = len(feature.categories) if categorical else len(cuts[index])
+        starts = range(0, max(total, 1), PER_LANE)
+        shares += [(index, start, min(PER_LANE, total - start), categorical) for start in starts]
+    if len(shares) > MOST_LANES:
+        raise DataError(
+            f"The features need {len(shares):,} one-byte columns, and the limit is {MOST_LANES:,}. "
+            "Use fewer features or a smaller max_bin."
+        )
+    lane_cuts = np.full((len(shares), BINS), np.nan, np.float32)
+    for lane, (index, start, count, categorical) in enumerate(shares):
+        if not categorical:
+            lane_cuts[lane, :count] = cuts[index][start : start + count]
+    features, firsts, counts, is_categorical = np.array(shares, np.int32).T
+    # An even number of 16-byte cells starts every lane on a GPU memory sector.
+    first_cell = np.cumulative_sum((counts + 3) // 2 * 2, dtype=np.int32, include_initial=True)
+    return Lanes(features.copy(), np.where(is_categorical, firsts, NUMERIC), lane_cuts, first_cell)

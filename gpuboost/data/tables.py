@@ -1,0 +1,157 @@
+"""One way in for every kind of frame, array and series."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any, TypeAlias
+
+import narwhals as nw
+import numpy as np
+import pyarrow as pa
+
+from gpuboost.data.columns import Column
+from gpuboost.errors import DataError
+from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of
+
+# A value a row: an Arrow column, or a numeric array on either device.
+Vector: TypeAlias = Column | Array
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Named columns."""
+
+    columns: dict[str, Column]
+    rows: int
+
+    @property
+    def width(self) -> int:
+        return len(self.columns)
+
+    def slice(self, begin: int, end: int) -> "Frame":
+        end = min(end, self.rows)
+        return Frame({name: column[begin:end] for name, column in self.columns.items()}, end - begin)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Unnamed numeric columns: float32 `[rows, width]` with any strides, on either device."""
+
+    values: Array
+
+    @property
+    def rows(self) -> int:
+        return self.values.shape[0]
+
+    @property
+    def width(self) -> int:
+        return self.values.shape[1]
+
+    def slice(self, begin: int, end: int) -> "Matrix":
+        return Matrix(self.values[begin:end])
+
+
+Table: TypeAlias = Frame | Matrix
+
+
+def is_frame(source: object) -> bool:
+    return nw.dependencies.is_into_dataframe(source)
+
+
+def column_names(frame: Any) -> list[str]:
+    return list(_names(frame))
+
+
+def read_table(source: Any, names: Sequence[str] | None = None) -> Table:
+    """Read a frame or a 2-D array. `names` picks a frame's columns; the others are never touched."""
+    if not is_frame(source):
+        return Matrix(_read_matrix(source))
+    originals = _names(source)
+    require_columns(names or (), list(originals))
+    frame = nw.from_native(source, eager_only=True)
+    wanted = originals if names is None else names
+    return Frame({name: _to_arrow(frame.get_column(originals[name]), name) for name in wanted}, len(frame))
+
+
+def read_vector(source: Any, role: str) -> Vector:
+    """Read a series, a list, a 1-D array, or a frame or array of one column."""
+    if is_frame(source):
+        table = read_table(source)
+        if isinstance(table, Frame) and table.width == 1:
+            return next(iter(table.columns.values()))
+        raise DataError(f"The {role} must be one column; this frame has {table.width}.")
+    if nw.dependencies.is_into_series(source):
+        return _to_arrow(nw.from_native(source, series_only=True), role)
+    array = _unmasked(source)
+    if array.ndim == 2 and array.shape[1] == 1:
+        array = array[:, 0]
+    if array.ndim != 1:
+        raise DataError(f"The {role} must have one value a row; its shape is {array.shape}.")
+    return (
+        array
+        if array.dtype.kind in "biuf"
+        else _to_arrow(source if isinstance(source, list) else array, role)
+    )
+
+
+def slice_rows(source: Any, begin: int, end: int) -> Any:
+    return source.iloc[begin:end] if hasattr(source, "iloc") else source[begin:end]
+
+
+def require_columns(wanted: Sequence[str], present: Sequence[str]) -> None:
+    known = set(present)
+    absent = [name for name in wanted if name not in known]
+    if absent:
+        nearest = get_close_matches(absent[0], list(known.difference(wanted)), n=1)
+        hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Its columns are {listed(present)}."
+        raise DataError(f"The data has no column {listed(absent)}. {hint}")
+
+
+def listed(items: Sequence[Any], most: int = 8) -> str:
+    shown = ", ".join(repr(item) for item in items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+
+
+def _names(frame: Any) -> dict[str, Any]:
+    """Each column's name as text, and as the frame knows it."""
+    originals = list(frame.column_names if isinstance(frame, pa.Table) else frame.columns)
+    repeated = [name for name, count in Counter(map(str, originals)).items() if count > 1]
+    if repeated:
+        raise DataError(f"More than one column is named {listed(repeated)}. Rename or drop the copies.")
+    return {str(name): name for name in originals}
+
+
+def _to_arrow(values: Any, name: str) -> Column:
+    try:
+        column = values.to_arrow() if isinstance(values, nw.Series) else pa.array(values, from_pandas=True)
+    except (pa.ArrowException, TypeError, OverflowError) as error:
+        raise DataError(f"Column {name!r} cannot be read: {error}. Give all its values one type.") from error
+    return column if isinstance(column, Column) else pa.chunked_array([column])
+
+
+def _read_matrix(source: Any) -> Array:
+    if type(source).__module__.startswith(("scipy.sparse", "cupyx.scipy.sparse")):
+        raise DataError("Sparse matrices are not supported. Pass a dense array, with NaN for absent entries.")
+    array = _unmasked(source)
+    if array.ndim != 2:
+        given = f"shape {array.shape}" if array.ndim else f"a {type(source).__name__}"
+        raise DataError(f"Features must be a frame or a 2-D array; got {given}.")
+    try:
+        if array.dtype.kind in "biufO":
+            with np.errstate(over="ignore"):  # Beyond float32's range is infinite, which trees can split.
+                return array.astype(np.float32, copy=False)
+    except (TypeError, ValueError):
+        pass
+    raise DataError(
+        f"An array of features must hold numbers, not {array.dtype}. Pass text and dates in a frame."
+    )
+
+
+def _unmasked(source: Any) -> Array:
+    if isinstance(source, np.ma.MaskedArray):
+        return source.astype(np.float64).filled(np.nan)
+    try:
+        return namespace_of(source).asarray(source) if is_on_gpu(source) else np.asarray(source)
+    except ValueError as error:
+        raise DataError(f"The rows cannot be read as an array: {error}") from error

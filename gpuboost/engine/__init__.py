@@ -1,0 +1,1 @@
+"""Grows boosted trees on one rank of a gang. Knows no Dask."""

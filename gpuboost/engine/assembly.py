@@ -1,0 +1,46 @@
+"""Restates grown trees, which speak of lanes and bins, in features, thresholds and categories."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpuboost.data.lanes import FIRST_CATEGORY_BIN, Lanes
+from gpuboost.engine.structures import CATEGORICAL, MASK_WORDS, MISSING_LEFT, NODE, RULE, Tree
+from gpuboost.model.trees import LEAF, LOWEST_VALUE, Trees
+
+
+def assemble(grown: Sequence[Tree], lanes: Lanes) -> Trees:
+    nodes = _joined([tree.nodes for tree in grown], NODE)
+    rules = _joined([tree.rules for tree in grown], RULE)
+    is_split = rules["left"] > 0
+    is_categorical = is_split & (rules["flags"] & CATEGORICAL > 0)
+    lane = np.where(is_split, rules["lane"], 0)
+    # Bin 1 starts below every value, bin 2 at the first cut.
+    cut = rules["bin"].astype(np.int64) - 2
+    threshold = np.where(cut < 0, LOWEST_VALUE, lanes.cuts[lane, cut])
+
+    masks = _joined([tree.masks for tree in grown], np.dtype(np.uint8)).reshape(-1, 4 * MASK_WORDS)[
+        is_categorical
+    ]
+    goes_right = np.unpackbits(masks, axis=1, bitorder="little")[:, FIRST_CATEGORY_BIN:]
+    split, own_category = np.nonzero(goes_right)
+    category_counts = np.zeros(len(nodes), np.int64)
+    category_counts[is_categorical] = goes_right.sum(axis=1)
+    return Trees(
+        starts=np.cumulative_sum([len(tree.nodes) for tree in grown], dtype=np.int64, include_initial=True),
+        left=np.where(is_split, rules["left"], LEAF),
+        right=np.where(is_split, rules["left"] + 1, LEAF),
+        feature=np.where(is_split, lanes.feature[lane], 0),
+        threshold=np.where(is_split & ~is_categorical, threshold, 0),
+        missing_left=is_split & (rules["flags"] & MISSING_LEFT > 0),
+        value=nodes["value"].copy(),
+        gain=np.minimum(nodes["gain"], -LOWEST_VALUE),
+        cover=np.minimum(nodes["cover"], -LOWEST_VALUE),
+        category_starts=np.cumulative_sum(category_counts, include_initial=True),
+        categories=(lanes.first_category[lane[is_categorical]][split] + own_category).astype(np.int32),
+    )
+
+
+def _joined(arrays: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
+    # np.concatenate compares the fields of every pair of record arrays, which takes longer than a small tree.
+    return np.frombuffer(b"".join(array.tobytes() for array in arrays), dtype)

@@ -1,0 +1,68 @@
+"""From float32 features to bins."""
+
+import numpy as np
+
+from gpuboost.data.kernels import FREE_SLOT
+from gpuboost.data.lanes import BINS, FIRST_CATEGORY_BIN, PER_LANE, LaneTables
+from gpuboost.runtime.threads import kernel
+
+_BATCH_ROWS = 512  # A batch's values and bins stay in cache while each lane visits them.
+
+
+@kernel
+def collect_distinct(
+    values: np.ndarray, slots: np.ndarray, counts: np.ndarray, limit: int, begin: int, end: int
+) -> None:
+    last_slot = slots.shape[1] - 1
+    for batch in range(0, len(values), _BATCH_ROWS):
+        for feature in range(begin, end):
+            for row in range(batch, min(batch + _BATCH_ROWS, len(values))):
+                if counts[feature] > limit:
+                    break
+                value = values[row, feature] + np.float32(0)  # Makes -0 into 0.
+                if value != value:
+                    continue
+                bits = np.float32(value).view(np.int32)
+                slot = (bits * 0x9E3779B1 >> 24) & last_slot
+                while slots[feature, slot] != bits and slots[feature, slot] != FREE_SLOT:
+                    slot = (slot + 1) & last_slot
+                if slots[feature, slot] == FREE_SLOT:
+                    slots[feature, slot] = bits
+                    counts[feature] += 1
+
+
+@kernel
+def bin_rows(
+    values: np.ndarray, lanes: LaneTables, by_lane: np.ndarray, first_row: int, begin: int, end: int
+) -> None:
+    for batch in range(begin, end, _BATCH_ROWS):
+        for lane in range(lanes.count_):
+            feature, first_category, cuts = lanes.feature[lane], lanes.first_category[lane], lanes.cuts[lane]
+            for row in range(batch, min(batch + _BATCH_ROWS, end)):
+                value = values[row, feature]
+                if value != value:
+                    found = 0
+                elif first_category >= 0:
+                    own = int(value) - first_category
+                    found = FIRST_CATEGORY_BIN + own if 0 <= own < PER_LANE else 1
+                else:
+                    found = 1 + _cuts_passed(value, cuts)
+                by_lane[lane, first_row + row] = found
+
+
+@kernel
+def copy_by_row(by_lane: np.ndarray, by_row: np.ndarray, first_row: int, begin: int, end: int) -> None:
+    for batch in range(first_row + begin, first_row + end, _BATCH_ROWS):
+        for lane in range(len(by_lane)):
+            for row in range(batch, min(batch + _BATCH_ROWS, first_row + end)):
+                by_row[row, lane] = by_lane[lane, row]
+
+
+@kernel
+def _cuts_passed(value: float, cuts: np.ndarray) -> int:
+    """A search without branches, since they could not be predicted. The NaN padding is below no value."""
+    passed = 0
+    for halving in range(1, 9):
+        step = BINS >> halving
+        passed += step * (cuts[np.uint64(passed + step - 1)] <= value)
+    return passed

@@ -1,0 +1,44 @@
+"""Exact sums of floats, and the fixed point that they choose. `engine/exact.py` explains both."""
+
+import math
+
+import numpy as np
+
+from gpuboost.engine.exact import (
+    LARGEST_BITS,
+    LARGEST_SHIFT,
+    LIMB_BITS,
+    LIMBS,
+    LOWEST_UNIT_EXPONENT,
+    TYPICAL_BITS,
+)
+from gpuboost.runtime.threads import kernel
+
+
+@kernel
+def add_exactly(bits: np.ndarray, limbs: np.ndarray, absolute: bool, begin: int, end: int) -> None:
+    """`bits` is the float32 values seen as int32."""
+    for batch in range(len(bits)):
+        for row in range(begin, end):
+            for column in range(bits.shape[2]):
+                value = bits[batch, row, column]
+                stored = value >> 23 & 255
+                exponent = max(stored, 1)
+                limb = exponent >> 2
+                units = (value & 0x7FFFFF | (stored > 0) << 23) << (exponent & 3)
+                is_negative = (value < 0) & (not absolute) & (limb < LIMBS - 1)
+                limbs[batch, column, limb] += units * (1 - 2 * is_negative)
+
+
+@kernel
+def choose_units(magnitudes: np.ndarray, total_rows: int, units: np.ndarray) -> None:
+    for index in range(len(units)):
+        total, top, top_part = 0.0, 0, 0.0
+        for limb in range(LIMBS):
+            part = math.ldexp(float(magnitudes[index, limb]), 4 * limb + LOWEST_UNIT_EXPONENT)
+            total += part
+            if part > 0:
+                top, top_part = limb, part
+        largest = min(math.frexp(top_part)[1], 4 * top + LOWEST_UNIT_EXPONENT + LIMB_BITS)
+        shift = min(LARGEST_BITS - largest, TYPICAL_BITS - math.frexp(total / total_rows)[1], LARGEST_SHIFT)
+        units[index] = math.nan if top == LIMBS - 1 else math.ldexp(1.0, -shift)

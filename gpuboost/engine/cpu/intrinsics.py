@@ -1,0 +1,47 @@
+"""Two instructions that numba does not emit by itself."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+
+def _element_address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
+    return builder.gep(context.make_array(array_type)(context, builder, array).data, [index])
+
+
+@intrinsic
+def add_pair(typing: Any, sums: Any, cell: Any, first: Any, second: Any) -> Any:
+    """`sums[cell] += (first, second)` for a contiguous int64 `[cells, 2]`, as one vector addition."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        vector = ir.VectorType(ir.IntType(64), 2)
+        pair = ir.Constant(vector, ir.Undefined)
+        for place in (0, 1):
+            pair = builder.insert_element(pair, args[2 + place], ir.IntType(32)(place))
+        address = _element_address(
+            context, builder, signature.args[0], args[0], builder.add(args[1], args[1])
+        )
+        address = builder.bitcast(address, vector.as_pointer())
+        builder.store(builder.add(builder.load(address, align=8), pair), address, align=8)
+
+    return types.void(sums, types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any, index: Any) -> Any:
+    """Start to load element `index` of a contiguous array, counted flat."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        int32 = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        address = builder.bitcast(
+            _element_address(context, builder, signature.args[0], *args), cgutils.voidptr_t
+        )
+        for_reading, keep_in_all_caches, as_data = int32(0), int32(3), int32(1)
+        builder.call(function, [address, for_reading, keep_in_all_caches, as_data])
+
+    return types.void(array, types.int64), generate

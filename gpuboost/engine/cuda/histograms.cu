@@ -1,0 +1,144 @@
+// Sums gradient pairs by bin. The sums are integers, so the order of the atomics cannot show in them.
+#include "structures.cuh"
+
+constexpr int kThreads = 512;
+constexpr int kColumns = 32;
+constexpr int kRowsInFlight = 8;
+// Writing a block's sums out costs about as much as adding this many rows.
+constexpr int kLeastRowsPerBlock = 1024;
+
+// One tile of one node, as int32 [bin][gradient, hessian][column] in shared memory.
+//
+// A column is a bank. Eight threads read 32 bytes of bins, a word each, and the four such groups of a
+// warp start on different bytes of their words: so 32 threads always touch 32 banks, whatever the data.
+// A tile of fewer than 32 lanes is repeated across the columns, and takes more rows at a time.
+struct SharedHistogram {
+  static constexpr int kWords = kBins * 2 * kColumns;
+  int* cells;
+  Lanes lanes;
+  int width;
+
+  __device__ int lane_of(int column) const { return blockIdx.y * width + column % width; }
+  __device__ static int first_byte() { return threadIdx.x / 8 % 4; }
+  __device__ static int column_at(int step) { return threadIdx.x % 8 * 4 + (first_byte() + step) % 4; }
+
+  __device__ void clear() const {
+    for (int i = threadIdx.x; i < kWords / 4; i += kThreads) ((int4*)cells)[i] = {};
+  }
+
+  // The sign bit tells whether adding `value` to `before` overflowed.
+  __device__ static int overflow(int before, int value) {
+    const int after = (u32)before + (u32)value;
+    return (before ^ after) & (value ^ after);
+  }
+
+  __device__ void add(u32 four_bins, int2 pair, Sum* histogram) const {
+    four_bins = __funnelshift_r(four_bins, four_bins, 8 * first_byte());
+    int2 before[4];
+    int overflows = 0;
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      // A bin takes 256 bytes, so an address is just two bytes side by side.
+      int* cell = (int*)((char*)cells + __byte_perm(four_bins, 4 * column_at(step), 0x5504 + 0x10 * step));
+      before[step] = {atomicAdd(cell, pair.x), atomicAdd(cell + kColumns, pair.y)};
+      overflows |= overflow(before[step].x, pair.x) | overflow(before[step].y, pair.y);
+    }
+    if (overflows >= 0) return;
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      const int lane = lane_of(column_at(step));
+      if (lane >= lanes.count) continue;
+      Sum* cell = histogram + lanes.first_cell[lane] + (four_bins >> 8 * step & 255);
+      carry(before[step].x, pair.x, &cell->gradient);
+      carry(before[step].y, pair.y, &cell->hessian);
+    }
+  }
+
+  // What wrapped around in shared memory goes straight to the 64-bit sum.
+  __device__ static void carry(int before, int value, i64* sum) {
+    if (overflow(before, value) < 0) atomicAdd((u64*)sum, value > 0 ? 1ll << 32 : -(1ll << 32));
+  }
+
+  // Four neighbouring threads fill one memory sector, since the L2 cache does atomics a sector at a time.
+  __device__ void flush(Sum* histogram) const {
+    const int column = threadIdx.x / 4 % kColumns, lane = lane_of(column);
+    if (lane >= lanes.count) return;
+    u64* sums = (u64*)(histogram + lanes.first_cell[lane]);
+    const int count = 2 * lanes.cells(lane);
+    for (int i = threadIdx.x / (4 * kColumns) * 4 + threadIdx.x % 4; i < count; i += kThreads / kColumns) {
+      int& cell = cells[i * kColumns + column];
+      if (cell == 0) continue;
+      atomicAdd(sums + i, (u64)(i64)cell);
+      cell = 0;
+    }
+  }
+};
+
+// Adds rows `begin` to `end` of `listed`, or of the page itself if there is no list.
+__device__ void add_rows(const SharedHistogram& shared, Tiles tiles, const float2* gradients, float2 scale,
+                         const int* listed, int begin, int end, Sum* histogram) {
+  const int words_log2 = tiles.width_log2 - 2, rows_per_step = kThreads >> words_log2;
+  const u32* words = (const u32*)&tiles.at(0, blockIdx.y * shared.width) + threadIdx.x % (1 << words_log2);
+  for (int first = begin + (threadIdx.x >> words_log2); first < end; first += rows_per_step * kRowsInFlight) {
+    int rows[kRowsInFlight];
+    u32 bins[kRowsInFlight];
+    float2 pairs[kRowsInFlight];
+#pragma unroll
+    for (int i = 0; i < kRowsInFlight; ++i) {
+      const int item = min(first + i * rows_per_step, end - 1);
+      rows[i] = listed ? __ldg(listed + item) : item;
+    }
+#pragma unroll
+    for (int i = 0; i < kRowsInFlight; ++i) {
+      bins[i] = __ldg(words + ((i64)rows[i] << words_log2));
+      pairs[i] = __ldg(gradients + rows[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < kRowsInFlight; ++i) {
+      if (first + i * rows_per_step >= end) break;
+      shared.add(bins[i], {__float2int_rn(pairs[i].x * scale.x), __float2int_ru(pairs[i].y * scale.y)}, histogram);
+    }
+  }
+}
+
+__device__ int first_span_ending_after(int item, const Span* spans, int count) {
+  int low = 0, high = count - 1;
+  while (low < high) {
+    const int middle = (low + high) / 2;
+    if (spans[middle].end > item) high = middle;
+    else low = middle + 1;
+  }
+  return low;
+}
+
+// blockIdx.y is the tile. The blocks of a tile take equal shares of the rows of all nodes to build.
+extern "C" __global__ void __launch_bounds__(kThreads, 2)
+    build_histograms(Tiles tiles, const float2* gradients, Routes routes, Tree tree, Level level, Lanes lanes,
+                     Search search) {
+  extern __shared__ __align__(16) int cells[];
+  const int pairs = (tree.level_size(level.depth) + 1) / 2;
+  if (pairs == 0) return;
+  const Span* spans = routes.spans + level.first_slot;
+  const int total = spans[pairs - 1].end;
+  const i64 share = max((total + gridDim.x - 1) / gridDim.x, kLeastRowsPerBlock);
+  int done = min(blockIdx.x * share, (i64)total);
+  const int last = min(done + share, (i64)total);
+  if (done == last) return;
+
+  const SharedHistogram shared{cells, lanes, 1 << tiles.width_log2};
+  const float2 scale{(float)(1 / search.units[0]), (float)(1 / search.units[1])};
+  shared.clear();
+  for (int pair = first_span_ending_after(done, spans, pairs); done < last; ++pair) {
+    const Span span = spans[pair];
+    const int end = min(span.end, last);
+    if (end == done) continue;
+    const int offset = span.start - (pair ? spans[pair - 1].end : 0);
+    Sum* histogram = lanes.histogram(search.histograms, level.first_slot + pair);
+    __syncthreads();
+    add_rows(shared, tiles, gradients, scale, level.depth ? routes.listed_rows : nullptr, done + offset,
+             end + offset, histogram);
+    __syncthreads();
+    shared.flush(histogram);
+    done = end;
+  }
+}

@@ -1,0 +1,37 @@
+// Prefix sums over a warp and over a block.
+#pragma once
+#include "structures.cuh"
+
+constexpr int kWarp = 32;
+constexpr u32 kWholeWarp = 0xffffffff;
+
+__device__ inline int from_below(int value, int distance) { return __shfl_up_sync(kWholeWarp, value, distance); }
+__device__ inline Sum from_below(Sum value, int distance) {
+  return {__shfl_up_sync(kWholeWarp, value.gradient, distance),
+          __shfl_up_sync(kWholeWarp, value.hessian, distance)};
+}
+
+// The sum over this thread and those before it in its warp.
+template <class T>
+__device__ T warp_prefix(T value) {
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const T below = from_below(value, distance);
+    if (threadIdx.x % kWarp >= distance) value = value + below;
+  }
+  return value;
+}
+
+// Returns `total` plus the values of the threads before this one, and adds the whole block's to `total`.
+__device__ inline int block_prefix(int value, int& total) {
+  __shared__ int warp_totals[kWarp];
+  const int through = warp_prefix(value);
+  if (threadIdx.x % kWarp == kWarp - 1) warp_totals[threadIdx.x / kWarp] = through;
+  __syncthreads();
+  int before = total + through - value;
+  for (int warp = 0; warp < blockDim.x / kWarp; ++warp) {
+    if (warp < threadIdx.x / kWarp) before += warp_totals[warp];
+    total += warp_totals[warp];
+  }
+  __syncthreads();
+  return before;
+}

@@ -1,0 +1,87 @@
+"""A data set's margins under the trees so far, and the exact sums that are taken over its rows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpuboost.collective import Communicator
+from gpuboost.data.pages import Binned, Page
+from gpuboost.engine import exact
+from gpuboost.engine.device import Device
+from gpuboost.engine.problem import Problem
+from gpuboost.errors import DataError
+from gpuboost.losses import metrics
+from gpuboost.runtime.arrays import Array
+
+
+@dataclass(frozen=True)
+class ScoredPage:
+    page: Page
+    margins: Array  # float32 [outputs, rows]
+    scratch: Array  # For the link.
+
+
+def start_scores(data: Binned, problem: Problem, base_margin: np.ndarray, device: Device) -> list[ScoredPage]:
+    scored = []
+    for page in data.pages:
+        margins = device.xp.empty((problem.outputs, page.rows), np.float32)
+        margins[:] = device.upload(base_margin[:, None])
+        scratch = device.xp.empty((problem.objective.link.scratch_rows, page.rows), np.float32)
+        scored.append(ScoredPage(page, margins, scratch))
+    return scored
+
+
+def total_weight(data: Binned, device: Device, comm: Communicator) -> float:
+    limbs = device.zeros((1, 1, exact.LIMBS), np.int64)
+    unweighted = 0
+    for page in data.pages:
+        if page.weight is None:
+            unweighted += page.rows
+        else:
+            device.add_exactly(page.weight.reshape(1, -1, 1), limbs)
+    total = exact.total(comm.allreduce(device.download(limbs))[0, 0]) + sum(comm.allgather(unweighted))
+    if not 0 < total < np.inf:
+        raise DataError(f"The weights add up to {total:g}. Their sum must be positive, and each below 1e37.")
+    return total
+
+
+def mean_targets(data: Binned, problem: Problem, device: Device, comm: Communicator) -> np.ndarray:
+    limbs = device.zeros((problem.outputs, 1, exact.LIMBS), np.int64)
+    for page in data.pages:
+        weighted = device.xp.empty(page.rows, np.float32)
+        for output in range(problem.outputs):
+            device.apply(
+                problem.objective.weighted_target,
+                (page.label, page.weight_or_one, float(output)),
+                (weighted,),
+            )
+            device.add_exactly(weighted.reshape(1, -1, 1), limbs[output : output + 1])
+    sums = [exact.total(one[0]) for one in comm.allreduce(device.download(limbs))]
+    return (np.array(sums) / total_weight(data, device, comm)).astype(np.float32)
+
+
+class Evaluation:
+    """The metrics of one evaluation set."""
+
+    def __init__(self, pages: list[ScoredPage], weight: float, problem: Problem, device: Device) -> None:
+        self._pages, self._weight, self._problem, self._device = pages, weight, problem, device
+        rows = max((scored.page.rows for scored in pages), default=0)
+        self._predictions = device.xp.empty((problem.outputs, rows), np.float32)
+        self._scratch = device.xp.empty((metrics.SCRATCH_ROWS, rows), np.float32)
+
+    def add_losses(self, limbs: Array) -> None:
+        """Add this rank's rows to int64 `[metrics, LIMBS]`."""
+        apply = self._device.apply
+        for scored in self._pages:
+            page = scored.page
+            predictions, scratch = self._predictions[:, : page.rows], self._scratch[:, : page.rows]
+            self._problem.objective.link.predict(apply, scored.margins, scored.scratch, predictions)
+            for metric, sums in zip(self._problem.metrics, limbs, strict=True):
+                reading, losses = metric.reading(apply, predictions, page.label, scratch), scratch[-1]
+                apply(metric.weighted_loss, (reading, page.label, page.weight_or_one), (losses,))
+                self._device.add_exactly(losses.reshape(1, -1, 1), sums.reshape(1, 1, -1))
+
+    def finish(self, limbs: np.ndarray) -> dict[str, float]:
+        """From the sums of all ranks."""
+        pairs = zip(self._problem.metrics, limbs, strict=True)
+        return {metric.name: metric.finish(exact.total(sums) / self._weight) for metric, sums in pairs}

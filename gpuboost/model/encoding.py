@@ -1,0 +1,33 @@
+"""A frame as the trees see it, in the form that XGBoost takes."""
+
+from typing import Any
+
+import numpy as np
+
+from gpuboost.data.columns import Kind
+from gpuboost.data.schema import Feature, Schema
+from gpuboost.data.tables import is_frame
+from gpuboost.model.trees import LOWEST_VALUE
+from gpuboost.runtime.arrays import namespace_of
+
+
+def encode(source: Any, schema: Schema) -> Any:
+    values = schema.read(source)
+    values = namespace_of(values).maximum(values, LOWEST_VALUE)
+    if not is_frame(source):
+        return values
+    import pandas as pd
+
+    columns = {
+        feature.name: _column(feature, column)
+        for feature, column in zip(schema.features, values.T, strict=True)
+    }
+    return pd.DataFrame(columns, index=source.index if isinstance(source, pd.DataFrame) else None)
+
+
+def _column(feature: Feature, values: np.ndarray) -> Any:
+    import pandas as pd
+
+    if feature.kind != Kind.CATEGORY:
+        return values
+    return pd.Categorical.from_codes(np.nan_to_num(values, nan=-1).astype(np.int32), list(feature.categories))

@@ -1,0 +1,66 @@
+"""Decision trees as flat arrays."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpuboost.errors import DataError
+
+LEAF = -1  # In place of a child.
+# No value is below this, minus infinity being raised to it. As a threshold it parts missing from present.
+LOWEST_VALUE = np.finfo(np.float32).min
+
+
+@dataclass(frozen=True, eq=False)
+class Trees:
+    """The nodes of all trees, one tree after the other; children are numbered within their tree.
+
+    A row goes right at a node with categories if it has one of them, and at any other if its value is
+    not below the threshold. `starts` and `category_starts` end with their totals.
+    """
+
+    starts: np.ndarray  # int64 [trees + 1]
+    left: np.ndarray  # int32 [nodes]
+    right: np.ndarray  # int32 [nodes]
+    feature: np.ndarray  # int32 [nodes]
+    threshold: np.ndarray  # float32 [nodes]
+    missing_left: np.ndarray  # bool [nodes]
+    value: np.ndarray  # float32 [nodes]: what the node adds to the margin, if it is a leaf
+    gain: np.ndarray  # float32 [nodes]
+    cover: np.ndarray  # float32 [nodes]
+    category_starts: np.ndarray  # int64 [nodes + 1]
+    categories: np.ndarray  # int32
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    @property
+    def roots(self) -> np.ndarray:
+        """For each node, where its tree starts."""
+        return np.repeat(self.starts[:-1], np.diff(self.starts))
+
+    def check(self, category_counts: np.ndarray) -> None:
+        """Kernels follow these numbers unchecked, so those from a file must pass here first."""
+        sizes = np.diff(self.starts)
+        _require(sizes > 0, "a tree has no nodes")
+        own, size = np.arange(len(self.left)) - self.roots, np.repeat(sizes, sizes)
+        is_split = self.left != LEAF
+        _require(is_split | (self.right == LEAF), "a node has one child")
+        for child in (self.left, self.right):
+            _require(
+                ~is_split | ((child > own) & (child < size)), "a child is out of range or before its parent"
+            )
+        children = np.concatenate([(child + self.roots)[is_split] for child in (self.left, self.right)])
+        _require(np.bincount(children, minlength=len(own)) == (own > 0), "a node has no parent, or two")
+        _require((self.feature >= 0) & (self.feature < len(category_counts)), "a split names no feature")
+        _require(np.isfinite([self.threshold, self.value, self.gain, self.cover]), "a number is not finite")
+        listed, available = np.diff(self.category_starts), category_counts[self.feature]
+        _require((listed > 0) == (is_split & (available > 0)), "a split does not suit its feature's type")
+        _require(
+            (self.categories >= 0) & (self.categories < np.repeat(available, listed)), "a category is unknown"
+        )
+
+
+def _require(condition: np.ndarray, fault: str) -> None:
+    if not np.all(condition):
+        raise DataError(fault)

@@ -1,0 +1,72 @@
+"""Compiles CUDA source to machine code, cached on disk. Needs no GPU.
+
+CuPy's own compiler is passed by: it always flushes tiny floats to zero, which the CPU does not.
+"""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from gpuboost.errors import GPUBoostError
+
+# Without fused multiply-add, a GPU rounds exactly as a CPU does.
+_OPTIONS = ("--std=c++17", "--fmad=false", "--generate-line-info")
+
+
+def compile_source(name: str, source: str, headers: Mapping[str, str], architecture: int) -> bytes:
+    """Return the cubin for a compute capability such as 90."""
+    from cuda.bindings import nvrtc
+
+    options = [option.encode() for option in (*_OPTIONS, f"--gpu-architecture=sm_{architecture}")]
+    texts, names = [text.encode() for text in headers.values()], [key.encode() for key in headers]
+    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), name.encode(), len(names), texts, names))
+    try:
+        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
+            log = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise GPUBoostError(f"{name} did not compile for sm_{architecture}:\n{log[:-1].decode()}")
+        cubin = bytes(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return cubin
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def cached_cubin(name: str, source: str, headers: Mapping[str, str], architecture: int) -> Path:
+    from cuda.bindings import nvrtc
+
+    identity = repr((source, sorted(headers.items()), architecture, _OPTIONS, nvrtc.nvrtcVersion()[1:]))
+    path = _cache_folder() / f"{Path(name).stem}-{hashlib.sha256(identity.encode()).hexdigest()[:24]}.cubin"
+    if not path.exists():
+        cubin = compile_source(name, source, headers, architecture)
+        # The workers of a host compile at the same moment, and none may read half a file.
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
+            draft.write(cubin)
+        os.replace(draft.name, path)
+    return path
+
+
+def headers_beside(path: Path) -> dict[str, str]:
+    return {header.name: header.read_text() for header in path.parent.glob("*.cuh")}
+
+
+@cache
+def _cache_folder() -> Path:
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gpuboost")
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return folder
+    except (OSError, RuntimeError):  # A container may have a read-only home, or none.
+        pass
+    return Path(tempfile.mkdtemp(prefix="gpuboost-kernels-"))
+
+
+def _checked(answer: tuple[Any, ...]) -> Any:
+    if answer[0]:
+        raise GPUBoostError(f"NVRTC failed: {answer[0]!r}")
+    return answer[-1]

@@ -1,0 +1,67 @@
+"""Spreads CPU kernels over threads.
+
+numba's own parallel loops are not used: its default thread pool aborts the process when two of a
+worker's tasks enter it at once. Kernels release the GIL instead, and take a range of the work.
+"""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+from itertools import pairwise
+from typing import Any, TypeVar, cast
+
+import numba
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Waking a thread costs about as much as this many simple steps.
+_STEPS_PER_THREAD = 200_000
+
+
+def kernel(function: F) -> F:
+    """Compile for the CPU, with strict IEEE arithmetic."""
+    options = {"nogil": True, "error_model": "numpy"}
+    try:
+        return cast(F, numba.njit(function, cache=True, **options))
+    except RuntimeError:  # numba found no folder that it may write to.
+        return cast(F, numba.njit(function, **options))
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Threads:
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+    def divide(self, items: int, steps_per_item: int) -> list[tuple[int, int]]:
+        """Cut `range(items)` into one range for each thread that is worth waking."""
+        parts = max(1, min(self.count, items, items * steps_per_item // _STEPS_PER_THREAD))
+        return list(pairwise(items * part // parts for part in range(parts + 1)))
+
+    def run(self, function: Callable[..., None], calls: list[tuple[Any, ...]]) -> None:
+        if len(calls) == 1:
+            function(*calls[0])
+            return
+        others = [_pool().submit(function, *args) for args in calls[1:]]
+        try:
+            function(*calls[0])
+        finally:
+            wait(others)
+        for other in others:
+            other.result()
+
+    def over(self, items: int, steps_per_item: int, function: Callable[..., None], *args: Any) -> None:
+        """Call `function(*args, begin, end)` for ranges that cover `range(items)`."""
+        self.run(function, [(*args, *span) for span in self.divide(items, steps_per_item)])
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(available_cores(), thread_name_prefix="gpuboost")
+
+
+if hasattr(os, "register_at_fork"):  # A forked child inherits the pool but not its threads.
+    os.register_at_fork(after_in_child=_pool.cache_clear)

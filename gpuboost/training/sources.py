@@ -1,0 +1,120 @@
+"""Turns each kind of `data` into partitions, and says how to read them."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import dask
+
+from gpuboost.cluster import Partitions, partitions_from_calls, partitions_from_values, partitions_of
+from gpuboost.data import Dataset
+from gpuboost.data.files import open_table
+from gpuboost.data.partitions import Roles, require_aligned
+from gpuboost.data.tables import column_names, is_frame, listed, require_columns, slice_rows
+from gpuboost.errors import DataError
+
+
+@dataclass(frozen=True)
+class Source:
+    roles: Roles
+    partitions: Partitions
+    text_columns: tuple[str, ...] = ()  # Known beforehand only for files.
+
+
+def as_dataset(data: Any, label: Any) -> Dataset:
+    if isinstance(data, tuple):
+        if len(data) != 2:
+            raise DataError(f"A tuple of data must be the pair (X, y); this one has {len(data)} items.")
+        data = Dataset(data[0], label=data[1])
+    dataset = data if isinstance(data, Dataset) else Dataset(data)
+    if dataset.label is None and label is None:
+        raise DataError("Name the column to learn with `label=`, or pass the pair `(X, y)`.")
+    return replace(dataset, label=label) if dataset.label is None else dataset
+
+
+def open_source(dataset: Dataset, ranks: int, text_columns: Sequence[str] = ()) -> Source:
+    """What is not partitioned already is cut into at least `ranks` parts."""
+    roles, pieces = _roles_and_pieces(dataset)
+    if isinstance(dataset.source, str | os.PathLike):
+        return _from_files(dataset.source, roles, ranks, text_columns)
+    if dask.is_dask_collection(dataset.source):
+        return _from_dask(roles, pieces)
+    return _from_memory(roles, pieces, ranks)
+
+
+def _roles_and_pieces(dataset: Dataset) -> tuple[Roles, list[Any]]:
+    pieces = [dataset.source]
+
+    def place(given: Any) -> str | int:
+        if isinstance(given, str) or not (hasattr(given, "__len__") or dask.is_dask_collection(given)):
+            return str(given)
+        pieces.append(given)
+        return len(pieces) - 1
+
+    roles = Roles(place(dataset.label), None if dataset.weight is None else place(dataset.weight))
+    if dataset.features is None:
+        return roles, pieces
+    features = () if isinstance(dataset.features, str) else tuple(map(str, dataset.features))
+    if not features or len(set(features)) < len(features):
+        raise DataError(f"features must be a list of different column names; got {dataset.features!r}.")
+    if roles.label in features:
+        raise DataError(f"The label {roles.label!r} is also among the features. Leave it out of them.")
+    return replace(roles, features=features), pieces
+
+
+def _needed_columns(roles: Roles) -> list[str] | None:
+    return None if roles.features is None else list(dict.fromkeys([*roles.features, *roles.named_columns]))
+
+
+def _from_files(path: Any, roles: Roles, ranks: int, text_columns: Sequence[str]) -> Source:
+    if isinstance(roles.label, int) or isinstance(roles.weight, int):
+        raise DataError("With a path, the label and the weight must name columns of its files.")
+    table = open_table(path, columns=_needed_columns(roles), min_parts=ranks, text_columns=text_columns)
+    require_columns(roles.named_columns, table.names)
+    calls = [partial(_as_pieces, part) for part in table.parts]
+    return Source(roles, partitions_from_calls(calls), table.text_columns)
+
+
+def _as_pieces(read: Callable[[], Any]) -> tuple[Any]:
+    return (read(),)
+
+
+def _from_dask(roles: Roles, pieces: list[Any]) -> Source:
+    if not all(dask.is_dask_collection(piece) for piece in pieces):
+        raise DataError("The features are a Dask collection, so the label and the weight must be too.")
+    source = pieces[0]
+    _check_columns(source._meta if hasattr(type(source), "columns") else source, roles)
+    if needed := _needed_columns(roles):
+        originals = dict(zip(column_names(source._meta), source.columns, strict=True))
+        source = source[[originals[name] for name in needed]]
+    return Source(roles, partitions_of(source, *pieces[1:]))
+
+
+def _from_memory(roles: Roles, pieces: list[Any], ranks: int) -> Source:
+    source = pieces[0]
+    if any(dask.is_dask_collection(piece) for piece in pieces):
+        raise DataError("The label or the weight is a Dask collection, so the features must be too.")
+    if not (is_frame(source) or isinstance(source, list) or hasattr(source, "shape")):
+        raise DataError(f"The data must be a frame, a 2-D array or a path; got a {type(source).__name__}.")
+    _check_columns(source, roles)
+    if ranks == 1:
+        return Source(roles, partitions_from_values([tuple(pieces)]))
+    for role, place in (("label", roles.label), ("weight", roles.weight)):
+        if isinstance(place, int):
+            require_aligned(source, pieces[place], role)
+    bounds = pairwise(len(source) * rank // ranks for rank in range(ranks + 1))
+    return Source(
+        roles, partitions_from_values([tuple(slice_rows(p, *span) for p in pieces) for span in bounds])
+    )
+
+
+def _check_columns(source: Any, roles: Roles) -> None:
+    """Before any worker is reserved for it."""
+    named = _needed_columns(roles) or roles.named_columns
+    if is_frame(source):
+        require_columns(named, column_names(source))
+    elif named:
+        raise DataError(f"An array has no columns named {listed(named)}. Pass the pair `(X, y)`, or a frame.")

@@ -1,0 +1,182 @@
+"""`train`: reserve, train, release."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from distributed import Client
+
+from gpuboost.cluster import RankContext, Reservation, holds_gpus, reserve_for_job, run_job
+from gpuboost.collective import Communicator, SingleRank
+from gpuboost.data import Dataset
+from gpuboost.engine.fit import Fitted, Host, Job, fit
+from gpuboost.engine.params import parse_params, whole_number
+from gpuboost.errors import DataError, ReservationError, TrainingError
+from gpuboost.model import Model
+from gpuboost.model.report import Report
+from gpuboost.runtime.threads import available_cores
+from gpuboost.training.devices import device_in_process, device_on_workers
+from gpuboost.training.progress import Bar, Throttle, progress_bar
+from gpuboost.training.sources import Source, as_dataset, open_source
+
+_MOST_PARTS = 4096
+
+
+def train(
+    client: Client | Reservation | None,
+    data: Any,
+    n_gpus: int | None = None,
+    *,
+    n_workers: int | None = None,
+    label: Any = None,
+    params: Mapping[str, Any] | None = None,
+    num_boost_round: int = 100,
+    evals: Mapping[str, Any] | None = None,
+    early_stopping_rounds: int | None = None,
+    progress: bool | None = None,
+    **request: Any,
+) -> Model:
+    """Reserve workers, grow boosted trees on them, and release them.
+
+    Parameters
+    ----------
+    client
+        A Dask `Client`; a `Reservation`, to use its workers; or `None`, to train in this process.
+    data
+        A frame or a Parquet or CSV path, with `label`; a pair `(X, y)`; or a `Dataset`.
+    n_gpus, n_workers
+        How many GPU workers, or how many CPU workers. With neither: one GPU if there is any, else one CPU worker.
+    label
+        The column to learn, in `data` and in `evals`.
+    params
+        XGBoost's parameters.
+    evals
+        Data to score after every round, by name. The scores are in `model.history`.
+    early_stopping_rounds
+        Stop when the last metric of the last of `evals` has not improved for this many rounds. The model
+        then ends at its best round.
+    progress
+        Whether to show a progress bar; by default, only in a terminal.
+    **request
+        Keywords of `reserve`, such as `timeout`.
+    """
+    if not isinstance(client, Client | Reservation | None):
+        raise TypeError(f"client must be a Client, a Reservation or None; got a {type(client).__name__}.")
+    if not isinstance(client, Client) and (request or (client and (n_gpus or n_workers))):
+        unused = next(iter(request), "n_gpus" if n_gpus else "n_workers")
+        raise ReservationError(
+            f"train got `{unused}=`, which it cannot use here: it reserves only through a Client."
+        )
+    datasets, eval_inputs = _datasets(data, label, evals)
+    parsed = parse_params(params)
+    rounds = whole_number(0)("num_boost_round", num_boost_round)
+    patience = _patience(early_stopping_rounds, eval_inputs)
+    sources = _open(datasets, _expected_ranks(client, n_gpus or n_workers, request))
+    plan = _Plan(Job(parsed, rounds, patience, tuple(s.roles for s in sources), eval_inputs), sources)
+    with progress_bar(progress, rounds) as bar:
+        if client is None:
+            return plan.run_here(device_in_process(parsed.device, n_gpus, n_workers), bar)
+        if isinstance(client, Reservation):
+            return plan.run_on(client, bar, waited=0.0)
+        if bar:
+            bar.say("waiting for workers")
+        start = time.perf_counter()
+        with reserve_for_job(
+            client, n_gpus, n_workers, near=[s.partitions for s in sources], **request
+        ) as held:
+            return plan.run_on(held, bar, waited=time.perf_counter() - start)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    job: Job
+    sources: list[Source]
+
+    def run_here(self, device: str, bar: Bar | None) -> Model:
+        if bar:
+            bar.say("loading")
+        inputs = [source.partitions.local() for source in self.sources]
+        rank = RankContext(
+            Communicator(SingleRank()), available_cores(), inputs, bar.update if bar else _ignore
+        )
+        fitted = _fit_on_rank(self.job, device, bool(bar), rank)
+        return _model([fitted], Report([], [], 0, device, {"reserving": 0.0}))
+
+    def run_on(self, reservation: Reservation, bar: Bar | None, waited: float) -> Model:
+        device = device_on_workers(self.job.params.device, holds_gpus(reservation))
+        if bar:
+            bar.say("loading")
+        work = partial(_fit_on_rank, self.job, device, bool(bar))
+        inputs = [source.partitions for source in self.sources]
+        done = run_job(reservation, work, inputs, on_message=bar.update if bar else None)
+        return _model(done.results, Report(done.workers, [], done.bytes_moved, device, {"reserving": waited}))
+
+
+def _fit_on_rank(job: Job, device: str, reports_progress: bool, rank: RankContext) -> Fitted:
+    is_first = rank.comm.rank == 0
+    on_round = Throttle(rank.send if reports_progress and is_first else None)
+    fitted = fit(job, rank.inputs, Host(device, rank.threads, rank.comm), on_round)
+    on_round.flush()
+    assert fitted.contents is not None
+    if rank.comm.size > 1 and len(set(rank.comm.allgather(fitted.contents.ensemble.fingerprint))) > 1:
+        raise TrainingError(
+            "The ranks grew different trees. Check that all workers run one release, on sound GPUs."
+        )
+    return fitted if is_first else replace(fitted, contents=None)
+
+
+def _model(ranks: Sequence[Fitted], report: Report) -> Model:
+    first = ranks[0]
+    assert first.contents is not None
+    seconds = report.seconds | {phase: max(rank.seconds[phase] for rank in ranks) for phase in first.seconds}
+    return Model(
+        first.contents, replace(report, rows_per_worker=[rank.rows for rank in ranks], seconds=seconds)
+    )
+
+
+def _ignore(update: Any) -> None:
+    pass
+
+
+def _datasets(data: Any, label: Any, evals: Any) -> tuple[list[Dataset], dict[str, int]]:
+    """The training data comes first. An evaluation set that is the very same object is loaded only once."""
+    if not isinstance(evals, Mapping | None) or not all(isinstance(name, str) for name in evals or ()):
+        raise DataError('evals must be a dict from names to data, such as {"test": test_rows}.')
+    datasets, inputs = [as_dataset(data, label)], {}
+    own_label = datasets[0].label
+    if (
+        label is not None
+        and own_label is not label
+        and not (isinstance(own_label, str) and own_label == label)
+    ):
+        raise DataError("The label is given twice: by `label=`, and with the data. Keep one.")
+    for name, rows in (evals or {}).items():
+        inputs[name] = 0 if rows is data else len(datasets)
+        if rows is not data:
+            dataset = as_dataset(rows, own_label if isinstance(own_label, str | int) else None)
+            datasets.append(dataset)
+    return datasets, inputs
+
+
+def _open(datasets: Sequence[Dataset], ranks: int) -> list[Source]:
+    first = open_source(datasets[0], ranks)
+    return [first, *(open_source(dataset, ranks, first.text_columns) for dataset in datasets[1:])]
+
+
+def _patience(early_stopping_rounds: Any, evals: Mapping[str, int]) -> int | None:
+    if early_stopping_rounds is None:
+        return None
+    if not evals:
+        raise DataError("early_stopping_rounds needs rows to watch. Pass `evals=`.")
+    return whole_number(1)("early_stopping_rounds", early_stopping_rounds)
+
+
+def _expected_ranks(client: Any, count: Any, request: Mapping[str, Any]) -> int:
+    """Only a hint for cutting up the data: the scheduler judges the request itself."""
+    if isinstance(client, Reservation):
+        return len(client.workers)
+    named = request.get("workers")
+    count = count or (len(named) if isinstance(named, list | tuple | set) else 1)
+    return min(count, _MOST_PARTS) if isinstance(count, int) and count > 1 and client else 1
