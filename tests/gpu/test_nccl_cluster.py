@@ -1,0 +1,138 @@
+"""A real scheduler, two `dask-cuda-worker`s joined by NCCL, and a CPU worker."""
+
+import os
+import shutil
+import subprocess
+import threading
+import time
+
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import psutil
+import pytest
+
+import gpuboost as gb
+from tests.clusters import eventually, start_cluster
+from tests.samples import FEATURES, mixed_frame, numeric_rows
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not shutil.which("dask-cuda-worker"), reason="needs dask-cuda"),
+]
+
+
+@pytest.fixture(scope="module")
+def client():
+    import cupy
+
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[: cupy.cuda.runtime.getDeviceCount()]
+    with start_cluster(0, plain=1) as cluster, cluster.client() as client:
+        for index in range(2):
+            # With host ids of their own, NCCL takes two workers on one GPU for two hosts.
+            env = {"CUDA_VISIBLE_DEVICES": visible[index % len(visible)], "NCCL_HOSTID": f"host{index}"}
+            env |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
+            command = ["dask-cuda-worker", cluster.address, "--host", "127.0.0.1", "--no-dashboard"]
+            command += ["--dashboard-address", "127.0.0.1:0", "--local-directory", str(cluster.directory)]
+            cluster.processes.append(subprocess.Popen(command, env=cluster.env | env))
+        eventually(lambda: len(gb.status(client)["gpus"]) == 2, seconds=120)
+        client.cpu_worker = cluster.plain[0]
+        yield client
+
+
+def loaded_the_engine():
+    import sys
+
+    return "gpuboost.engine.fit" in sys.modules
+
+
+def test_flights_on_two_gpus_gives_the_model_of_one_gpu_and_of_the_cpu(
+    client, real_data, reference, tmp_path
+):
+    rows = pd.read_parquet(real_data / "flights.parquet")
+    is_test = rows.pop("is_test")
+    dd.from_pandas(rows[~is_test], npartitions=5).to_parquet(tmp_path)
+    params = {**reference["flights"]["params"], "objective": "binary:logistic"}
+    options = {"label": "target", "num_boost_round": 200, "evals": {"test": rows[is_test]}}
+
+    two, one = (gb.train(client, dd.read_parquet(tmp_path), n, params=params, **options) for n in (2, 1))
+    cpu = gb.train(None, rows[~is_test], params={**params, "device": "cpu"}, **options)
+
+    assert (two.report.device, len(two.report.workers), two.report.bytes_moved) == ("cuda", 2, 0)
+    assert min(two.report.rows_per_worker) > 100_000
+    assert client.cpu_worker not in two.report.workers
+    assert client.run(loaded_the_engine, workers=[client.cpu_worker]) == {client.cpu_worker: False}
+    assert two.fingerprint == one.fingerprint == cpu.fingerprint
+    assert two.history == one.history == cpu.history
+
+
+def test_a_reservation_serves_several_jobs_even_with_a_rank_that_has_no_rows(client):
+    frame = mixed_frame()
+    expected = gb.Dataset(frame, label="grade", weight="weight", features=FEATURES)
+    expected = gb.train(None, expected, params={"device": "cpu"}, num_boost_round=4)
+    with gb.reserve(client, n_gpus=2) as gpus:
+        for partitions in (3, 1):
+            data = gb.Dataset(
+                dd.from_pandas(frame, partitions), label="grade", weight="weight", features=FEATURES
+            )
+            model = gb.train(gpus, data, num_boost_round=4)
+            assert model.fingerprint == expected.fingerprint
+    assert sorted(model.report.rows_per_worker) == [0, len(frame)]
+
+
+def test_gpu_arrays_are_trained_on_and_predicted_where_they_lie(client):
+    import cupy
+
+    values, label = numeric_rows(50_000, 6)
+    with gb.reserve(client, n_gpus=2) as gpus:
+        X, y = (
+            da.from_array(a, chunks=(10_000, 6)[: a.ndim]).map_blocks(cupy.asarray) for a in (values, label)
+        )
+        model = gb.train(gpus, (X, y), num_boost_round=5)
+        predictions = client.compute(model.predict(X)).result()
+    assert isinstance(predictions, cupy.ndarray)
+    expected = gb.train(None, (values, label), params={"device": "cpu"}, num_boost_round=5)
+    np.testing.assert_array_equal(predictions.get(), expected.predict(values))
+
+
+def collectives(comm):
+    import cupy
+
+    mine = cupy.full(comm.rank + 1, comm.rank + 5.0)
+    total, most = (comm.allreduce(cupy.arange(3) + comm.rank, op) for op in ("sum", "max"))
+    return [array.tolist() for array in (total, most, comm.broadcast(mine, 1), *comm.allgather(mine))]
+
+
+def fail_while_the_peer_waits(comm, joins_first):
+    import cupy
+
+    if joins_first:
+        comm.allreduce(cupy.ones(3)).get()
+    if comm.rank == 1:
+        time.sleep(0.5)
+        raise KeyError("the real cause")
+    return comm.allreduce(cupy.ones(3)).tolist()
+
+
+@pytest.mark.parametrize("joins_first", [False, True])
+def test_a_failing_rank_frees_its_peer_from_nccl(client, joins_first):
+    with gb.reserve(client, n_gpus=2) as gpus:
+        processes = client.run(os.getpid, workers=gpus.workers)
+        with pytest.raises(KeyError, match="the real cause"):
+            gpus.run(fail_while_the_peer_waits, joins_first)
+        assert gpus.run(collectives) == [[[1, 3, 5], [1, 2, 3], [6, 6], [5], [6, 6]]] * 2
+        assert client.run(os.getpid, workers=gpus.workers) == processes
+
+
+def test_a_worker_killed_in_a_tree_ends_the_job_and_spares_its_peer(client):
+    data = numeric_rows(20_000, 5)
+    with gb.reserve(client, n_gpus=2) as gpus:
+        gb.train(gpus, data, num_boost_round=2)
+        survivor, victim = gpus.workers
+        processes = client.run(os.getpid, workers=gpus.workers)
+        threading.Timer(2, psutil.Process(processes[victim]).kill).start()
+        with pytest.raises(gb.ReservationLost, match=victim):
+            gb.train(gpus, data, num_boost_round=10**6)
+    assert gb.train(client, data, workers=[survivor], num_boost_round=2, timeout=60).report.device == "cuda"
+    assert client.run(os.getpid, workers=[survivor])[survivor] == processes[survivor]

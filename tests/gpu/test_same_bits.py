@@ -1,0 +1,105 @@
+"""The GPU gives the CPU's model and the CPU's predictions, bit for bit."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import gpuboost as gb
+from gpuboost.data import pages
+from gpuboost.model.model import predictor_of
+from tests.samples import FEATURES, LABELS, mixed_frame, numeric_rows
+
+pytestmark = pytest.mark.gpu
+
+
+def on_both(data, params, **options):
+    cpu, gpu = (
+        gb.train(None, data, params={**params, "device": name}, **options) for name in ("cpu", "cuda")
+    )
+    assert gpu.report.device == "cuda"
+    assert gpu.fingerprint == cpu.fingerprint
+    assert gpu.history == cpu.history
+    return gpu
+
+
+@pytest.mark.parametrize("label", LABELS)
+@pytest.mark.parametrize(
+    "params", [{}, {"max_depth": 1, "max_bin": 16}, {"max_depth": 11, "max_bin": 700, "alpha": 0.5}]
+)
+def test_mixed_weighted_rows(label, params):
+    import cupy
+
+    frame = mixed_frame(20_000)
+    data, test = (
+        gb.Dataset(f, label=label, weight="weight", features=FEATURES) for f in (frame, mixed_frame(999, 1))
+    )
+    metrics = ["merror", "mlogloss"] if label == "grade" else ["rmse", "error", "logloss"]
+    model = on_both(
+        data, {**params, "eval_metric": metrics}, num_boost_round=40, evals={"train": data, "test": test}
+    )
+
+    for output in ("value", "margin"):
+        predictor = predictor_of(model, output)
+        on_gpu = predictor.from_encoded(cupy.asarray(predictor.schema.read(frame)), threads=1)
+        np.testing.assert_array_equal(on_gpu.get(), model.predict(frame, output))
+
+
+@pytest.mark.parametrize(("rows", "features"), [(1, 1), (400_000, 5), (30_000, 150), (3000, 2100)])
+def test_arrays_on_the_gpu(rows, features):
+    import cupy
+
+    values, label = numeric_rows(rows, features)
+    expected = gb.train(None, (values, label), params={"device": "cpu"}, num_boost_round=5)
+    model = gb.train(
+        None, (cupy.asarray(values, np.float64), cupy.asarray(label)), n_gpus=1, num_boost_round=5
+    )
+    assert model.fingerprint == expected.fingerprint
+    predictions = model.predict(cupy.asarray(values))
+    assert isinstance(predictions, cupy.ndarray)
+    np.testing.assert_array_equal(predictions.get(), expected.predict(values))
+
+
+def test_labels_on_the_gpu_are_classes_and_are_checked():
+    import cupy
+
+    values, label = (cupy.asarray(array) for array in numeric_rows(2000, 3))
+    classes = cupy.where(label > 0.5, 7, cupy.where(label > -0.5, 3, -1))
+    model = gb.train(None, (values, classes), params={"objective": "multi:softprob"}, num_boost_round=20)
+    assert model.classes.tolist() == [-1, 3, 7]
+    assert (model.predict(values, "class") == classes).mean() > 0.8
+    label[1234] = np.nan
+    with pytest.raises(gb.DataError, match="row 1,234"):
+        gb.train(None, (values, label))
+
+
+def test_several_pages_and_early_stopping(monkeypatch):
+    monkeypatch.setattr(pages, "PAGE_ROWS", 777)
+    data, test = (gb.Dataset(mixed_frame(3000, seed), label="sold", features=FEATURES) for seed in (0, 1))
+    model = on_both(data, {}, num_boost_round=300, evals={"test": test}, early_stopping_rounds=5)
+    assert model.num_boosted_rounds < 200
+
+
+@pytest.mark.parametrize("name", ["flights", "higgs", "diamonds", "letter"])
+def test_real_data(name, real_data, reference):
+    rows = pd.read_parquet(real_data / f"{name}.parquet").drop(columns="is_test")
+    on_both(
+        rows,
+        {**reference[name]["params"], "objective": reference[name]["objective"]},
+        label="target",
+        num_boost_round=50,
+    )
+
+
+def test_training_leaves_no_memory_on_the_gpu():
+    import cupy
+
+    data = numeric_rows(200_000, 20)
+    pool = cupy.get_default_memory_pool()
+    before = pool.total_bytes()
+    gb.train(None, data, n_gpus=1, num_boost_round=3)
+    assert pool.total_bytes() <= before
+
+
+def test_histograms_too_large_for_the_gpu_are_refused_with_their_size():
+    with pytest.raises(gb.TrainingError, match=r"depth 24 .* GB of histograms"):
+        gb.train(None, numeric_rows(600_000, 200), n_gpus=1, params={"max_depth": 24})

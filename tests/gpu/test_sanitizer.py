@@ -1,0 +1,55 @@
+"""compute-sanitizer finds no fault in any kernel."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import gpuboost as gb
+from gpuboost.model.model import predictor_of
+from tests.samples import FEATURES, mixed_frame, numeric_rows
+
+pytestmark = pytest.mark.gpu
+
+
+def launch_every_kernel():
+    import cupy
+
+    # Inside the pool's large blocks, a stray access would go unseen.
+    cupy.cuda.set_allocator(None)
+    frame = mixed_frame(2100)
+    data, test = (
+        gb.Dataset(f, label="grade", weight="weight", features=FEATURES) for f in (frame, frame[:99])
+    )
+    model = gb.train(None, data, 1, params={"max_depth": 3}, num_boost_round=2, evals={"test": test})
+    predictor = predictor_of(model, "value")
+    predictor.from_encoded(cupy.asarray(predictor.schema.read(frame)), threads=1).get()
+
+    values, label = numeric_rows(700, 101)
+    label[0] = 1e6
+    gb.train(None, (values, label), 1, params={"max_depth": 2}, num_boost_round=2).predict(
+        cupy.asarray(values)
+    ).get()
+    # Enough rows and depth for 32-bit node numbers; constant columns make shared-memory cells overflow.
+    values, label = numeric_rows(20_000, 2)
+    values[:, 1] = 0
+    gb.train(None, (values, label), 1, params={"max_depth": 18, "max_bin": 4}, num_boost_round=1)
+    print("launched all")
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize(
+    ("tool", "verdict"), [("memcheck", "SUMMARY: 0 errors"), ("racecheck", "SUMMARY: 0 hazards")]
+)
+def test_the_kernels_are_clean(tool, verdict):
+    program = f"from {__name__} import launch_every_kernel; launch_every_kernel()"
+    # CuPy probes the driver with calls that may fail; those are no faults of a kernel.
+    options = ["--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no"]
+    done = subprocess.run(
+        ["compute-sanitizer", *options, sys.executable, "-c", program], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-2000:]
+    assert "launched all" in done.stdout
+    assert verdict in done.stdout

@@ -1,0 +1,71 @@
+"""Every kernel compiles with NVRTC. No GPU is needed."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gpuboost as gb
+from gpuboost.engine.cpu import device as cpu_device
+from gpuboost.losses import METRICS, OBJECTIVES
+from gpuboost.losses.objectives import Task
+from gpuboost.runtime import nvrtc
+from gpuboost.runtime.formulas import apply_on_cpu, describe
+from gpuboost.runtime.tracing import Operand, cuda_source
+from tests.samples import numeric_rows
+
+pytest.importorskip("cuda.bindings.nvrtc", reason="needs the nvrtc extra")
+
+SOURCES = sorted(Path(gb.__file__).parent.rglob("*.cu"))
+ELF = b"\x7fELF"
+
+
+@pytest.mark.parametrize("architecture", [75, 90])
+@pytest.mark.parametrize("path", SOURCES, ids=lambda path: path.name)
+def test_kernel_files_compile(path, architecture):
+    cubin = nvrtc.compile_source(path.name, path.read_text(), nvrtc.headers_beside(path), architecture)
+    assert cubin.startswith(ELF)
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES.values(), ids=OBJECTIVES)
+def test_every_formula_that_training_applies_compiles(objective, monkeypatch):
+    sources = set()
+
+    def noting(threads, formula, inputs, outputs):
+        sources.add(cuda_source(formula, describe(inputs), describe(outputs)))
+        apply_on_cpu(threads, formula, inputs, outputs)
+
+    monkeypatch.setattr(cpu_device, "apply_on_cpu", noting)
+    values, label = numeric_rows(500, 2)
+    rows = (values, label > 0)
+    multiclass = objective.task == Task.MULTICLASS
+    metrics = [name for name, metric in METRICS.items() if metric.is_multiclass == multiclass]
+    params = {"objective": objective.name, "eval_metric": metrics, "device": "cpu"}
+    gb.train(None, rows, params=params, num_boost_round=1, evals={"train": rows})
+
+    assert len(sources) > len(metrics)
+    for source in sources:
+        assert nvrtc.compile_source("formula.cu", source, {}, 90).startswith(ELF)
+
+
+def test_a_compile_error_shows_the_compilers_words():
+    with pytest.raises(gb.GPUBoostError, match=r'broken\.cu\(1\).*"nonsense" is undefined'):
+        nvrtc.compile_source("broken.cu", "__global__ void f() { nonsense(); }", {}, 90)
+
+
+def test_a_cubin_is_compiled_once_and_again_when_a_header_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(nvrtc, "_cache_folder", lambda: tmp_path)
+    source = '#include "a.cuh"\n__global__ void f(int* x) { *x = kValue; }'
+    first = nvrtc.cached_cubin("f.cu", source, {"a.cuh": "constexpr int kValue = 1;"}, 90)
+    written = first.stat().st_mtime_ns
+    assert (
+        nvrtc.cached_cubin("f.cu", source, {"a.cuh": "constexpr int kValue = 1;"}, 90).stat().st_mtime_ns
+        == written
+    )
+    assert nvrtc.cached_cubin("f.cu", source, {"a.cuh": "constexpr int kValue = 2;"}, 90) != first
+
+
+@pytest.mark.parametrize("formula", [np.exp, lambda x: x if x > 0 else -x])
+def test_a_formula_that_could_differ_between_devices_is_refused(formula):
+    with pytest.raises(TypeError):
+        cuda_source(formula, [Operand("float32", 1)], [Operand("float32", 1)])
