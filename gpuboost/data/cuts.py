@@ -11,7 +11,7 @@ from gpuboost.data.quantiles import LOWEST_KEY, MISSING_KEY, MOST_FEATURES, Sort
 from gpuboost.data.sample import Sample
 from gpuboost.data.schema import Schema
 
-_LEAST_SAMPLE_ROWS = 1 << 17
+_LEAST_SAMPLE_ROWS = 1 << 16
 _SAMPLE_ROWS_PER_CUT = 256
 _KEYS_PER_SORT = 1 << 24  # Bounds the working memory on wide data.
 

@@ -44,12 +44,14 @@ __device__ float add_trees(float margin, Packed trees, i64 first, i64 end, i64 s
 
 // A thread a row. Where they fit, a row's values are first copied to a shared-memory bank of its own:
 // the rows of a warp ask for different features, which global memory would serve one at a time.
-extern "C" __global__ void add_margins(Values values, i64 is_staged, Packed trees, i64 first_round, i64 end_round,
-                                       i64 outputs, float* margins) {
+extern "C" __global__ void add_margins(Values values, i64 is_staged, Packed trees, i64 first_round,
+                                       i64 end_round, i64 outputs, float* margins) {
   extern __shared__ float staged[];
   const i64 row = (i64)blockIdx.x * blockDim.x + threadIdx.x;
   if (row >= values.rows) return;
-  const auto in_global = [&](int feature) { return values.data[row * values.row_stride + feature * values.feature_stride]; };
+  const auto in_global = [&](int feature) {
+    return values.data[row * values.row_stride + feature * values.feature_stride];
+  };
   const auto in_shared = [&](int feature) { return staged[feature * blockDim.x + threadIdx.x]; };
   for (int feature = 0; is_staged && feature < values.features; ++feature) {
     staged[feature * blockDim.x + threadIdx.x] = in_global(feature);

@@ -90,14 +90,20 @@ def test_real_data(name, real_data, reference):
     )
 
 
-def test_training_leaves_no_memory_on_the_gpu():
+def test_small_jobs_reuse_their_memory_and_a_large_one_gives_its_back():
     import cupy
 
-    data = numeric_rows(200_000, 20)
-    pool = cupy.get_default_memory_pool()
-    before = pool.total_bytes()
-    gb.train(None, data, n_gpus=1, num_boost_round=3)
-    assert pool.total_bytes() <= before
+    small, pool = numeric_rows(20_000, 20), cupy.get_default_memory_pool()
+    pool.free_all_blocks()
+    used, held = pool.used_bytes(), pool.total_bytes()
+    totals = []
+    for _ in range(6):
+        gb.train(None, small, n_gpus=1, num_boost_round=3)
+        totals.append(pool.total_bytes())
+    assert totals[-1] == totals[2]
+    gb.train(None, small, n_gpus=1, params={"max_depth": 15}, num_boost_round=3)
+    assert pool.used_bytes() <= used
+    assert pool.total_bytes() <= held
 
 
 def test_histograms_too_large_for_the_gpu_are_refused_with_their_size():

@@ -8,7 +8,9 @@ struct Values {
   const float* data;
   i64 rows, features, row_stride, feature_stride;
 
-  __device__ float at(i64 row, int feature) const { return data[row * row_stride + feature * feature_stride]; }
+  __device__ float at(i64 row, int feature) const {
+    return data[row * row_stride + feature * feature_stride];
+  }
 };
 
 // Returns false once the table holds more than `limit` values. Which ones it holds then depends on

@@ -1,5 +1,6 @@
 """Launches the CUDA kernels. `engine/device.py` says what each does."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -34,7 +35,7 @@ _ADD_LEAVES = {size: Kernel(f"add_leaves_{8 * size}", _HERE / "routing.cu") for 
 _THREADS = 256
 _TILE_LANES = 32
 _ROUTED_ROWS_PER_BLOCK = 8 * _THREADS
-_HISTOGRAM_THREADS = 512
+_HISTOGRAM_THREADS = 1024
 _HISTOGRAM_BYTES = BINS * 2 * _TILE_LANES * 4
 _SPLIT_THREADS, _SPLIT_LANES_PER_BLOCK = 128, 2
 _MOST_SUMMED_PER_BLOCK = 1 << 20
@@ -42,6 +43,11 @@ _MOST_SUMMED_PER_BLOCK = 1 << 20
 # Routing reads one byte a row, so a copy by columns spares it most of its traffic. On wider data
 # histograms dwarf that, and the copy would only double the memory.
 _MOST_LANES_WITH_COLUMNS = 64
+
+# Allocating would take most of a small job's time, so this much stays in CuPy's pool for the next job.
+# The pool keeps memory by stream, so streams are kept too.
+MOST_KEPT_BYTES = 1 << 29
+_idle_streams: defaultdict[int, list[Any]] = defaultdict(list)  # By device.
 
 
 class Tiles(NamedTuple):
@@ -145,8 +151,8 @@ class CudaDevice:
         search: Search,
     ) -> None:
         tiles = len(bins.tiles.data)
-        # Two blocks fit a processor. Many tiles do not divide those evenly, and a second wave evens them out.
-        grid = self._filling(len(gradients), tiles, 2 if tiles <= 8 else 4)
+        # One block fills a processor. Many tiles do not divide them evenly, and a second wave evens them out.
+        grid = self._filling(len(gradients), tiles, 1 if tiles <= 8 else 2)
         arguments = (bins.tiles, gradients, routes, tree, level, lanes, search)
         _BUILD_HISTOGRAMS(grid, _HISTOGRAM_THREADS, *arguments, shared_bytes=_HISTOGRAM_BYTES)
 
@@ -192,11 +198,16 @@ def _processors_of(device_id: int) -> int:
 def open_cuda(comm: Communicator) -> Iterator[CudaDevice]:
     """Work on a stream of our own, since the default one cannot be captured in a graph."""
     cupy.cuda.get_current_stream().synchronize()
-    device, stream = CudaDevice(comm), cupy.cuda.Stream(non_blocking=True)
+    device, idle = CudaDevice(comm), _idle_streams[cupy.cuda.runtime.getDevice()]
+    try:
+        stream = idle.pop()
+    except IndexError:
+        stream = cupy.cuda.Stream(non_blocking=True)
     try:
         with stream:
             yield device
     finally:
         device.close()
-        # CuPy's pool keeps freed memory by stream, and nobody will use this one again.
-        cupy.get_default_memory_pool().free_all_blocks(stream)
+        if cupy.get_default_memory_pool().free_bytes() > MOST_KEPT_BYTES:
+            cupy.get_default_memory_pool().free_all_blocks(stream)
+        idle.append(stream)

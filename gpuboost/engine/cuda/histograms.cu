@@ -1,11 +1,12 @@
 // Sums gradient pairs by bin. The sums are integers, so the order of the atomics cannot show in them.
 #include "structures.cuh"
 
-constexpr int kThreads = 512;
+constexpr int kThreads = 1024;
 constexpr int kColumns = 32;
-constexpr int kRowsInFlight = 8;
-// Writing a block's sums out costs about as much as adding this many rows.
-constexpr int kLeastRowsPerBlock = 1024;
+constexpr int kRowsInFlight = 6;
+// Blocks add rows side by side but queue in the L2 cache to write their sums out, each for as long as it
+// takes to add this many rows. On few rows, the total is least with a number of blocks between.
+constexpr float kRowsPerFlush = 35;
 
 // One tile of one node, as int32 [bin][gradient, hessian][column] in shared memory.
 //
@@ -18,7 +19,7 @@ struct SharedHistogram {
   Lanes lanes;
   int width;
 
-  __device__ int lane_of(int column) const { return blockIdx.y * width + column % width; }
+  __device__ int lane_of(int column) const { return blockIdx.y * width + (column & (width - 1)); }
   __device__ static int first_byte() { return threadIdx.x / 8 % 4; }
   __device__ static int column_at(int step) { return threadIdx.x % 8 * 4 + (first_byte() + step) % 4; }
 
@@ -66,10 +67,9 @@ struct SharedHistogram {
     u64* sums = (u64*)(histogram + lanes.first_cell[lane]);
     const int count = 2 * lanes.cells(lane);
     for (int i = threadIdx.x / (4 * kColumns) * 4 + threadIdx.x % 4; i < count; i += kThreads / kColumns) {
-      int& cell = cells[i * kColumns + column];
-      if (cell == 0) continue;
-      atomicAdd(sums + i, (u64)(i64)cell);
-      cell = 0;
+      const int cell = cells[i * kColumns + column];
+      cells[i * kColumns + column] = 0;
+      if (cell) atomicAdd(sums + i, (u64)(i64)cell);
     }
   }
 };
@@ -96,7 +96,8 @@ __device__ void add_rows(const SharedHistogram& shared, Tiles tiles, const float
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i) {
       if (first + i * rows_per_step >= end) break;
-      shared.add(bins[i], {__float2int_rn(pairs[i].x * scale.x), __float2int_ru(pairs[i].y * scale.y)}, histogram);
+      shared.add(bins[i], {__float2int_rn(pairs[i].x * scale.x), __float2int_ru(pairs[i].y * scale.y)},
+                 histogram);
     }
   }
 }
@@ -105,14 +106,16 @@ __device__ int first_span_ending_after(int item, const Span* spans, int count) {
   int low = 0, high = count - 1;
   while (low < high) {
     const int middle = (low + high) / 2;
-    if (spans[middle].end > item) high = middle;
-    else low = middle + 1;
+    if (spans[middle].end > item)
+      high = middle;
+    else
+      low = middle + 1;
   }
   return low;
 }
 
 // blockIdx.y is the tile. The blocks of a tile take equal shares of the rows of all nodes to build.
-extern "C" __global__ void __launch_bounds__(kThreads, 2)
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
     build_histograms(Tiles tiles, const float2* gradients, Routes routes, Tree tree, Level level, Lanes lanes,
                      Search search) {
   extern __shared__ __align__(16) int cells[];
@@ -120,7 +123,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   if (pairs == 0) return;
   const Span* spans = routes.spans + level.first_slot;
   const int total = spans[pairs - 1].end;
-  const i64 share = max((total + gridDim.x - 1) / gridDim.x, kLeastRowsPerBlock);
+  const i64 share = max((total + gridDim.x - 1) / gridDim.x, (u32)sqrtf(kRowsPerFlush * total * gridDim.y));
   int done = min(blockIdx.x * share, (i64)total);
   const int last = min(done + share, (i64)total);
   if (done == last) return;

@@ -5,9 +5,10 @@ constexpr int kThreads = 256;
 constexpr int kRowsPerThread = 8;
 constexpr int kSharedNodes = 2048;
 
-__device__ bool goes_right(Rule rule, int bin, const Mask& mask) {
-  if (bin == kMissingBin) return !(rule.flags & kMissingLeft);
-  return rule.flags & kCategorical ? mask.words[bin / 32] >> bin % 32 & 1 : bin >= rule.bin;
+__device__ bool goes_right(Rule rule, u32 bin, const Mask& mask) {
+  bool right = bin >= rule.bin;
+  if (rule.flags & kCategorical) right = __ldg(mask.words + bin / 32) >> bin % 32 & 1;
+  return bin == kMissingBin ? !(rule.flags & kMissingLeft) : right;
 }
 
 __device__ Rule rule_of(const Tree& tree, int node) {
@@ -15,7 +16,9 @@ __device__ Rule rule_of(const Tree& tree, int node) {
   return {words.x, (u16)words.y, (u8)(words.y >> 16), (u8)(words.y >> 24)};
 }
 
-__device__ i64 own_row(int i) { return ((i64)blockIdx.x * kRowsPerThread + i) * kThreads + threadIdx.x; }
+__device__ int own_row(int i) {
+  return (int)(blockIdx.x * kRowsPerThread * kThreads + threadIdx.x) + i * kThreads;
+}
 
 // Takes each of a thread's rows one step down, all loads of a kind at once. A row in a leaf, or past the
 // page's end, stays where it is, and its rule says `left == 0`.
@@ -23,19 +26,23 @@ __device__ void step_down(const Tiles& bins, const Tree& tree, int (&nodes)[kRow
                           Rule (&rules)[kRowsPerThread]) {
   int loaded[kRowsPerThread];
 #pragma unroll
-  for (int i = 0; i < kRowsPerThread; ++i) rules[i] = own_row(i) < bins.rows ? rule_of(tree, nodes[i]) : Rule{};
+  for (int i = 0; i < kRowsPerThread; ++i)
+    rules[i] = own_row(i) < (int)bins.rows ? rule_of(tree, nodes[i]) : Rule{};
 #pragma unroll
-  for (int i = 0; i < kRowsPerThread; ++i) loaded[i] = rules[i].left ? __ldg(&bins.at(own_row(i), rules[i].lane)) : 0;
+  for (int i = 0; i < kRowsPerThread; ++i)
+    loaded[i] = __ldg(&bins.at(min(own_row(i), (int)bins.rows - 1), rules[i].lane));
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) {
-    if (rules[i].left) nodes[i] = rules[i].left + goes_right(rules[i], loaded[i], tree.masks[nodes[i]]);
+    const int child = rules[i].left + goes_right(rules[i], loaded[i], tree.masks[nodes[i]]);
+    nodes[i] = rules[i].left ? child : nodes[i];
   }
 }
 
 template <class Position>
-__device__ void load_positions(const Position* positions, i64 rows, int (&nodes)[kRowsPerThread]) {
+__device__ void load_positions(const Position* positions, int rows, int (&nodes)[kRowsPerThread]) {
 #pragma unroll
-  for (int i = 0; i < kRowsPerThread; ++i) nodes[i] = positions && own_row(i) < rows ? positions[own_row(i)] : 0;
+  for (int i = 0; i < kRowsPerThread; ++i)
+    nodes[i] = positions && own_row(i) < rows ? positions[own_row(i)] : 0;
 }
 
 // A built child's rows are listed at the start of its parent's segment, in any order. A block counts
@@ -63,9 +70,11 @@ __device__ void route_rows(const Tiles& bins, const Routes& routes, const Tree& 
   };
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) {
-    if (own_row(i) < bins.rows) positions[own_row(i)] = nodes[i];
+    if (own_row(i) < (int)bins.rows) positions[own_row(i)] = nodes[i];
     const bool is_built = rules[i].left && nodes[i] - rules[i].left == !!(rules[i].flags & kBuildsRight);
-    offsets[i] = !is_built ? -1 : parents[i] < kSharedNodes ? atomicAdd(places + parents[i], 1) : claim(parents[i], 1);
+    offsets[i] = !is_built                   ? -1
+                 : parents[i] < kSharedNodes ? atomicAdd(places + parents[i], 1)
+                                             : claim(parents[i], 1);
   }
   __syncthreads();
   for (int i = threadIdx.x; i < shared_nodes; i += kThreads) {
@@ -79,10 +88,12 @@ __device__ void route_rows(const Tiles& bins, const Routes& routes, const Tree& 
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) route_rows_16(Tiles bins, Routes routes, Tree tree, Level level) {
+extern "C" __global__ void __launch_bounds__(kThreads, 4)
+    route_rows_16(Tiles bins, Routes routes, Tree tree, Level level) {
   route_rows<u16>(bins, routes, tree, level.depth);
 }
-extern "C" __global__ void __launch_bounds__(kThreads) route_rows_32(Tiles bins, Routes routes, Tree tree, Level level) {
+extern "C" __global__ void __launch_bounds__(kThreads, 4)
+    route_rows_32(Tiles bins, Routes routes, Tree tree, Level level) {
   route_rows<u32>(bins, routes, tree, level.depth);
 }
 
@@ -100,7 +111,8 @@ extern "C" __global__ void plan_spans(Routes routes, Tree tree, Level level) {
     routes.segments[id].listed = 0;
     routes.segments[rule.left + built] = {parent.start, parent.listed, 0};
     routes.segments[rule.left + !built] = {parent.start + parent.listed, parent.rows - parent.listed, 0};
-    routes.spans[level.next_first_slot + (rule.left - first_child) / 2] = {parent.start, before + parent.listed};
+    routes.spans[level.next_first_slot + (rule.left - first_child) / 2] = {parent.start,
+                                                                           before + parent.listed};
   }
 }
 
@@ -112,7 +124,7 @@ __device__ void add_leaves(const Tiles& bins, const Position* positions, const T
   float before[kRowsPerThread];
   load_positions(positions, bins.rows, nodes);
 #pragma unroll
-  for (int i = 0; i < kRowsPerThread; ++i) before[i] = own_row(i) < bins.rows ? margins[own_row(i)] : 0;
+  for (int i = 0; i < kRowsPerThread; ++i) before[i] = own_row(i) < (int)bins.rows ? margins[own_row(i)] : 0;
   for (bool moved = true; moved;) {
     step_down(bins, tree, nodes, rules);
     moved = false;
@@ -121,13 +133,15 @@ __device__ void add_leaves(const Tiles& bins, const Position* positions, const T
   }
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) {
-    if (own_row(i) < bins.rows) margins[own_row(i)] = before[i] + __ldg(&tree.nodes[nodes[i]].value);
+    if (own_row(i) < (int)bins.rows) margins[own_row(i)] = before[i] + __ldg(&tree.nodes[nodes[i]].value);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) add_leaves_16(Tiles bins, const u16* positions, Tree tree, float* margins) {
+extern "C" __global__ void __launch_bounds__(kThreads, 4)
+    add_leaves_16(Tiles bins, const u16* positions, Tree tree, float* margins) {
   add_leaves(bins, positions, tree, margins);
 }
-extern "C" __global__ void __launch_bounds__(kThreads) add_leaves_32(Tiles bins, const u32* positions, Tree tree, float* margins) {
+extern "C" __global__ void __launch_bounds__(kThreads, 4)
+    add_leaves_32(Tiles bins, const u32* positions, Tree tree, float* margins) {
   add_leaves(bins, positions, tree, margins);
 }

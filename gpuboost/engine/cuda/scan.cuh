@@ -5,7 +5,9 @@
 constexpr int kWarp = 32;
 constexpr u32 kWholeWarp = 0xffffffff;
 
-__device__ inline int from_below(int value, int distance) { return __shfl_up_sync(kWholeWarp, value, distance); }
+__device__ inline int from_below(int value, int distance) {
+  return __shfl_up_sync(kWholeWarp, value, distance);
+}
 __device__ inline Sum from_below(Sum value, int distance) {
   return {__shfl_up_sync(kWholeWarp, value.gradient, distance),
           __shfl_up_sync(kWholeWarp, value.hessian, distance)};

@@ -14,7 +14,9 @@ struct Loss {
       : params(params), gradient_unit(units[0]), hessian_unit(units[1]) {}
 
   __device__ double cover(Sum sum) const { return sum.hessian * hessian_unit; }
-  __device__ bool is_heavy_enough(Sum sum) const { return sum.hessian > 0 && cover(sum) >= params.min_child_weight; }
+  __device__ bool is_heavy_enough(Sum sum) const {
+    return sum.hessian > 0 && cover(sum) >= params.min_child_weight;
+  }
 
   __device__ double shrunk_gradient(Sum sum) const {
     const double gradient = sum.gradient * gradient_unit;
@@ -47,27 +49,34 @@ struct Best {
     const Sum right = total - new_left;
     if (!loss.is_heavy_enough(new_left) || !loss.is_heavy_enough(right)) return;
     const double new_score = loss.score(new_left, right);
-    if (new_score > score || (new_score == score && new_order < order)) *this = {new_score, new_order, new_left};
+    if (new_score > score || (new_score == score && new_order < order))
+      *this = {new_score, new_order, new_left};
   }
 
-  __device__ void consider_both_ways(const Loss& loss, Sum left_with_missing, Sum missing, Sum total, int choice) {
+  __device__ void consider_both_ways(const Loss& loss, Sum left_with_missing, Sum missing, Sum total,
+                                     int choice) {
     consider(loss, left_with_missing, total, 2 * choice);
     if (missing.hessian) consider(loss, left_with_missing - missing, total, 2 * choice + 1);
   }
 
   __device__ Best of_warp() const {
     double top = score;
-    for (int distance = kWarp / 2; distance; distance /= 2) top = fmax(top, __shfl_xor_sync(kWholeWarp, top, distance));
+    for (int distance = kWarp / 2; distance; distance /= 2)
+      top = fmax(top, __shfl_xor_sync(kWholeWarp, top, distance));
     int first = score == top ? order * kWarp + threadIdx.x % kWarp : 0x7fffffff;
-    for (int distance = kWarp / 2; distance; distance /= 2) first = min(first, __shfl_xor_sync(kWholeWarp, first, distance));
-    return {top, first / kWarp,
-            {__shfl_sync(kWholeWarp, left.gradient, first % kWarp), __shfl_sync(kWholeWarp, left.hessian, first % kWarp)}};
+    for (int distance = kWarp / 2; distance; distance /= 2)
+      first = min(first, __shfl_xor_sync(kWholeWarp, first, distance));
+    return {top,
+            first / kWarp,
+            {__shfl_sync(kWholeWarp, left.gradient, first % kWarp),
+             __shfl_sync(kWholeWarp, left.hessian, first % kWarp)}};
   }
 };
 
 // One lane of one node, in its warp's shared memory.
 struct LaneHistogram {
-  Sum padded[kBins + kBins / 8];  // Threads walk runs of 8 cells; a gap after each spreads them over the banks.
+  Sum padded[kBins +
+             kBins / 8];  // Threads walk runs of 8 cells; a gap after each spreads them over the banks.
   float keys[kBins];
   u8 sorted_bins[kBins];
   Mask mask;
@@ -78,7 +87,8 @@ struct LaneHistogram {
 // Calls visit(item, cell, sum of the cells up to and with it). Each thread takes a run of the items.
 template <class CellOf, class Visit>
 __device__ void scan(int items, CellOf cell_of, Visit visit) {
-  const int run = (items + kWarp - 1) / kWarp, begin = threadIdx.x % kWarp * run, end = min(begin + run, items);
+  const int run = (items + kWarp - 1) / kWarp, begin = threadIdx.x % kWarp * run,
+            end = min(begin + run, items);
   Sum own{};
   for (int item = begin; item < end; ++item) own = own + cell_of(item);
   Sum through = warp_prefix(own) - own;
@@ -93,9 +103,11 @@ __device__ void scan(int items, CellOf cell_of, Visit visit) {
 __device__ Best best_threshold(LaneHistogram& cells, int count, Sum total, const Loss& loss) {
   const Sum missing = cells[kMissingBin];
   Best best;
-  scan(count, [&](int bin) { return cells[bin]; }, [&](int bin, Sum cell, Sum through) {
-    if (cell.hessian) best.consider_both_ways(loss, through, missing, total, bin);
-  });
+  scan(
+      count, [&](int bin) { return cells[bin]; },
+      [&](int bin, Sum cell, Sum through) {
+        if (cell.hessian) best.consider_both_ways(loss, through, missing, total, bin);
+      });
   return best.of_warp();
 }
 
@@ -129,14 +141,18 @@ __device__ Best best_categories(LaneHistogram& cells, int count, Sum total, cons
   const Sum missing = cells[kMissingBin], not_categories = missing + cells[1];
   const int most = loss.params.max_cat_threshold;
   Best best;
-  scan(present, [&](int place) { return cells[cells.sorted_bins[place]]; }, [&](int place, Sum cell, Sum through) {
-    const int near = place + 1, far = present - place;
-    if (near <= most) best.consider_both_ways(loss, total - through, missing, total, 2 * near);
-    if (far <= most) best.consider_both_ways(loss, not_categories + through - cell, missing, total, 2 * far + 1);
-  });
+  scan(
+      present, [&](int place) { return cells[cells.sorted_bins[place]]; },
+      [&](int place, Sum cell, Sum through) {
+        const int near = place + 1, far = present - place;
+        if (near <= most) best.consider_both_ways(loss, total - through, missing, total, 2 * near);
+        if (far <= most)
+          best.consider_both_ways(loss, not_categories + through - cell, missing, total, 2 * far + 1);
+      });
   best = best.of_warp();
 
-  const int thread = threadIdx.x % kWarp, chosen = best.order / 4, begin = best.order & 2 ? present - chosen : 0;
+  const int thread = threadIdx.x % kWarp, chosen = best.order / 4,
+            begin = best.order & 2 ? present - chosen : 0;
   if (thread < kMaskWords) cells.mask.words[thread] = 0;
   __syncwarp();
   for (int place = begin + thread; place < begin + chosen; place += kWarp) {
@@ -173,7 +189,7 @@ __device__ Sum total_of(LaneHistogram& cells, int count) {
 }
 
 // A warp for each lane of each node. blockIdx.x is the pair; siblings share a block, and so a cache.
-extern "C" __global__ void __launch_bounds__(kWarpsPerBlock * kWarp)
+extern "C" __global__ void __launch_bounds__(kWarpsPerBlock* kWarp)
     find_splits(Tree tree, Level level, Lanes lanes, Search search, SplitParams params) {
   __shared__ LaneHistogram of_warps[kWarpsPerBlock];
   const int warp = threadIdx.x / kWarp, in_level = 2 * blockIdx.x + warp % 2;
@@ -192,7 +208,8 @@ extern "C" __global__ void __launch_bounds__(kWarpsPerBlock * kWarp)
   if (writes && level.depth == 0 && lane == 0) node = loss.leaf(total, 0);
 
   const bool is_categorical = lanes.first_category[lane] >= 0;
-  const Best best = is_categorical ? best_categories(cells, count, total, loss) : best_threshold(cells, count, total, loss);
+  const Best best =
+      is_categorical ? best_categories(cells, count, total, loss) : best_threshold(cells, count, total, loss);
   if (!writes || best.score == 0) return;
   const double unsplit = loss.score(total), gain = best.score - unsplit;
   if (!(gain > unsplit * kGainNoise && gain >= params.gamma)) return;
@@ -204,13 +221,15 @@ extern "C" __global__ void __launch_bounds__(kWarpsPerBlock * kWarp)
   candidate.left = best.left;
   candidate.gain = gain;
   candidate.bin = is_categorical ? 0 : best.order / 2 + 1;
-  candidate.flags = missing_left * kMissingLeft + is_categorical * kCategorical + left_is_heavier * kBuildsRight;
+  candidate.flags =
+      missing_left * kMissingLeft + is_categorical * kCategorical + left_is_heavier * kBuildsRight;
   if (is_categorical) candidate.mask = cells.mask;
   atomicMax(search.best_ranks + in_level, (__double_as_longlong(gain) | kLaneMask) - lane);
 }
 
 // One block. Children are numbered in their parents' order.
-extern "C" __global__ void apply_splits(Tree tree, Level level, Lanes lanes, Search search, SplitParams params) {
+extern "C" __global__ void apply_splits(Tree tree, Level level, Lanes lanes, Search search,
+                                        SplitParams params) {
   const Loss loss(params, search.units);
   const int first = tree.level_starts[level.depth], first_child = tree.level_starts[level.depth + 1];
   int pairs = 0;
@@ -235,5 +254,6 @@ extern "C" __global__ void apply_splits(Tree tree, Level level, Lanes lanes, Sea
     tree.nodes[left + 1] = loss.leaf(node.sum - split.left, builds_right ? new_slot : node.slot);
     tree.rules[left] = tree.rules[left + 1] = {};
   }
-  if (threadIdx.x == 0) tree.level_starts[level.depth + 2] = first_child + 2 * min((i64)pairs, level.next_pairs);
+  if (threadIdx.x == 0)
+    tree.level_starts[level.depth + 2] = first_child + 2 * min((i64)pairs, level.next_pairs);
 }

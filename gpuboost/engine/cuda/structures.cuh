@@ -87,9 +87,9 @@ struct Tiles {
   u8* data;
   i64 rows, width_log2;
 
-  __device__ u8& at(i64 row, int lane) const {
-    const int shift = width_log2;
-    return data[(((lane >> shift) * rows + row) << shift) + (lane & ((1 << shift) - 1))];
+  __device__ u8& at(u32 row, u32 lane) const {
+    const u32 width = 1 << width_log2;
+    return data[(u64)(lane & -width) * (u32)rows + ((u64)row * width + (lane & (width - 1)))];
   }
 };
 
