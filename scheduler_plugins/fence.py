@@ -1,7 +1,7 @@
 """Keeping others' tasks off reserved workers, and the holder's on them."""
 
 import asyncio
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from weakref import WeakKeyDictionary
@@ -58,29 +58,29 @@ class Fence:
         for ticket in [ticket for ticket, (at, _) in self._evictions.items() if at == address]:
             self.evicted(ticket)
 
-    def claim(self, reservation: str, keys: Iterable[Key]) -> None:
+    def claim(self, reservation: str, keys: Collection[Key]) -> None:
         """Compute what these keys still need on the reserved workers, and count what that moves."""
         tenant = self.tenants[reservation]
-        tenant.claimed = set(keys)
+        tenant.claimed.update(keys)
         tenant.traffic = Traffic(len(tenant.workers))
-        self._adopt(self._tasks(tenant.claimed), (reservation,))
+        self._adopt(self._tasks(keys), (reservation,))
 
-    def settle_claim(self, reservation: str) -> int:
-        """End the claim, and return the bytes that it moved."""
+    def settle_claim(self, reservation: str, keys: Collection[Key]) -> int:
+        """End a claim, and return the bytes that it moved."""
         tenant = self.tenants[reservation]
-        traffic, tenant.traffic, tenant.claimed = tenant.traffic, None, set()
+        tenant.claimed.difference_update(keys)
+        traffic, tenant.traffic = tenant.traffic, None
         return traffic.nbytes if traffic else 0
 
-    def on_graph(self, client: str, wanted: set[Key], marks: Mapping[Key, object]) -> None:
-        """Adopt a new graph. `marks` names the reservation in whose `with` block a task was submitted."""
-        for id, tenant in self.tenants.items():
-            self._adopt(self._tasks(tenant.claimed & wanted), (id,))
+    def on_graph(self, client: str, wanted: set[Key], blocks: Sequence[str]) -> None:
+        """Adopt a new graph, submitted inside the `with` blocks of these reservations, outermost first."""
         capturing = self._capturing(client)
-        if not capturing:
-            return
-        # A graph comes from one thread, though layers built in an earlier block carry that block's mark.
-        marked = [mark for key in (*wanted, *marks) if (mark := marks.get(key)) in capturing]
-        self._adopt(self._tasks(wanted), (str(marked[0]),) if marked else capturing)
+        claimant = [
+            id for id, tenant in self.tenants.items() if tenant.client == client and wanted & tenant.claimed
+        ]
+        innermost = [id for id in blocks if id in capturing][-1:]
+        if owners := claimant or innermost or capturing:
+            self._adopt(self._tasks(wanted), tuple(owners))
 
     def homes(self, task: TaskState) -> Collection[WorkerState]:
         if is_shuffle_output(task):

@@ -1,17 +1,19 @@
-"""Every use of Dask's private interfaces on the scheduler and its workers.
+"""Every use of Dask's private interfaces by the fence: on the scheduler, a worker and a client.
 
 Dask has no public way to keep tasks off a worker. Here a worker is paused in the scheduler's mind alone,
 which keeps tasks, stolen work and scattered data away, and the few tasks that belong there are let through.
 """
 
+import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any, Protocol
 from uuid import uuid4
 
+import dask
 import distributed
 from dask.typing import Key
-from distributed import Scheduler, Worker
+from distributed import Client, Future, Scheduler, Worker
 from distributed.core import Status
 from distributed.scheduler import TaskState, WorkerState
 
@@ -35,6 +37,7 @@ _NEEDED = (
 try:
     from distributed.scheduler import decide_worker
     from distributed.shuffle._core import P2PBarrierTask, barrier_key
+    from distributed.worker import _worker_cvar
     from distributed.worker_state_machine import FreeKeysEvent
 except ImportError as error:
     raise ImportError(
@@ -138,7 +141,8 @@ class Gate:
 
     def _valid_workers(self, usual: Callable, task: TaskState) -> set[WorkerState] | None:
         # Leaves work stealing without a thief for a confined task.
-        return set(self._rules.homes(task)) or usual(task) if self._closed else usual(task)
+        homes = self._rules.homes(task) if self._closed else ()
+        return set(homes) if homes else usual(task)
 
     def _send_stolen(self, usual: Callable, worker: str, task: TaskState) -> None:
         # The theft may have been agreed before the thief was closed.
@@ -207,6 +211,11 @@ def resources_of(worker: Worker) -> Mapping[str, float]:
     return worker.state.total_resources
 
 
+def bind_thread_to(worker: Worker) -> None:
+    """Make `get_worker` work in this thread, as it does in a task."""
+    _worker_cvar.set(worker)
+
+
 def accept_evictions(worker: Worker) -> None:
     """The worker's half of `Gate.evict`. Only it knows which tasks have started."""
 
@@ -217,6 +226,26 @@ def accept_evictions(worker: Worker) -> None:
         worker.batched_send({"op": _EVICTED, "keys": unstarted, "ticket": ticket})
 
     worker.stream_handlers[_EVICT] = evict
+
+
+def annotate_submissions(client: Client, annotations: Callable[[], dict[str, Any]]) -> None:
+    """Annotate each graph in the thread that submits it.
+
+    `dask.annotate` around user code would outlive its block in the layers built there, and makes
+    Dask DataFrames warn.
+    """
+    submit, weak_client = type(client)._graph_to_futures, weakref.ref(client)
+
+    def submit_annotated(*args: Any, **kwargs: Any) -> Any:
+        with dask.annotate(**annotations()):
+            return submit(weak_client(), *args, **kwargs)
+
+    vars(client)["_graph_to_futures"] = submit_annotated
+
+
+async def until_done(future: Future) -> None:
+    """`distributed.wait` needs a default client, and awaiting a future would fetch its value."""
+    await future._state.wait()
 
 
 def _wrap(owner: object, name: str, wrapper: Callable) -> None:

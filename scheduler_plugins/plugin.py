@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -95,7 +95,9 @@ class ReservationPlugin(SchedulerPlugin):
     def update_graph(
         self, scheduler: Scheduler, *, client: str, keys: set[Key], annotations: Mapping, **kwargs: Any
     ) -> None:
-        self._fence.on_graph(client, keys, annotations.get(protocol.ANNOTATION, {}))
+        if self._fence.tenants:
+            blocks = next(iter(annotations.get(protocol.ANNOTATION, {}).values()), ())
+            self._fence.on_graph(client, keys, blocks)
 
     def valid_workers_downscaling(
         self, scheduler: Scheduler, workers: list[WorkerState]
@@ -180,10 +182,14 @@ class ReservationPlugin(SchedulerPlugin):
         if not isinstance(client := fields.get("client"), str) or client not in self._scheduler.clients:
             raise InvalidRequest("The request comes from no connected client.")
         adaptive = bool(fields.get("adaptive")) or self._loop.time() < self._adaptive_until
-        return parse_request(secrets.token_hex(6), fields.get("request"), adaptive=adaptive)
+        request = parse_request(secrets.token_hex(6), fields.get("request"), adaptive=adaptive)
+        # Only a wait without a timeout, for what the same client holds, is taken for a deadlock.
+        own = [id for id, lease in self._leases.items() if lease.client == client and id in request.inside]
+        return replace(request, inside=tuple(own) if request.timeout is None else ())
 
     async def _converse(self, comm: Comm, lease: Lease, hangup: asyncio.Task[bool]) -> None:
-        await asyncio.wait([lease.answer, lease.ended], return_when=asyncio.FIRST_COMPLETED)
+        news: list[asyncio.Future[Any]] = [lease.answer, lease.ended]
+        await asyncio.wait(news, return_when=asyncio.FIRST_COMPLETED)
         if evictions := self._fence.evictions(lease.id):
             await asyncio.wait(evictions, timeout=_EVICTION_SECONDS)
         if lease.answer.done():
@@ -205,16 +211,16 @@ class ReservationPlugin(SchedulerPlugin):
         else:
             await lease.run(comm, parcels)
 
-    def _claim(self, reservation: str, keys: Iterable[Key]) -> None:
+    def _claim(self, reservation: str, keys: Collection[Key]) -> None:
         if reservation in self._fence.tenants:
             self._fence.claim(reservation, keys)
 
-    def _locate(self, reservation: str, keys: Iterable[Key]) -> Message:
+    def _locate(self, reservation: str, keys: Collection[Key]) -> Message:
         tasks = [self._scheduler.tasks.get(key) for key in keys]
         return {
             "holders": [[at.address for at in task.who_has or ()] if task else [] for task in tasks],
             "nbytes": [task.get_nbytes() if task else 0 for task in tasks],
-            "moved": self._fence.settle_claim(reservation) if reservation in self._fence.tenants else 0,
+            "moved": self._fence.settle_claim(reservation, keys) if reservation in self._fence.tenants else 0,
         }
 
     async def _status(self, version: object = None) -> Message:

@@ -36,7 +36,7 @@ from typing import Any, TypeAlias
 VERSION = 1
 
 PLUGIN_NAME = "gpuboost"
-# The task annotation that tells one client's reservations apart.
+# The task annotation that tells one client's reservations apart: the ids of the enclosing `with` blocks.
 ANNOTATION = "gpuboost_reservation"
 # The function that adds RANK and FORGET to a worker. Only workers import it.
 AGENT = "gpuboost.cluster.agent:install"

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from typing import Any
 
 from distributed import Scheduler
-from distributed.protocol import deserialize
+from distributed.protocol import Serialize, deserialize
 from distributed.protocol.pickle import dumps
 
 from scheduler_plugins import protocol
@@ -64,7 +65,7 @@ class Roster:
             self._tell(WorkerJoined(worker))
         del self._asking[address]
 
-    async def _description(self, address: str) -> dict:
+    async def _description(self, address: str) -> Any:
         while True:
             try:
                 reply = await self._scheduler.rpc(address).run(
@@ -75,5 +76,5 @@ class Roster:
                 continue
             if reply["status"] != "OK":
                 raise RuntimeError(reply["exception_text"])
-            # The scheduler's connections leave payloads packed.
-            return deserialize(reply["result"].header, reply["result"].frames)
+            result = reply["result"]  # The scheduler's connections leave payloads wrapped.
+            return result.data if isinstance(result, Serialize) else deserialize(result.header, result.frames)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import dask
+from dask.delayed import Delayed
 from dask.task_spec import List, Task, TaskRef
 from dask.typing import Key
 from dask.utils import get_default_shuffle_method
@@ -89,7 +90,14 @@ def _build(collections: Sequence[Any], shuffle_method: str) -> Partitions:
         blocks = [_row_block(array, (index,)) for array in arrays]
         packed = TaskRef(frame_keys[index]) if frames else None
         tasks[key] = Task(key, _assemble, index, layout, packed, *blocks)
-    return Partitions(Graph(tasks, outputs), futures={f.key: f for f in futures_of(list(raw.values()))})
+    futures = futures_of([*raw.values(), *_delayed_inputs(frames)])
+    return Partitions(Graph(tasks, outputs), futures={future.key: future for future in futures})
+
+
+def _delayed_inputs(frames: Sequence[Any]) -> list[Delayed]:
+    """The graph of `from_delayed` names the futures among these, but does not hold them."""
+    operands = (operand for frame in frames for node in frame.expr.walk() for operand in node.operands)
+    return [operand for operand in operands if isinstance(operand, Delayed)]
 
 
 def _lower(frames: Sequence[Any], shuffle_method: str) -> tuple[dict[Key, Any], list[Key]]:

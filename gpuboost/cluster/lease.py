@@ -65,6 +65,9 @@ class Lease:
         if self._released:
             steps.close()
             raise ReservationError(f"Reservation {self.id} was released. Reserve again.")
+        if self.client.status == "closed":
+            steps.close()
+            raise self.lost("its client closed")
         try:
             return wait_on(self.client, self._while_held(steps))
         except OSError as error:

@@ -48,7 +48,7 @@ class _Fetcher:
         return self._rank.wait_on(self._from_cluster(self._rank.worker, key)).pop()
 
     async def _from_cluster(self, worker: Worker, key: Key) -> list[Any]:
-        """Dask is not told of the copy, so it keeps none. The list lets the caller take the only reference."""
+        """Dask is not told of the copy, so it keeps none. From the list the caller takes the only one."""
         for _ in range(_FETCH_ATTEMPTS):  # Dask may drop a replica between the question and the fetch.
             if key in worker.data:
                 return [worker.data[key]]

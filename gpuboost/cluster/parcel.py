@@ -1,12 +1,13 @@
 """Objects packed so that they cross the scheduler unopened, and their large buffers uncopied."""
 
 import pickle
+import traceback
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import cloudpickle  # type: ignore[import-untyped]
-from distributed.core import error_message
 from distributed.protocol import to_serialize
+from tblib import pickling_support  # type: ignore[import-untyped]
 
 from gpuboost.errors import GPUBoostError
 
@@ -35,13 +36,15 @@ def unpack(parcel: Parcel) -> Any:
 def pack_error(error: BaseException) -> Parcel:
     if not isinstance(error, Exception):  # A rank's SystemExit must not end the caller's process.
         error = GPUBoostError(f"The rank raised {error!r}.").with_traceback(error.__traceback__)
-    report = error_message(error)  # It makes tracebacks picklable, and replaces what is not.
-    return pack([part and part.data for part in (report["exception"], report["traceback"])])
+    try:
+        pickling_support.install(error)  # Its traceback and its causes travel with it.
+        return pack(error)
+    except Exception:
+        return pack(GPUBoostError("The rank raised:\n" + "".join(traceback.format_exception(error))))
 
 
 def unpack_error(parcel: Parcel, text: str) -> BaseException:
     try:
-        error, traceback = unpack(parcel)
-        return error.with_traceback(traceback)
+        return unpack(parcel)
     except Exception:  # Its class exists only on the worker.
-        return GPUBoostError(text)
+        return GPUBoostError(f"The rank raised {text}.")

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import gc
 import queue
 import threading
 from collections.abc import Callable, Coroutine, Iterator, Sequence
@@ -11,12 +12,12 @@ from typing import Any, TypeVar
 
 from distributed import Worker
 from distributed.comm.addressing import parse_address, unparse_host_port
-from distributed.utils import set_thread_state
 
 from gpuboost.cluster.link import WatchedLink
 from gpuboost.cluster.parcel import pack, pack_error, unpack
 from gpuboost.collective import Aborted, Communicator, SingleRank
 from gpuboost.collective.host import HostTransport
+from scheduler_plugins.internals import bind_thread_to
 from scheduler_plugins.protocol import Message, Op, Seat, message
 
 T = TypeVar("T")
@@ -48,7 +49,7 @@ class Rank:
         self.comm = Communicator(self._host or SingleRank(), link)
         self._answers: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._asking = threading.Lock()
-        self._stopped: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._stopped: concurrent.futures.Future[str | None] = concurrent.futures.Future()
 
     def start(self, job: Message) -> None:
         self._link.begin_run()
@@ -67,7 +68,7 @@ class Rank:
         if reason is not None:
             self.comm.abort(reason)
         if not self._stopped.done():
-            self._stopped.set_result(None)
+            self._stopped.set_result(reason)
             self._answers.put(message(Op.STOP))
 
     def send(self, value: object) -> None:
@@ -87,7 +88,8 @@ class Rank:
         try:
             self._say(self._ending(job))
             # The connections stay open until all is decided, so no peer mistakes this end for a failure.
-            self._stopped.result()
+            if self._stopped.result() is not None:
+                gc.collect()  # A traceback's cycles hold device memory, and graphs that block NCCL's abort.
             if self._host:
                 self._host.close()
         finally:
@@ -95,9 +97,9 @@ class Rank:
 
     def _ending(self, job: Message) -> Message:
         try:
+            bind_thread_to(self.worker)
             self._join_peers()
-            with set_thread_state(execution_state=self.worker.execution_state):  # For `get_worker`.
-                parcel = pack(unpack(job.pop("parcel"))(self))
+            parcel = pack(unpack(job.pop("parcel"))(self))
             self.comm.raise_if_aborted()
         except Aborted as error:
             return message(Op.ABORTED, reason=str(error))

@@ -2,13 +2,11 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
 from contextvars import ContextVar
 from datetime import timedelta
 from functools import partial
 from typing import Any, Self, TypeVar
 
-import dask
 from dask.typing import Key
 from distributed import Client
 
@@ -20,6 +18,7 @@ from gpuboost.cluster.rank import call_with_comm
 from gpuboost.cluster.request import build_request
 from gpuboost.errors import ReservationError
 from scheduler_plugins import protocol
+from scheduler_plugins.internals import annotate_submissions
 from scheduler_plugins.protocol import Message, Op
 
 T = TypeVar("T")
@@ -31,10 +30,8 @@ _enclosing: ContextVar[tuple[str, ...]] = ContextVar("gpuboost_enclosing", defau
 class Reservation:
     """Workers held for one client until `release`, or the end of the `with` block. Made by `reserve`."""
 
-    def __init__(self, lease: Lease, captures: bool) -> None:
+    def __init__(self, lease: Lease) -> None:
         self._lease = lease
-        self._captures = captures
-        self._block = ExitStack()
 
     @property
     def id(self) -> str:
@@ -57,16 +54,12 @@ class Reservation:
         self._lease.release()
 
     def __enter__(self) -> Self:
-        self._block.callback(_enclosing.reset, _enclosing.set((*_enclosing.get(), self.id)))
-        if self._captures:
-            self._block.enter_context(dask.annotate(**{protocol.ANNOTATION: self.id}))
+        _enclosing.set((*_enclosing.get(), self.id))
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        try:
-            self.release()
-        finally:
-            self._block.close()
+        _enclosing.set(tuple(id for id in _enclosing.get() if id != self.id))
+        self.release()
 
     def __repr__(self) -> str:
         return f"<Reservation {self.id}: {', '.join(self.workers)}>"
@@ -132,6 +125,8 @@ def status(client: Client) -> dict[str, list[dict[str, Any]]]:
 
 def obtain(client: Client, request: Message, *, captures: bool, near: Sequence[Key] = ()) -> Reservation:
     ensure_plugin(client)
+    if captures:
+        annotate_submissions(client, _name_enclosing)
     lease = Lease(client)
     try:
         lease.acquire({**request, "inside": _enclosing.get()}, captures=captures, near=near)
@@ -141,7 +136,7 @@ def obtain(client: Client, request: Message, *, captures: bool, near: Sequence[K
                 "To use it, start that worker with dask-cuda or with `--resources GPU=1`.",
                 stacklevel=3,
             )
-        return Reservation(lease, captures)
+        return Reservation(lease)
     except BaseException:
         lease.abandon()
         raise
@@ -154,6 +149,10 @@ def holds_gpus(reservation: Reservation) -> bool:
 
 def lease_of(reservation: Reservation) -> Lease:
     return reservation._lease
+
+
+def _name_enclosing() -> dict[str, Any]:
+    return {protocol.ANNOTATION: ids} if (ids := _enclosing.get()) else {}
 
 
 def _with_lists(value: Any) -> Any:

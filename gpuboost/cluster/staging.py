@@ -1,19 +1,18 @@
 """Getting a job's inputs to where each partition can be made alone, from data that exists."""
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import CancelledError
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from dask.typing import Key
-from distributed import Client, Future, wait
+from distributed import Client, Future
 
 from gpuboost.cluster.graph import Graph
 from gpuboost.cluster.lease import Lease
 from gpuboost.cluster.partitions import Partitions
 from gpuboost.errors import DataError
 from scheduler_plugins import protocol
+from scheduler_plugins.internals import until_done
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,9 @@ def stage(lease: Lease, inputs: Sequence[Partitions]) -> Staged:
     client = lease.client
     # Unclaimed, the tasks would find no worker if this reservation has them all.
     lease.wait_on(_call(lease, protocol.CLAIM, keys))
-    futures = [Future(key, client) for key in persisted_keys(separable) if key in client.futures]
+    futures: list[Future] = [
+        Future(key, client) for key in persisted_keys(separable) if key in client.futures
+    ]
     futures += _submit(client, entangled)
     try:
         _wait_for_all(lease, futures)
@@ -72,9 +73,7 @@ def _wait_for_all(lease: Lease, futures: Sequence[Future]) -> None:
 
 async def _first_failure(futures: Sequence[Future]) -> Future | None:
     for future in futures:
-        if future.status != "finished":
-            with suppress(CancelledError):  # Dask's, for a cancelled future; not asyncio's.
-                await wait(future)
+        await until_done(future)
         if future.status != "finished":
             return future
     return None

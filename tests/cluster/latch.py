@@ -1,0 +1,25 @@
+"""Holding code in another process at a chosen point."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from uuid import uuid4
+
+from tests.clusters import eventually
+
+
+@dataclass(frozen=True)
+class Latch:
+    directory: Path
+
+    def arrive(self) -> None:
+        (self.directory / f"arrived-{uuid4().hex}").touch()
+
+    def hold(self, *ignored: object) -> None:
+        self.arrive()
+        eventually((self.directory / "open").exists, seconds=120)
+
+    def await_arrivals(self, count: int) -> None:
+        eventually(lambda: len(list(self.directory.glob("arrived-*"))) >= count, seconds=60)
+
+    def open(self) -> None:
+        (self.directory / "open").touch()
