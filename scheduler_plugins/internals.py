@@ -234,7 +234,8 @@ def annotate_submissions(client: Client, annotations: Callable[[], dict[str, Any
     `dask.annotate` around user code would outlive its block in the layers built there, and makes
     Dask DataFrames warn.
     """
-    submit, weak_client = type(client)._graph_to_futures, weakref.ref(client)
+    submit: Callable = type(client)._graph_to_futures
+    weak_client = weakref.ref(client)
 
     def submit_annotated(*args: Any, **kwargs: Any) -> Any:
         with dask.annotate(**annotations()):
@@ -245,7 +246,8 @@ def annotate_submissions(client: Client, annotations: Callable[[], dict[str, Any
 
 async def until_done(future: Future) -> None:
     """`distributed.wait` needs a default client, and awaiting a future would fetch its value."""
-    await future._state.wait()
+    if future._state is not None:
+        await future._state.wait()
 
 
 def _wrap(owner: object, name: str, wrapper: Callable) -> None:

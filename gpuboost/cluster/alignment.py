@@ -11,7 +11,7 @@ from dask.delayed import Delayed
 from dask.task_spec import List, Task, TaskRef
 from dask.typing import Key
 from dask.utils import get_default_shuffle_method
-from distributed import futures_of
+from distributed import Future, futures_of
 
 from gpuboost.cluster.graph import Graph, as_tasks
 from gpuboost.cluster.partitions import Partitions, fresh_keys
@@ -94,10 +94,10 @@ def _build(collections: Sequence[Any], shuffle_method: str) -> Partitions:
     return Partitions(Graph(tasks, outputs), futures={future.key: future for future in futures})
 
 
-def _delayed_inputs(frames: Sequence[Any]) -> list[Delayed]:
+def _delayed_inputs(frames: Sequence[Any]) -> list[Delayed | Future]:
     """The graph of `from_delayed` names the futures among these, but does not hold them."""
     operands = (operand for frame in frames for node in frame.expr.walk() for operand in node.operands)
-    return [operand for operand in operands if isinstance(operand, Delayed)]
+    return [operand for operand in operands if isinstance(operand, Delayed | Future)]
 
 
 def _lower(frames: Sequence[Any], shuffle_method: str) -> tuple[dict[Key, Any], list[Key]]:
