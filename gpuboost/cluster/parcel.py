@@ -5,9 +5,9 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-import cloudpickle  # type: ignore[import-untyped]
+import cloudpickle
 from distributed.protocol import to_serialize
-from tblib import pickling_support  # type: ignore[import-untyped]
+from tblib import pickling_support
 
 from gpuboost.errors import GPUBoostError
 

@@ -92,7 +92,7 @@ def look_up(column: Column, codes: Mapping[Any, int], key: Any) -> np.ndarray:
 
 
 def as_category(value: Any) -> Category:
-    """XGBoost's file knows integer and text categories. 3.0 is 3, as a missing value makes pandas write it."""
+    """XGBoost's file knows integer and text categories. pandas makes 3 into 3.0 beside a missing value."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return int(value) if isinstance(value, int) and abs(value) < _INT64_LIMIT else str(value)

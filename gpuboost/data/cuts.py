@@ -62,7 +62,7 @@ def _few_distinct_values(
 
 
 def _quantile_keys(sample: SortedSample, features: int, limit: int) -> np.ndarray:
-    """Keys `[features, limit]` that cut each feature into equal weights, a frequent value counting as one bin."""
+    """Keys `[features, limit]` that cut features into equal weights, a frequent value being one bin."""
     totals = sample.weight_below(np.full((features, 1), MISSING_KEY))
     targets = totals * np.arange(1, limit + 1) // (limit + 1)
     keys = sample.select(targets)

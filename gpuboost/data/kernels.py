@@ -14,8 +14,11 @@ FREE_SLOT = -1
 
 
 class BinningDevice(Protocol):
-    xp: ModuleType
     apply: Apply
+
+    @property
+    def xp(self) -> ModuleType:
+        """NumPy or CuPy."""
 
     def upload(self, array: Array) -> Array:
         """The array where this device's kernels can read it; no copy if it is there already."""

@@ -9,8 +9,7 @@ import pyarrow as pa
 
 from gpuboost.collective import Communicator
 from gpuboost.data import columns
-from gpuboost.data.columns import Column
-from gpuboost.data.partitions import Partition
+from gpuboost.data.partitions import Partition, naming_partition
 from gpuboost.data.tables import Vector, listed
 from gpuboost.errors import DataError
 from gpuboost.losses.objectives import Task
@@ -106,14 +105,13 @@ def _survey(partition: Partition, name: str) -> LabelSurvey:
         finite = -_FLOAT32_MAX <= least <= most <= _FLOAT32_MAX
         wrong = None if finite else ~(np.abs(to_host(numbers)) <= _FLOAT32_MAX)
     if wrong is not None:
-        raise DataError(
-            f"Partition {partition.index}: The {name} is missing or infinite {_in_rows(wrong)}. Drop or fill them."
-        )
+        with naming_partition(partition.index):
+            raise DataError(f"The {name} is missing or infinite {_in_rows(wrong)}. Drop or fill them.")
     return LabelSurvey(frozenset([kind]), least, most)
 
 
 def _kind(vector: Vector) -> str:
-    if not isinstance(vector, Column):
+    if not isinstance(vector, pa.ChunkedArray):
         return "bool" if vector.dtype == bool else "number"
     dtype = columns.value_type(vector.type)
     if columns.is_text(dtype):
@@ -126,7 +124,7 @@ def _kind(vector: Vector) -> str:
 
 
 def _numbers(vector: Vector) -> Array:
-    return columns.as_numbers(vector) if isinstance(vector, Column) else vector
+    return columns.as_numbers(vector) if isinstance(vector, pa.ChunkedArray) else vector
 
 
 def _distinct(label: Vector) -> set[Any]:
@@ -148,7 +146,7 @@ def _require_known(codes: Array, label: Vector, name: str) -> Array:
     unknown = namespace_of(codes).isnan(codes)
     if unknown.any():
         value = label[int(unknown.argmax())]
-        shown = listed([value.as_py() if isinstance(label, Column) else value.item()])
+        shown = listed([value.as_py() if isinstance(label, pa.ChunkedArray) else value.item()])
         raise DataError(f"The {name} holds {shown}, which is not a class of the training rows.")
     return codes
 

@@ -34,8 +34,8 @@ class Feature:
         ):
             return columns.as_numbers(column)
         raise DataError(
-            f"Column {self.name!r} holds {columns.value_type(column.type)}, but in training it was a {self.kind}. "
-            "Convert it."
+            f"Column {self.name!r} holds {columns.value_type(column.type)}, but in training it was "
+            f"a {self.kind}. Convert it."
         )
 
     @cached_property

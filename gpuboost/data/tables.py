@@ -127,7 +127,7 @@ def _to_arrow(values: Any, name: str) -> Column:
         column = values.to_arrow() if isinstance(values, nw.Series) else pa.array(values, from_pandas=True)
     except (pa.ArrowException, TypeError, OverflowError) as error:
         raise DataError(f"Column {name!r} cannot be read: {error}. Give all its values one type.") from error
-    return column if isinstance(column, Column) else pa.chunked_array([column])
+    return column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
 
 
 def _read_matrix(source: Any) -> Array:
@@ -150,7 +150,7 @@ def _read_matrix(source: Any) -> Array:
 
 def _unmasked(source: Any) -> Array:
     if isinstance(source, np.ma.MaskedArray):
-        return source.astype(np.float64).filled(np.nan)
+        return np.ma.filled(source.astype(np.float64), np.nan)
     try:
         return namespace_of(source).asarray(source) if is_on_gpu(source) else np.asarray(source)
     except ValueError as error:

@@ -128,7 +128,8 @@ class Booster:
             )
         if np.isnan(results.units).any() or not all(np.isfinite(tree.nodes["value"]).all() for tree in trees):
             raise TrainingError(
-                f"The gradients overflowed float32 in round {number}. Scale the labels or weights down, or lower eta."
+                f"The gradients overflowed float32 in round {number}. "
+                "Scale the labels or weights down, or lower eta."
             )
         evaluations = zip(self._evaluations.items(), results.losses, strict=True)
         return Round(trees, {name: evaluation.finish(limbs) for (name, evaluation), limbs in evaluations})

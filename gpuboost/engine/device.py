@@ -67,7 +67,7 @@ class Device(BinningDevice, Protocol):
         """Move a page's rows down from `level`, and list those of the nodes to be built."""
 
     def add_leaves(self, bins: Any, routes: Any | None, tree: Tree, margins: Array) -> None:
-        """Add each row's leaf value to its margin. With `routes`, rows start where they are, not at the root."""
+        """Add each row's leaf value to its margin. Without `routes`, rows start at the root."""
 
 
 def as_records(array: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -66,6 +66,7 @@ def _allocate_search(shape: TreeShape, lanes: Lanes, device: Device) -> Search:
             + shape.widest_split_level * len(lanes) * CANDIDATE.itemsize
         )
         raise TrainingError(
-            f"Trees of depth {shape.max_depth} over {lanes.cells:,} bins need {needed / 1e9:,.1f} GB of histograms, "
-            f"more than is free on the {device.name} device. Each level less halves that; so does half the max_bin."
+            f"Trees of depth {shape.max_depth} over {lanes.cells:,} bins need up to "
+            f"{needed / 1e9:,.1f} GB of histograms, more than is free on the {device.name} device. "
+            "Each level less halves that; so does half the max_bin."
         ) from None

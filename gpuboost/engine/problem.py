@@ -78,6 +78,6 @@ def _with_absent_classes(found: Classes, raw: RawRows, params: Params) -> Classe
     if "text" not in raw.labels.kinds and raw.labels.least >= 0 and raw.labels.most < params.num_class:
         return tuple(range(params.num_class))
     raise DataError(
-        f"num_class is {params.num_class}, but the {raw.label_name} has {len(found)} classes ({listed(found)}). "
-        "Leave num_class out."
+        f"num_class is {params.num_class}, but the {raw.label_name} has {len(found)} classes "
+        f"({listed(found)}). Leave num_class out."
     )

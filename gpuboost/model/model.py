@@ -54,8 +54,8 @@ class Model:
     def predict(self, X: Any, output: str = "value", iteration_range: tuple[int, int] | None = None) -> Any:
         """Predict for a frame or an array; a frame's columns are matched by name.
 
-        `output` is `"value"` (a classifier's probabilities), `"class"` or `"margin"`. `iteration_range` is the
-        first round to use and the one after the last. A GPU array is predicted on its GPU, and a Dask
+        `output` is `"value"` (a classifier's probabilities), `"class"` or `"margin"`. `iteration_range` is
+        the first round to use and the one after the last. A GPU array is predicted on its GPU, and a Dask
         collection lazily; each gives its own kind back. All else gives a NumPy array.
         """
         predictor = predictor_of(self, output, iteration_range)
@@ -66,7 +66,7 @@ class Model:
         return predictor(X, available_cores())
 
     def encode(self, X: Any) -> Any:
-        """`X` as the trees see it: text as categories, dates as numbers. XGBoost predicts our values from it."""
+        """`X` as the trees see it: text as categories, dates as numbers. XGBoost can predict from it."""
         if _is_lazy(X):
             from gpuboost.model.lazy import encode_lazily
 

@@ -47,7 +47,8 @@ def train(
     data
         A frame or a Parquet or CSV path, with `label`; a pair `(X, y)`; or a `Dataset`.
     n_gpus, n_workers
-        How many GPU workers, or how many CPU workers. With neither: one GPU if there is any, else one CPU worker.
+        How many GPU workers, or how many CPU workers. With neither: one GPU if there is any, else one
+        CPU worker.
     label
         The column to learn, in `data` and in `evals`.
     params

@@ -1,4 +1,4 @@
-"""The regularised loss of a leaf, from sums in fixed point. Mirrors `Loss` in `cuda/splits.cu` step by step."""
+"""The regularised loss of a leaf, from integer sums. Mirrors `Loss` in `cuda/splits.cu` step by step."""
 
 import math
 from typing import Any, NamedTuple

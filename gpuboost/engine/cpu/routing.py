@@ -1,5 +1,7 @@
 """Moves rows down a tree, and lists them by node with a counting sort."""
 
+from typing import Any
+
 import numpy as np
 
 from gpuboost.engine.structures import Level, Tree
@@ -28,7 +30,7 @@ def move_down(
 
 @kernel
 def plan_spans(tree: Tree, level: Level, counts: np.ndarray, buckets: int, spans: np.ndarray) -> None:
-    """Turn each thread's `counts` into the places where it lists its rows, and note the built nodes' spans."""
+    """Turn each thread's `counts` into where it lists its rows, and note the built nodes' spans."""
     place, before_children = 0, tree.level_starts[level.depth + 1] - 1
     for bucket in range(buckets):
         start = place
@@ -63,5 +65,5 @@ def add_leaves(
 
 
 @kernel
-def _child(rules: np.ndarray, masks: np.ndarray, node: int, found: int) -> np.int32:
+def _child(rules: np.ndarray, masks: np.ndarray, node: Any, found: int) -> np.int32:
     return np.int32(rules[node].left + (masks[node, found >> 5] >> (found & 31) & 1))

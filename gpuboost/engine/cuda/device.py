@@ -17,7 +17,7 @@ from gpuboost.engine.exact import LIMBS
 from gpuboost.engine.structures import Level, Search, SplitParams, Tree, TreeShape
 from gpuboost.runtime.arrays import Array
 from gpuboost.runtime.cuda import Kernel, Values, blocks_for
-from gpuboost.runtime.formulas import apply_on_gpu
+from gpuboost.runtime.formulas import Apply, apply_on_gpu
 
 _HERE = Path(__file__).parent
 _COLLECT_DISTINCT = Kernel("collect_distinct", _HERE / "binning.cu")
@@ -78,7 +78,7 @@ class CudaDevice:
     batch_cells = 1 << 34
 
     def __init__(self, comm: Communicator) -> None:
-        self.apply = apply_on_gpu
+        self.apply: Apply = apply_on_gpu
         self._comm = comm
         self._processors = _processors_of(cupy.cuda.runtime.getDevice())
         self._replays: list[Replay] = []

@@ -8,7 +8,7 @@ import cupy
 
 
 class Replay:
-    """The first call runs `step` as it is, which compiles kernels and connects NCCL; neither can be captured."""
+    """The first call just runs `step`: compiling kernels and connecting NCCL cannot be captured."""
 
     def __init__(self, step: Callable[[], None]) -> None:
         self._step: Callable[[], None] | None = step
