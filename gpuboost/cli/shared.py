@@ -1,0 +1,74 @@
+"""What the subcommands have in common."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+    from gpuboost.model import Model
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def cluster_options(command: F) -> F:
+    for option in (
+        click.option(
+            "--timeout", metavar="DURATION", help="Give up waiting for workers after, say, 30s or 5m."
+        ),
+        click.option("--gpus", type=click.IntRange(min=1), help="How many GPUs to use."),
+        click.option(
+            "--scheduler", metavar="ADDRESS", help="A Dask scheduler. Without one, work in this process."
+        ),
+    ):
+        command = option(command)
+    return command
+
+
+@contextmanager
+def connect(scheduler: str | None, gpus: int | None, timeout: str | None) -> Iterator["Client | None"]:
+    if scheduler is None:
+        if timeout or (gpus or 1) > 1:
+            raise click.UsageError(f"{'--timeout' if timeout else f'--gpus {gpus}'} needs --scheduler.")
+        yield None
+        return
+    from distributed import Client
+
+    try:
+        client = Client(scheduler)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise click.ClickException(f"No Dask scheduler answers at {scheduler}: {error}") from error
+    with client:
+        yield client
+
+
+def refuse_to_overwrite(out: str, *inputs: str | None) -> None:
+    target = Path(out).expanduser()
+    for path in (Path(given).expanduser() for given in inputs if given):
+        if target.exists() and path.exists() and target.samefile(path):
+            raise click.UsageError(f"--out {out} is also an input. Choose another name.")
+
+
+def describe(model: "Model") -> str:
+    report = model.report
+    assert report is not None
+    count, on_gpu = len(report.workers), report.device == "cuda"
+    place = (
+        f"{count} {'GPU' if on_gpu else 'CPU'} worker{'s' * (count > 1)}"
+        if count
+        else f"the {'GPU' if on_gpu else 'CPU'}"
+    )
+    lines = [
+        f"Trained {model.num_boosted_rounds:,} rounds on {sum(report.rows_per_worker):,} rows "
+        f"with {place} in {sum(report.seconds.values()):.1f} s."
+    ]
+    for name, metrics in model.history.items():
+        lines += [
+            f"{name} {metric}: {values[model.num_boosted_rounds - 1]:.5g}"
+            for metric, values in metrics.items()
+        ]
+    return "\n".join(lines)

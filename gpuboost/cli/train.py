@@ -1,0 +1,91 @@
+"""`gpuboost train`."""
+
+from typing import Any
+
+import click
+
+from gpuboost.cli.shared import cluster_options, connect, describe, refuse_to_overwrite
+
+
+def _read_params(context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    params: dict[str, Any] = {}
+    for pair in pairs:
+        name, equals, text = pair.partition("=")
+        if not equals:
+            raise click.BadParameter(f"{pair!r} is not NAME=VALUE.")
+        if name == "eval_metric":
+            params.setdefault(name, []).extend(text.split(","))
+        else:
+            params[name] = _number_or_text(text)
+    return params
+
+
+def _number_or_text(text: str) -> Any:
+    for convert in (int, float):
+        try:
+            return convert(text)
+        except ValueError:
+            continue
+    return text
+
+
+@click.command()
+@click.argument("file")
+@click.option("--label", required=True, metavar="NAME", help="The column to learn.")
+@click.option("--out", required=True, metavar="MODEL", help="The .json file to write.")
+@click.option("--weight", metavar="NAME", help="A column of row weights.")
+@click.option(
+    "--feature", "features", multiple=True, metavar="NAME", help="A column to learn from. [default: all]"
+)
+@click.option("--rounds", type=click.IntRange(min=0), default=100, show_default=True, help="Boosting rounds.")
+@click.option(
+    "-p",
+    "--param",
+    "params",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=_read_params,
+    help="An XGBoost parameter.",
+)
+@click.option("--eval", "eval_file", metavar="FILE", help="Rows to score after every round.")
+@click.option(
+    "--early-stopping", type=click.IntRange(min=1), metavar="ROUNDS", help="Stop when --eval stops improving."
+)
+@cluster_options
+def train(
+    *,
+    file: str,
+    label: str,
+    out: str,
+    weight: str | None,
+    features: tuple[str, ...],
+    rounds: int,
+    params: dict[str, Any],
+    eval_file: str | None,
+    early_stopping: int | None,
+    scheduler: str | None,
+    gpus: int | None,
+    timeout: str | None,
+) -> None:
+    """Train on FILE: a Parquet or CSV file, a folder or a quoted glob."""
+    import gpuboost as gb
+    from gpuboost.model.storage import check_model_path
+
+    if early_stopping and not eval_file:
+        raise click.UsageError("--early-stopping needs --eval.")
+    check_model_path(out)
+    refuse_to_overwrite(out, file, eval_file)
+    with connect(scheduler, gpus, timeout) as client:
+        request: dict[str, Any] = {"timeout": timeout} if timeout else {}
+        model = gb.train(
+            client,
+            gb.Dataset(file, label=label, weight=weight, features=features or None),
+            gpus,
+            params=params,
+            num_boost_round=rounds,
+            evals={"eval": gb.Dataset(eval_file, label=label, weight=weight)} if eval_file else None,
+            early_stopping_rounds=early_stopping,
+            **request,
+        )
+    model.save(out)
+    click.echo(f"{describe(model)}\nSaved {out}.")
