@@ -1,0 +1,91 @@
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+
+import gpuboost as gb
+from gpuboost.cli import main
+from gpuboost.runtime.cuda import why_no_gpu
+from tests.samples import mixed_frame
+
+FRAME = mixed_frame(900)[["size", "gappy", "city", "day", "grade"]]
+
+
+@pytest.fixture(autouse=True)
+def rows(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    FRAME.to_csv("rows.csv", index=False)
+    FRAME.to_parquet("rows.parquet")
+
+
+def run(command, exit_code=0):
+    done = CliRunner().invoke(main, command, catch_exceptions=False)
+    assert done.exit_code == exit_code, done.output
+    return done.output
+
+
+@pytest.mark.parametrize(("source", "read"), [("csv", pd.read_csv), ("parquet", pd.read_parquet)])
+def test_train_then_predict_gives_the_librarys_answers(source, read):
+    said = run(
+        f"train rows.{source} --label grade --out m.json --rounds 4 -p eta=0.5 -p max_depth=3 --eval rows.csv"
+    )
+    model = gb.train(None, FRAME, label="grade", params={"eta": 0.5, "max_depth": 3}, num_boost_round=4)
+    assert gb.load("m.json").fingerprint == model.fingerprint
+    assert "4 rounds on 900 rows" in said
+    assert "eval mlogloss: 0." in said
+
+    run(f"predict m.json rows.{source} --out out.{source} --keep grade")
+    written = read(f"out.{source}")
+    assert list(written.columns) == ["grade", "prediction_low", "prediction_mid", "prediction_top"]
+    assert written.pop("grade").tolist() == FRAME["grade"].tolist()
+    np.testing.assert_array_equal(written.to_numpy(np.float32), model.predict(FRAME))
+
+
+@pytest.mark.gpu
+def test_predicting_on_a_gpu_writes_the_same_file(tmp_path):
+    run("train rows.csv --label grade --out m.json --rounds 4 --gpus 1")
+    run("predict m.json rows.csv --out gpu.csv --gpus 1 --output class")
+    run("predict m.json rows.csv --out cpu.csv --output class")
+    assert (tmp_path / "gpu.csv").read_text() == (tmp_path / "cpu.csv").read_text()
+
+
+def test_text_that_looks_like_numbers_keeps_its_meaning_and_formulas_stay_text(tmp_path):
+    (tmp_path / "a.csv").write_text("code,kind\n" + "007,=A1\nx,b\ny,b\nz,b\n7,b\n" * 20)
+    (tmp_path / "b.csv").write_text("code,kind\n007,=A1\n7,b\n")
+    assert "eval error: 0\n" in run("train a.csv --label kind --out m.json --eval b.csv -p eval_metric=error")
+    run("predict m.json b.csv --out out.csv --output class")
+    assert pd.read_csv("out.csv")["prediction"].tolist() == ["'=A1", "b"]
+
+
+@pytest.mark.parametrize(
+    ("command", "exit_code", "message"),
+    [
+        ("train absent.csv --label grade --out m.json", 1, "absent.csv"),
+        ("train rows.csv --label grad --out m.json", 1, "Did you mean 'grade'"),
+        ("train rows.csv --label grade --out m.txt", 1, "must end in .json"),
+        ("train rows.csv --label grade --out m.json -p depth=3", 1, "Did you mean 'max_depth'"),
+        ("train rows.csv --label grade --out m.json -p eta", 2, "not NAME=VALUE"),
+        ("train rows.csv --label grade --out m.json --gpus 2", 2, "needs --scheduler"),
+        ("predict absent.json rows.csv --out out.csv", 1, "absent.json"),
+        ("predict rows.csv rows.csv --out out.csv", 1, "is not JSON"),
+        ("predict m.json rows.csv --out ./rows.csv", 2, "also an input"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_writes_nothing(command, exit_code, message, tmp_path):
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert message in run(command, exit_code)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_the_demo_says_where_it_trains_beats_guessing_and_saves_its_model():
+    command = [sys.executable, "-m", "gpuboost", "demo", "--rounds", "20"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert ("2 CPU workers" if why_no_gpu() else "dask-cuda worker") in done.stdout
+    assert "20/20" in done.stderr
+    assert "Traceback" not in done.stderr
+    assert (
+        gb.load("flights-model.json").history["test"]["error"][-1] < 0.235
+    )  # A quarter of flights are late.

@@ -1,0 +1,162 @@
+"""Every kind of input means the same, or is refused with its cause."""
+
+import datetime
+import decimal
+
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+import scipy.sparse
+
+import gpuboost as gb
+from gpuboost.data import blocks, pages, survey
+from tests.samples import FEATURES, mixed_frame, numeric_rows, with_label
+
+FRAME = with_label(mixed_frame(1500), "price")
+X, Y = numeric_rows(600, 3)
+
+
+def fit(data, label=None, **params):
+    return gb.train(None, data, label=label, params={"device": "cpu", **params}, num_boost_round=3)
+
+
+def in_parts(*frames):
+    """Partitions as they are, with no check against a common schema."""
+    return dd.from_map(lambda i: frames[i], range(len(frames)), meta=frames[0][:0], enforce_metadata=False)
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        pa.Table.from_pandas,
+        lambda f: pl.from_pandas(f.astype({"shop": int})).with_columns(pl.col("city").cast(pl.Categorical)),
+        lambda f: dd.from_pandas(f, npartitions=4),
+        lambda f: f.convert_dtypes(),
+        lambda f: f.astype({"city": object, "size": "double[pyarrow]", "floor": "uint8"}),
+        lambda f: f.assign(city=pd.Categorical(f["city"], ["unused", *f["city"].dropna().unique()])),
+        lambda f: f.assign(day=f["day"].dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo").dt.as_unit("ns")),
+        lambda f: f.assign(floor=[decimal.Decimal(int(value)) for value in f["floor"]]),
+        lambda f: in_parts(f[:500], f[:0], f[500:][f.columns[::-1]]),
+        lambda f: in_parts(*(part.astype({"city": "category"}) for part in (f[:3], f[3:]))),
+    ],
+)
+def test_every_kind_of_frame_gives_one_model(convert):
+    features = [name for name in FEATURES if name != "shop"]  # Polars has no categories of integers.
+    expected, model = (fit(gb.Dataset(f, label="price", features=features)) for f in (FRAME, convert(FRAME)))
+    assert model.fingerprint == expected.fingerprint
+
+
+def test_files_give_the_model_of_the_frame(tmp_path):
+    frame = FRAME.drop(columns="shop")
+    frame.to_parquet(tmp_path / "rows.parquet")
+    frame[:700].to_csv(tmp_path / "a.csv", index=False)
+    frame[700:].to_csv(tmp_path / "b.csv", index=False)
+    models = [fit(data, "price") for data in (frame, tmp_path / "rows.parquet", str(tmp_path / "*.csv"))]
+    assert len({model.fingerprint for model in models}) == 1
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        (np.asfortranarray(X, np.float64), Y[:, None]),
+        (X.tolist(), Y.tolist()),
+        (np.ma.masked_array(np.nan_to_num(X), np.isnan(X)), pl.Series(Y)),
+        (pd.DataFrame(X), pd.DataFrame(Y)),
+        (da.from_array(X, chunks=(100, 2)), da.from_array(Y, chunks=250)),
+    ],
+)
+def test_every_kind_of_pair_gives_one_model(pair):
+    assert fit(pair).fingerprint == fit((X, Y)).fingerprint
+
+
+def test_blocks_pages_and_threads_do_not_show_in_the_model(monkeypatch):
+    data = gb.Dataset(mixed_frame(120_000), label="grade", weight="weight", features=FEATURES)
+    expected = fit(data, nthread=1)
+    assert fit(data, nthread=3).fingerprint == expected.fingerprint
+    monkeypatch.setattr(blocks, "_HOST_BLOCK_CELLS", 70_001)
+    monkeypatch.setattr(pages, "PAGE_ROWS", 33_333)
+    assert fit(data).fingerprint == expected.fingerprint
+
+
+def test_a_partition_in_which_a_column_is_all_missing_fits_any_type():
+    frame = FRAME.assign(city=FRAME["city"].mask(FRAME.index < 500))
+    parts = in_parts(frame[:500].assign(city=np.nan), frame[500:])
+    assert fit(parts, "price").fingerprint == fit(frame, "price").fingerprint
+
+
+def test_dates_a_second_apart_are_told_apart():
+    moments = pd.Timestamp("2026-06-01 12:00") + pd.to_timedelta(np.arange(100), unit="s")
+    frame = pd.DataFrame({"at": moments, "on": datetime.date(2026, 6, 1), "after": np.arange(100) > 50})
+    assert (fit(frame, "after").predict(frame, "class") == frame["after"]).all()
+
+
+@pytest.mark.parametrize(
+    ("labels", "objective", "classes"),
+    [
+        (["no", "yes"], None, ["no", "yes"]),
+        ([True, False], None, [False, True]),
+        (pd.Categorical([30, 10, 20]), None, [10, 20, 30]),
+        ([2, 1], "binary:logistic", [1, 2]),
+        ([-1.0, 1.0], "binary:logistic", [-1, 1]),
+        ([2**40, 2**40 + 1, 5], "multi:softprob", [5, 2**40, 2**40 + 1]),
+    ],
+)
+def test_labels_come_back_as_they_went_in(labels, objective, classes):
+    group = np.arange(90) % len(labels)
+    frame = pd.DataFrame({"group": group, "label": pd.Series(labels)[group].reset_index(drop=True)})
+    model = fit(frame, "label", objective=objective)
+    assert model.classes.tolist() == classes
+    assert model.predict(frame, "class").tolist() == frame["label"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("data", "label", "message"),
+    [
+        (FRAME, None, "Name the column to learn"),
+        (FRAME, "prize", "no column 'prize'. Did you mean 'price'"),
+        (FRAME[:0], "price", "no rows"),
+        (FRAME[["price"]], "price", "no feature columns"),
+        (FRAME[["size", "size", "price"]], "price", "More than one column is named 'size'"),
+        (FRAME.assign(tags=[[1]] * 1500), "price", "Column 'tags' holds list"),
+        (FRAME.assign(odd=[1, "a"] * 750), "price", "Column 'odd' cannot be read"),
+        (FRAME, "day", "cannot be of type timestamp"),
+        (FRAME, "city", "label 'city' is missing"),
+        (
+            in_parts(FRAME, FRAME[:9].assign(price=[0] * 7 + [np.inf] * 2)),
+            "price",
+            r"Partition 1.* 2 rows.*row 7",
+        ),
+        (
+            in_parts(FRAME, FRAME.assign(size="big")),
+            "price",
+            "'size' is a number in partition 0 but a category",
+        ),
+        (in_parts(FRAME, FRAME.drop(columns="floor")), "price", "only one has 'floor'"),
+        ((FRAME[FEATURES], FRAME["price"][::-1]), None, "different indexes"),
+        ((X, Y[:-1]), None, "600 rows but the label has 599"),
+        ((X, X), None, "one value a row"),
+        ((Y, Y), None, "2-D array"),
+        ((X, Y), "price", "given twice"),
+        ((X.astype(str), Y), None, "must hold numbers"),
+        ((scipy.sparse.csr_array(X), Y), None, "Sparse"),
+        ((da.from_array(X), Y), None, "must be too"),
+        (X, "price", "An array has no columns"),
+        ({"a": [1]}, "a", "got a dict"),
+        (gb.Dataset(X, label=Y, weight=-np.ones(600)), None, "weight is negative"),
+        (gb.Dataset(X, label=Y, weight=np.zeros(600)), None, "weights add up to 0"),
+        (gb.Dataset(FRAME, label="price", features=["size", "price"]), None, "also among the features"),
+    ],
+)
+def test_bad_data_is_refused_with_its_cause(data, label, message):
+    with pytest.raises(gb.DataError, match=message):
+        fit(data, label)
+
+
+def test_a_column_of_ids_is_refused(monkeypatch):
+    monkeypatch.setattr(survey, "MOST_CATEGORIES", 1000)
+    with pytest.raises(gb.DataError, match="'id' has more than 1,000 different values"):
+        fit(FRAME.assign(id=FRAME.index.astype(str)), "price")

@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+
+import gpuboost as gb
+from gpuboost.engine.params import Params, parse_params
+
+
+def test_xgboosts_aliases_mean_the_same():
+    given = {"learning_rate": 0.1, "lambda": 2, "alpha": 3, "min_split_loss": np.float32(4), "device": "gpu"}
+    assert parse_params(given) == Params(eta=0.1, reg_lambda=2, reg_alpha=3, gamma=4, device="cuda")
+
+
+def test_settings_that_describe_what_we_do_are_accepted():
+    assert parse_params({"tree_method": "hist", "subsample": 1.0, "seed": 7, "max_depth": None}) == Params()
+
+
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        ({"max_dept": 3}, "Did you mean 'max_depth'"),
+        ({"max_depth": 0}, "from 1 to 24"),
+        ({"max_depth": 2.5}, "whole number"),
+        ({"eta": float("nan")}, "finite"),
+        ({"lambda": -1}, "lambda must be a finite number of at least 0"),
+        ({"eta": 0.1, "learning_rate": 0.2}, "two names"),
+        ({"subsample": 0.5}, "subsample=0.5 is not supported"),
+        ({"objective": "rank:ndcg"}, "objective must be one of"),
+        ({"eval_metric": ["rmse", "rsme"]}, "got 'rsme'"),
+        ({"n_estimators": 10}, "num_boost_round="),
+        ([("eta", 1)], "must be a dict"),
+    ],
+)
+def test_a_bad_parameter_is_refused_with_its_cause(params, message):
+    with pytest.raises(gb.DataError, match=message):
+        parse_params(params)

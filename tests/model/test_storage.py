@@ -1,0 +1,135 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import xgboost as xgb
+
+import gpuboost as gb
+from tests.samples import FEATURES, mixed_frame, numeric_rows
+
+FRAME = mixed_frame(3000)
+NEW_ROWS = mixed_frame(800, seed=1)
+NEW_ROWS.loc[:9, "city"] = "Atlantis"
+NEW_ROWS.loc[10:19, ["size", "gappy"]] = -np.inf
+NEW_ROWS.loc[20:29, ["size", "floor", "day"]] = None
+VERSION_1 = Path(__file__).with_name("format_1.json")
+
+
+def trained(label, objective=None, frame=FRAME):
+    data = gb.Dataset(frame, label=label, features=FEATURES)
+    params = {"device": "cpu", "objective": objective}
+    return gb.train(
+        None, data, params=params, num_boost_round=12, evals={"tést": data}, early_stopping_rounds=3
+    )
+
+
+@pytest.mark.parametrize(
+    ("label", "objective"),
+    [("price", None), ("sold", None), ("sold", "reg:logistic"), ("grade", None), ("grade", "multi:softmax")],
+)
+def test_xgboost_and_load_both_predict_what_the_model_does(label, objective, tmp_path):
+    frame = FRAME
+    if xgb.__version__.startswith("3.2."):  # It cuts short the names of categories that are not ASCII.
+        frame = FRAME.assign(city=FRAME["city"].str.encode("ascii", "replace").str.decode("ascii"))
+    model, path = trained(label, objective, frame), tmp_path / "model.json"
+    model.save(path)
+    booster, loaded = xgb.Booster(model_file=path), gb.load(path)
+
+    assert {"city", "shop", "gappy", "day"} <= booster.get_score().keys()
+    for output in ("value", "margin"):
+        theirs = booster.inplace_predict(model.encode(NEW_ROWS), predict_type=output)
+        np.testing.assert_allclose(theirs, model.predict(NEW_ROWS, output), rtol=0, atol=1e-5)
+        np.testing.assert_array_equal(loaded.predict(NEW_ROWS, output), model.predict(NEW_ROWS, output))
+    for name in ("fingerprint", "history", "best_iteration", "num_boosted_rounds"):
+        assert getattr(loaded, name) == getattr(model, name)
+    np.testing.assert_array_equal(loaded.classes, model.classes)
+
+
+@pytest.mark.parametrize("names", [None, ["a[0]", "größe <1", 7]])
+def test_xgboost_takes_any_column_names_and_any_magnitude(names, tmp_path):
+    values, label = numeric_rows(2000, 3)
+    values *= np.float32([1e-30, 1, 1e30])
+    rows = values if names is None else pd.DataFrame(values, columns=names)
+    model = gb.train(None, (rows, label), n_workers=1, num_boost_round=20)
+    model.save(tmp_path / "model.json")
+    theirs = xgb.Booster(model_file=tmp_path / "model.json").inplace_predict(model.encode(rows))
+    np.testing.assert_allclose(theirs, model.predict(rows), rtol=0, atol=1e-5)
+
+
+def test_a_model_that_xgboost_saved_again_still_loads(tmp_path):
+    model = trained("grade")
+    model.save(tmp_path / "ours.json")
+    xgb.Booster(model_file=tmp_path / "ours.json").save_model(tmp_path / "theirs.json")
+    assert gb.load(tmp_path / "theirs.json").fingerprint == model.fingerprint
+
+
+def test_a_file_of_format_1_opens_whole():
+    model = gb.load(VERSION_1)
+    rows = pd.DataFrame(
+        {
+            "size": [-1.0, 2.0, None],
+            "city": ["Århus", "Bonn", None],
+            "shop": [-50, 13, 6],
+            "day": pd.to_datetime(["2024-04-10", "2024-06-01", None]),
+        }
+    )
+    expected = [
+        [0.3033981, 0.4259714, 0.2706305],
+        [0.2385444, 0.3707868, 0.3906687],
+        [0.271591, 0.4356639, 0.2927451],
+    ]
+    np.testing.assert_allclose(model.predict(rows), expected, atol=1e-6)
+    assert model.fingerprint == "7e6339c50e7fc969824426cda56b9424"
+    assert (model.classes.tolist(), model.best_iteration) == (["low", "mid", "top"], 1)
+    assert len(model.history["train"]["mlogloss"]) == 2
+
+
+def first_tree(learner):
+    return learner["gradient_booster"]["model"]["trees"][0]
+
+
+def put(key, index, value):
+    return lambda learner: first_tree(learner)[key].__setitem__(index, value)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (put("left_children", 0, 999), "out of range"),
+        (put("right_children", 1, 0), "before its parent"),
+        (put("right_children", 0, 1), "no parent, or two"),
+        (put("split_indices", 0, 4), "names no feature"),
+        (put("split_conditions", -1, 1e99), "not finite"),
+        (put("categories", 0, 10**6), "category is unknown"),
+        (put("categories_sizes", 0, 10**6), "categories disagree"),
+        (put("default_left", 0, "yes"), "malformed"),
+        (lambda learner: first_tree(learner)["sum_hessian"].pop(), "wrong length"),
+        (lambda learner: learner["gradient_booster"]["model"]["trees"].pop(), "rounds are incomplete"),
+        (lambda learner: learner["feature_names"].pop(), "features disagree"),
+        (lambda learner: learner["attributes"].clear(), "gpuboost did not write it"),
+        (lambda learner: learner["attributes"].update(gpuboost='{"format_version": 2}'), "Upgrade gpuboost"),
+    ],
+)
+def test_a_damaged_file_is_refused(damage, message, tmp_path):
+    document = json.loads(VERSION_1.read_bytes())
+    damage(document["learner"])
+    (tmp_path / "model.json").write_text(json.dumps(document))
+    with pytest.raises(gb.DataError, match=message):
+        gb.load(tmp_path / "model.json")
+
+
+def test_a_truncated_file_is_refused(tmp_path):
+    (tmp_path / "model.json").write_bytes(VERSION_1.read_bytes()[:-40])
+    with pytest.raises(gb.DataError, match="cut short"):
+        gb.load(tmp_path / "model.json")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("model.bin", r"end in \.json"), ("no/model.json", "does not exist")]
+)
+def test_a_bad_path_is_refused(name, message, tmp_path):
+    with pytest.raises(gb.DataError, match=message):
+        gb.load(VERSION_1).save(tmp_path / name)
+    assert not list(tmp_path.iterdir())
