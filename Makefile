@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+# A pip constraints file, to test against older releases.
+CONSTRAINTS ?=
+
+# The newest CUDA that the driver runs picks the extra. Without a driver, NVRTC alone checks the kernels.
+DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-9]*\).*/\1/p')
+CUDA_EXTRA ?= $(if $(DRIVER_CUDA),$(if $(filter 12,$(DRIVER_CUDA)),cuda12,cuda13))
+comma := ,
+EXTRAS_demo = demo$(if $(CUDA_EXTRA),$(comma)$(CUDA_EXTRA))
+EXTRAS_test = test,$(or $(CUDA_EXTRA),nvrtc)
+EXTRAS_lint = lint
+EXTRAS_benchmark = benchmark,$(or $(CUDA_EXTRA),$(error The benchmark needs an NVIDIA GPU))
+
+.PHONY: demo test lint benchmark
+
+demo: $(VENV)/installed-demo
+	$(VENV)/bin/gpuboost demo
+
+test: $(VENV)/installed-test
+	PATH="$(abspath $(VENV))/bin:$$PATH" python -m pytest
+
+lint: $(VENV)/installed-lint
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+# In an environment of its own: XGBoost's GPU build and the tests' CPU build overwrite each other.
+benchmark:
+	$(MAKE) VENV=$(VENV)-benchmark $(VENV)-benchmark/installed-benchmark
+	$(VENV)-benchmark/bin/python benchmarks/tree_speed.py
+
+$(VENV)/installed-%: pyproject.toml $(CONSTRAINTS) | $(VENV)/bin/pip
+	@echo "Installing gpuboost[$(EXTRAS_$*)] into $(VENV)"
+	@$(VENV)/bin/python -m pip install --quiet $(addprefix --constraint=,$(CONSTRAINTS)) --editable ".[$(EXTRAS_$*)]"
+	@touch $@
+
+$(VENV)/bin/pip:
+	$(PYTHON) -m venv $(VENV)
