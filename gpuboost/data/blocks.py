@@ -86,7 +86,7 @@ class RawRows:
         self, partition: Partition, schema: Schema, task: Task, classes: Classes | None
     ) -> Iterable[Block]:
         table, weight = partition.features, partition.weight
-        label = encode_labels(partition.label, task, classes, self.label_name)
+        label = encode_labels(partition.label, self.labels, task, classes, self.label_name)
         if weight is not None:
             weight = encode_weights(weight, _called("weight", self._roles.weight))
         on_gpu = isinstance(table, Matrix) and is_on_gpu(table.values)

@@ -64,7 +64,7 @@ def distinct_labels(
     return tuple(sorted(map(bool if found.kinds == {"bool"} else int, values)))
 
 
-def encode_labels(label: Vector, task: Task, classes: Classes | None, name: str) -> Array:
+def encode_labels(label: Vector, found: LabelSurvey, task: Task, classes: Classes | None, name: str) -> Array:
     """float32 targets: a class's number in `classes`, or the label itself."""
     if classes is not None and _kind(label) == "text":
         return _require_known(columns.look_up(label, {c: i for i, c in enumerate(classes)}, str), label, name)
@@ -73,7 +73,8 @@ def encode_labels(label: Vector, task: Task, classes: Classes | None, name: str)
     numbers = _numbers(label)
     xp = namespace_of(numbers)
     if classes is None or (task == Task.BINARY and classes == (0, 1)):
-        if task != Task.REGRESSION and (numbers.min() < 0 or numbers.max() > 1):
+        may_stray = task != Task.REGRESSION and not found.within_unit_range
+        if may_stray and (numbers.min() < 0 or numbers.max() > 1):
             span = f"{float(numbers.min()):g} to {float(numbers.max()):g}"
             raise DataError(f"The {name} runs from {span}, but the objective needs {task.value}.")
         return numbers.astype(np.float32, copy=False)

@@ -56,7 +56,8 @@ Table: TypeAlias = Frame | Matrix
 
 
 def is_frame(source: object) -> bool:
-    return nw.dependencies.is_into_dataframe(source)
+    # narwhals asks every frame library in turn, which a small job on arrays would notice.
+    return not hasattr(type(source), "strides") and nw.dependencies.is_into_dataframe(source)
 
 
 def column_names(frame: Any) -> list[str]:

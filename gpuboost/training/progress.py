@@ -55,8 +55,7 @@ class Bar:
 @contextmanager
 def progress_bar(wanted: bool | None, rounds: int) -> Iterator[Bar | None]:
     """By default there is a bar only where somebody is watching."""
-    console = Console(stderr=True)
-    if not (console.is_terminal if wanted is None else wanted):
+    if not (Console(stderr=True).is_terminal if wanted is None else wanted):
         yield None
         return
     columns = (
@@ -66,5 +65,5 @@ def progress_bar(wanted: bool | None, rounds: int) -> Iterator[Bar | None]:
         TimeElapsedColumn(),
         TextColumn("{task.fields[metrics]}", markup=False),
     )
-    with Progress(*columns, console=console, redirect_stdout=False) as progress:
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
         yield Bar(progress, rounds)

@@ -9,6 +9,7 @@ from gpuboost.collective.host import HostTransport
 from gpuboost.data import cuts as cuts_module
 from gpuboost.data.blocks import Block, Rows
 from gpuboost.data.cuts import find_cuts
+from gpuboost.data.sample import Stretches
 from gpuboost.data.schema import Feature, Schema
 from gpuboost.engine.cpu.device import CpuDevice
 
@@ -107,3 +108,13 @@ def test_cuts_are_the_same_however_the_ranks_share_the_rows(comm, weighted, monk
     with ThreadPoolExecutor(3) as pool:
         found = list(pool.map(on_rank, transports, shares))
     assert found == [[cuts.tolist() for cuts in cuts_of(CpuDevice(comm, 1), comm, values, weight)]] * 3
+
+
+@pytest.mark.parametrize(("total", "count"), [(7, 7), (10, 7), (1000, 64), (2**40, 50)])
+def test_the_sample_is_the_same_wherever_the_rows_are_cut(total, count):
+    stretches = Stretches(total, count)
+    whole = stretches.picks_between(0, total, np)
+    assert len(np.unique(whole)) == count
+    for cut in np.unique(np.concatenate([whole, whole + 1, np.arange(count) * total // count])).tolist():
+        parts = [stretches.picks_between(0, cut, np), stretches.picks_between(cut, total, np) + cut]
+        np.testing.assert_array_equal(np.concatenate(parts), whole)
