@@ -7,13 +7,20 @@ from gpuboost.data.blocks import Rows
 from gpuboost.data.columns import Kind
 from gpuboost.data.kernels import FREE_SLOT, BinningDevice
 from gpuboost.data.lanes import most_cuts
-from gpuboost.data.quantiles import LOWEST_KEY, MISSING_KEY, MOST_FEATURES, SortedSample, order_key, value_of
+from gpuboost.data.quantiles import (
+    LOWEST_KEY,
+    MOST_FEATURES,
+    WORDS_PER_SORT,
+    SortedSample,
+    order_key,
+    value_of,
+)
 from gpuboost.data.sample import Sample
 from gpuboost.data.schema import Schema
 
 _LEAST_SAMPLE_ROWS = 1 << 16
 _SAMPLE_ROWS_PER_CUT = 256
-_KEYS_PER_SORT = 1 << 24  # Bounds the working memory on wide data.
+_SAMPLE_GROWTH = 16
 
 
 def find_cuts(
@@ -24,18 +31,30 @@ def find_cuts(
     numeric = [index for index, feature in enumerate(schema.features) if feature.kind != Kind.CATEGORY]
     distinct = _few_distinct_values(rows, len(schema.features), numeric, limit + 1, device, comm)
     cuts = {index: value_of(np.unique(order_key(values))[1:]) for index, values in distinct.items()}
-    continuous = np.array([index for index in numeric if index not in distinct])
-    if len(continuous):
-        size = min(max(_LEAST_SAMPLE_ROWS, limit * _SAMPLE_ROWS_PER_CUT), rows.total_rows)
-        sample = Sample(rows, size, device, comm)
-        step = min(max(_KEYS_PER_SORT // size, 1), MOST_FEATURES)
-        for begin in range(0, len(continuous), step):
-            batch = continuous[begin : begin + step]
-            keys = _quantile_keys(
-                SortedSample(sample.values(batch), sample.weights, device, comm), len(batch), limit
-            )
-            cuts.update(zip(batch.tolist(), _as_cuts(keys), strict=True))
+    cuts |= _quantile_cuts(rows, [index for index in numeric if index not in distinct], limit, device, comm)
     return [cuts.get(index, np.empty(0, np.float32)) for index in range(len(schema.features))]
+
+
+def _quantile_cuts(
+    rows: Rows, features: list[int], limit: int, device: BinningDevice, comm: Communicator
+) -> dict[int, np.ndarray]:
+    """A feature that too few of the sampled rows show is tried again, on ever larger samples."""
+    first_size = size = min(max(_LEAST_SAMPLE_ROWS, limit * _SAMPLE_ROWS_PER_CUT), rows.total_rows)
+    step = min(max(WORDS_PER_SORT // first_size, 1), MOST_FEATURES)
+    cuts: dict[int, np.ndarray] = {}
+    while features:
+        sample, rare = Sample(rows, size, device, comm), []
+        for begin in range(0, len(features), step):
+            batch = np.array(features[begin : begin + step])
+            ordered = SortedSample(
+                sample.words(batch, drop_missing=size > first_size), len(batch), device, comm
+            )
+            counts, totals = ordered.totals()
+            cuts.update(zip(batch.tolist(), _as_cuts(_quantile_keys(ordered, totals, limit)), strict=True))
+            rare += batch[counts[:, 0] * _SAMPLE_GROWTH < limit * _SAMPLE_ROWS_PER_CUT].tolist()
+        features = rare if size < rows.total_rows else []
+        size = min(size * _SAMPLE_GROWTH, rows.total_rows)
+    return cuts
 
 
 def _few_distinct_values(
@@ -61,9 +80,8 @@ def _few_distinct_values(
     return {index: bits.view(np.float32) for index, bits in found.items() if len(bits) <= limit}
 
 
-def _quantile_keys(sample: SortedSample, features: int, limit: int) -> np.ndarray:
+def _quantile_keys(sample: SortedSample, totals: np.ndarray, limit: int) -> np.ndarray:
     """Keys `[features, limit]` that cut features into equal weights, a frequent value being one bin."""
-    totals = sample.weight_below(np.full((features, 1), MISSING_KEY))
     targets = totals * np.arange(1, limit + 1) // (limit + 1)
     keys = sample.select(targets)
     crowded = np.flatnonzero((keys[:, 1:] == keys[:, :-1]).any(axis=1) & (totals[:, 0] > 0))

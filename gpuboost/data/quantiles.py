@@ -8,6 +8,7 @@ from gpuboost.runtime.arrays import Array
 
 WEIGHT_BITS = 20
 MOST_FEATURES = 1 << (63 - 32 - WEIGHT_BITS)
+WORDS_PER_SORT = 1 << 24  # Bounds the working memory on wide data.
 MISSING_KEY = 2**31 - 1
 LOWEST_KEY = -0x7F7FFFFF  # The lowest finite float32.
 
@@ -32,23 +33,45 @@ def value_of(keys: np.ndarray) -> np.ndarray:
     return np.where(keys < 0, -magnitudes, magnitudes)
 
 
+def pack_words(values: Array, weights: Array | int, device: BinningDevice) -> Array:
+    """Feature, key and weight share one int64, so that one plain sort orders all features at once.
+
+    `values` is float32 `[rows, features]`; `weights` is int64 `[rows, 1]`, below `2**WEIGHT_BITS`.
+    """
+    keys = device.xp.empty(values.shape, np.int32)
+    device.apply(order_key, (values.ravel(),), (keys.ravel(),))
+    return (((keys + _prefixes(values.shape[1], device)) << WEIGHT_BITS) | weights).ravel()
+
+
+def without_missing(words: Array) -> Array:
+    return words[(words >> WEIGHT_BITS) & (2**32 - 1) != MISSING_KEY + _KEY_OFFSET]
+
+
+def _prefixes(features: int, device: BinningDevice) -> Array:
+    return device.xp.arange(_KEY_OFFSET, features << 32, 1 << 32, dtype=np.int64)
+
+
 class SortedSample:
     """Queries and answers are int64 `[features, any]` on the host, the same on every rank."""
 
-    def __init__(self, values: Array, weights: Array, device: BinningDevice, comm: Communicator) -> None:
-        """`values` is float32 `[rows, features]`; `weights` are int64 below `2**WEIGHT_BITS`."""
+    def __init__(self, words: Array, features: int, device: BinningDevice, comm: Communicator) -> None:
         xp = device.xp
-        rows, features = values.shape
-        keys = xp.empty(values.shape, np.int32)
-        device.apply(order_key, (values.ravel(),), (keys.ravel(),))
-        self._device, self._comm = device, comm
-        self._prefixes = device.upload(((np.arange(features) << 32) + _KEY_OFFSET)[:, None])
-        # Feature, key and weight share one word, so that one plain sort orders all features at once.
-        self._words = (((keys + self._prefixes.T) << WEIGHT_BITS) | weights[:, None]).ravel()
+        self._device, self._comm, self._words = device, comm, words
         self._words.sort()
-        self._weight_before = xp.zeros(self._words.size + 1, np.int64)
-        xp.cumsum(self._words & (2**WEIGHT_BITS - 1), out=self._weight_before[1:])
-        self._weight_before_feature = self._weight_before[device.upload(np.arange(features)[:, None] * rows)]
+        self._prefixes = _prefixes(features, device)[:, None]
+        self._weight_before = xp.zeros(words.size + 1, np.int64)
+        xp.cumsum(words & (2**WEIGHT_BITS - 1), out=self._weight_before[1:])
+        # Where each feature's values start and end.
+        self._spans = self._places(device.upload(np.array([[LOWEST_KEY, MISSING_KEY]])))
+        self._weight_before_spans = self._weight_before[self._spans]
+        self._weight_before_feature = self._weight_before_spans[:, :1]
+
+    def totals(self) -> tuple[np.ndarray, np.ndarray]:
+        """How many values each feature has, and their weight."""
+        ends = self._device.xp.concatenate([self._spans, self._weight_before_spans])
+        self._comm.reduce_in_place(ends)
+        counts, weights = np.split(np.diff(self._device.download(ends)), 2)
+        return counts, weights
 
     def weight_below(self, keys: np.ndarray) -> np.ndarray:
         return self._device.download(self._weight_below(self._device.upload(keys)))
@@ -56,7 +79,7 @@ class SortedSample:
     def select(self, targets: np.ndarray) -> np.ndarray:
         """For each target under its feature's total weight, the highest key with no more weight below it."""
         xp, targets = self._device.xp, self._device.upload(targets)
-        if self._comm.size == 1:
+        if self._comm.size == 1 and self._words.size:
             places = xp.searchsorted(self._weight_before, targets + self._weight_before_feature, side="right")
             words = self._words[xp.minimum(places - 1, self._words.size - 1)]
             return self._device.download((words >> WEIGHT_BITS) - self._prefixes)
@@ -66,8 +89,11 @@ class SortedSample:
             keys = xp.where(self._weight_below(trial) <= targets, trial, keys)
         return self._device.download(keys)
 
+    def _places(self, keys: Array) -> Array:
+        return self._device.xp.searchsorted(self._words, (keys + self._prefixes) << WEIGHT_BITS)
+
     def _weight_below(self, keys: Array) -> Array:
-        places = self._device.xp.searchsorted(self._words, (keys + self._prefixes) << WEIGHT_BITS)
-        below = self._device.xp.ascontiguousarray(self._weight_before[places] - self._weight_before_feature)
+        before = self._weight_before[self._places(keys)]
+        below = self._device.xp.ascontiguousarray(before - self._weight_before_feature)
         self._comm.reduce_in_place(below)
         return below

@@ -8,7 +8,7 @@ import numpy as np
 from gpuboost.collective import Communicator
 from gpuboost.data.blocks import Block, Rows
 from gpuboost.data.kernels import BinningDevice
-from gpuboost.data.quantiles import WEIGHT_BITS
+from gpuboost.data.quantiles import WEIGHT_BITS, WORDS_PER_SORT, pack_words, without_missing
 from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of, to_host
 
 
@@ -20,8 +20,7 @@ class Stretches:
     count: int  # At most `total_rows`.
 
     def picks_between(self, first_row: int, end_row: int, xp: ModuleType) -> Array:
-        """The sampled rows of a span, counted from its start."""
-        return self._picks(self._picks_before(first_row), self._picks_before(end_row), xp) - first_row
+        return self._picks(self._picks_before(first_row), self._picks_before(end_row), xp)
 
     def _picks_before(self, row: int) -> int:
         if row in (0, self.total_rows):
@@ -39,35 +38,38 @@ class Stretches:
 
 class Sample:
     def __init__(self, rows: Rows, size: int, device: BinningDevice, comm: Communicator) -> None:
-        stretches = Stretches(rows.total_rows, size)
-        self._device = device
-        self._picks: list[tuple[Block, Array]] = [
-            (b, stretches.picks_between(b.first_row, b.first_row + b.rows, namespace_of(b.values)))
-            for b in rows.blocks
-        ]
-        self.rows = sum(len(picked) for _, picked in self._picks)
-        self.weights = (
-            device.upload(self._whole_weights(comm))
-            if rows.is_weighted
-            else device.xp.ones(self.rows, np.int64)
-        )
+        self._rows, self._device = rows, device
+        self._stretches = Stretches(rows.total_rows, size)
+        self._heaviest = _heaviest_weight(rows, comm) if rows.is_weighted else 1.0
 
-    def values(self, features: np.ndarray) -> Array:
-        """float32 `[rows, features]` on the device."""
-        values = self._device.xp.empty((self.rows, len(features)), np.float32)
-        begin = 0
-        for block, picked in self._picks:
-            gathered = block.values[picked[:, None], namespace_of(picked).asarray(features)]
-            values[begin : begin + len(picked)] = self._device.upload(gathered)
-            begin += len(picked)
-        return values
+    def words(self, features: np.ndarray, drop_missing: bool) -> Array:
+        """This rank's sampled values as `pack_words` gives them."""
+        stretches = self._stretches
+        step = max(WORDS_PER_SORT // len(features), 1) * stretches.total_rows // stretches.count
+        pieces = []
+        for block in self._rows.blocks:
+            for begin in range(0, block.rows, step):
+                picked = stretches.picks_between(
+                    block.first_row + begin,
+                    block.first_row + min(begin + step, block.rows),
+                    namespace_of(block.values),
+                )
+                words = self._gather(block, picked - block.first_row, features)
+                pieces.append(without_missing(words) if drop_missing else words)
+        xp = self._device.xp
+        return pieces[0] if len(pieces) == 1 else xp.concatenate([xp.empty(0, np.int64), *pieces])
 
-    def _whole_weights(self, comm: Communicator) -> np.ndarray:
-        pieces = [
-            to_host(block.weight[picked if is_on_gpu(block.weight) else to_host(picked)])
-            for block, picked in self._picks
-            if block.weight is not None
-        ]
-        weights = np.concatenate([np.empty(0), *pieces])
-        heaviest = max(comm.allgather(float(weights.max(initial=0)))) or 1.0
-        return np.ceil(weights / heaviest * (2**WEIGHT_BITS - 1)).astype(np.int64)
+    def _gather(self, block: Block, picked: Array, features: np.ndarray) -> Array:
+        device = self._device
+        values = device.upload(block.values[picked[:, None], namespace_of(picked).asarray(features)])
+        if block.weight is None:
+            return pack_words(values, 1, device)
+        weights = to_host(block.weight[picked if is_on_gpu(block.weight) else to_host(picked)])
+        whole = np.ceil(weights.astype(np.float64) / self._heaviest * (2**WEIGHT_BITS - 1))
+        whole = device.upload(whole.astype(np.int64)[:, None])
+        return pack_words(device.xp.where(whole > 0, values, np.float32(np.nan)), whole, device)
+
+
+def _heaviest_weight(rows: Rows, comm: Communicator) -> float:
+    mine = max((float(block.weight.max()) for block in rows.blocks if block.weight is not None), default=0)
+    return max(comm.allgather(mine)) or 1.0

@@ -7,6 +7,7 @@ import pytest
 from gpuboost.collective import Communicator
 from gpuboost.collective.host import HostTransport
 from gpuboost.data import cuts as cuts_module
+from gpuboost.data import sample
 from gpuboost.data.blocks import Block, Rows
 from gpuboost.data.cuts import find_cuts
 from gpuboost.data.sample import Stretches
@@ -57,6 +58,20 @@ def test_a_value_seen_once_in_a_million_rows_gets_its_bin(device, comm):
     assert cuts_of(device, comm, values)[0].tolist() == [1, 2, 9]
 
 
+@pytest.mark.parametrize("hidden_by", ["absence", "weight"])
+@pytest.mark.parametrize("count", [300, 20_000])
+def test_a_feature_that_few_rows_show_still_gets_equal_bins(device, comm, count, hidden_by):
+    rng = np.random.default_rng(0)
+    values, shown = rng.normal(size=2_000_000), rng.permutation(2_000_000) < count
+    if hidden_by == "absence":
+        (cuts,) = cuts_of(device, comm, np.where(shown, values, np.nan))
+    else:
+        (cuts,) = cuts_of(device, comm, values, np.float32(shown))
+    sizes = bin_sizes(values[shown], cuts)
+    assert len(sizes) == 255
+    assert sizes.max() < 1.8 * sizes.mean()
+
+
 def test_a_frequent_value_gets_one_bin_and_leaves_the_others(device, comm):
     rng = np.random.default_rng(0)
     values = np.where(rng.random(60_000) < 0.9, 0, rng.normal(size=60_000))
@@ -82,9 +97,10 @@ def test_cuts_are_finite_whatever_the_values(device, comm):
 
 @pytest.mark.parametrize("weighted", [False, True])
 def test_cuts_are_the_same_however_the_ranks_share_the_rows(comm, weighted, monkeypatch):
-    monkeypatch.setattr(cuts_module, "_KEYS_PER_SORT", 3 << 16)
+    monkeypatch.setattr(cuts_module, "WORDS_PER_SORT", 3 << 16)
+    monkeypatch.setattr(sample, "WORDS_PER_SORT", 50_000)
     rng, rows = np.random.default_rng(0), 100_000
-    sparse = np.where(rng.random(rows) < 0.002, rng.normal(size=rows), np.nan)
+    sparse = np.where(rng.random(rows) < 0.02, rng.normal(size=rows), np.nan)
     columns = [
         np.sort(rng.normal(size=rows)),
         rng.zipf(1.5, rows),
@@ -116,5 +132,5 @@ def test_the_sample_is_the_same_wherever_the_rows_are_cut(total, count):
     whole = stretches.picks_between(0, total, np)
     assert len(np.unique(whole)) == count
     for cut in np.unique(np.concatenate([whole, whole + 1, np.arange(count) * total // count])).tolist():
-        parts = [stretches.picks_between(0, cut, np), stretches.picks_between(cut, total, np) + cut]
+        parts = [stretches.picks_between(0, cut, np), stretches.picks_between(cut, total, np)]
         np.testing.assert_array_equal(np.concatenate(parts), whole)
