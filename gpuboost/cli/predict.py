@@ -38,11 +38,9 @@ def predict(
     timeout: str | None,
 ) -> None:
     """Write MODEL's prediction for each row of FILE, in order."""
-    import pyarrow as pa
-
-    from gpuboost.data.files import check_writable, open_table, write_table
+    from gpuboost.data.files import check_writable, write_table
     from gpuboost.model.model import load, predictor_of
-    from gpuboost.training.prediction import predict_files
+    from gpuboost.training.prediction import predict_files, read_verbatim
 
     check_writable(out)
     refuse_to_overwrite(out, file)
@@ -50,11 +48,7 @@ def predict(
     names = [f"prediction_{label}" for label in predictor.columns] if predictor.columns else ["prediction"]
     if clash := set(names) & set(keep):
         raise click.UsageError(f"--keep {clash.pop()} has the name of a column of predictions.")
-    kept = (
-        pa.concat_tables(part() for part in open_table(file, columns=keep, text_columns=keep).parts)
-        if keep
-        else None
-    )
+    kept = read_verbatim(file, keep) if keep else None
     with connect(scheduler, gpus, timeout) as client:
         write_table(_tables(predict_files(client, predictor, file, gpus, timeout=timeout), names, kept), out)
     click.echo(f"Wrote {out}.")

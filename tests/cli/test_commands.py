@@ -60,6 +60,17 @@ def test_text_that_looks_like_numbers_keeps_its_meaning_and_formulas_stay_text(t
     assert pd.read_csv("out.csv")["prediction"].tolist() == ["'=A1", "b"]
 
 
+def test_every_row_is_predicted_and_kept_columns_are_copied_as_written(tmp_path):
+    frame = pd.DataFrame({"country": ["NA", "DE", None] * 30, "price": [0.0, 10, 20] * 30})
+    gb.train(None, frame, label="price").save("m.json")
+    (tmp_path / "new.csv").write_text("id,country\n-71.50,NA\n,\n007,DE\n-1+1,NULL\n")
+    run("predict m.json new.csv --out out.csv --keep id --keep country")
+    written = pd.read_csv("out.csv", dtype={"id": str}, keep_default_na=False)
+    assert written["id"].tolist() == ["-71.50", "", "007", "'-1+1"]
+    assert written["country"].tolist() == ["NA", "", "DE", "NULL"]
+    np.testing.assert_allclose(written["prediction"], [0, 20, 10, 20], atol=0.01)
+
+
 @pytest.mark.parametrize(
     ("command", "exit_code", "message"),
     [

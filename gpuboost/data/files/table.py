@@ -1,7 +1,7 @@
 """Opening files as one table."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
@@ -59,11 +59,14 @@ def open_table(
     *,
     columns: Sequence[str] | None = None,
     min_parts: int = 1,
-    text_columns: Sequence[str] = (),
+    text_columns: Sequence[str] | Mapping[str, Collection[str]] = (),
+    keep_empty_rows: bool = False,
 ) -> FileTable:
     """Look through a file, folder or glob, settle each column's type, and cut the rows into parts.
 
-    `text_columns` stay text whatever they look like, where the files do not store a type.
+    `text_columns` stay text whatever they look like, where the files do not store a type. A mapping
+    also gives values that each is known to hold: those are not missing, even if they are spelled `NA`.
+    `keep_empty_rows` reads a CSV line of bare delimiters as a row of missing values.
     A table without rows has one empty part.
     """
     files = list_files(source)
@@ -75,11 +78,16 @@ def open_table(
         )
     if columns is not None:
         columns = list(dict.fromkeys(columns))
-    scan = scan_parquet(files, columns) if True in by_format else scan_csv(files, columns, text_columns)
+    texts = text_columns if isinstance(text_columns, Mapping) else dict.fromkeys(text_columns, ())
+    scan = (
+        scan_parquet(files, columns)
+        if True in by_format
+        else scan_csv(files, columns, texts, keep_empty_rows)
+    )
     stored = set(scan.schema.names)
     in_folders = dict.fromkeys(name for file in files for name, _ in file.folder_values)
     wanted = [name for name in in_folders if name not in stored and (columns is None or name in columns)]
-    constants = folder_columns(files, wanted, text_columns)
+    constants = folder_columns(files, wanted, list(texts))
     names = tuple([*scan.schema.names, *constants] if columns is None else columns)
 
     rows = sum(piece.rows for _, pieces in scan.files for piece in pieces)

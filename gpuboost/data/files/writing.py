@@ -17,6 +17,7 @@ from gpuboost.data.files.listing import PARQUET_SUFFIXES, resolve
 from gpuboost.errors import DataError
 
 FORMULA_START = r"^([\t\r]|\s*[=+\-@])"
+NEGATIVE_NUMBER = r"^-(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
@@ -90,4 +91,5 @@ def _for_spreadsheets(table: pa.Table) -> pa.Table:
 
 def _as_text(values: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     """Quotes do not stop a spreadsheet from running a formula; a leading apostrophe does."""
-    return pc.replace_substring_regex(values, FORMULA_START, r"'\1")
+    escaped = pc.replace_substring_regex(values, FORMULA_START, r"'\1")
+    return pc.if_else(pc.match_substring_regex(values, NEGATIVE_NUMBER), values, escaped)

@@ -8,10 +8,10 @@ from gpuboost.data.files.csv.forms import MISSING
 from gpuboost.data.files.csv.layout import Layout
 
 
-def split_cells(layout: Layout, data: bytes) -> list[pa.Array]:
+def split_cells(layout: Layout, data: bytes, missing: tuple[str, ...] = MISSING) -> list[pa.Array]:
     """Return the header's columns, without blank rows. Raises ArrowInvalid on a ragged row."""
-    columns = _parse(layout, data, MISSING)
-    if len(columns) == 1 or not pc.any(_is_blank(columns)).as_py():
+    columns = _parse(layout, data, missing)
+    if len(columns) == 1 or layout.keeps_empty_rows or not pc.any(_is_blank(columns)).as_py():
         return columns
     # A row of NA is a row; one of bare delimiters is how a spreadsheet saves a blank line.
     keep = pc.invert(_is_blank(_parse(layout, data, ("",))))

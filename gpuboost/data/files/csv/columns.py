@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from gpuboost.data.files.csv.forms import (
     DATES,
     FEW_VALUES,
+    MISSING,
     NUMBERS,
     Form,
     Tally,
@@ -40,12 +41,13 @@ class BadValue(Exception):
 class Column:
     type: pa.DataType
     decimal_mark: str = "."
+    missing: tuple[str, ...] = MISSING  # In text.
 
     def convert(self, values: pa.Array) -> pa.Array:
         if pa.types.is_null(self.type):
             return pa.nulls(len(values))
         if pa.types.is_string(self.type):
-            return tidy(values)
+            return tidy(values, self.missing)
         if self.decimal_mark == "." and (converted := try_cast(values, self.type)) is not None:
             return converted
         values = tidy(values)

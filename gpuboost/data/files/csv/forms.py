@@ -74,12 +74,12 @@ def has_form(values: pa.Array, *forms: Form) -> pa.Array:
     return pc.match_substring_regex(values, f"(?i)^({'|'.join(form.value for form in forms)})$")
 
 
-def tidy(values: pa.Array) -> pa.Array:
+def tidy(values: pa.Array, missing: tuple[str, ...] = MISSING) -> pa.Array:
     """Strip spaces, and the quotes that the parser kept because a space came first."""
     if pc.any(pc.starts_with(values, " ")).as_py():
         values = pc.replace_substring_regex(values, r'^ +"(.*)" *$', r"\1")
     values = pc.utf8_trim_whitespace(values)
-    return pc.if_else(pc.is_in(values, pa.array(MISSING)), None, values)
+    return pc.if_else(pc.is_in(values, pa.array(missing)), None, values)
 
 
 def try_cast(values: pa.Array, arrow_type: pa.DataType) -> pa.Array | None:

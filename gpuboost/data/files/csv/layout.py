@@ -26,6 +26,7 @@ class Layout:
     header: tuple[str, ...]  # A column without a name has "".
     start: int  # The byte and the line at which the rows start.
     line: int
+    keeps_empty_rows: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,13 @@
 """One pass over all the CSV files, which settles every column's type before any part is read."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
 from gpuboost.data.files.csv.cells import split_cells
 from gpuboost.data.files.csv.columns import BadValue, Column, choose_column, usual_decimal_mark
-from gpuboost.data.files.csv.forms import Tally, tidy
+from gpuboost.data.files.csv.forms import MISSING, Tally, tidy
 from gpuboost.data.files.csv.layout import Layout, find_layout, split_rows
 from gpuboost.data.files.csv.text import Block, open_text, read_blocks
 from gpuboost.data.files.listing import File
@@ -26,11 +26,12 @@ class CsvReader:
 
     def read(self, pieces: Sequence[Piece]) -> Iterator[pa.Table]:
         position = pieces[0].start
+        missing = tuple(word for word in MISSING if all(word in c.missing for c in self.columns.values()))
         with open_text(self.file, position) as stream:
             for piece in pieces:
                 data = stream.read(piece.stop - position)
                 position = piece.stop
-                cells = dict(zip(self.layout.header, split_cells(self.layout, data), strict=True))
+                cells = dict(zip(self.layout.header, split_cells(self.layout, data, missing), strict=True))
                 yield pa.table({name: self._convert(name, cells[name]) for name in self.columns})
 
     def _convert(self, name: str, values: pa.Array) -> pa.Array:
@@ -40,8 +41,13 @@ class CsvReader:
             raise DataError(f"{self.file.path}, column {name!r}: {error}. Correct the value.") from None
 
 
-def scan_csv(files: Sequence[File], columns: Sequence[str] | None, text_columns: Sequence[str]) -> Scan:
-    layouts = [find_layout(file) for file in files]
+def scan_csv(
+    files: Sequence[File],
+    columns: Sequence[str] | None,
+    text_columns: Mapping[str, Collection[str]],
+    keep_empty_rows: bool,
+) -> Scan:
+    layouts = [replace(find_layout(file), keeps_empty_rows=keep_empty_rows) for file in files]
     names = choose_columns([(each.file, [name for name in each.header if name]) for each in layouts], columns)
     # Columns that were not asked for are tallied too: they may be the ones that show the decimal mark.
     tallies = {name: Tally() for each in layouts for name in each.header if name and name not in text_columns}
@@ -51,13 +57,19 @@ def scan_csv(files: Sequence[File], columns: Sequence[str] | None, text_columns:
     chosen = {}
     for name in names:
         try:
-            chosen[name] = choose_column(tallies[name], *marks) if name in tallies else Column(pa.string())
+            chosen[name] = (
+                choose_column(tallies[name], *marks) if name in tallies else _text(text_columns[name])
+            )
         except BadValue as bad:
             raise DataError(f"{_find_value(layouts, name, bad.value)}, column {name!r}: {bad}") from None
     schema = pa.schema([(name, column.type) for name, column in chosen.items()])
     return Scan(
         schema, [(CsvReader(each, chosen), found) for each, found in zip(layouts, pieces, strict=True)]
     )
+
+
+def _text(known: Collection[str]) -> Column:
+    return Column(pa.string(), missing=tuple(word for word in MISSING if not word or word not in known))
 
 
 def _blocks(layout: Layout) -> Iterator[Block]:
