@@ -32,9 +32,9 @@ def from_document(document: Any) -> Contents:
         )
     schema, ensemble = _schema(learner, ours["date_origins"]), _ensemble(learner)
     ensemble.trees.check(np.array([len(feature.categories) for feature in schema.features]))
-    return Contents(
-        ensemble, schema, _classes(ours["classes"], ensemble), ours["history"], ours["best_iteration"]
-    )
+    # If XGBoost has trained it further, the model no longer ends at its best round.
+    best = ours["best_iteration"] if ours["best_iteration"] == ensemble.rounds - 1 else None
+    return Contents(ensemble, schema, _classes(ours["classes"], ensemble), ours["history"], best)
 
 
 def _schema(learner: Any, origins: dict[str, int]) -> Schema:

@@ -55,8 +55,8 @@ class Model:
         """Predict for a frame or an array; a frame's columns are matched by name.
 
         `output` is `"value"` (a classifier's probabilities), `"class"` or `"margin"`. `iteration_range` is
-        the first round to use and the one after the last. A GPU array is predicted on its GPU, and a Dask
-        collection lazily; each gives its own kind back. All else gives a NumPy array.
+        the first round to use and the one after the last. A GPU array is predicted on the current GPU, and
+        a Dask collection lazily; each gives its own kind back. All else gives a NumPy array.
         """
         predictor = predictor_of(self, output, iteration_range)
         if _is_lazy(X):

@@ -39,14 +39,6 @@ class Predictor:
         is_flat = self.output == "class" or (self.output == "value" and objective.predicts_class)
         return self.classes if objective.task == Task.MULTICLASS and not is_flat else None
 
-    @property
-    def dtype(self) -> np.dtype:
-        return (
-            class_array(self.classes).dtype
-            if self.classes and self.output == "class"
-            else np.dtype(np.float32)
-        )
-
     def __call__(self, source: Any, threads: int) -> Array:
         return self.from_encoded(self.schema.read(source), threads)
 

@@ -26,8 +26,9 @@ def to_document(contents: Contents) -> dict[str, Any]:
     classes = ensemble.outputs if ensemble.objective.task == Task.MULTICLASS else 0
     types = ["c" if feature.kind == Kind.CATEGORY else "float" for feature in schema.features]
     settings = {"softmax_multiclass_param": {"num_class": str(classes)}} if classes else _REGRESSION_SETTINGS
+    best = {} if contents.best_iteration is None else {"best_iteration": str(contents.best_iteration)}
     learner = {
-        "attributes": {ATTRIBUTE: json.dumps(_our_part(contents))},
+        "attributes": {ATTRIBUTE: json.dumps(_our_part(contents)), **best},
         "feature_names": schema.names if schema.has_names else [],
         "feature_types": types if schema.has_names else [],
         "gradient_booster": {"name": "gbtree", "model": _booster(ensemble, schema)},

@@ -65,6 +65,19 @@ def test_a_model_that_xgboost_saved_again_still_loads(tmp_path):
     assert gb.load(tmp_path / "theirs.json").fingerprint == model.fingerprint
 
 
+def test_xgboost_sees_the_best_round_and_training_on_there_voids_it(tmp_path):
+    values, label = numeric_rows(500, 3)
+    model = gb.train(
+        None, (values, label), n_workers=1, evals={"test": (values, -label)}, early_stopping_rounds=2
+    )
+    model.save(tmp_path / "ours.json")
+    booster = xgb.Booster(model_file=tmp_path / "ours.json")
+    assert booster.best_iteration == model.best_iteration == 0
+    xgb.train({}, xgb.DMatrix(values, label), 3, xgb_model=booster).save_model(tmp_path / "theirs.json")
+    longer = gb.load(tmp_path / "theirs.json")
+    assert (longer.num_boosted_rounds, longer.best_iteration) == (4, None)
+
+
 def test_a_file_of_format_1_opens_whole():
     model = gb.load(VERSION_1)
     rows = pd.DataFrame(
