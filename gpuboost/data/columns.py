@@ -27,7 +27,7 @@ def kind_of(column: Column, name: str) -> Kind | None:
     """`None` for a column with no values, which fits any kind."""
     if column.null_count == len(column):
         return None
-    if pa.types.is_dictionary(column.type) or is_text(column.type):
+    if is_text(column.type) or (pa.types.is_dictionary(column.type) and _is_plain(column.type.value_type)):
         return Kind.CATEGORY
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
         return Kind.DATE
@@ -37,6 +37,10 @@ def kind_of(column: Column, name: str) -> Kind | None:
         f"Column {name!r} holds {column.type}, which trees cannot split. "
         "Convert it to numbers or text, or leave it out."
     )
+
+
+def _is_plain(dtype: pa.DataType) -> bool:
+    return not (pa.types.is_nested(dtype) or isinstance(dtype, pa.BaseExtensionType))
 
 
 def is_text(dtype: pa.DataType) -> bool:

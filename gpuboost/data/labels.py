@@ -61,6 +61,8 @@ def distinct_labels(
     fraction = next((value for value in sorted(values) if value != int(value)), None)
     if fraction is not None:
         raise DataError(f"The {name} holds {fraction}, which is no class. Use a regression objective.")
+    if not -(2**63) <= min(values) <= max(values) < 2**63:
+        raise DataError(f"The {name} holds classes beyond 64-bit integers. Convert it to text.")
     return tuple(sorted(map(bool if found.kinds == {"bool"} else int, values)))
 
 

@@ -1,7 +1,7 @@
 """Splits one partition of a user's data into features, labels and weights."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -49,12 +49,20 @@ def read_partition(index: int, pieces: Sequence[Any], roles: Roles) -> Partition
         return Partition(index, features, label, weight)
 
 
+def naming_partition(index: int) -> AbstractContextManager[None]:
+    return _naming(f"Partition {index}")
+
+
+def naming_evaluation_set(name: str) -> AbstractContextManager[None]:
+    return _naming(f"Evaluation set {name!r}")
+
+
 @contextmanager
-def naming_partition(index: int) -> Iterator[None]:
+def _naming(place: str) -> Iterator[None]:
     try:
         yield
     except DataError as error:
-        raise DataError(f"Partition {index}: {error}") from error.__cause__
+        raise DataError(f"{place}: {error}") from error.__cause__
 
 
 def require_aligned(features: Any, values: Any, role: str) -> None:

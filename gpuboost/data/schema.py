@@ -1,5 +1,6 @@
 """What a model's features are, and how any table becomes the float32 matrix that trees see."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -25,22 +26,53 @@ class Feature:
         kind = columns.kind_of(column, self.name)
         if kind is None:
             return np.full(len(column), np.nan, np.float32)
-        if self.kind == Kind.CATEGORY and kind != Kind.DATE:
-            return columns.look_up(column, self._codes, lambda value: str(columns.as_category(value)))
+        holds_numbers = columns.is_numeric(columns.value_type(column.type))
+        if self.kind == Kind.CATEGORY and holds_numbers and self._codes_by_number:
+            return columns.look_up(column, self._codes_by_number, self._number_to_look_up)
+        if self.kind == kind == Kind.CATEGORY and not holds_numbers:
+            return columns.look_up(column, self._codes, str)
         if self.kind == kind == Kind.DATE:
             return columns.seconds_since(column, self.origin)
-        if self.kind == Kind.NUMBER and (
-            kind == Kind.NUMBER or columns.is_numeric(columns.value_type(column.type))
-        ):
+        if self.kind == Kind.NUMBER and (kind == Kind.NUMBER or holds_numbers):
             return columns.as_numbers(column)
         raise DataError(
             f"Column {self.name!r} holds {columns.value_type(column.type)}, but in training it was "
-            f"a {self.kind}. Convert it."
+            f"a {self.kind}{f' ({listed(self.categories, 3)})' if self.categories else ''}. Convert it."
         )
 
     @cached_property
     def _codes(self) -> dict[str, int]:
         return {str(category): code for code, category in enumerate(self.categories)}
+
+    @cached_property
+    def _codes_by_number(self) -> dict[float, int]:
+        """Readers differ on whether `01` and `True` are text, and on a float's width."""
+        codes: dict[float, int] = {}
+        for text, code in self._codes.items():
+            if (number := _number_in(text)) is not None:
+                codes.setdefault(_narrowed(number), code)
+                codes.setdefault(number, code)
+                if str(number) == text:  # The plain spelling wins.
+                    codes[number] = code
+        return codes
+
+    def _number_to_look_up(self, value: Any) -> float:
+        number = _number_in(str(value))
+        assert number is not None
+        return number if number in self._codes_by_number else _narrowed(number)
+
+
+def _number_in(text: str) -> int | float | None:
+    if text.lower() in ("true", "false"):
+        return int(text.lower() == "true")
+    for parse in (int, float):
+        with suppress(ValueError):
+            return parse(text) if "_" not in text else None
+    return None
+
+
+def _narrowed(number: int | float) -> int | float:
+    return float(np.float32(number)) if number % 1 else number
 
 
 @dataclass(frozen=True)
@@ -69,7 +101,7 @@ class Schema:
         return values
 
     def _matched(self, frame: Frame) -> list[Column]:
-        if not self.has_names:
+        if not self.has_names and set(frame.columns) != set(self.names):
             self._require_width(frame)
             return list(frame.columns.values())
         require_columns(self.names, list(frame.columns))

@@ -1,6 +1,5 @@
 """Finds the one schema that fits every partition on every rank."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -14,7 +13,7 @@ from gpuboost.data.tables import Matrix, listed
 from gpuboost.errors import DataError
 
 MOST_CATEGORIES = 100_000
-_SECONDS_PER_DAY = 86_400
+_SECONDS_PER_HOUR = 3600
 
 
 @dataclass
@@ -24,7 +23,7 @@ class _Findings:
     kind: Kind
     partition: int  # One of them, for messages.
     categories: set[Category] = field(default_factory=set)
-    earliest: float = math.inf
+    hours: np.ndarray = field(default_factory=lambda: np.empty(0))  # Those that occur, since 1970.
 
 
 @dataclass
@@ -48,7 +47,7 @@ class Survey:
                     f"partition {theirs.partition}. Give it one type."
                 )
             mine.categories |= theirs.categories
-            mine.earliest = min(mine.earliest, theirs.earliest)
+            mine.hours = np.union1d(mine.hours, theirs.hours) if len(theirs.hours) else mine.hours
             _require_few(mine.categories, name)
 
     def schema(self) -> Schema:
@@ -90,7 +89,8 @@ def _examine(column: Column, name: str, partition: int) -> _Findings | None:
         categories = {columns.as_category(value) for value in columns.distinct_values(column)}
         return _Findings(kind, partition, categories) if categories else None
     if kind == Kind.DATE:
-        return _Findings(kind, partition, earliest=float(np.nanmin(columns.seconds_since(column, 0))))
+        hours = np.floor(columns.seconds_since(column.drop_null(), 0) / _SECONDS_PER_HOUR)
+        return _Findings(kind, partition, hours=np.unique(hours))
     return _Findings(kind, partition) if kind else None
 
 
@@ -98,7 +98,8 @@ def _feature(name: str, found: _Findings | None) -> Feature:
     if found is None or found.kind == Kind.NUMBER:
         return Feature(name)
     if found.kind == Kind.DATE:
-        return Feature(name, Kind.DATE, origin=int(found.earliest // _SECONDS_PER_DAY) * _SECONDS_PER_DAY)
+        # float32 is finest near the origin. A stand-in such as 1900-01-01, however frequent, is one hour.
+        return Feature(name, Kind.DATE, origin=int(found.hours[len(found.hours) // 2]) * _SECONDS_PER_HOUR)
     return Feature(name, Kind.CATEGORY, tuple(_in_order(found.categories)))
 
 

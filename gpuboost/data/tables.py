@@ -116,17 +116,36 @@ def listed(items: Sequence[Any], most: int = 8) -> str:
 
 def _names(frame: Any) -> dict[str, Any]:
     """Each column's name as text, and as the frame knows it."""
-    originals = list(frame.column_names if isinstance(frame, pa.Table) else frame.columns)
+    originals = list(_arrow_names(frame) if isinstance(frame, pa.Table) else frame.columns)
     repeated = [name for name, count in Counter(map(str, originals)).items() if count > 1]
     if repeated:
         raise DataError(f"More than one column is named {listed(repeated)}. Rename or drop the copies.")
     return {str(name): name for name in originals}
 
 
+def _arrow_names(table: pa.Table) -> list[str]:
+    """A pandas index is no column, even if Arrow stores it as one."""
+    index = (table.schema.pandas_metadata or {}).get("index_columns", [])
+    return [name for name in table.column_names if name not in index]
+
+
+def _with_plain_categories(series: nw.Series[Any]) -> nw.Series[Any]:
+    """Names the intervals that `pandas.cut` makes."""
+    native = series.to_native()
+    if getattr(getattr(native.dtype, "categories", None), "inferred_type", None) not in (
+        "interval",
+        "period",
+    ):
+        return series
+    return nw.from_native(native.cat.rename_categories(str), series_only=True)
+
+
 def _to_arrow(values: Any, name: str) -> Column:
     try:
+        if isinstance(values, nw.Series) and values.implementation.is_pandas():
+            values = _with_plain_categories(values)
         column = values.to_arrow() if isinstance(values, nw.Series) else pa.array(values, from_pandas=True)
-    except (pa.ArrowException, TypeError, OverflowError) as error:
+    except (pa.ArrowException, TypeError, OverflowError, UnicodeError) as error:
         raise DataError(f"Column {name!r} cannot be read: {error}. Give all its values one type.") from error
     return column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
 

@@ -13,7 +13,7 @@ from gpuboost.data.blocks import RawRows, Rows
 from gpuboost.data.cuts import find_cuts
 from gpuboost.data.lanes import lay_out
 from gpuboost.data.pages import bin_pages
-from gpuboost.data.partitions import Roles
+from gpuboost.data.partitions import Roles, naming_evaluation_set
 from gpuboost.data.schema import Schema
 from gpuboost.engine.assembly import assemble
 from gpuboost.engine.boosting import Booster, TrainingSet
@@ -24,7 +24,7 @@ from gpuboost.engine.problem import Problem, define_problem
 from gpuboost.engine.scores import mean_targets
 from gpuboost.engine.stopping import Watch
 from gpuboost.engine.structures import Tree
-from gpuboost.errors import DataError, TrainingError
+from gpuboost.errors import TrainingError
 from gpuboost.model.contents import Contents
 from gpuboost.model.ensemble import Ensemble
 from gpuboost.runtime.cuda import why_no_gpu
@@ -102,11 +102,9 @@ class _Run:
         rows = [raw.encode(schema, problem.objective.task, problem.classes)]
         names = {index: name for name, index in job.evals.items()}
         for index in range(1, len(inputs)):
-            try:
+            with naming_evaluation_set(names[index]):
                 raw = RawRows(inputs[index], job.roles[index].choosing(schema), comm)
                 rows.append(raw.encode(schema, problem.objective.task, problem.classes))
-            except DataError as error:
-                raise DataError(f"Evaluation set {names[index]!r}: {error}") from error.__cause__
         return schema, problem, rows
 
     def train(

@@ -44,7 +44,9 @@ class Params:
 
 def whole_number(least: float, most: float = math.inf) -> Callable[[str, Any], int]:
     def check(name: str, value: Any) -> int:
-        if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        # Search libraries hand out whole numbers as floats.
+        is_whole = isinstance(value, Integral) or (isinstance(value, Real) and float(value).is_integer())
+        if isinstance(value, bool) or not is_whole or not least <= int(value) <= most:
             span = f"from {least:,} to {most:,}" if most < math.inf else f"of at least {least}"
             raise DataError(f"{name} must be a whole number {span}; got {value!r}.")
         return int(value)
@@ -81,7 +83,7 @@ def _metrics(name: str, value: Any) -> tuple[str, ...]:
 
 
 def _device(name: str, value: Any) -> str:
-    return "cpu" if _one_of("cpu", "cuda", "gpu")(name, value) == "cpu" else "cuda"
+    return "cpu" if _one_of("cpu", "cuda", "cuda:0", "gpu")(name, value) == "cpu" else "cuda"
 
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
@@ -108,7 +110,7 @@ _ALIASES = {
     "n_jobs": "nthread",
 }
 # Nothing in training is random yet, and nothing is logged.
-_WITHOUT_EFFECT = ("seed", "random_state", "verbosity")
+_WITHOUT_EFFECT = ("seed", "random_state", "verbosity", "validate_parameters")
 # XGBoost's other parameters, with the values that describe what we do.
 _FIXED: dict[str, tuple[Any, ...]] = {
     "booster": ("gbtree",),
@@ -123,9 +125,25 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "num_parallel_tree": (1,),
     "max_leaves": (0,),
     "max_delta_step": (0,),
+    "enable_categorical": (True,),
+    "process_type": ("default",),
+    "multi_strategy": ("one_output_per_tree",),
     "max_cat_to_onehot": (),
     "monotone_constraints": (),
     "interaction_constraints": (),
+    "missing": (),
+    "updater": (),
+    "rate_drop": (),
+    "skip_drop": (),
+    "huber_slope": (),
+    "quantile_alpha": (),
+    "tweedie_variance_power": (),
+}
+_ARGUMENTS_OF_TRAIN = {
+    "n_estimators": "num_boost_round",
+    "num_boost_round": "num_boost_round",
+    "early_stopping_rounds": "early_stopping_rounds",
+    "n_gpus": "n_gpus",
 }
 
 
@@ -152,10 +170,9 @@ def _require_harmless(name: str, value: Any) -> None:
         if value is not None and value not in _FIXED[name]:
             allowed = f", or set it to {_FIXED[name][0]!r}" if _FIXED[name] else ""
             raise DataError(f"{name}={value!r} is not supported. Leave it out{allowed}.")
-    elif name in ("n_estimators", "num_boost_round"):
-        raise DataError(f"{name} does not belong in params. Pass `num_boost_round=` to train.")
+    elif name in _ARGUMENTS_OF_TRAIN:
+        raise DataError(f"{name} does not belong in params. Pass `{_ARGUMENTS_OF_TRAIN[name]}=` to train.")
     elif name not in _WITHOUT_EFFECT:
-        nearest = get_close_matches(
-            str(name), [*_CHECKS, *_ALIASES, *_FIXED, *_WITHOUT_EFFECT], n=1, cutoff=0
-        )
-        raise DataError(f"Unknown parameter {name!r}. Did you mean {nearest[0]!r}?")
+        nearest = get_close_matches(str(name), [*_CHECKS, *_ALIASES, *_FIXED, *_WITHOUT_EFFECT], n=1)
+        hint = f"Did you mean {nearest[0]!r}?" if nearest else f"The parameters are {', '.join(_CHECKS)}."
+        raise DataError(f"Unknown parameter {name!r}. {hint}")

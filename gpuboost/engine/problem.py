@@ -68,6 +68,11 @@ def _objective_and_classes(
             f"The {raw.label_name} has {len(classes)} classes ({listed(classes)}), but {objective.name} "
             "tells two apart. Use multi:softprob."
         )
+    if objective.predicts_class and isinstance(classes[0], int) and classes != tuple(range(len(classes))):
+        raise DataError(
+            f"{objective.name} predicts classes' positions, which would pass for the {raw.label_name} "
+            f'({listed(classes)}). Number them from 0, or use multi:softprob and predict with output="class".'
+        )
     return objective, classes
 
 

@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 import dask
+from dask.tokenize import tokenize
 
 from gpuboost.cluster import Partitions, partitions_from_calls, partitions_from_values, partitions_of
 from gpuboost.data import Dataset
@@ -33,6 +34,23 @@ def as_dataset(data: Any, label: Any) -> Dataset:
     if dataset.label is None and label is None:
         raise DataError("Name the column to learn with `label=`, or pass the pair `(X, y)`.")
     return replace(dataset, label=label) if dataset.label is None else dataset
+
+
+def require_label_apart(dataset: Dataset) -> None:
+    """After `label=frame["y"]`, the trees would learn `y` from itself."""
+    frame, label = dataset.source, dataset.label
+    name = getattr(label, "name", None)
+    if not isinstance(name, str) or name not in (dataset.features or [name]):
+        return
+    if dask.is_dask_collection(frame):
+        is_same = name in getattr(frame, "columns", ()) and tokenize(frame[name]) == tokenize(label)
+    else:
+        is_comparable = hasattr(label, "equals") and is_frame(frame) and name in column_names(frame)
+        is_same = is_comparable and type(frame[name]) is type(label) and label.equals(frame[name])
+    if is_same:
+        raise DataError(
+            f"The label {name!r} is also among the features. Pass `label={name!r}`, or drop that column."
+        )
 
 
 def open_source(dataset: Dataset, ranks: int, text_columns: Sequence[str] = ()) -> Source:

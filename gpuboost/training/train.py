@@ -1,16 +1,19 @@
 """`train`: reserve, train, release."""
 
+import inspect
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
 from distributed import Client
 
-from gpuboost.cluster import RankContext, Reservation, holds_gpus, reserve_for_job, run_job
+from gpuboost.cluster import RankContext, Reservation, holds_gpus, reserve, reserve_for_job, run_job
 from gpuboost.collective import Communicator, SingleRank
 from gpuboost.data import Dataset
+from gpuboost.data.partitions import naming_evaluation_set
 from gpuboost.engine.fit import Fitted, Host, Job, fit
 from gpuboost.engine.params import parse_params, whole_number
 from gpuboost.errors import DataError, ReservationError, TrainingError
@@ -19,7 +22,7 @@ from gpuboost.model.report import Report
 from gpuboost.runtime.threads import available_cores
 from gpuboost.training.devices import device_in_process, device_on_workers
 from gpuboost.training.progress import Bar, Throttle, progress_bar
-from gpuboost.training.sources import Source, as_dataset, open_source
+from gpuboost.training.sources import Source, as_dataset, open_source, require_label_apart
 
 _MOST_PARTS = 4096
 
@@ -65,6 +68,7 @@ def train(
     """
     if not isinstance(client, Client | Reservation | None):
         raise TypeError(f"client must be a Client, a Reservation or None; got a {type(client).__name__}.")
+    _require_known_keywords(request)
     if not isinstance(client, Client) and (request or (client and (n_gpus or n_workers))):
         unused = next(iter(request), "n_gpus" if n_gpus else "n_workers")
         raise ReservationError(
@@ -74,7 +78,7 @@ def train(
     parsed = parse_params(params)
     rounds = whole_number(0)("num_boost_round", num_boost_round)
     patience = _patience(early_stopping_rounds, eval_inputs)
-    sources = _open(datasets, _expected_ranks(client, n_gpus or n_workers, request))
+    sources = _open(datasets, eval_inputs, _expected_ranks(client, n_gpus or n_workers, request))
     plan = _Plan(Job(parsed, rounds, patience, tuple(s.roles for s in sources), eval_inputs), sources)
     with progress_bar(progress, rounds) as bar:
         if client is None:
@@ -88,6 +92,16 @@ def train(
             client, n_gpus, n_workers, near=[s.partitions for s in sources], **request
         ) as held:
             return plan.run_on(held, bar, waited=time.perf_counter() - start)
+
+
+def _require_known_keywords(request: Mapping[str, Any]) -> None:
+    if not request:
+        return
+    known = [*inspect.signature(train).parameters, *inspect.signature(reserve).parameters]
+    for name in request:
+        if name not in known:
+            hints = [f" Did you mean {nearest!r}?" for nearest in get_close_matches(name, known, 1, 0.75)]
+            raise TypeError(f"train takes no keyword {name!r}.{''.join(hints)}")
 
 
 @dataclass(frozen=True)
@@ -161,9 +175,14 @@ def _datasets(data: Any, label: Any, evals: Any) -> tuple[list[Dataset], dict[st
     return datasets, inputs
 
 
-def _open(datasets: Sequence[Dataset], ranks: int) -> list[Source]:
-    first = open_source(datasets[0], ranks)
-    return [first, *(open_source(dataset, ranks, first.text_columns) for dataset in datasets[1:])]
+def _open(datasets: Sequence[Dataset], eval_inputs: Mapping[str, int], ranks: int) -> list[Source]:
+    require_label_apart(datasets[0])
+    sources = [open_source(datasets[0], ranks)]
+    for name, index in eval_inputs.items():
+        if index:
+            with naming_evaluation_set(name):
+                sources.append(open_source(datasets[index], ranks, sources[0].text_columns))
+    return sources
 
 
 def _patience(early_stopping_rounds: Any, evals: Mapping[str, int]) -> int | None:

@@ -17,6 +17,7 @@ from gpuboost.data import blocks, pages, survey
 from tests.samples import FEATURES, mixed_frame, numeric_rows, with_label
 
 FRAME = with_label(mixed_frame(1500), "price")
+LAZY, POLAR = dd.from_pandas(FRAME, npartitions=2), pl.from_pandas(FRAME[["size", "price"]])
 X, Y = numeric_rows(600, 3)
 
 
@@ -94,6 +95,50 @@ def test_dates_a_second_apart_are_told_apart():
     assert (fit(frame, "after").predict(frame, "class") == frame["after"]).all()
 
 
+@pytest.mark.parametrize("stand_in", ["1900-01-01", "9999-12-31"])
+def test_a_frequent_stand_in_date_does_not_blur_the_real_ones(stand_in):
+    moments = pd.date_range("2026-06-01", periods=200, freq="61s", unit="s")
+    frame = pd.DataFrame({"at": moments.append(pd.DatetimeIndex([stand_in] * 300).as_unit("s")), "y": 1.0})
+    assert (np.diff(fit(frame, "y").encode(frame)["at"][:200]) == 61).all()
+
+
+@pytest.mark.parametrize(
+    ("trained", "given"),
+    [
+        (["True", "False", None], [True, False, None]),
+        (["01", "02", "10"], [1, 2, 10]),
+        (["01", "1", "x"], pd.Series(["01", "1", "x"], dtype="category")),
+        (pd.Categorical(np.float32([0.1, 0.2, 3])), [0.1, 0.2, 3]),
+        (pd.Categorical([0.1, 0.2, 0.1 + 1e-12]), [0.1, 0.2, 0.1 + 1e-12]),
+        (pd.Categorical([2**60, 2**60 + 1, 3]), [2**60, 2**60 + 1, 3]),
+        (pd.cut([1, 5, 9], 3), pd.cut([1, 5, 9], 3)),
+    ],
+)
+def test_a_category_is_known_whichever_type_a_reader_gave_it(trained, given):
+    frame = pd.concat([pd.DataFrame({"kind": trained, "y": [0.0, 10, 20]})] * 20)
+    predicted = fit(frame, "y", eta=1).predict(pd.DataFrame({"kind": given}))
+    np.testing.assert_allclose(predicted, [0, 10, 20], atol=0.01)
+
+
+def test_codes_are_refused_in_place_of_words():
+    with pytest.raises(gb.DataError, match="'city' holds int64, but in training it was a category"):
+        fit(FRAME, "price").predict(FRAME.assign(city=1))
+
+
+def test_the_index_of_an_arrow_table_is_no_feature():
+    frame = FRAME.sort_values("price")
+    assert fit(pa.Table.from_pandas(frame), "price").fingerprint == fit(frame, "price").fingerprint
+
+
+def test_a_label_that_only_shares_a_features_name_is_accepted():
+    assert "price" in fit(FRAME, FRAME["price"].shift(-1, fill_value=0)).encode(FRAME)
+
+
+def test_softmax_refuses_numbers_that_its_predictions_would_be_taken_for():
+    with pytest.raises(gb.DataError, match="Number them from 0"):
+        fit((X, np.arange(600) % 3 + 1), objective="multi:softmax")
+
+
 @pytest.mark.parametrize(
     ("labels", "objective", "classes"),
     [
@@ -137,6 +182,9 @@ def test_labels_come_back_as_they_went_in(labels, objective, classes):
         ),
         (in_parts(FRAME, FRAME.drop(columns="floor")), "price", "only one has 'floor'"),
         ((FRAME[FEATURES], FRAME["price"][::-1]), None, "different indexes"),
+        (FRAME, FRAME["price"], "'price' is also among the features"),
+        ((LAZY, LAZY["price"]), None, "'price' is also among the features"),
+        ((POLAR, POLAR["price"]), None, "'price' is also among the features"),
         ((X, Y[:-1]), None, "600 rows but the label has 599"),
         ((X, X), None, "one value a row"),
         ((Y, Y), None, "2-D array"),

@@ -10,6 +10,19 @@ def test_xgboosts_aliases_mean_the_same():
     assert parse_params(given) == Params(eta=0.1, reg_lambda=2, reg_alpha=3, gamma=4, device="cuda")
 
 
+def test_a_whole_float_counts_as_a_whole_number():
+    assert repr(parse_params({"max_depth": 4.0})) == repr(Params(max_depth=4))
+
+
+@pytest.mark.parametrize(
+    ("keyword", "message"),
+    [("callbacks", r"no keyword 'callbacks'\.$"), ("timout", "Did you mean 'timeout'")],
+)
+def test_an_unknown_keyword_is_named(keyword, message):
+    with pytest.raises(TypeError, match=message):
+        gb.train(None, ([[1]], [1]), **{keyword: 1})
+
+
 def test_settings_that_describe_what_we_do_are_accepted():
     assert parse_params({"tree_method": "hist", "subsample": 1.0, "seed": 7, "max_depth": None}) == Params()
 
@@ -27,6 +40,8 @@ def test_settings_that_describe_what_we_do_are_accepted():
         ({"objective": "rank:ndcg"}, "objective must be one of"),
         ({"eval_metric": ["rmse", "rsme"]}, "got 'rsme'"),
         ({"n_estimators": 10}, "num_boost_round="),
+        ({"early_stopping_rounds": 10}, "Pass `early_stopping_rounds=` to train"),
+        ({"colour": 1}, "The parameters are objective, "),
         ([("eta", 1)], "must be a dict"),
     ],
 )
