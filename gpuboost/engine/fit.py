@@ -1,8 +1,8 @@
 """One rank's whole job: from its partitions to the model."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,13 +66,13 @@ def fit(job: Job, inputs: Sequence[Pieces], host: Host, on_round: OnRound) -> Fi
             f'Cannot train on a GPU here: {obstacle}. For the CPU engine, set device="cpu" in params.'
         )
     run = _Run(job, host.comm)
-    with run.timing("loading"):
-        schema, problem, rows = run.load(inputs)
+    schema, problem, rows = run.load(inputs)
+    run.end_phase("loading")
     own_rows = sum(block.rows for block in rows[0].blocks)
-    with open_device(
-        host.device, host.comm, job.params.nthread if job.params.nthread > 0 else host.threads
-    ) as device:
+    threads = job.params.nthread if job.params.nthread > 0 else host.threads
+    with open_device(host.device, host.comm, threads) as device:
         contents = run.train(schema, problem, rows, device, on_round)
+    run.end_phase("training")  # Freeing its graph and buffers is part of its cost.
     return Fitted(contents, own_rows, run.seconds)
 
 
@@ -88,12 +88,11 @@ class _Run:
     def __init__(self, job: Job, comm: Communicator) -> None:
         self.seconds: dict[str, float] = {}
         self._job, self._comm = job, comm
+        self._phase_start = time.perf_counter()
 
-    @contextmanager
-    def timing(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.seconds[phase] = time.perf_counter() - start
+    def end_phase(self, phase: str) -> None:
+        now = time.perf_counter()
+        self.seconds[phase], self._phase_start = now - self._phase_start, now
 
     def load(self, inputs: Sequence[Pieces]) -> tuple[Schema, Problem, list[Rows]]:
         job, comm = self._job, self._comm
@@ -110,21 +109,20 @@ class _Run:
     def train(
         self, schema: Schema, problem: Problem, rows: list[Rows], device: Device, on_round: OnRound
     ) -> Contents:
-        with self.timing("binning"):
-            binned = self._bin(schema, rows, device)
-        with self.timing("training"):
-            base_score = self._base_score(binned, problem, device)
-            base_margin = problem.objective.link.base_margin(base_score)
-            booster = Booster(binned, problem, self._job.params, base_margin, device, self._comm)
-            watch, grown = Watch(self._job.patience), list[Tree]()
-            for number, result in enumerate(booster.rounds(self._job.rounds)):
-                grown += result.trees
-                on_round(number, result.metrics)
-                if watch.should_stop_after(result.metrics):
-                    break
-            kept = grown if watch.best_round is None else grown[: (watch.best_round + 1) * problem.outputs]
-            ensemble = Ensemble(assemble(kept, binned.lanes), problem.objective.name, base_score)
-            return Contents(ensemble, schema, problem.classes, watch.history, watch.best_round)
+        binned = self._bin(schema, rows, device)
+        self.end_phase("binning")
+        base_score = self._base_score(binned, problem, device)
+        base_margin = problem.objective.link.base_margin(base_score)
+        booster = Booster(binned, problem, self._job.params, base_margin, device, self._comm)
+        watch, grown = Watch(self._job.patience), list[Tree]()
+        for number, result in enumerate(booster.rounds(self._job.rounds)):
+            grown += result.trees
+            on_round(number, result.metrics)
+            if watch.should_stop_after(result.metrics):
+                break
+        kept = grown if watch.best_round is None else grown[: (watch.best_round + 1) * problem.outputs]
+        ensemble = Ensemble(assemble(kept, binned.lanes), problem.objective.name, base_score)
+        return Contents(ensemble, schema, problem.classes, watch.history, watch.best_round)
 
     def _bin(self, schema: Schema, rows: list[Rows], device: Device) -> TrainingSet:
         lanes = lay_out(schema, find_cuts(rows[0], schema, self._job.params.max_bin, device, self._comm))
