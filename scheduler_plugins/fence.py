@@ -1,7 +1,7 @@
 """Keeping others' tasks off reserved workers, and the holder's on them."""
 
 import asyncio
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from weakref import WeakKeyDictionary
@@ -10,6 +10,7 @@ from dask.typing import Key
 from distributed import Scheduler
 from distributed.scheduler import TaskState, WorkerState
 
+from scheduler_plugins import protocol
 from scheduler_plugins.internals import Gate, is_shuffle_output
 from scheduler_plugins.traffic import Traffic
 
@@ -43,7 +44,7 @@ class Fence:
             self.gate.close(address)
         for address in before.keys() - fenced.keys():
             self.gate.open(address)
-        if changed and not self._scheduler.running:
+        if changed:
             self._adopt_stranded_work()
         for address in changed:
             self._evict(address)
@@ -57,13 +58,14 @@ class Fence:
     def forget_worker(self, address: str) -> None:
         for ticket in [ticket for ticket, (at, _) in self._evictions.items() if at == address]:
             self.evicted(ticket)
+        self._adopt_stranded_work()
 
     def claim(self, reservation: str, keys: Collection[Key]) -> None:
         """Compute what these keys still need on the reserved workers, and count what that moves."""
         tenant = self.tenants[reservation]
         tenant.claimed.update(keys)
         tenant.traffic = Traffic(len(tenant.workers))
-        self._adopt(self._tasks(keys), (reservation,))
+        self._adopt(_unfinished(self._tasks(keys)), (reservation,))
 
     def settle_claim(self, reservation: str, keys: Collection[Key]) -> int:
         """End a claim, and return the bytes that it moved."""
@@ -72,15 +74,15 @@ class Fence:
         traffic, tenant.traffic = tenant.traffic, None
         return traffic.nbytes if traffic else 0
 
-    def on_graph(self, client: str, wanted: set[Key], blocks: Sequence[str]) -> None:
-        """Adopt a new graph, submitted inside the `with` blocks of these reservations, outermost first."""
-        capturing = self._capturing(client)
-        claimant = [
-            id for id, tenant in self.tenants.items() if tenant.client == client and wanted & tenant.claimed
-        ]
-        innermost = [id for id in blocks if id in capturing][-1:]
-        if owners := claimant or innermost or capturing:
-            self._adopt(self._tasks(wanted), tuple(owners))
+    def on_graph(self, client: str, wanted: set[Key]) -> None:
+        """Give the tasks of the graph that is arriving to their reservations, or to none."""
+        if owners := self._owners_of_graph(client, wanted):
+            # Ending the walk at adopted tasks keeps a long chain of submissions linear.
+            self._adopt(_unfinished(self._tasks(wanted), self._is_unowned), owners)
+        else:
+            # A holder's spent tasks stay known as lineage, and another's graph may have the same keys.
+            for task in _unfinished(self._tasks(wanted), lambda task: task.state == "released"):
+                self._owners.pop(task, None)
 
     def homes(self, task: TaskState) -> Collection[WorkerState]:
         if is_shuffle_output(task):
@@ -104,24 +106,37 @@ class Fence:
         if self.gate.evict(address, ticket):
             self._evictions[ticket] = address, asyncio.get_running_loop().create_future()
 
+    def _owners_of_graph(self, client: str, wanted: set[Key]) -> tuple[str, ...]:
+        origin, capturing = self.gate.origin, self._capturing(client)
+        claimant = [
+            id for id, tenant in self.tenants.items() if tenant.client == client and wanted & tenant.claimed
+        ]
+        innermost = [id for id in origin.annotations.get(protocol.ANNOTATION, ()) if id in capturing][-1:]
+        parent = None if origin.task is None else self._scheduler.tasks.get(origin.task)
+        inherited = [id for id in self._owners.get(parent, ()) if id in self.tenants] if parent else []
+        return tuple(claimant or innermost or inherited or capturing)
+
     def _adopt(self, tasks: Iterable[TaskState], owners: tuple[str, ...]) -> None:
-        """Confine the tasks and all that they still wait for, which might else find no open worker."""
-        stack, seen = list(tasks), set()
-        while stack:
-            task = stack.pop()
-            if task in seen or task.state in ("memory", "erred"):
-                continue
-            seen.add(task)
-            stack.extend(task.dependencies)
-            if task.state == "released" or not self._tenants_of(task):
-                self._owners[task] = owners
-        self.gate.reconsider(seen)
+        adopted = list(filter(self._is_unowned, tasks))
+        self._owners.update(dict.fromkeys(adopted, owners))
+        self.gate.reconsider(adopted)
 
     def _adopt_stranded_work(self) -> None:
-        """With every worker reserved, a holder would wait for ever on what it submitted beforehand."""
+        """A holder would wait for ever on earlier work of its own that no open worker can take."""
+        for id, tenant in self.tenants.items():
+            self._adopt(self._stranded(self._tasks(tenant.claimed)), (id,))
         for client in {tenant.client for tenant in self.tenants.values() if tenant.captures}:
             if state := self._scheduler.clients.get(client):
-                self._adopt(state.wants_what, self._capturing(client))
+                self._adopt(self._stranded(state.wants_what), self._capturing(client))
+
+    def _stranded(self, wanted: Iterable[TaskState]) -> list[TaskState]:
+        def has_open_worker(task: TaskState) -> bool:
+            return any(task.loose_restrictions or self._satisfies(at, task) for at in self._scheduler.running)
+
+        return [task for task in _unfinished(wanted) if not has_open_worker(task)]
+
+    def _is_unowned(self, task: TaskState) -> bool:
+        return task.state == "released" or not self._tenants_of(task)
 
     def _satisfies(self, worker: WorkerState, task: TaskState) -> bool:
         needs = task.resource_restrictions or {}
@@ -142,3 +157,16 @@ class Fence:
 
     def _workers(self, addresses: Iterable[str]) -> list[WorkerState]:
         return [worker for address in addresses if (worker := self._scheduler.workers.get(address))]
+
+
+def _unfinished(
+    wanted: Iterable[TaskState], follow: Callable[[TaskState], bool] = lambda task: True
+) -> set[TaskState]:
+    """The tasks and all that they still wait for, as far as `follow` allows."""
+    stack, found = list(wanted), set()
+    while stack:
+        task = stack.pop()
+        if task not in found and task.state not in ("memory", "erred") and follow(task):
+            found.add(task)
+            stack.extend(task.dependencies)
+    return found

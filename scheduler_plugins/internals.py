@@ -6,6 +6,7 @@ which keeps tasks, stolen work and scattered data away, and the few tasks that b
 
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
 from uuid import uuid4
@@ -21,6 +22,7 @@ _EVICT, _EVICTED = "gpuboost-evict", "gpuboost-evicted"
 _NOT_STARTED = ("waiting", "ready", "constrained")
 _TIMEOUTS = ("idle_timeout", "no_workers_timeout")
 _NEEDED = (
+    "_create_taskstate_from_graph",
     "_reschedule",
     "decide_worker_non_rootish",
     "handle_worker_status_change",
@@ -45,6 +47,14 @@ except ImportError as error:
     ) from error
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where a graph was submitted. Plugins see only the annotations of tasks that are new."""
+
+    annotations: Mapping[str, Any] = field(default_factory=dict)
+    task: Key | None = None
+
+
 class Rules(Protocol):
     def homes(self, task: TaskState) -> Collection[WorkerState]:
         """The closed workers to which the task is confined; none for an ordinary task."""
@@ -61,11 +71,13 @@ class Gate:
 
     def __init__(self, scheduler: Scheduler, rules: Rules) -> None:
         check_compatible(scheduler)
+        self.origin = Origin()  # Of the graph that is arriving.
         self._scheduler = scheduler
         self._rules = rules
         self._closed: dict[str, Status] = {}  # The status that each would otherwise have.
         self._timeouts: dict[str, float | None] = {}
         self._set_status = scheduler.handle_worker_status_change
+        _wrap(scheduler, "_create_taskstate_from_graph", self._on_graph)
         _wrap(scheduler, "handle_worker_status_change", self._on_status)
         _wrap(scheduler, "is_rootish", self._is_rootish)
         _wrap(scheduler, "decide_worker_non_rootish", self._decide)
@@ -118,6 +130,10 @@ class Gate:
     def _admits(self, task: TaskState, address: str) -> bool:
         homes = self._rules.homes(task)
         return any(home.address == address for home in homes) if homes else address not in self._closed
+
+    def _on_graph(self, usual: Callable, **graph: Any) -> Any:
+        self.origin = Origin(graph.get("global_annotations") or {}, graph.get("submitting_task"))
+        return usual(**graph)
 
     def _on_status(self, usual: Callable, status: str | Status, worker: Any, stimulus_id: str) -> None:
         address = worker if isinstance(worker, str) else worker.address

@@ -92,12 +92,9 @@ class ReservationPlugin(SchedulerPlugin):
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
         self._end((lease for lease in self._leases.values() if lease.client == client), "its client closed")
 
-    def update_graph(
-        self, scheduler: Scheduler, *, client: str, keys: set[Key], annotations: Mapping, **kwargs: Any
-    ) -> None:
+    def update_graph(self, scheduler: Scheduler, *, client: str, keys: set[Key], **kwargs: Any) -> None:
         if self._fence.tenants:
-            blocks = next(iter(annotations.get(protocol.ANNOTATION, {}).values()), ())
-            self._fence.on_graph(client, keys, blocks)
+            self._fence.on_graph(client, keys)
 
     def valid_workers_downscaling(
         self, scheduler: Scheduler, workers: list[WorkerState]
@@ -172,6 +169,9 @@ class ReservationPlugin(SchedulerPlugin):
                 self._tell(Requested(replace(request, data_bytes=self._bytes_held(fields.get("near", ())))))
             with suppress(OSError):
                 await self._converse(comm, lease, hangup)
+        except Exception as error:  # Dask would only log it, and leave the client waiting.
+            await comm.write(message(Op.REFUSED, reason=f"The scheduler's plugin failed with {error!r}"))
+            raise
         finally:
             lease.end(_OVER)
             hangup.cancel()

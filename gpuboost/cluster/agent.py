@@ -8,7 +8,7 @@ from distributed import Worker
 from distributed.comm import Comm
 
 from gpuboost.cluster.link import WatchedLink
-from gpuboost.cluster.rank import Rank
+from gpuboost.cluster.rank import Rank, raised
 from scheduler_plugins import protocol
 from scheduler_plugins.protocol import Message, Op, Seat, message
 
@@ -29,8 +29,14 @@ class Agent:
         """Hold the RANK conversation."""
         id = seat["reservation"]
         link = self._links.setdefault(id, WatchedLink())
-        self._ranks[id] = rank = Rank(self._worker, Seat(**seat), link)
-        rank.start(job)
+        try:
+            rank = Rank(self._worker, Seat(**seat), link)
+            rank.start(job)
+        except Exception as error:  # The worker is out of files or threads.
+            self._links.pop(id).abort("the rank could not start")
+            await _decline(comm, error)
+            return
+        self._ranks[id] = rank
         speaking = asyncio.create_task(_speak(rank, comm))
         reason: str | None = "the connection to the scheduler closed"
         try:
@@ -54,6 +60,14 @@ class Agent:
         if rank := self._ranks.get(reservation):
             rank.stop(reason)
             await rank.left.wait()
+
+
+async def _decline(comm: Comm, error: Exception) -> None:
+    with suppress(OSError):
+        await comm.write(raised(error))
+        while (await comm.read())["op"] != Op.STOP:
+            pass
+        await comm.write(message(Op.LEFT))
 
 
 async def _speak(rank: Rank, comm: Comm) -> None:

@@ -33,9 +33,21 @@ def unpack(parcel: Parcel) -> Any:
     return pickle.loads(parcel[0], buffers=parcel[1:])
 
 
+def copied(parcel: Parcel) -> Parcel:
+    """Within one process Dask hands over the sender's own buffers."""
+    return [bytearray(frame) for frame in parcel]
+
+
+def summary_of(error: BaseException) -> str:
+    try:
+        return f"{error!r:.1000}"
+    except Exception:
+        return type(error).__name__
+
+
 def pack_error(error: BaseException) -> Parcel:
     if not isinstance(error, Exception):  # A rank's SystemExit must not end the caller's process.
-        error = GPUBoostError(f"The rank raised {error!r}.").with_traceback(error.__traceback__)
+        error = GPUBoostError(f"The rank raised {summary_of(error)}.").with_traceback(error.__traceback__)
     try:
         pickling_support.install(error)  # Its traceback and its causes travel with it.
         return pack(error)

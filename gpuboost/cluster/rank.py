@@ -14,7 +14,7 @@ from distributed import Worker
 from distributed.comm.addressing import parse_address, unparse_host_port
 
 from gpuboost.cluster.link import WatchedLink
-from gpuboost.cluster.parcel import pack, pack_error, unpack
+from gpuboost.cluster.parcel import copied, pack, pack_error, summary_of, unpack
 from gpuboost.collective import Aborted, Communicator, SingleRank
 from gpuboost.collective.host import HostTransport
 from scheduler_plugins.internals import bind_thread_to
@@ -99,15 +99,19 @@ class Rank:
         try:
             bind_thread_to(self.worker)
             self._join_peers()
-            parcel = pack(unpack(job.pop("parcel"))(self))
+            parcel = pack(self._open(job)(self))
             self.comm.raise_if_aborted()
         except Aborted as error:
             return message(Op.ABORTED, reason=str(error))
         except BaseException as error:
-            return message(Op.RAISED, parcel=pack_error(error), text=f"{error!r:.1000}")
+            return raised(error)
         return message(
             Op.RETURNED, parcel=parcel, calls=(self._host.calls if self._host else 0, self._link.calls)
         )
+
+    def _open(self, job: Message) -> Callable[["Rank"], Any]:
+        parcel = job.pop("parcel")
+        return unpack(copied(parcel) if self.worker.address.startswith("inproc:") else parcel)
 
     def _join_peers(self) -> None:
         if self._host:
@@ -128,6 +132,10 @@ class Rank:
     def _on_loop(self, callback: Callable[[], None]) -> None:
         with suppress(RuntimeError):  # The worker has closed.
             self._loop.call_soon_threadsafe(callback)
+
+
+def raised(error: BaseException) -> Message:
+    return message(Op.RAISED, parcel=pack_error(error), text=summary_of(error))
 
 
 def call_with_comm(fn: Callable[..., T], args: Sequence[Any], rank: Rank) -> T:

@@ -117,7 +117,10 @@ def reserve(
 def status(client: Client) -> dict[str, list[dict[str, Any]]]:
     """The cluster's `"gpus"`, its `"running"` reservations and its `"pending"` requests, as plain data."""
     ensure_plugin(client)
-    reply = wait_on(client, getattr(client.scheduler, protocol.STATUS)(version=protocol.VERSION))
+    try:
+        reply = wait_on(client, getattr(client.scheduler, protocol.STATUS)(version=protocol.VERSION))
+    except OSError as error:
+        raise ReservationError("There is no status: the connection to the scheduler closed.") from error
     if reply["op"] == Op.REFUSED:
         raise ReservationError(reply["reason"])
     return _with_lists(reply["overview"])

@@ -31,13 +31,17 @@ class Communicator:
         if op not in REDUCTIONS:
             raise ValueError(f"op must be one of {', '.join(REDUCTIONS)}; got {op!r}.")
         result = namespace_of(array).array(array, order="C")
+        if result.dtype.kind not in "biufc":
+            raise TypeError(f"allreduce takes numbers; got dtype {result.dtype}. For objects, use allgather.")
+        if result.dtype.kind == "b" and op == "sum":
+            raise TypeError('A sum of bools does not fit in a bool. Convert them to int, or use op="max".')
         self.reduce_in_place(result, op)
         return result
 
     def broadcast(self, item: Any, root: int = 0) -> Any:
         """Return the `item` of rank `root`: an array or any picklable object."""
-        if not 0 <= root < self.size:
-            raise ValueError(f"root must be a rank from 0 to {self.size - 1}; got {root}.")
+        if root not in range(self.size):
+            raise ValueError(f"root must be a rank from 0 to {self.size - 1}; got {root!r}.")
         self.raise_if_aborted()
         if self.size == 1:
             return item

@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import AsyncMock
 
 import numpy as np
 import pytest
@@ -23,7 +24,7 @@ IN_PROCESS = {
 @pytest.fixture(scope="module")
 def cluster():
     """Encrypted, and without the preload."""
-    with start_cluster(2, preload=False, tls=True, env={"DASK_GPUBOOST__STOP_GRACE": "2s"}) as cluster:
+    with start_cluster(2, preload=False, tls=True, env={"DASK_GPUBOOST__STOP_GRACE": "5s"}) as cluster:
         yield cluster
 
 
@@ -103,3 +104,42 @@ def test_dasks_timeouts_wait_while_workers_are_reserved_and_a_restart_ends_the_r
             with pytest.raises(ReservationLost, match="restarted"):
                 held.run(print)
         assert local.scheduler.idle_timeout == 3600
+
+
+def test_ranks_in_the_callers_process_get_arguments_of_their_own():
+    def increment(comm, array):
+        array += 1
+        comm.barrier()
+        return array.max()
+
+    zeros = np.zeros(100_000)
+    with (
+        LocalCluster(n_workers=2, **IN_PROCESS) as local,
+        Client(local, set_as_default=False) as client,
+        reserve(client, n_workers=2) as held,
+    ):
+        assert held.run(increment, zeros) == [1, 1]
+    assert not zeros.any()
+
+
+def test_a_holder_recomputes_what_the_last_open_worker_took_with_it():
+    with LocalCluster(n_workers=2, **IN_PROCESS) as local, Client(local, set_as_default=False) as client:
+        kept, doomed = local.scheduler.workers
+        result = client.submit(abs, -1, workers=[doomed], allow_other_workers=True)
+        result.result()
+        with reserve(client, workers=[kept]):
+            client.sync(local.scheduler.remove_worker, doomed, stimulus_id="test")
+            eventually(lambda: client.who_has(result)[result.key])
+
+
+def test_a_failure_on_the_scheduler_reaches_the_caller(monkeypatch):
+    with LocalCluster(n_workers=1, **IN_PROCESS) as local, Client(local, set_as_default=False) as client:
+        status(client)
+        with monkeypatch.context() as patch:
+            patch.setattr(local.scheduler.plugins[protocol.PLUGIN_NAME], "_bytes_held", lambda keys: 1 / 0)
+            with pytest.raises(ReservationError, match="plugin failed with ZeroDivisionError"):
+                reserve(client, n_workers=1)
+        reserve(client, n_workers=1).release()
+        monkeypatch.setattr(client.scheduler, protocol.STATUS, AsyncMock(side_effect=OSError))
+        with pytest.raises(ReservationError, match="connection to the scheduler closed"):
+            status(client)

@@ -1,10 +1,12 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
+import dask
 import dask.dataframe as dd
 import pandas as pd
 import pytest
-from distributed import get_worker
+from distributed import get_worker, worker_client
 
 from gpuboost import reserve
 from gpuboost.cluster import partitions_from_values, reserve_for_job, run_job
@@ -22,6 +24,15 @@ def places(client, count=40, **options):
 def executed(client):
     """How many tasks each worker has run."""
     return client.run(lambda dask_worker: dask_worker.state.executed_count)
+
+
+def is_known(client, key):
+    return client.run_on_scheduler(lambda dask_scheduler: key in dask_scheduler.tasks)
+
+
+def wait_until_spent(client, key, dependent):
+    dependent.result()
+    eventually(lambda: client.run_on_scheduler(lambda dask_scheduler: not dask_scheduler.tasks[key].who_has))
 
 
 def shuffled(before=lambda frame: frame):
@@ -165,3 +176,59 @@ def test_a_holder_of_every_worker_can_finish_what_it_began_before(cluster, clien
         assert len(client.gather(earlier)) == 30
         assert bystander.status == "pending"
     assert bystander.result() in cluster.labelled + cluster.plain
+
+
+def test_a_holder_can_finish_earlier_tasks_that_only_its_workers_satisfy(cluster, client, latch):
+    first = client.submit(latch.hold, workers=cluster.plain)
+    on_gpus = client.map(where, [first] * 4, resources={"GPU": 1}, pure=False)
+    afterwards = client.submit(where, on_gpus)
+    latch.await_arrivals(1)
+    eventually(lambda: is_known(client, afterwards.key))
+    with reserve(client, 4):
+        latch.open()
+        assert afterwards.result(timeout=30) in cluster.plain
+
+
+def test_anothers_task_is_not_taken_for_a_holders_spent_task_of_the_same_key(client, other):
+    shared = dask.delayed(where)()
+    with reserve(client, 2) as held:
+        kept = client.compute(dask.delayed(len)(shared), optimize_graph=False)
+        wait_until_spent(client, shared.key, kept)
+        assert other.compute(shared, optimize_graph=False).result() not in held.workers
+
+
+def test_tasks_that_the_scheduler_already_knows_keep_to_the_innermost_block(client):
+    steps = [dask.delayed(where)(index) for index in range(20)]
+    with reserve(client, 3), reserve(client, 1) as inner:
+        kept = client.compute(dask.delayed(len)(steps), optimize_graph=False)
+        for step in steps:
+            wait_until_spent(client, step.key, kept)
+        assert set(client.compute(steps, optimize_graph=False, sync=True)) == set(inner.workers)
+
+
+def test_tasks_that_a_holders_task_submits_are_the_holders(client):
+    def submit_more():
+        with worker_client() as inner:
+            return places(inner, 10)
+
+    with reserve(client, 2) as held:
+        assert client.submit(submit_more).result(timeout=60) <= set(held.workers)
+
+
+def test_a_chain_of_submissions_is_not_walked_again_for_each_link(client, latch):
+    def spy(dask_scheduler):
+        fence = dask_scheduler.plugins["gpuboost"]._fence
+        fence._is_unowned = Mock(wraps=fence._is_unowned)
+
+    def count(dask_scheduler):
+        return vars(dask_scheduler.plugins["gpuboost"]._fence).pop("_is_unowned").call_count
+
+    with reserve(client, 1):
+        client.run_on_scheduler(spy)
+        link = client.submit(latch.hold)
+        for _ in range(100):
+            link = client.submit(where, link)
+        eventually(lambda: is_known(client, link.key))
+        assert client.run_on_scheduler(count) < 500
+        latch.open()
+        link.result()

@@ -10,6 +10,7 @@ from distributed import get_worker
 
 from gpuboost import GPUBoostError, ReservationError, ReservationTimeout, reserve, status
 from gpuboost.cluster.link import WatchedLink
+from gpuboost.cluster.rank import Rank
 from gpuboost.collective import Aborted, SingleRank
 from tests.clusters import eventually
 
@@ -57,6 +58,15 @@ def raise_unpicklable(comm):
     raise ValueError("with a lock", threading.Lock())
 
 
+class UnprintableError(Exception):
+    def __repr__(self):
+        raise AttributeError
+
+
+def raise_unprintable(comm):
+    raise UnprintableError("all the same")
+
+
 @pytest.mark.parametrize(
     ("fn", "kind", "complaint"),
     [
@@ -66,12 +76,30 @@ def raise_unpicklable(comm):
         (lambda comm: sys.exit(3), GPUBoostError, "SystemExit"),
         (lambda comm: threading.Lock(), TypeError, "pickle"),
         (raise_unpicklable, Exception, "with a lock"),
+        (raise_unprintable, UnprintableError, "all the same"),
+        (lambda comm: comm.allreduce("text"), TypeError, "takes numbers"),
+        (lambda comm: comm.allreduce(True), TypeError, "sum of bools"),
+        (lambda comm: comm.broadcast(0, 0.5), ValueError, "root must be"),
     ],
 )
 def test_a_run_that_cannot_finish_says_why(gpus, fn, kind, complaint):
     with pytest.raises(kind, match=complaint) as caught:
         gpus.run(fn)
     assert not isinstance(caught.value, Aborted)
+    assert gpus.run(total_of_ranks) == [3, 3, 3]
+
+
+def test_a_rank_that_cannot_start_fails_the_run(client, gpus):
+    def fail_once():
+        def start(rank, job):
+            Rank.start = usual
+            raise RuntimeError("can't start new thread")
+
+        usual, Rank.start = Rank.start, start
+
+    client.run(fail_once, workers=gpus.workers[1:2])
+    with pytest.raises(RuntimeError, match="new thread"):
+        gpus.run(total_of_ranks)
     assert gpus.run(total_of_ranks) == [3, 3, 3]
 
 
@@ -135,9 +163,9 @@ def test_runs_leave_no_threads_or_sockets_behind(client):
         for _ in range(times):
             with reserve(client, 4) as gpus:
                 gpus.run(total_of_ranks)
+        eventually(lambda: not any(ranks for ranks, _ in client.run(footprint).values()))
         return client.run(footprint)
 
     before, after = churn(2), churn(20)
-    for address, (ranks, files) in after.items():
-        assert ranks == 0
+    for address, (_, files) in after.items():
         assert files <= before[address][1] + 3  # Dask's pools may have grown.
