@@ -1,6 +1,7 @@
 """An NCCL link that does not wait for a rank that has returned."""
 
 from gpuboost.collective import Transport
+from gpuboost.collective.attendance import Attendance
 from gpuboost.collective.nccl import NcclLink
 from gpuboost.runtime.arrays import Array
 
@@ -10,15 +11,14 @@ class WatchedLink(NcclLink):
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls = 0
-        self._returned: tuple[int, int] | None = None  # A rank that makes no more calls, and its count.
+        self.attendance = Attendance()
 
     def begin_run(self) -> None:
-        self.calls, self._returned = 0, None
+        self.attendance = Attendance()
 
     def peer_returned(self, rank: int, calls: int) -> str | None:
         """Returns the reason to abort, if this rank already waits for that one."""
-        self._returned = min(self._returned or (rank, calls), (rank, calls), key=lambda pair: pair[1])
+        self.attendance.peer_returned(rank, calls)
         return self._desertion()
 
     def reduce_in_place(self, array: Array, op: str, transport: Transport) -> None:
@@ -30,11 +30,11 @@ class WatchedLink(NcclLink):
         super().broadcast(array, root, transport)
 
     def _count(self) -> None:
-        self.calls += 1
+        self.attendance.calls += 1
         if reason := self._desertion():
             self.abort(reason)
 
     def _desertion(self) -> str | None:
-        if self._returned and self.calls > self._returned[1]:
-            return f"rank {self._returned[0]} returned while another waited in a GPU collective"
+        if (deserter := self.attendance.deserter) is not None:
+            return f"rank {deserter} returned while another waited in a GPU collective"
         return None

@@ -105,9 +105,8 @@ class Rank:
             return message(Op.ABORTED, reason=str(error))
         except BaseException as error:
             return raised(error)
-        return message(
-            Op.RETURNED, parcel=parcel, calls=(self._host.calls if self._host else 0, self._link.calls)
-        )
+        calls = (self._host.attendance.calls if self._host else 0, self._link.attendance.calls)
+        return message(Op.RETURNED, parcel=parcel, calls=calls)
 
     def _open(self, job: Message) -> Callable[["Rank"], Any]:
         parcel = job.pop("parcel")

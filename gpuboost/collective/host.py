@@ -15,6 +15,7 @@ from distributed.protocol import to_serialize
 from distributed.protocol.pickle import dumps
 from distributed.security import Security
 
+from gpuboost.collective.attendance import Attendance
 from gpuboost.collective.transport import REDUCTIONS, Aborted
 from gpuboost.errors import GPUBoostError
 
@@ -38,7 +39,7 @@ class HostTransport:
     def __init__(self, rank: int, size: int, secret: str, security: Security | None = None) -> None:
         self.rank = rank
         self.size = size
-        self.calls = 0  # The collectives begun so far.
+        self.attendance = Attendance()
         self._secret = secret
         self._security = security or Security()
         self._loop = asyncio.new_event_loop()
@@ -49,7 +50,6 @@ class HostTransport:
         self._strangers: set[Any] = set()
         self._complete = asyncio.Event()
         self._abort_reason: str | None = None
-        self._returned: tuple[int, int] | None = None  # A rank that makes no more calls, and its count.
 
     def listen(self, address: str) -> str:
         """Listen on `tcp://host` or `tls://host`, and return the address with its port."""
@@ -78,7 +78,7 @@ class HostTransport:
 
     def peer_returned(self, rank: int, calls: int) -> None:
         """Abort rather than wait for a rank that ended after `calls` collectives. Safe from any thread."""
-        self._returned = min(self._returned or (rank, calls), (rank, calls), key=lambda pair: pair[1])
+        self.attendance.peer_returned(rank, calls)
         self._abort_if_deserted()
 
     def abort(self, reason: str) -> None:
@@ -94,11 +94,11 @@ class HostTransport:
                 self._loop.close()
 
     def _abort_if_deserted(self) -> None:
-        if self._returned and self.calls > self._returned[1]:
-            self.abort(f"rank {self._returned[0]} returned while rank {self.rank} waited in a collective")
+        if (deserter := self.attendance.deserter) is not None:
+            self.abort(f"rank {deserter} returned while rank {self.rank} waited in a collective")
 
     def _collective(self, steps: Coroutine[Any, Any, T]) -> T:
-        self.calls += 1
+        self.attendance.calls += 1
         self._abort_if_deserted()
         return self._run(steps)
 
