@@ -50,7 +50,8 @@ def scan_csv(
     layouts = [replace(find_layout(file), keeps_empty_rows=keep_empty_rows) for file in files]
     names = choose_columns([(each.file, [name for name in each.header if name]) for each in layouts], columns)
     # Columns that were not asked for are tallied too: they may be the ones that show the decimal mark.
-    tallies = {name: Tally() for each in layouts for name in each.header if name and name not in text_columns}
+    to_tally = [name for each in layouts for name in each.header if name and name not in text_columns]
+    tallies = {} if all(name in text_columns for name in names) else {name: Tally() for name in to_tally}
     pieces = [_tally_file(layout, tallies, refuse_unnamed=columns is None) for layout in layouts]
 
     marks = usual_decimal_mark(tallies.values(), {layout.delimiter for layout in layouts})
