@@ -132,6 +132,11 @@ def make_certificates(directory: Path) -> Security:
     return Security(require_encryption=True, tls_ca_file=str(cert), **files)
 
 
+def bytes_sent(client: Client) -> int:
+    """What the workers have sent each other, by Dask's own counters."""
+    return sum(client.run(lambda dask_worker: dask_worker.transfer_outgoing_bytes_total).values())
+
+
 def eventually(condition: Callable[[], T | None], seconds: float = 30) -> T:
     """Poll until `condition` returns something true, and return that."""
     deadline = time.monotonic() + seconds

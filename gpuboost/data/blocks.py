@@ -38,6 +38,10 @@ class Rows:
     total_rows: int
     is_weighted: bool
 
+    @property
+    def own_rows(self) -> int:
+        return sum(block.rows for block in self.blocks)
+
 
 class RawRows:
     """This rank's partitions, held as they came until the ranks have agreed on what they mean."""

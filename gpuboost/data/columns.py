@@ -23,6 +23,12 @@ class Kind(StrEnum):
     DATE = "date"
 
 
+def names_without_index(schema: pa.Schema) -> list[str]:
+    """A pandas index is no column, even if Arrow stores it as one."""
+    index = (schema.pandas_metadata or {}).get("index_columns", [])
+    return [name for name in schema.names if name not in index]
+
+
 def kind_of(column: Column, name: str) -> Kind | None:
     """`None` for a column with no values, which fits any kind."""
     if column.null_count == len(column):

@@ -37,16 +37,12 @@ class Binned:
     pages: list[Page]
     total_rows: int
 
-    @property
-    def rows(self) -> int:
-        return sum(page.rows for page in self.pages)
-
 
 def bin_pages(
     rows: Rows, lanes: LaneTables, device: BinningDevice, comm: Communicator, for_histograms: bool
 ) -> Binned:
     """Empties `rows`, so that each block is freed once it is binned."""
-    xp, own_rows = device.xp, sum(block.rows for block in rows.blocks)
+    xp, own_rows = device.xp, rows.own_rows
     pages = []
     for first in range(0, own_rows, PAGE_ROWS):
         size = min(PAGE_ROWS, own_rows - first)

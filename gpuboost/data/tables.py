@@ -10,9 +10,9 @@ import narwhals as nw
 import numpy as np
 import pyarrow as pa
 
-from gpuboost.data.columns import Column
+from gpuboost.data.columns import Column, names_without_index
 from gpuboost.errors import DataError
-from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of
+from gpuboost.runtime.arrays import Array, namespace_of
 
 # A value a row: an Arrow column, or a numeric array on either device.
 Vector: TypeAlias = Column | Array
@@ -96,6 +96,13 @@ def read_vector(source: Any, role: str) -> Vector:
     )
 
 
+def select_columns(frame: Any, names: Sequence[str]) -> Any:
+    """Narrow a Dask frame, so that Dask reads no other columns."""
+    originals = _names(frame)
+    require_columns(names, list(originals))
+    return frame[[originals[name] for name in names]]
+
+
 def slice_rows(source: Any, begin: int, end: int) -> Any:
     return source.iloc[begin:end] if hasattr(source, "iloc") else source[begin:end]
 
@@ -116,17 +123,11 @@ def listed(items: Sequence[Any], most: int = 8) -> str:
 
 def _names(frame: Any) -> dict[str, Any]:
     """Each column's name as text, and as the frame knows it."""
-    originals = list(_arrow_names(frame) if isinstance(frame, pa.Table) else frame.columns)
+    originals = list(names_without_index(frame.schema) if isinstance(frame, pa.Table) else frame.columns)
     repeated = [name for name, count in Counter(map(str, originals)).items() if count > 1]
     if repeated:
         raise DataError(f"More than one column is named {listed(repeated)}. Rename or drop the copies.")
     return {str(name): name for name in originals}
-
-
-def _arrow_names(table: pa.Table) -> list[str]:
-    """A pandas index is no column, even if Arrow stores it as one."""
-    index = (table.schema.pandas_metadata or {}).get("index_columns", [])
-    return [name for name in table.column_names if name not in index]
 
 
 def _with_plain_categories(series: nw.Series[Any]) -> nw.Series[Any]:
@@ -172,6 +173,6 @@ def _unmasked(source: Any) -> Array:
     if isinstance(source, np.ma.MaskedArray):
         return np.ma.filled(source.astype(np.float64), np.nan)
     try:
-        return namespace_of(source).asarray(source) if is_on_gpu(source) else np.asarray(source)
+        return namespace_of(source).asarray(source)
     except ValueError as error:
         raise DataError(f"The rows cannot be read as an array: {error}") from error

@@ -68,7 +68,7 @@ def fit(job: Job, inputs: Sequence[Pieces], host: Host, on_round: OnRound) -> Fi
     run = _Run(job, host.comm)
     schema, problem, rows = run.load(inputs)
     run.end_phase("loading")
-    own_rows = sum(block.rows for block in rows[0].blocks)
+    own_rows = rows[0].own_rows
     threads = job.params.nthread if job.params.nthread > 0 else host.threads
     with open_device(host.device, host.comm, threads) as device:
         contents = run.train(schema, problem, rows, device, on_round)

@@ -17,7 +17,7 @@ from gpuboost.losses.objectives import Task
 from gpuboost.model.contents import Contents
 from gpuboost.model.ensemble import Ensemble
 from gpuboost.model.to_xgboost import ATTRIBUTE, FORMAT_VERSION
-from gpuboost.model.trees import LEAF, Trees
+from gpuboost.model.trees import LEAF, Trees, require
 
 
 def from_document(document: Any) -> Contents:
@@ -39,10 +39,10 @@ def from_document(document: Any) -> Contents:
 
 def _schema(learner: Any, origins: dict[str, int]) -> Schema:
     count = int(learner["learner_model_param"]["num_feature"])
-    _require(0 < count <= MOST_LANES, f"it has {count} features")
+    require(0 < count <= MOST_LANES, f"it has {count} features")
     names = [str(name) for name in learner["feature_names"]] or [f"f{position}" for position in range(count)]
     encodings = learner["gradient_booster"]["model"]["cats"]["enc"] or [None] * count
-    _require(len(set(names)) == len(names) == len(encodings) == count, "its lists of features disagree")
+    require(len(set(names)) == len(names) == len(encodings) == count, "its lists of features disagree")
     features = []
     for name, encoding in zip(names, encodings, strict=True):
         categories = _categories(encoding) if encoding else ()
@@ -60,18 +60,18 @@ def _categories(encoding: Any) -> tuple[Category, ...]:
 
 def _ensemble(learner: Any) -> Ensemble:
     name, booster = learner["objective"]["name"], learner["gradient_booster"]["model"]
-    _require(name in OBJECTIVES, f"its objective {name!r} is unknown to this release")
+    require(name in OBJECTIVES, f"its objective {name!r} is unknown to this release")
     task, classes = OBJECTIVES[name].task, int(learner["learner_model_param"]["num_class"])
     base_score = _array(json.loads(learner["learner_model_param"]["base_score"]), np.float32)
     outputs = len(base_score)
-    _require(
+    require(
         outputs == classes >= 2 if task == Task.MULTICLASS else outputs == 1,
         "its outputs and classes disagree",
     )
     least, most = (0, 1) if task in (Task.BINARY, Task.PROBABILITY) else (-np.inf, np.inf)
-    _require(bool(np.all((least < base_score) & (base_score < most))), "its base_score is out of range")
+    require((least < base_score) & (base_score < most), "its base_score is out of range")
     in_turn = list(range(outputs)) * (len(booster["trees"]) // outputs)
-    _require(
+    require(
         booster["tree_info"] == in_turn and len(in_turn) == len(booster["trees"]), "its rounds are incomplete"
     )
     return Ensemble(_trees(booster["trees"]), name, base_score)
@@ -81,7 +81,7 @@ def _trees(trees: Sequence[Any]) -> Trees:
     sizes = [len(tree["left_children"]) for tree in trees]
 
     def joined(key: str, dtype: type) -> np.ndarray:
-        _require([len(tree[key]) for tree in trees] == sizes, f"a tree's {key} has the wrong length")
+        require([len(tree[key]) for tree in trees] == sizes, f"a tree's {key} has the wrong length")
         return _array([item for tree in trees for item in tree[key]], dtype)
 
     left, conditions = joined("left_children", np.int32), joined("split_conditions", np.float32)
@@ -108,7 +108,7 @@ def _category_sets(tree: Any) -> list[list[int]]:
     nodes = [node for node, kind in enumerate(tree["split_type"]) if kind]
     spans = list(zip(tree["categories_segments"], tree["categories_sizes"], strict=True))
     fits = all(0 <= begin < begin + size <= len(tree["categories"]) for begin, size in spans)
-    _require(
+    require(
         tree["categories_nodes"] == nodes and len(spans) == len(nodes) and fits,
         "a tree's categories disagree",
     )
@@ -117,17 +117,12 @@ def _category_sets(tree: Any) -> list[list[int]]:
 
 def _classes(stored: Any, ensemble: Ensemble) -> Classes | None:
     expected = {Task.BINARY: 2, Task.MULTICLASS: ensemble.outputs}.get(ensemble.objective.task, 0)
-    _require(len(stored or ()) == expected, "its classes do not suit its objective")
+    require(len(stored or ()) == expected, "its classes do not suit its objective")
     return tuple(stored) if stored else None
 
 
 def _array(items: Any, dtype: type) -> np.ndarray:
     with np.errstate(over="ignore"):  # What overflows is refused as not finite.
         array: np.ndarray = np.array(items, dtype)
-    _require(array.ndim == 1, "a list of numbers holds something else")
+    require(array.ndim == 1, "a list of numbers holds something else")
     return array
-
-
-def _require(holds: bool, fault: str) -> None:
-    if not holds:
-        raise DataError(fault)

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from gpuboost.data.schema import Schema
-from gpuboost.data.tables import column_names, require_columns
+from gpuboost.data.tables import select_columns
 from gpuboost.errors import DataError
 from gpuboost.model.encoding import encode
 from gpuboost.model.predictor import Predictor
@@ -44,13 +44,7 @@ def encode_lazily(collection: Any, schema: Schema) -> Any:
 
 
 def _only_features(frame: Any, schema: Schema) -> Any:
-    """Lets Dask read no other columns."""
-    if not schema.has_names:
-        return frame
-    names = column_names(frame._meta)
-    require_columns(schema.names, names)
-    originals = dict(zip(names, frame.columns, strict=True))
-    return frame[[originals[name] for name in schema.names]]
+    return select_columns(frame, schema.names) if schema.has_names else frame
 
 
 def _in_whole_rows(array: Any) -> Any:

@@ -42,25 +42,25 @@ class Trees:
     def check(self, category_counts: np.ndarray) -> None:
         """Kernels follow these numbers unchecked, so those from a file must pass here first."""
         sizes = np.diff(self.starts)
-        _require(sizes > 0, "a tree has no nodes")
+        require(sizes > 0, "a tree has no nodes")
         own, size = np.arange(len(self.left)) - self.roots, np.repeat(sizes, sizes)
         is_split = self.left != LEAF
-        _require(is_split | (self.right == LEAF), "a node has one child")
+        require(is_split | (self.right == LEAF), "a node has one child")
         for child in (self.left, self.right):
-            _require(
+            require(
                 ~is_split | ((child > own) & (child < size)), "a child is out of range or before its parent"
             )
         children = np.concatenate([(child + self.roots)[is_split] for child in (self.left, self.right)])
-        _require(np.bincount(children, minlength=len(own)) == (own > 0), "a node has no parent, or two")
-        _require((self.feature >= 0) & (self.feature < len(category_counts)), "a split names no feature")
-        _require(np.isfinite([self.threshold, self.value, self.gain, self.cover]), "a number is not finite")
+        require(np.bincount(children, minlength=len(own)) == (own > 0), "a node has no parent, or two")
+        require((self.feature >= 0) & (self.feature < len(category_counts)), "a split names no feature")
+        require(np.isfinite([self.threshold, self.value, self.gain, self.cover]), "a number is not finite")
         listed, available = np.diff(self.category_starts), category_counts[self.feature]
-        _require((listed > 0) == (is_split & (available > 0)), "a split does not suit its feature's type")
-        _require(
+        require((listed > 0) == (is_split & (available > 0)), "a split does not suit its feature's type")
+        require(
             (self.categories >= 0) & (self.categories < np.repeat(available, listed)), "a category is unknown"
         )
 
 
-def _require(condition: np.ndarray, fault: str) -> None:
+def require(condition: np.ndarray | bool, fault: str) -> None:
     if not np.all(condition):
         raise DataError(fault)

@@ -14,7 +14,7 @@ from gpuboost.cluster import Partitions, partitions_from_calls, partitions_from_
 from gpuboost.data import Dataset
 from gpuboost.data.files import open_table
 from gpuboost.data.partitions import Roles, require_aligned
-from gpuboost.data.tables import column_names, is_frame, listed, require_columns, slice_rows
+from gpuboost.data.tables import column_names, is_frame, listed, require_columns, select_columns, slice_rows
 from gpuboost.errors import DataError
 
 
@@ -106,8 +106,7 @@ def _from_dask(roles: Roles, pieces: list[Any]) -> Source:
     source = pieces[0]
     _check_columns(source._meta if hasattr(type(source), "columns") else source, roles)
     if needed := _needed_columns(roles):
-        originals = dict(zip(column_names(source._meta), source.columns, strict=True))
-        source = source[[originals[name] for name in needed]]
+        source = select_columns(source, needed)
     return Source(roles, partitions_of(source, *pieces[1:]))
 
 

@@ -19,7 +19,7 @@ from gpuboost.cluster import (
     reserve_for_job,
     run_job,
 )
-from tests.clusters import eventually
+from tests.clusters import bytes_sent, eventually
 
 TABLE = pd.DataFrame({"a": np.arange(8000), "b": np.arange(8000) % 7, "y": np.arange(8000) * 0.5})
 
@@ -35,10 +35,6 @@ def indexes(job):
 def rows(job, column=0):
     pieces = dict(pair for result in job.results for pair in result[0])
     return pd.concat([pieces[index][column] for index in range(len(pieces))])
-
-
-def transferred(client):
-    return sum(client.run(lambda dask_worker: dask_worker.transfer_outgoing_bytes_total).values())
 
 
 def run(client, partitions, n_gpus=2, **request):
@@ -68,10 +64,10 @@ def test_two_users_read_one_parquet_file_and_nothing_moves(client, other, tmp_pa
     dd.from_pandas(TABLE, npartitions=8).to_parquet(tmp_path, compute_kwargs={"scheduler": "sync"})
     frame = dd.read_parquet(tmp_path)
     partitions = partitions_of(frame.drop(columns="y"), frame["y"])
-    before = transferred(client)
+    before = bytes_sent(client)
     with ThreadPoolExecutor(2) as pool:
         jobs = list(pool.map(run, [client, other], [partitions] * 2))
-    assert transferred(client) == before
+    assert bytes_sent(client) == before
     for job in jobs:
         assert job.bytes_moved == 0
         assert indexes(job) == [[0, 2, 4, 6], [1, 3, 5, 7]]
@@ -113,10 +109,10 @@ def test_persisted_data_draws_the_job_and_stays_put_under_row_wise_steps(cluster
     holders = sorted(cluster.labelled)[2:]
     frame = persisted_on(client, [holders[1], holders[0], holders[0], holders[1]])
     partitions = partitions_of(frame.assign(y=frame.y + 1))
-    before = transferred(client)
+    before = bytes_sent(client)
     job = run(client, partitions)
     assert (job.workers, indexes(job), job.bytes_moved) == (holders, [[1, 2], [0, 3]], 0)
-    assert transferred(client) == before
+    assert bytes_sent(client) == before
     np.testing.assert_array_equal(rows(job).y, TABLE.y + 1)
     assert sum(len(frame) for _, (frame,) in partitions.local()) == len(TABLE)
 
@@ -124,10 +120,10 @@ def test_persisted_data_draws_the_job_and_stays_put_under_row_wise_steps(cluster
 @pytest.mark.parametrize(("holder", "partitions_moved"), [("plain", 4), ("labelled", 2)])
 def test_what_must_move_moves_once_and_is_counted(cluster, client, holder, partitions_moved):
     frame = persisted_on(client, getattr(cluster, holder)[:1] * 4)
-    before = transferred(client)
+    before = bytes_sent(client)
     job = run(client, partitions_of(frame[["a"]], frame.y))
     assert [len(share) for share in indexes(job)] == [2, 2]
-    assert job.bytes_moved == transferred(client) - before
+    assert job.bytes_moved == bytes_sent(client) - before
     assert job.bytes_moved // TABLE[:2000].memory_usage(index=False).sum() == partitions_moved
     np.testing.assert_array_equal(rows(job, 1), TABLE.y)
 

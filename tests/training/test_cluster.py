@@ -13,7 +13,7 @@ from distributed import get_task_stream, wait
 
 import gpuboost as gb
 from gpuboost.cli import main
-from tests.clusters import eventually, start_cluster
+from tests.clusters import bytes_sent, eventually, start_cluster
 from tests.samples import FEATURES, LABELS, mixed_frame, with_label
 
 CPU = {"device": "cpu"}
@@ -44,10 +44,6 @@ def train(client, data, n_gpus=None, **options):
     return gb.train(
         client, data, n_gpus, **{"label": "price", "params": CPU, "num_boost_round": 5, **options}
     )
-
-
-def bytes_sent(client):
-    return sum(client.run(lambda dask_worker: dask_worker.transfer_outgoing_bytes_total).values())
 
 
 def held_at(partition, folder):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from gpuboost.data.columns import names_without_index
 from gpuboost.data.files.listing import File
 from gpuboost.data.files.pieces import Piece, Scan, choose_columns
 from gpuboost.errors import DataError
@@ -34,10 +35,6 @@ class Footer:
     schema: pa.Schema
     metadata: pq.FileMetaData
 
-    def names(self) -> list[str]:
-        index = (self.schema.pandas_metadata or {}).get("index_columns", [])
-        return [name for name in self.schema.names if name not in index]
-
     def row_groups(self) -> list[pq.RowGroupMetaData]:
         return [self.metadata.row_group(i) for i in range(self.metadata.num_row_groups)]
 
@@ -60,7 +57,7 @@ class Footer:
 def scan_parquet(files: Sequence[File], columns: Sequence[str] | None) -> Scan:
     with ThreadPoolExecutor() as pool:
         footers = list(pool.map(_read_footer, files))
-    names = choose_columns([(footer.file, footer.names()) for footer in footers], columns)
+    names = choose_columns([(footer.file, names_without_index(footer.schema)) for footer in footers], columns)
     schema = pa.schema([(name, _common_type(name, footers)) for name in names])
     return Scan(schema, [(ParquetReader(f.file, schema), f.pieces(len(names))) for f in footers])
 
