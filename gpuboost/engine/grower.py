@@ -12,6 +12,7 @@ from gpuboost.engine.params import Params
 from gpuboost.engine.structures import CANDIDATE, Level, Search, Tree, TreeShape
 from gpuboost.errors import TrainingError
 from gpuboost.runtime.arrays import Array
+from gpuboost.runtime.share import current_share
 
 _CELL_BYTES = 16
 
@@ -65,8 +66,10 @@ def _allocate_search(shape: TreeShape, lanes: Lanes, device: Device) -> Search:
             shape.slots * lanes.cells * _CELL_BYTES
             + shape.widest_split_level * len(lanes) * CANDIDATE.itemsize
         )
+        share = current_share() if device.name == "cuda" else None
+        room = f"in {share}. Ask for a larger `n_gpus`" if share else f"on the {device.name} device"
         raise TrainingError(
             f"Trees of depth {shape.max_depth} over {lanes.cells:,} bins need up to "
-            f"{needed / 1e9:,.1f} GB of histograms, more than is free on the {device.name} device. "
-            "Each level less halves that; so does half the max_bin."
+            f"{needed / 1e9:,.1f} GB of histograms, more than is free {room}. "
+            "Each level less halves the need; so does half the max_bin."
         ) from None

@@ -1,7 +1,10 @@
 """Loads and launches CUDA kernels."""
 
 import struct
-from functools import cache
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,8 +12,14 @@ import numpy as np
 
 from gpuboost.runtime.arrays import Array
 from gpuboost.runtime.nvrtc import cached_cubin, headers_beside
+from gpuboost.runtime.poison import context_is_poisoned as context_is_poisoned
 
 _DEFAULT_SHARED_BYTES = 48 * 1024
+
+# Memory pools keep their blocks by stream, so streams are kept too. By device and kind.
+_idle_streams: defaultdict[tuple[int, bool], list[Any]] = defaultdict(list)
+# Two threads must not load one kernel: the copy that lost would be unloaded while a graph still names it.
+_loading = threading.Lock()
 
 
 def why_no_gpu() -> str | None:
@@ -24,6 +33,23 @@ def why_no_gpu() -> str | None:
         return None if cupy.cuda.runtime.getDeviceCount() else "CUDA sees no device"
     except cupy.cuda.runtime.CUDARuntimeError as error:
         return f"CUDA sees no device ({error})"
+
+
+@contextmanager
+def borrowed_stream(non_blocking: bool) -> Iterator[Any]:
+    """Make a stream that no other thread is using the current one."""
+    import cupy
+
+    idle = _idle_streams[cupy.cuda.runtime.getDevice(), non_blocking]
+    try:
+        stream = idle.pop()
+    except IndexError:
+        stream = cupy.cuda.Stream(non_blocking=non_blocking)
+    try:
+        with stream:
+            yield stream
+    finally:
+        idle.append(stream)
 
 
 class Values(NamedTuple):
@@ -59,9 +85,7 @@ class Kernel:
         grid = blocks if isinstance(blocks, tuple) else (blocks,)
         if 0 in grid:
             return
-        function = _load(self._name, self._source, cupy.cuda.runtime.getDevice())
-        if shared_bytes > _DEFAULT_SHARED_BYTES:
-            function.max_dynamic_shared_size_bytes = shared_bytes
+        function = _function_for((self._name, self._source, cupy.cuda.runtime.getDevice()), shared_bytes)
         packed = tuple(_as_struct(arg) if isinstance(arg, tuple) else arg for arg in args)
         function(grid, (threads,), packed, shared_mem=shared_bytes)
 
@@ -83,7 +107,27 @@ def _as_bytes(field: Any) -> bytes:
     return struct.pack("Q", field.data.ptr)
 
 
-@cache
+class _Loaded(NamedTuple):
+    function: Any
+    most_shared_bytes: int
+
+
+_loaded: dict[tuple[str, Path | str, int], _Loaded] = {}
+
+
+def _function_for(key: tuple[str, Path | str, int], shared_bytes: int) -> Any:
+    """A kernel's limit of shared memory only rises, since another thread may be about to launch it."""
+    loaded = _loaded.get(key)
+    if loaded is None or shared_bytes > loaded.most_shared_bytes:
+        with _loading:
+            loaded = _loaded.get(key) or _Loaded(_load(*key), _DEFAULT_SHARED_BYTES)
+            if shared_bytes > loaded.most_shared_bytes:
+                loaded.function.max_dynamic_shared_size_bytes = shared_bytes
+                loaded = _Loaded(loaded.function, shared_bytes)
+            _loaded[key] = loaded
+    return loaded.function
+
+
 def _load(name: str, source: Path | str, device_id: int) -> Any:
     import cupy
 

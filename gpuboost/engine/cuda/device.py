@@ -1,6 +1,5 @@
 """Launches the CUDA kernels. `engine/device.py` says what each does."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -15,9 +14,11 @@ from gpuboost.data.lanes import BINS, LaneTables
 from gpuboost.engine.cuda.replay import Replay
 from gpuboost.engine.exact import LIMBS
 from gpuboost.engine.structures import Level, Search, SplitParams, Tree, TreeShape
+from gpuboost.runtime.allowance import return_unused_memory
 from gpuboost.runtime.arrays import Array
-from gpuboost.runtime.cuda import Kernel, Values, blocks_for
+from gpuboost.runtime.cuda import Kernel, Values, blocks_for, borrowed_stream
 from gpuboost.runtime.formulas import Apply, apply_on_gpu
+from gpuboost.runtime.share import current_share, sparing_captures
 
 _HERE = Path(__file__).parent
 _COLLECT_DISTINCT = Kernel("collect_distinct", _HERE / "binning.cu")
@@ -45,9 +46,7 @@ _MOST_SUMMED_PER_BLOCK = 1 << 20
 _MOST_LANES_WITH_COLUMNS = 64
 
 # Allocating would take most of a small job's time, so this much stays in CuPy's pool for the next job.
-# The pool keeps memory by stream, so streams are kept too.
 MOST_KEPT_BYTES = 1 << 29
-_idle_streams: defaultdict[int, list[Any]] = defaultdict(list)  # By device.
 
 
 class Tiles(NamedTuple):
@@ -198,16 +197,12 @@ def _processors_of(device_id: int) -> int:
 def open_cuda(comm: Communicator) -> Iterator[CudaDevice]:
     """Work on a stream of our own, since the default one cannot be captured in a graph."""
     cupy.cuda.get_current_stream().synchronize()
-    device, idle = CudaDevice(comm), _idle_streams[cupy.cuda.runtime.getDevice()]
-    try:
-        stream = idle.pop()
-    except IndexError:
-        stream = cupy.cuda.Stream(non_blocking=True)
-    try:
-        with stream:
+    return_unused_memory()
+    device, pool = CudaDevice(comm), cupy.get_default_memory_pool()
+    with borrowed_stream(non_blocking=True) as stream, sparing_captures():
+        try:
             yield device
-    finally:
-        device.close()
-        if cupy.get_default_memory_pool().free_bytes() > MOST_KEPT_BYTES:
-            cupy.get_default_memory_pool().free_all_blocks(stream)
-        idle.append(stream)
+        finally:
+            device.close()
+            if current_share() is None and pool.free_bytes() > MOST_KEPT_BYTES:
+                pool.free_all_blocks(stream)

@@ -6,9 +6,16 @@ from typing import Any
 
 import cupy
 
+from gpuboost.runtime.share import current_share, turn_to_capture
+
+_CAPTURE_INVALIDATED = 901  # The same in CUDA's runtime and driver.
+
 
 class Replay:
-    """The first call just runs `step`: compiling kernels and connecting NCCL cannot be captured."""
+    """The first call just runs `step`: compiling kernels and connecting NCCL cannot be captured.
+
+    On a shared GPU so do later calls, until the neighbours allow a capture.
+    """
 
     def __init__(self, step: Callable[[], None]) -> None:
         self._step: Callable[[], None] | None = step
@@ -17,21 +24,32 @@ class Replay:
 
     def __call__(self) -> None:
         assert self._step is not None
-        if not self._has_run:
-            self._has_run = True
-            self._step()
-            return
+        if self._graph is None and self._has_run:
+            self._graph = (_capture if current_share() is None else _capture_among_neighbours)(self._step)
+        self._has_run = True
         if self._graph is None:
-            self._graph = _capture(self._step)
-        self._graph.launch()
+            self._step()
+        else:
+            self._graph.launch()
 
     def close(self) -> None:
         self._step = self._graph = None
 
 
+def _capture_among_neighbours(step: Callable[[], None]) -> Any:
+    with turn_to_capture() as is_allowed:
+        try:
+            return _capture(step) if is_allowed else None
+        except (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError) as error:
+            if error.status != _CAPTURE_INVALIDATED:
+                raise
+            return None  # A thread without a share synchronised the device. Nothing of the step has run.
+
+
 def _capture(step: Callable[[], None]) -> Any:
     stream = cupy.cuda.get_current_stream()
-    stream.begin_capture()
+    # In the global mode, no other thread could allocate or free meanwhile.
+    stream.begin_capture(cupy.cuda.runtime.streamCaptureModeRelaxed)
     try:
         step()
     except BaseException:
