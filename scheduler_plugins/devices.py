@@ -1,56 +1,58 @@
 """Finding a worker's GPU. Runs on the worker, and asks only NVML, which creates no CUDA context."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
+from scheduler_plugins.nvml import list_gpus, mig_instances, open_nvml
 from scheduler_plugins.policy import Gpu
 
 
 def visible_gpu() -> Gpu:
     """The device that CUDA calls 0 in this process; an empty `Gpu` if there is none."""
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
-    with _nvml() as nvml:
+    with open_nvml() as nvml:
         if nvml is not None and (handle := _find(nvml, first)) is not None:
             return Gpu(nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle), _memory(nvml, handle))
     return Gpu()
 
 
 def host_has_gpu() -> bool:
-    with _nvml() as nvml:
+    with open_nvml() as nvml:
         return nvml is not None and nvml.nvmlDeviceGetCount() > 0
     return False
 
 
-@contextmanager
-def _nvml() -> Iterator[Any]:
-    """NVML, or None without it. An NVML error ends the block quietly: it means that there is no device."""
-    try:
-        import pynvml
-
-        # Never shut down: Dask's own monitor shares the library.
-        pynvml.nvmlInit()
-    except Exception:
-        yield None
-    else:
-        with suppress(pynvml.NVMLError):
-            yield pynvml
+def nvlink_peers(uuid: str) -> frozenset[str]:
+    """The GPUs that this one reaches over NVLink, directly or through NVSwitch, of those NVML shows."""
+    peers = set()
+    with open_nvml() as nvml:
+        if nvml is not None:
+            # MIG turns peer access off.
+            whole = {key: gpu for key, gpu in list_gpus(nvml).handles.items() if not mig_instances(nvml, gpu)}
+            own = whole.pop(uuid, None)
+            for other, gpu in () if own is None else whole.items():
+                with suppress(nvml.NVMLError):
+                    status = nvml.nvmlDeviceGetP2PStatus(own, gpu, nvml.NVML_P2P_CAPS_INDEX_NVLINK)
+                    if status == nvml.NVML_P2P_STATUS_OK:
+                        peers.add(other)
+    return frozenset(peers)
 
 
 def _find(nvml: Any, entry: str) -> Any:
     if entry.isdecimal():
         handle = nvml.nvmlDeviceGetHandleByIndex(int(entry))
-        return next(_instances(nvml, handle), handle)  # Of a partitioned GPU, CUDA sees the first instance.
+        # Of a partitioned GPU, CUDA sees the first instance.
+        return next(iter(mig_instances(nvml, handle).values()), handle)
     if entry.startswith("MIG-GPU-"):
         return _find_instance(nvml, entry)
     if not entry.startswith(("GPU-", "MIG-")):
         return None
     # CUDA takes any unique prefix of a UUID, which NVML's own look-up does not.
-    handles = _gpus(nvml)
+    handles = list_gpus(nvml).handles
     if entry.startswith("MIG-"):
-        handles = [instance for gpu in handles for instance in _instances(nvml, gpu)]
-    found = [handle for handle in handles if nvml.nvmlDeviceGetUUID(handle).startswith(entry)]
+        handles = {uuid: one for gpu in handles.values() for uuid, one in mig_instances(nvml, gpu).items()}
+    found = [handle for uuid, handle in handles.items() if uuid.startswith(entry)]
     return found[0] if len(found) == 1 else None
 
 
@@ -58,29 +60,11 @@ def _find_instance(nvml: Any, entry: str) -> Any:
     """Look up the older spelling, `MIG-<GPU UUID>/<GPU instance>/<compute instance>`."""
     uuid, *ids = entry.removeprefix("MIG-").split("/")
     parent = _find(nvml, uuid)
-    for handle in () if parent is None else _instances(nvml, parent):
+    for handle in () if parent is None else mig_instances(nvml, parent).values():
         its_ids = nvml.nvmlDeviceGetGpuInstanceId(handle), nvml.nvmlDeviceGetComputeInstanceId(handle)
         if list(map(str, its_ids)) == ids:
             return handle
     return None
-
-
-def _gpus(nvml: Any) -> list[Any]:
-    handles = []
-    for index in range(nvml.nvmlDeviceGetCount()):
-        with suppress(nvml.NVMLError):  # A container may be denied some of its host's GPUs.
-            handles.append(nvml.nvmlDeviceGetHandleByIndex(index))
-    return handles
-
-
-def _instances(nvml: Any, gpu: Any) -> Iterator[Any]:
-    slots = 0
-    with suppress(nvml.NVMLError):  # Most GPUs have no MIG.
-        if nvml.nvmlDeviceGetMigMode(gpu)[0]:
-            slots = nvml.nvmlDeviceGetMaxMigDeviceCount(gpu)
-    for slot in range(slots):
-        with suppress(nvml.NVMLError):  # The slot is empty.
-            yield nvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu, slot)
 
 
 def _memory(nvml: Any, handle: Any) -> int | None:

@@ -1,4 +1,3 @@
-import shutil
 import sys
 
 import pytest
@@ -39,11 +38,10 @@ def test_without_nvml_there_is_no_device(monkeypatch):
 
 
 def test_workers_are_recognised_and_reserved_by_their_gpu(tmp_path):
-    shutil.copy(fake_nvml.__file__, tmp_path / "pynvml.py")
     (tmp_path / "dask_cuda").mkdir()
     for name in ("__init__.py", "initialize.py"):
         (tmp_path / "dask_cuda" / name).touch()
-    host = {"PYTHONPATH": str(tmp_path), "DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False"}
+    host = fake_nvml.Host(tmp_path).env
     like_dask_cuda = {"DASK_DISTRIBUTED__WORKER__PRELOAD": "['dask_cuda.initialize']"}
     with start_cluster(0, 0, preload=False, env=host) as cluster, cluster.client() as client:
         cluster.add_workers([""], env={"CUDA_VISIBLE_DEVICES": "0"})
