@@ -107,13 +107,16 @@ def slice_rows(source: Any, begin: int, end: int) -> Any:
     return source.iloc[begin:end] if hasattr(source, "iloc") else source[begin:end]
 
 
-def require_columns(wanted: Sequence[str], present: Sequence[str]) -> None:
+def require_columns(wanted: Sequence[str], present: Sequence[str], holder: str = "The data") -> None:
     known = set(present)
     absent = [name for name in wanted if name not in known]
     if absent:
-        nearest = get_close_matches(absent[0], list(known.difference(wanted)), n=1)
-        hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Its columns are {listed(present)}."
-        raise DataError(f"The data has no column {listed(absent)}. {hint}")
+        spare = {name.lower(): name for name in sorted(known.difference(wanted))}
+        nearest = get_close_matches(absent[0].lower(), spare, n=1)
+        hint = (
+            f"Did you mean {spare[nearest[0]]!r}?" if nearest else f"Its columns are {listed(present, 20)}."
+        )
+        raise DataError(f"{holder} has no column {listed(absent)}. {hint}")
 
 
 def listed(items: Sequence[Any], most: int = 8) -> str:

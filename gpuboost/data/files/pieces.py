@@ -1,6 +1,5 @@
 """What both formats have in common: a file is a run of pieces, and a part is some rows of some pieces."""
 
-import difflib
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,6 +10,7 @@ from typing import Protocol
 import pyarrow as pa
 
 from gpuboost.data.files.listing import File
+from gpuboost.data.tables import require_columns
 from gpuboost.errors import DataError
 
 PART_BYTES = 128 * 2**20
@@ -82,20 +82,9 @@ def choose_columns(found: Sequence[tuple[File, Sequence[str]]], columns: Sequenc
     chosen = list(columns)
     for file, names in found:
         counts = Counter(names)
-        in_folders = dict(file.folder_values)
+        require_columns(columns, [*names, *dict(file.folder_values)], file.path)
         for name in columns:
             if counts[name] > 1:
                 raise DataError(f"{file.path} has {counts[name]} columns named {name!r}. Rename all but one.")
-            if name not in counts and name not in in_folders:
-                raise DataError(
-                    f"{file.path} has no column {name!r}. {_suggest(name, [*names, *in_folders])}"
-                )
         chosen = [name for name in chosen if name in counts]
     return chosen
-
-
-def _suggest(name: str, known: list[str]) -> str:
-    by_lower_case = {other.lower(): other for other in known}
-    if nearest := difflib.get_close_matches(name.lower(), by_lower_case, n=1):
-        return f"Did you mean {by_lower_case[nearest[0]]!r}?"
-    return f"Its columns are {', '.join(map(repr, known[:20]))}{', ...' if len(known) > 20 else '.'}"

@@ -1,19 +1,15 @@
 """Writing Parquet and CSV, a batch at a time."""
 
 import os
-import shutil
-import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Iterable
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
-from fsspec.implementations.local import LocalFileSystem
 
-from gpuboost.data.files.listing import PARQUET_SUFFIXES, resolve
+from gpuboost.data.files.atomic import check_destination, draft_of
+from gpuboost.data.files.listing import PARQUET_SUFFIXES
 from gpuboost.errors import DataError
 
 FORMULA_START = r"^([\t\r]|\s*[=+\-@])"
@@ -22,18 +18,9 @@ NEGATIVE_NUMBER = r"^-(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
 
 def check_writable(path: str | os.PathLike[str]) -> None:
     """Raise now the DataError that `write_table` would raise for this path."""
-    fs, target = resolve(path)
-    if not target.lower().endswith((*PARQUET_SUFFIXES, ".csv")):
-        raise DataError(f"cannot tell which format to write to {path}. End its name in .parquet or .csv.")
-    if not isinstance(fs, LocalFileSystem):
-        return
-    folder = Path(target).resolve().parent
-    if not folder.is_dir():
-        raise DataError(f"cannot write {path}: the folder {folder} does not exist. Create it first.")
-    if Path(target).is_dir():
-        raise DataError(f"cannot write {path}: it is a folder. Give the name of a file.")
-    if not os.access(folder, os.W_OK):
-        raise DataError(f"cannot write {path}: the folder {folder} is read-only. Choose another.")
+    if not os.fspath(path).lower().endswith((*PARQUET_SUFFIXES, ".csv")):
+        raise DataError(f"Cannot tell which format to write to {path}. End its name in .parquet or .csv.")
+    check_destination(path)
 
 
 def write_table(batches: Iterable[pa.Table], path: str | os.PathLike[str]) -> None:
@@ -43,28 +30,10 @@ def write_table(batches: Iterable[pa.Table], path: str | os.PathLike[str]) -> No
     open_writer = pyarrow.csv.CSVWriter if is_csv else pq.ParquetWriter
     tables = map(_for_spreadsheets if is_csv else _with_wide_indices, batches)
     first = next(tables, pa.table({}))
-    with _draft_of(path) as draft, open_writer(draft, first.schema) as writer:
+    with draft_of(path) as draft, open_writer(str(draft), first.schema) as writer:
         writer.write_table(first)
         for table in tables:
             writer.write_table(table.cast(first.schema))
-
-
-@contextmanager
-def _draft_of(path: str | os.PathLike[str]) -> Iterator[str]:
-    fs, target = resolve(path)
-    is_local = isinstance(fs, LocalFileSystem)
-    if is_local:
-        target = os.path.realpath(target)
-    # Beside the target, because a rename is atomic only within a file system.
-    with tempfile.TemporaryDirectory(prefix=".", dir=os.path.dirname(target) if is_local else None) as folder:
-        draft = os.path.join(folder, "draft")
-        yield draft
-        if not is_local:
-            fs.put_file(draft, target)
-            return
-        if os.path.exists(target):
-            shutil.copymode(target, draft)
-        os.replace(draft, target)
 
 
 def _with_wide_indices(table: pa.Table) -> pa.Table:
