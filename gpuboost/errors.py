@@ -1,8 +1,15 @@
 """The errors that gpuboost raises."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gpuboost.model import Model
+
 
 class GPUBoostError(Exception):
     """The base of every gpuboost error."""
+
+    model: "Model | None" = None  # From `train`: the rounds that had finished, if any.
 
 
 class ReservationError(GPUBoostError):

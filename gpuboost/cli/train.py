@@ -1,5 +1,6 @@
 """`gpuboost train`."""
 
+from pathlib import Path
 from typing import Any
 
 import click
@@ -51,6 +52,7 @@ def _number_or_text(text: str) -> Any:
 @click.option(
     "--early-stopping", type=click.IntRange(min=1), metavar="ROUNDS", help="Stop when --eval stops improving."
 )
+@click.option("--checkpoint", metavar="URL", help="Keep finished rounds here; the same command resumes.")
 @cluster_options
 def train(
     *,
@@ -63,6 +65,7 @@ def train(
     params: dict[str, Any],
     eval_file: str | None,
     early_stopping: int | None,
+    checkpoint: str | None,
     scheduler: str | None,
     gpus: int | None,
     timeout: str | None,
@@ -73,6 +76,12 @@ def train(
 
     if early_stopping and not eval_file:
         raise click.UsageError("--early-stopping needs --eval.")
+    if (
+        checkpoint
+        and Path(checkpoint.removeprefix("file://")).expanduser().resolve()
+        == Path(out).expanduser().resolve()
+    ):
+        raise click.UsageError("--checkpoint and --out name one file. Choose two names.")
     check_model_path(out)
     refuse_to_overwrite(out, file, eval_file)
     with connect(scheduler, gpus, timeout) as client:
@@ -85,6 +94,7 @@ def train(
             num_boost_round=rounds,
             evals={"eval": gb.Dataset(eval_file, label=label, weight=weight)} if eval_file else None,
             early_stopping_rounds=early_stopping,
+            checkpoint=checkpoint,
             **request,
         )
     model.save(out)

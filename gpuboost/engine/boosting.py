@@ -1,6 +1,7 @@
 """The boosting round, the same for both devices."""
 
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,16 +9,18 @@ import numpy as np
 
 from gpuboost.collective import Communicator
 from gpuboost.data.lanes import Lanes
-from gpuboost.data.pages import Binned
 from gpuboost.engine.device import Device, as_records
 from gpuboost.engine.exact import LIMBS
 from gpuboost.engine.grower import Grower
 from gpuboost.engine.params import Params
 from gpuboost.engine.problem import Problem
-from gpuboost.engine.scores import Evaluation, ScoredPage, start_scores, total_weight
+from gpuboost.engine.scores import Evaluation, Scored, ScoredPage, total_weight
+from gpuboost.engine.stopping import Metrics
 from gpuboost.engine.structures import MASK_WORDS, NODE, RULE, Tree
 from gpuboost.errors import TrainingError
 from gpuboost.runtime.arrays import Array
+
+DIVERGED = "The ranks grew different trees. Check that all workers run one release, on sound GPUs."
 
 _MOST_BATCH_ROUNDS = 32
 _MOST_BATCH_NODES = 1 << 20
@@ -26,14 +29,14 @@ _MOST_BATCH_NODES = 1 << 20
 @dataclass(frozen=True)
 class TrainingSet:
     lanes: Lanes
-    data: Binned
-    evals: Mapping[str, Binned]  # `data` itself may be among them.
+    trained: Scored
+    evals: Mapping[str, Scored]  # `trained` itself may be among them.
 
 
 @dataclass(frozen=True)
 class Round:
     trees: list[Tree]  # On the host, cut to size; one an output.
-    metrics: dict[str, dict[str, float]]
+    metrics: Metrics
 
 
 class _Results(NamedTuple):
@@ -52,41 +55,42 @@ class _Results(NamedTuple):
 
 class Booster:
     def __init__(
-        self,
-        rows: TrainingSet,
-        problem: Problem,
-        params: Params,
-        base_margin: np.ndarray,
-        device: Device,
-        comm: Communicator,
+        self, rows: TrainingSet, problem: Problem, params: Params, device: Device, comm: Communicator
     ) -> None:
         self._rows, self._problem, self._device, self._comm = rows, problem, device, comm
-        self._grower = Grower(rows.data, rows.lanes, params, device, comm)
-        self._trained = start_scores(rows.data, problem, base_margin, device)
+        self._grower = Grower(rows.trained.data, rows.lanes, params, device, comm)
+        self._trained = rows.trained.pages
         self._held_out: list[ScoredPage] = []
-        self._evaluations = {
-            name: self._start_evaluation(data, base_margin) for name, data in rows.evals.items()
-        }
+        self._evaluations = {name: self._start_evaluation(scored) for name, scored in rows.evals.items()}
         self._gradients = [
-            device.xp.empty((problem.outputs, page.rows, 2), np.float32) for page in rows.data.pages
+            device.xp.empty((problem.outputs, scored.page.rows, 2), np.float32) for scored in self._trained
         ]
         self._magnitudes = device.zeros((problem.outputs, 2, LIMBS), np.int64)
         self._results = self._allocate_results()
 
-    def rounds(self, count: int) -> Iterator[Round]:
-        """The device may run some rounds ahead of the one that was last yielded."""
+    def rounds(self, numbers: range, meanwhile: Callable[[], None]) -> Iterator[Round]:
+        """The device may run some rounds ahead of the one that was last yielded.
+
+        `meanwhile` is for the host's own work. It is called once a batch, when a GPU has its hands full.
+        """
         run_round = self._device.record(self._round)
-        size = min(self._batch_rounds(), max(count, 1))
+        size = min(self._batch_rounds(), max(len(numbers), 1))
         batch = [self._device.xp.empty((size, *array.shape), array.dtype) for array in self._results]
-        for first in range(0, count, size):
-            rounds = min(size, count - first)
+        has_queue = self._device.batch_cells > 0
+        for first in numbers[::size]:
+            rounds = min(size, numbers.stop - first)
+            if not has_queue:
+                meanwhile()
             for index in range(rounds):
                 self._comm.raise_if_aborted()
                 run_round()
                 for kept, array in zip(batch, self._results, strict=True):
                     kept[index] = array
+            if has_queue:
+                meanwhile()
             done = _Results(*(self._device.download(kept[:rounds]) for kept in batch))
             done = done._replace(nodes=as_records(done.nodes, NODE), rules=as_records(done.rules, RULE))
+            self._require_same_leaves(done)
             self._comm.reduce_in_place(done.losses)
             for index in range(rounds):
                 yield self._read(_Results(*(array[index] for array in done)), first + index)
@@ -117,7 +121,19 @@ class Booster:
                 device.apply(objective.gradient_pair, inputs, (pairs[:, 0], pairs[:, 1]))
             device.add_exactly(gradients, self._magnitudes, absolute=True)
         self._comm.reduce_in_place(self._magnitudes)
-        device.choose_units(self._magnitudes, self._rows.data.total_rows, self._results.units)
+        device.choose_units(self._magnitudes, self._rows.trained.data.total_rows, self._results.units)
+
+    def _require_same_leaves(self, batch: _Results) -> None:
+        """Rounds outlive this attempt, so they cannot wait for the fingerprints at its end."""
+        if self._comm.size == 1:
+            return
+        values, checksum = batch.nodes["value"], 0
+        for tree, size in np.ndenumerate(batch.level_starts[..., -1]):
+            checksum = zlib.crc32(values[tree][:size].tobytes(), checksum)
+        total = self._device.upload(np.array([checksum], np.int64))
+        self._comm.reduce_in_place(total)
+        if self._device.download(total)[0] != checksum * self._comm.size:
+            raise TrainingError(DIVERGED)
 
     def _read(self, results: _Results, number: int) -> Round:
         trees = []
@@ -134,12 +150,11 @@ class Booster:
         evaluations = zip(self._evaluations.items(), results.losses, strict=True)
         return Round(trees, {name: evaluation.finish(limbs) for (name, evaluation), limbs in evaluations})
 
-    def _start_evaluation(self, data: Binned, base_margin: np.ndarray) -> Evaluation:
-        pages = self._trained
-        if data is not self._rows.data:
-            pages = start_scores(data, self._problem, base_margin, self._device)
-            self._held_out += pages
-        return Evaluation(pages, total_weight(data, self._device, self._comm), self._problem, self._device)
+    def _start_evaluation(self, scored: Scored) -> Evaluation:
+        if scored is not self._rows.trained:
+            self._held_out += scored.pages
+        weight = total_weight(scored.data, self._device, self._comm)
+        return Evaluation(scored.pages, weight, self._problem, self._device)
 
     def _allocate_results(self) -> _Results:
         device, outputs, shape = self._device, self._problem.outputs, self._grower.shape
@@ -157,7 +172,7 @@ class Booster:
     def _batch_rounds(self) -> int:
         """From sizes, not from time: every rank must enqueue the same collectives before it waits."""
         outputs = self._problem.outputs
-        cells = outputs * len(self._rows.lanes) * self._rows.data.total_rows // self._comm.size
+        cells = outputs * len(self._rows.lanes) * self._rows.trained.data.total_rows // self._comm.size
         affordable = min(
             self._device.batch_cells // max(cells, 1),
             _MOST_BATCH_NODES // (outputs * self._grower.shape.nodes),

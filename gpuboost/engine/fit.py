@@ -1,9 +1,9 @@
-"""One rank's whole job: from its partitions to the model."""
+"""One rank's whole job: from its partitions to finished rounds."""
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,26 +11,34 @@ import numpy as np
 from gpuboost.collective import Communicator
 from gpuboost.data.blocks import RawRows, Rows
 from gpuboost.data.cuts import find_cuts
-from gpuboost.data.lanes import lay_out
-from gpuboost.data.pages import bin_pages
+from gpuboost.data.digest import digest_rows
+from gpuboost.data.lanes import Lanes, lay_out
+from gpuboost.data.pages import Binned, bin_pages
 from gpuboost.data.partitions import Roles, naming_evaluation_set
 from gpuboost.data.schema import Schema
 from gpuboost.engine.assembly import assemble
-from gpuboost.engine.boosting import Booster, TrainingSet
+from gpuboost.engine.basis import Basis, Digests, require_same_data
+from gpuboost.engine.boosting import DIVERGED, Booster, TrainingSet
 from gpuboost.engine.cpu.device import CpuDevice
+from gpuboost.engine.cpu.waves import Waves
+from gpuboost.engine.deltas import Delta, Relay, join
 from gpuboost.engine.device import Device
 from gpuboost.engine.params import Params
 from gpuboost.engine.problem import Problem, define_problem
-from gpuboost.engine.scores import mean_targets
+from gpuboost.engine.scores import margins_under, mean_targets, start_scores
 from gpuboost.engine.stopping import Watch
-from gpuboost.engine.structures import Tree
 from gpuboost.errors import TrainingError
 from gpuboost.model.contents import Contents
 from gpuboost.model.ensemble import Ensemble
 from gpuboost.runtime.cuda import why_no_gpu
 
 Pieces = Iterable[tuple[int, Sequence[Any]]]
-OnRound = Callable[[int, dict[str, dict[str, float]]], None]
+
+
+@dataclass(frozen=True)
+class Resumption:
+    basis: Basis
+    earlier: Delta | None  # All rounds so far. None if no more are due, and only the data is to be checked.
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,8 @@ class Job:
     patience: int | None
     roles: tuple[Roles, ...]  # By input.
     evals: Mapping[str, int]  # Each evaluation set's input.
+    is_resumable: bool = False  # Whether the data is hashed.
+    resumption: Resumption | None = None
 
 
 @dataclass(frozen=True)
@@ -55,25 +65,29 @@ class Host:
 
 @dataclass(frozen=True)
 class Fitted:
-    contents: Contents | None  # Every rank has the same, so all but one may drop theirs.
+    rest: Delta | None  # The rounds that were not sent. Only rank 0 gives them.
     rows: int
     seconds: dict[str, float]
 
 
-def fit(job: Job, inputs: Sequence[Pieces], host: Host, on_round: OnRound) -> Fitted:
+def fit(job: Job, inputs: Sequence[Pieces], host: Host, send: Callable[[Delta], None]) -> Fitted:
+    """Rank 0 calls `send` with finished rounds, in order, at most about ten times a second."""
     if host.device == "cuda" and (obstacle := why_no_gpu()):
         raise TrainingError(
             f'Cannot train on a GPU here: {obstacle}. For the CPU engine, set device="cpu" in params.'
         )
-    run = _Run(job, host.comm)
-    schema, problem, rows = run.load(inputs)
-    run.end_phase("loading")
-    own_rows = rows[0].own_rows
     threads = job.params.nthread if job.params.nthread > 0 else host.threads
+    is_first = host.comm.rank == 0
+    run = _Run(job, host.comm, Waves(threads, host.comm))
+    loaded = run.load(inputs)
+    run.end_phase("loading")
+    own_rows = loaded.rows[0].own_rows
+    if job.resumption and not job.resumption.earlier:
+        return Fitted(None, own_rows, run.seconds | {"binning": 0.0, "training": 0.0})
     with open_device(host.device, host.comm, threads) as device:
-        contents = run.train(schema, problem, rows, device, on_round)
+        rest = run.train(loaded, device, send if is_first else lambda delta: None)
     run.end_phase("training")  # Freeing its graph and buffers is part of its cost.
-    return Fitted(contents, own_rows, run.seconds)
+    return Fitted(rest if is_first else None, own_rows, run.seconds)
 
 
 def open_device(name: str, comm: Communicator, threads: int) -> AbstractContextManager[Device]:
@@ -84,17 +98,26 @@ def open_device(name: str, comm: Communicator, threads: int) -> AbstractContextM
     return open_cuda(comm)
 
 
+@dataclass(frozen=True)
+class _Loaded:
+    schema: Schema
+    problem: Problem
+    rows: list[Rows]  # By input.
+    digests: Digests | None
+
+
 class _Run:
-    def __init__(self, job: Job, comm: Communicator) -> None:
+    def __init__(self, job: Job, comm: Communicator, threads: Waves) -> None:
         self.seconds: dict[str, float] = {}
-        self._job, self._comm = job, comm
+        self._job, self._comm, self._threads = job, comm, threads
+        self._earlier = job.resumption.earlier if job.resumption else None
         self._phase_start = time.perf_counter()
 
     def end_phase(self, phase: str) -> None:
         now = time.perf_counter()
         self.seconds[phase], self._phase_start = now - self._phase_start, now
 
-    def load(self, inputs: Sequence[Pieces]) -> tuple[Schema, Problem, list[Rows]]:
+    def load(self, inputs: Sequence[Pieces]) -> _Loaded:
         job, comm = self._job, self._comm
         raw = RawRows(inputs[0], job.roles[0], comm)
         schema, problem = raw.find_schema(), define_problem(raw, job.params, comm)
@@ -104,33 +127,68 @@ class _Run:
             with naming_evaluation_set(names[index]):
                 raw = RawRows(inputs[index], job.roles[index].choosing(schema), comm)
                 rows.append(raw.encode(schema, problem.objective.task, problem.classes))
-        return schema, problem, rows
+        digests = self._digests(rows) if job.is_resumable else None
+        if job.resumption:
+            require_same_data(job.resumption.basis, schema, problem, digests)
+        return _Loaded(schema, problem, rows, digests)
 
-    def train(
-        self, schema: Schema, problem: Problem, rows: list[Rows], device: Device, on_round: OnRound
-    ) -> Contents:
-        binned = self._bin(schema, rows, device)
+    def train(self, loaded: _Loaded, device: Device, send: Callable[[Delta], None]) -> Delta:
+        job, earlier = self._job, self._earlier
+        basis, rows = self._prepare(loaded, device)
+        booster = Booster(rows, loaded.problem, job.params, device, self._comm)
+        numbers = range(earlier.rounds.stop if earlier else 0, job.rounds)
+        watch = Watch(job.patience, earlier.history if earlier else {})
+        relay = Relay(basis, rows.lanes, numbers.start, send)
+        try:
+            for finished in booster.rounds(numbers, meanwhile=relay.send_if_due):
+                relay.add(finished)
+                watch.add(finished.metrics)
+                if watch.should_stop:
+                    break
+        except BaseException:
+            with suppress(Exception):  # The first error says more.
+                relay.send()
+            raise
+        rest = relay.take()
+        if self._comm.size > 1:
+            grown = replace(basis.blank.ensemble, trees=join(relay.taken).trees)
+            if len(set(self._comm.allgather(grown.fingerprint))) > 1:
+                raise TrainingError(DIVERGED)
+        return rest
+
+    def _digests(self, rows: list[Rows]) -> Digests:
+        found = [digest_rows(one, self._threads, self._comm) for one in rows]
+        return Digests(found[0], {name: found[index] for name, index in self._job.evals.items()})
+
+    def _prepare(self, loaded: _Loaded, device: Device) -> tuple[Basis, TrainingSet]:
+        job, problem = self._job, loaded.problem
+        starts = []
+        if self._earlier:  # Before binning, which frees the rows.
+            ensemble = self._earlier.ensemble
+            starts = [margins_under(ensemble, one, device, self._threads) for one in loaded.rows]
+        lanes, binned = self._bin(loaded.schema, loaded.rows, device)
         self.end_phase("binning")
-        base_score = self._base_score(binned, problem, device)
-        base_margin = problem.objective.link.base_margin(base_score)
-        booster = Booster(binned, problem, self._job.params, base_margin, device, self._comm)
-        watch, grown = Watch(self._job.patience), list[Tree]()
-        for number, result in enumerate(booster.rounds(self._job.rounds)):
-            grown += result.trees
-            on_round(number, result.metrics)
-            if watch.should_stop_after(result.metrics):
-                break
-        kept = grown if watch.best_round is None else grown[: (watch.best_round + 1) * problem.outputs]
-        ensemble = Ensemble(assemble(kept, binned.lanes), problem.objective.name, base_score)
-        return Contents(ensemble, schema, problem.classes, watch.history, watch.best_round)
+        basis = (
+            job.resumption.basis if job.resumption else self._first_basis(loaded, lanes, binned[0], device)
+        )
+        if not starts:
+            base_margin = problem.objective.link.base_margin(basis.blank.ensemble.base_score)
+            starts = [device.upload(base_margin[:, None])] * len(binned)
+        scored = [start_scores(one, problem, starts.pop(0), device) for one in binned]
+        return basis, TrainingSet(
+            lanes, scored[0], {name: scored[index] for name, index in job.evals.items()}
+        )
 
-    def _bin(self, schema: Schema, rows: list[Rows], device: Device) -> TrainingSet:
+    def _bin(self, schema: Schema, rows: list[Rows], device: Device) -> tuple[Lanes, list[Binned]]:
         lanes = lay_out(schema, find_cuts(rows[0], schema, self._job.params.max_bin, device, self._comm))
         tables = lanes.tables(device.upload)
-        binned = [bin_pages(one, tables, device, self._comm, for_histograms=one is rows[0]) for one in rows]
-        return TrainingSet(lanes, binned[0], {name: binned[index] for name, index in self._job.evals.items()})
+        return lanes, [
+            bin_pages(one, tables, device, self._comm, for_histograms=one is rows[0]) for one in rows
+        ]
 
-    def _base_score(self, binned: TrainingSet, problem: Problem, device: Device) -> np.ndarray:
-        means = mean_targets(binned.data, problem, device, self._comm)
-        given = self._job.params.base_score
-        return problem.objective.link.base_score(means) if given is None else np.full_like(means, given)
+    def _first_basis(self, loaded: _Loaded, lanes: Lanes, data: Binned, device: Device) -> Basis:
+        objective, given = loaded.problem.objective, self._job.params.base_score
+        means = mean_targets(data, loaded.problem, device, self._comm)
+        base_score = objective.link.base_score(means) if given is None else np.full_like(means, given)
+        ensemble = Ensemble(assemble([], lanes), objective.name, base_score)
+        return Basis(Contents(ensemble, loaded.schema, loaded.problem.classes, {}, None), loaded.digests)

@@ -5,13 +5,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuboost.collective import Communicator
+from gpuboost.data.blocks import Rows
 from gpuboost.data.pages import Binned, Page
 from gpuboost.engine import exact
 from gpuboost.engine.device import Device
 from gpuboost.engine.problem import Problem
 from gpuboost.errors import DataError
 from gpuboost.losses import metrics
+from gpuboost.model.ensemble import Ensemble
 from gpuboost.runtime.arrays import Array
+from gpuboost.runtime.threads import Threads
+
+# Rows times trees. A GPU walks them in well under a second, and cannot be stopped meanwhile.
+_MOST_WALKS = 1 << 31
 
 
 @dataclass(frozen=True)
@@ -21,14 +27,40 @@ class ScoredPage:
     scratch: Array  # For the link.
 
 
-def start_scores(data: Binned, problem: Problem, base_margin: np.ndarray, device: Device) -> list[ScoredPage]:
-    scored = []
+@dataclass(frozen=True)
+class Scored:
+    data: Binned
+    pages: list[ScoredPage]
+
+
+def margins_under(ensemble: Ensemble, rows: Rows, device: Device, threads: Threads) -> Array:
+    """float32 `[outputs, own rows]`, from rows that are not yet binned, so that any trees will do.
+
+    The predictor adds the same leaves in the same order as training did, so it gives the same bits.
+    """
+    margins = device.xp.empty((ensemble.outputs, rows.own_rows), np.float32)
+    step, filled = max(_MOST_WALKS // max(len(ensemble.trees), 1), 1), 0
+    for block in rows.blocks:
+        for begin in range(0, block.rows, step):
+            values = device.upload(block.values[begin : begin + step])
+            margins[:, filled : filled + len(values)] = ensemble.margins(
+                values, range(ensemble.rounds), threads
+            )
+            filled += len(values)
+            device.wait()
+    return margins
+
+
+def start_scores(data: Binned, problem: Problem, start: Array, device: Device) -> Scored:
+    """`start` has the margins of all own rows, or one column that stands for each."""
+    scored, first = [], 0
     for page in data.pages:
         margins = device.xp.empty((problem.outputs, page.rows), np.float32)
-        margins[:] = device.upload(base_margin[:, None])
+        margins[:] = start if start.shape[1] == 1 else start[:, first : first + page.rows]
         scratch = device.xp.empty((problem.objective.link.scratch_rows, page.rows), np.float32)
         scored.append(ScoredPage(page, margins, scratch))
-    return scored
+        first += page.rows
+    return Scored(data, scored)
 
 
 def total_weight(data: Binned, device: Device, comm: Communicator) -> float:

@@ -1,37 +1,12 @@
-"""The progress bar, and the messages that feed it."""
+"""The progress bar."""
 
-import math
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeAlias
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-Metrics: TypeAlias = dict[str, dict[str, float]]
-Update: TypeAlias = tuple[int, Metrics]  # Rounds done, and the last one's metrics.
-
-_SECONDS_BETWEEN_UPDATES = 0.1
-
-
-class Throttle:
-    """A GPU finishes rounds far faster than anyone reads them."""
-
-    def __init__(self, send: Callable[[Update], None] | None) -> None:
-        self._send = send
-        self._sent_at = -math.inf
-        self._unsent: Update | None = None
-
-    def __call__(self, number: int, metrics: Metrics) -> None:
-        self._unsent = (number + 1, metrics)
-        if time.monotonic() - self._sent_at >= _SECONDS_BETWEEN_UPDATES:
-            self.flush()
-
-    def flush(self) -> None:
-        if self._send and self._unsent:
-            self._send(self._unsent)
-        self._sent_at, self._unsent = time.monotonic(), None
+from gpuboost.engine.stopping import Metrics
 
 
 class Bar:
@@ -42,8 +17,7 @@ class Bar:
     def say(self, phase: str) -> None:
         self._progress.update(self._task, description=phase)
 
-    def update(self, update: Any) -> None:
-        done, metrics = update
+    def update(self, done: int, metrics: Metrics) -> None:
         shown = [
             f"{name}-{metric} {value:.5g}"
             for name, values in metrics.items()

@@ -1,8 +1,10 @@
 """`train`: reserve, train, release."""
 
 import inspect
+import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import partial
@@ -14,14 +16,17 @@ from gpuboost.cluster import RankContext, Reservation, holds_gpus, reserve, rese
 from gpuboost.collective import Communicator, SingleRank
 from gpuboost.data import Dataset
 from gpuboost.data.partitions import naming_evaluation_set
+from gpuboost.engine.deltas import Delta
 from gpuboost.engine.fit import Fitted, Host, Job, fit
 from gpuboost.engine.params import parse_params, whole_number
-from gpuboost.errors import DataError, ReservationError, TrainingError
+from gpuboost.errors import DataError, GPUBoostError, ReservationError
 from gpuboost.model import Model
 from gpuboost.model.report import Report
 from gpuboost.runtime.threads import available_cores
+from gpuboost.training.checkpoint import checkpointing
 from gpuboost.training.devices import device_in_process, device_on_workers
-from gpuboost.training.progress import Bar, Throttle, progress_bar
+from gpuboost.training.journal import Journal
+from gpuboost.training.progress import Bar, progress_bar
 from gpuboost.training.sources import Source, as_dataset, open_source, require_label_apart
 
 _MOST_PARTS = 4096
@@ -38,6 +43,7 @@ def train(
     num_boost_round: int = 100,
     evals: Mapping[str, Any] | None = None,
     early_stopping_rounds: int | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
     **request: Any,
 ) -> Model:
@@ -61,6 +67,8 @@ def train(
     early_stopping_rounds
         Stop when the last metric of the last of `evals` has not improved for this many rounds. The model
         then ends at its best round.
+    checkpoint
+        A path or an fsspec URL where this process keeps the finished rounds. The same call resumes from it.
     progress
         Whether to show a progress bar; by default, only in a terminal.
     **request
@@ -79,8 +87,15 @@ def train(
     rounds = whole_number(0)("num_boost_round", num_boost_round)
     patience = _patience(early_stopping_rounds, eval_inputs)
     sources = _open(datasets, eval_inputs, _expected_ranks(client, n_gpus or n_workers, request))
-    plan = _Plan(Job(parsed, rounds, patience, tuple(s.roles for s in sources), eval_inputs), sources)
-    with progress_bar(progress, rounds) as bar:
+    # Without workers to lose or a checkpoint, nothing could resume, so the data need not be hashed.
+    is_resumable = client is not None or checkpoint is not None
+    job = Job(parsed, rounds, patience, tuple(s.roles for s in sources), eval_inputs, is_resumable)
+    plan = _Plan(job, sources, Journal(job))
+    with (
+        checkpointing(checkpoint, job, plan.journal),
+        _giving_errors_the_model(plan.journal),
+        progress_bar(progress, rounds) as bar,
+    ):
         if client is None:
             return plan.run_here(device_in_process(parsed.device, n_gpus, n_workers), bar)
         if isinstance(client, Reservation):
@@ -104,55 +119,60 @@ def _require_known_keywords(request: Mapping[str, Any]) -> None:
             raise TypeError(f"train takes no keyword {name!r}.{''.join(hints)}")
 
 
+@contextmanager
+def _giving_errors_the_model(journal: Journal) -> Iterator[None]:
+    try:
+        yield
+    except GPUBoostError as error:
+        error.model = journal.model_so_far()
+        raise
+
+
 @dataclass(frozen=True)
 class _Plan:
+    """Each `run_` is one attempt. It goes on from the rounds that earlier ones left in the journal."""
+
     job: Job
     sources: list[Source]
+    journal: Journal
 
     def run_here(self, device: str, bar: Bar | None) -> Model:
         if bar:
             bar.say("loading")
         inputs = [source.partitions.local() for source in self.sources]
-        rank = RankContext(
-            Communicator(SingleRank()), available_cores(), inputs, bar.update if bar else _ignore
-        )
-        fitted = _fit_on_rank(self.job, device, bool(bar), rank)
-        return _model([fitted], Report([], [], 0, device, {"reserving": 0.0}))
+        rank = RankContext(Communicator(SingleRank()), available_cores(), inputs, partial(self._keep, bar))
+        fitted = _fit_on_rank(self.journal.remaining_job(), device, rank)
+        return self._finish([fitted], Report([], [], 0, device, {"reserving": 0.0}), bar)
 
-    def run_on(self, reservation: Reservation, bar: Bar | None, waited: float) -> Model:
+    def run_on(self, reservation: Reservation, bar: Bar | None, waited: float, restarts: int = 0) -> Model:
         device = device_on_workers(self.job.params.device, holds_gpus(reservation))
         if bar:
             bar.say("loading")
-        work = partial(_fit_on_rank, self.job, device, bool(bar))
+        work = partial(_fit_on_rank, self.journal.remaining_job(), device)
         inputs = [source.partitions for source in self.sources]
-        done = run_job(reservation, work, inputs, on_message=bar.update if bar else None)
-        return _model(done.results, Report(done.workers, [], done.bytes_moved, device, {"reserving": waited}))
+        done = run_job(reservation, work, inputs, on_message=partial(self._keep, bar))
+        report = Report(done.workers, [], done.bytes_moved, device, {"reserving": waited}, restarts)
+        return self._finish(done.results, report, bar)
 
+    def _keep(self, bar: Bar | None, delta: Delta | None) -> None:
+        if delta:
+            self.journal.add(delta)
+        if bar:
+            bar.update(self.journal.rounds, self.journal.last_metrics)
 
-def _fit_on_rank(job: Job, device: str, reports_progress: bool, rank: RankContext) -> Fitted:
-    is_first = rank.comm.rank == 0
-    on_round = Throttle(rank.send if reports_progress and is_first else None)
-    fitted = fit(job, rank.inputs, Host(device, rank.threads, rank.comm), on_round)
-    on_round.flush()
-    assert fitted.contents is not None
-    if rank.comm.size > 1 and len(set(rank.comm.allgather(fitted.contents.ensemble.fingerprint))) > 1:
-        raise TrainingError(
-            "The ranks grew different trees. Check that all workers run one release, on sound GPUs."
+    def _finish(self, ranks: Sequence[Fitted], report: Report, bar: Bar | None) -> Model:
+        start = time.perf_counter()
+        self._keep(bar, ranks[0].rest)
+        contents = self.journal.contents()
+        seconds = report.seconds | {phase: max(r.seconds[phase] for r in ranks) for phase in ranks[0].seconds}
+        seconds["training"] += time.perf_counter() - start
+        return Model(
+            contents, replace(report, rows_per_worker=[rank.rows for rank in ranks], seconds=seconds)
         )
-    return fitted if is_first else replace(fitted, contents=None)
 
 
-def _model(ranks: Sequence[Fitted], report: Report) -> Model:
-    first = ranks[0]
-    assert first.contents is not None
-    seconds = report.seconds | {phase: max(rank.seconds[phase] for rank in ranks) for phase in first.seconds}
-    return Model(
-        first.contents, replace(report, rows_per_worker=[rank.rows for rank in ranks], seconds=seconds)
-    )
-
-
-def _ignore(update: Any) -> None:
-    pass
+def _fit_on_rank(job: Job, device: str, rank: RankContext) -> Fitted:
+    return fit(job, rank.inputs, Host(device, rank.threads, rank.comm), rank.send)
 
 
 def _datasets(data: Any, label: Any, evals: Any) -> tuple[list[Dataset], dict[str, int]]:

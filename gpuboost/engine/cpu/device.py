@@ -11,14 +11,15 @@ import psutil
 from gpuboost.collective import Communicator
 from gpuboost.data.lanes import LaneTables
 from gpuboost.engine.cpu import binning, exact, histograms, routing, splits
+from gpuboost.engine.cpu.waves import Waves
 from gpuboost.engine.exact import LIMBS
 from gpuboost.engine.structures import Level, Search, SplitParams, Tree, TreeShape
 from gpuboost.runtime.arrays import Array, to_host
 from gpuboost.runtime.formulas import Apply, apply_on_cpu
-from gpuboost.runtime.threads import Threads
 
 _NO_POSITIONS = np.empty(0, np.int32)
 _SEARCH_STEPS = 8  # About what a binary search, or scoring a cell, costs.
+_ROW_STEPS = 4  # And moving or fetching a row.
 
 
 class Bins(NamedTuple):
@@ -40,7 +41,7 @@ class CpuDevice:
 
     def __init__(self, comm: Communicator, threads: int) -> None:
         self._comm = comm
-        self._threads = Threads(threads)
+        self._threads = Waves(threads, comm)
         self.apply: Apply = partial(apply_on_cpu, self._threads)
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
@@ -77,12 +78,13 @@ class CpuDevice:
             self._threads.over(rows, lanes.count_, binning.copy_by_row, bins.by_lane, bins.by_row, first_row)
 
     def add_exactly(self, values: Array, limbs: Array, absolute: bool = False) -> None:
-        ranges = self._threads.divide(values.shape[1], values.shape[0] * values.shape[2])
+        steps = values.shape[0] * values.shape[2]
+        ranges = self._threads.divide(values.shape[1], steps)
         parts = np.zeros((len(ranges), *limbs.shape), np.int64)
         calls = [
             (values.view(np.int32), part, absolute, *span) for part, span in zip(parts, ranges, strict=True)
         ]
-        self._threads.run(exact.add_exactly, calls)
+        self._threads.run_ranges(exact.add_exactly, calls, steps)
         limbs += parts.sum(axis=0)
 
     def choose_units(self, magnitudes: Array, total_rows: int, units: Array) -> None:
@@ -111,14 +113,17 @@ class CpuDevice:
         slots = slice(level.first_slot, level.first_slot + level.pairs)
         spans, built = routes.spans[slots], search.histograms[slots]
         ends = np.cumsum(spans[:, 1] - spans[:, 0])
-        ranges = self._threads.divide(int(ends[-1]), lanes.count_)
-        spills = [built[0], *(np.zeros_like(built[0]) for _ in ranges[1:])]  # The first thread needs none.
         listed = routes.listed_rows if level.depth else routes.all_rows
         common = (bins.by_row, gradients, search.units, listed, spans, lanes.first_cell, built)
-        calls = [(*common, spill, *span) for spill, span in zip(spills, ranges, strict=True)]
-        self._threads.run(histograms.build_histograms, calls)
-        for spill, (begin, _) in zip(spills[1:], ranges[1:], strict=True):
-            built[np.searchsorted(ends, begin, side="right")] += spill
+        for first, last in self._threads.spans(int(ends[-1]), lanes.count_ + _ROW_STEPS):
+            ranges = [(first + b, first + e) for b, e in self._threads.divide(last - first, lanes.count_)]
+            starts_in = np.searchsorted(ends[:-1], [begin for begin, _ in ranges], side="right")
+            # No other thread writes to the histogram in which the first one starts.
+            spills = [built[starts_in[0]], *(np.zeros_like(built[0]) for _ in ranges[1:])]
+            calls = [(*common, spill, *span) for spill, span in zip(spills, ranges, strict=True)]
+            self._threads.run(histograms.build_histograms, calls)
+            for spill, pair in zip(spills[1:], starts_in[1:], strict=True):
+                built[pair] += spill
 
     def find_splits(
         self, tree: Tree, level: Level, lanes: LaneTables, search: Search, params: SplitParams
@@ -134,19 +139,18 @@ class CpuDevice:
     def route_rows(self, bins: Any, routes: Any, tree: Tree, level: Level) -> None:
         if not _level_size(tree, level.depth):
             return
-        ranges = self._threads.divide(len(routes.positions), 4)
+        ranges = self._threads.divide(len(routes.positions), _ROW_STEPS)
         buckets = 1 + _level_size(tree, level.depth + 1)
         # The spare counts keep each thread's own off the next one's cache line.
         counts = np.zeros((len(ranges), buckets + 16), np.int64)
         shares = [(own, *span) for own, span in zip(counts, ranges, strict=True)]
-        self._threads.run(
-            routing.move_down, [(bins.by_lane, tree, level, routes.positions, *s) for s in shares]
+        self._threads.run_ranges(
+            routing.move_down, [(bins.by_lane, tree, level, routes.positions, *s) for s in shares], _ROW_STEPS
         )
         routing.plan_spans(tree, level, counts, buckets, routes.spans)
         first_child = int(tree.level_starts[level.depth + 1])
-        self._threads.run(
-            routing.list_rows, [(routes.positions, first_child, routes.listed_rows, *s) for s in shares]
-        )
+        calls = [(routes.positions, first_child, routes.listed_rows, *share) for share in shares]
+        self._threads.run_ranges(routing.list_rows, calls, _ROW_STEPS)
 
     def add_leaves(self, bins: Any, routes: Any | None, tree: Tree, margins: Array) -> None:
         positions = _NO_POSITIONS if routes is None else routes.positions

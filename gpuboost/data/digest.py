@@ -1,0 +1,119 @@
+"""A hash of a data set's rows that does not depend on who holds them.
+
+It is the sum, modulo 2**64, of each cell's value times an odd key of its row's position and one of its
+column's. So any blocks add up to the same, and one changed value always shows. It guards against accidents,
+not against forgery. Checkpoints store it: to change it is to change their format.
+"""
+
+from dataclasses import dataclass
+from types import ModuleType
+
+import numpy as np
+
+from gpuboost.collective import Communicator
+from gpuboost.data.blocks import Rows
+from gpuboost.data.quantiles import LOWEST_KEY, MISSING_KEY, order_key
+from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of
+from gpuboost.runtime.formulas import Apply, apply_on_gpu
+from gpuboost.runtime.threads import Threads, kernel
+
+_MODULUS = 2**64
+_FIRST_COLUMN_KEY = 2**62  # Beyond any row's position.
+_HOST_BATCH_ROWS = 2048  # Their keys stay in cache.
+_GPU_CHUNK_CELLS = 1 << 24  # Bounds the working memory, at 16 bytes a cell and 24 a row.
+_INFINITY_BITS, _SMALLEST_NORMAL_BITS = 0x7F800000, 0x00800000
+
+
+@dataclass(frozen=True)
+class Digest:
+    rows: int
+    features: int
+    labels: int
+    weights: int | None
+
+
+def digest_rows(rows: Rows, threads: Threads, comm: Communicator) -> Digest:
+    """Each block is read where it lies. Values count as `order_key` sees them, so all NaNs are alike."""
+    sums = [0, 0, 0]
+    for block in rows.blocks:
+        for part, array in enumerate((block.values, block.label, block.weight)):
+            comm.raise_if_aborted()
+            if array is not None:
+                values = array if array.ndim == 2 else array[:, None]
+                sums[part] += (
+                    sum_with_arrays(values, block.first_row, apply_on_gpu)
+                    if is_on_gpu(values)
+                    else sum_on_host(values, block.first_row, threads)
+                )
+    features, labels, weights = (sum(part) % _MODULUS for part in zip(*comm.allgather(sums), strict=True))
+    return Digest(rows.total_rows, features, labels, weights if rows.is_weighted else None)
+
+
+def sum_with_arrays(values: Array, first_row: int, apply: Apply) -> int:
+    xp, (rows, width) = namespace_of(values), values.shape
+    column_keys = _keys(_FIRST_COLUMN_KEY, width, xp)
+    step, sums = max(_GPU_CHUNK_CELLS // width, 1), []
+    for begin in range(0, rows, step):
+        chunk = values[begin : begin + step]
+        cells = xp.empty(chunk.shape, np.int32)
+        apply(order_key, (xp.ascontiguousarray(chunk).ravel(),), (cells.ravel(),))
+        terms = cells.view(np.uint32) * column_keys
+        terms *= _keys(first_row + begin, len(chunk), xp)[:, None]
+        sums.append(terms.sum())
+    return sum(map(int, sums)) % _MODULUS
+
+
+def sum_on_host(values: np.ndarray, first_row: int, threads: Threads) -> int:
+    by_column = values.flags.f_contiguous
+    lines = (values.T if by_column else values).view(np.int32)
+    lines.flags.writeable = False  # Or numba compiles the kernel for both kinds.
+    column_keys, sums = _keys(_FIRST_COLUMN_KEY, values.shape[1], np), []
+
+    def add_range(begin: int, end: int) -> None:
+        sums.append(int(_sum_rows(lines, by_column, column_keys, first_row, begin, end)))
+
+    threads.over(len(values), values.shape[1], add_range)
+    return sum(sums) % _MODULUS
+
+
+def _keys(first: int, count: int, xp: ModuleType) -> Array:
+    return _key((xp.arange(count, dtype=np.int64) + first).view(np.uint64))
+
+
+def _key(position: Array) -> Array:
+    mixed = (position + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
+    return (mixed ^ (mixed >> np.uint64(29))) | np.uint64(1)
+
+
+_one_key = kernel(_key)
+
+
+@kernel
+def _sum_rows(
+    lines: np.ndarray, by_column: bool, column_keys: np.ndarray, first_row: int, begin: int, end: int
+) -> np.uint64:
+    total, row_keys = np.uint64(0), np.empty(_HOST_BATCH_ROWS, np.uint64)
+    for batch in range(begin, end, _HOST_BATCH_ROWS):
+        rows = min(_HOST_BATCH_ROWS, end - batch)
+        for row in range(rows):
+            row_keys[row] = _one_key(np.uint64(first_row + batch + row))
+        if by_column:
+            for column in range(len(lines)):
+                total += column_keys[column] * _sum_line(lines[column, batch : batch + rows], row_keys)
+        else:
+            for row in range(rows):
+                total += row_keys[row] * _sum_line(lines[batch + row], column_keys)
+    return total
+
+
+@kernel
+def _sum_line(bits: np.ndarray, keys: np.ndarray) -> np.uint64:
+    """Spells out `order_key` in integers, which vectorises."""
+    total = np.uint64(0)
+    for index in range(len(bits)):
+        magnitude = np.int32(bits[index] & MISSING_KEY)
+        cell = np.int32(0 if magnitude < _SMALLEST_NORMAL_BITS else min(magnitude, np.int32(-LOWEST_KEY)))
+        cell = np.int32(-cell if bits[index] < 0 else cell)
+        total += np.uint64(np.uint32(MISSING_KEY if magnitude > _INFINITY_BITS else cell)) * keys[index]
+    return total

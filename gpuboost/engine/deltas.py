@@ -1,0 +1,116 @@
+"""Finished rounds as they leave a rank: in the model's terms, so that any gang can go on from them."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gpuboost.data.lanes import Lanes
+from gpuboost.engine.assembly import assemble
+from gpuboost.engine.basis import Basis
+from gpuboost.engine.boosting import Round
+from gpuboost.engine.stopping import extend_history
+from gpuboost.model.contents import History
+from gpuboost.model.ensemble import Ensemble
+from gpuboost.model.trees import Trees
+
+_SECONDS_BETWEEN_DELTAS = 0.1
+_BY_NODE = ("left", "right", "feature", "threshold", "missing_left", "value", "gain", "cover")
+
+
+@dataclass(frozen=True, eq=False)
+class Delta:
+    """Consecutive rounds."""
+
+    rounds: range
+    trees: Trees
+    history: History  # Of these rounds alone.
+    basis: Basis | None  # Comes with round 0.
+
+    @property
+    def ensemble(self) -> Ensemble:
+        assert self.basis is not None
+        return replace(self.basis.blank.ensemble, trees=self.trees)
+
+    def until(self, end: int) -> "Delta":
+        """Without the rounds from `end` on."""
+        rounds = self.rounds[: end - self.rounds.start]
+        if rounds == self.rounds:
+            return self
+        history = {
+            name: {metric: values[: len(rounds)] for metric, values in metrics.items()}
+            for name, metrics in self.history.items()
+        }
+        trees = _first_trees(self.trees, len(self.trees) // len(self.rounds) * len(rounds))
+        return Delta(rounds, trees, history if rounds else {}, self.basis)
+
+
+def join(deltas: Sequence[Delta]) -> Delta:
+    history: History = {}
+    for delta in deltas:
+        for name, metrics in delta.history.items():
+            for metric, values in metrics.items():
+                history.setdefault(name, {}).setdefault(metric, []).extend(values)
+    rounds = range(deltas[0].rounds.start, deltas[-1].rounds.stop)
+    return Delta(rounds, _joined_trees([delta.trees for delta in deltas]), history, deltas[0].basis)
+
+
+class Relay:
+    """Gathers rounds into deltas, since a GPU finishes them far faster than messages should travel."""
+
+    def __init__(self, basis: Basis, lanes: Lanes, first_round: int, send: Callable[[Delta], None]) -> None:
+        self.taken: list[Delta] = []
+        self._basis, self._lanes, self._first_round, self._send = basis, lanes, first_round, send
+        self._waiting: list[Round] = []
+        self._sent_at = -math.inf
+
+    def add(self, finished: Round) -> None:
+        self._waiting.append(finished)
+
+    def send_if_due(self) -> None:
+        if time.monotonic() - self._sent_at >= _SECONDS_BETWEEN_DELTAS:
+            self.send()
+
+    def send(self) -> None:
+        if self._waiting:
+            self._send(self.take())
+            self._sent_at = time.monotonic()
+
+    def take(self) -> Delta:
+        # In this order, Ctrl-C can lose the rounds but never number them wrongly.
+        first = self._first_round
+        self._first_round += len(self._waiting)
+        waiting, self._waiting = self._waiting, []
+        history: History = {}
+        for finished in waiting:
+            extend_history(history, finished.metrics)
+        trees = assemble([tree for finished in waiting for tree in finished.trees], self._lanes)
+        self.taken.append(
+            Delta(range(first, self._first_round), trees, history, None if first else self._basis)
+        )
+        return self.taken[-1]
+
+
+def _joined_trees(parts: Sequence[Trees]) -> Trees:
+    if len(parts) == 1:
+        return parts[0]
+    plain = {name: np.concatenate([getattr(p, name) for p in parts]) for name in (*_BY_NODE, "categories")}
+    starts = _joined_starts([part.starts for part in parts])
+    return Trees(starts=starts, category_starts=_joined_starts([p.category_starts for p in parts]), **plain)
+
+
+def _joined_starts(parts: Sequence[np.ndarray]) -> np.ndarray:
+    before = np.cumulative_sum([part[-1] for part in parts], include_initial=True)
+    return np.concatenate([*(part[:-1] + at for part, at in zip(parts, before, strict=False)), before[-1:]])
+
+
+def _first_trees(trees: Trees, count: int) -> Trees:
+    nodes = trees.starts[count]
+    return Trees(
+        starts=trees.starts[: count + 1],
+        category_starts=trees.category_starts[: nodes + 1],
+        categories=trees.categories[: trees.category_starts[nodes]],
+        **{name: getattr(trees, name)[:nodes] for name in _BY_NODE},
+    )

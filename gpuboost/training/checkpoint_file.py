@@ -1,0 +1,98 @@
+"""The place where a checkpoint is kept."""
+
+import os
+import posixpath
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from uuid import uuid4
+
+from fsspec.implementations.local import LocalFileSystem
+
+from gpuboost.data.files.atomic import check_destination, draft_of
+from gpuboost.data.files.listing import resolve
+from gpuboost.errors import DataError
+from gpuboost.training.checkpoint_format import MARK
+
+_HEAD_BYTES = 128  # They hold the checksum, so they tell one checkpoint from another.
+
+
+class CheckpointFile:
+    """Replaces only what it has itself read or written. Every failure is a `DataError`."""
+
+    def __init__(self, url: str | os.PathLike[str]) -> None:
+        if not isinstance(url, str | os.PathLike) or not os.fspath(url):
+            raise DataError(f"checkpoint must be a path or a URL; got {url!r}.")
+        self.url = os.fspath(url)
+        self._fs, self._path = resolve(url)
+        self._is_local = isinstance(self._fs, LocalFileSystem)
+        self._own_heads: set[bytes | None] = {None}
+
+    def read(self) -> bytes | None:
+        with self._failing_to("read"):
+            head = self._head()
+            if head is None:
+                return None
+            if not head.startswith(MARK):
+                raise DataError(
+                    f"{self.url} is not a gpuboost checkpoint, so it is left alone. Choose another name."
+                )
+            data = self._fs.cat_file(self._path)
+        self._own_heads.add(data[:_HEAD_BYTES])
+        return data
+
+    def require_writable(self) -> None:
+        """Only a real write can tell, on a remote or a network file system."""
+        with self._failing_to("write"):
+            check_destination(self.url)
+            probe = _name_beside(os.path.realpath(self._path) if self._is_local else self._path)
+            self._fs.pipe_file(probe, MARK)
+            self._fs.rm_file(probe)
+
+    def write(self, data: bytes) -> None:
+        """The file is at all times either the old one or the new one."""
+        with self._failing_to("write"):
+            if self._head() not in self._own_heads:
+                raise DataError(
+                    f"Something else has written to {self.url} since this job began, so it is left alone. "
+                    "Give each job a checkpoint of its own."
+                )
+            self._own_heads.add(data[:_HEAD_BYTES])
+            if self._is_local:
+                with draft_of(self._path) as draft:
+                    draft.write_bytes(data)
+            else:
+                self._replace_remote(data)
+
+    def _replace_remote(self, data: bytes) -> None:
+        """An upload is atomic on object stores, but not over SFTP and the like."""
+        draft = _name_beside(self._path)
+        try:
+            self._fs.pipe_file(draft, data)
+            self._fs.mv(draft, self._path)
+        except BaseException:
+            with suppress(Exception):
+                self._fs.rm_file(draft)
+            raise
+
+    def _head(self) -> bytes | None:
+        self._fs.invalidate_cache()
+        try:
+            kind = self._fs.info(self._path)["type"]
+        except FileNotFoundError:
+            return None
+        return self._fs.cat_file(self._path, start=0, end=_HEAD_BYTES) if kind == "file" else b""
+
+    @contextmanager
+    def _failing_to(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except DataError:
+            raise
+        except Exception as error:  # Each file system has errors of its own.
+            raise DataError(
+                f"Cannot {verb} the checkpoint {self.url}: {error!r}. Mend that, or choose another place."
+            ) from error
+
+
+def _name_beside(path: str) -> str:
+    return posixpath.join(posixpath.dirname(path), f".gpuboost-{uuid4().hex}.tmp")

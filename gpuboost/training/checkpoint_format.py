@@ -1,0 +1,119 @@
+"""A checkpoint's bytes.
+
+The first line holds a mark, the format version and the SHA-256 of all that follows. The second is JSON: the
+settings, the data's digests, and the model without its trees. The trees' arrays follow, little-endian;
+as JSON they would take longer to write than a GPU takes to grow them.
+"""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gpuboost.data.digest import Digest
+from gpuboost.engine.basis import Basis, Digests
+from gpuboost.engine.deltas import Delta
+from gpuboost.errors import DataError
+from gpuboost.model.contents import History
+from gpuboost.model.from_xgboost import from_document
+from gpuboost.model.to_xgboost import to_document
+from gpuboost.model.trees import Trees, require
+
+MARK = b"gpuboost checkpoint "
+FORMAT_VERSION = 1
+
+_ARRAYS = {
+    "starts": "<i8",
+    "left": "<i4",
+    "right": "<i4",
+    "feature": "<i4",
+    "threshold": "<f4",
+    "missing_left": "?",
+    "value": "<f4",
+    "gain": "<f4",
+    "cover": "<f4",
+    "category_starts": "<i8",
+    "categories": "<i4",
+}
+
+
+@dataclass(frozen=True)
+class Saved:
+    settings: dict[str, Any]
+    whole: Delta  # From round 0 on.
+
+
+def to_bytes(saved: Saved) -> bytes:
+    trees, basis = saved.whole.trees, saved.whole.basis
+    assert basis is not None
+    assert basis.digests is not None
+    header = {
+        "settings": saved.settings,
+        "digests": asdict(basis.digests),
+        "model": to_document(basis.blank),
+        "history": saved.whole.history,
+        "sizes": {"trees": len(trees), "nodes": len(trees.left), "categories": len(trees.categories)},
+    }
+    arrays = (np.ascontiguousarray(getattr(trees, name), dtype).data for name, dtype in _ARRAYS.items())
+    body = b"".join([json.dumps(header).encode(), b"\n", *arrays])
+    return b"%b%d %b\n%b" % (MARK, FORMAT_VERSION, hashlib.sha256(body).hexdigest().encode(), body)
+
+
+def from_bytes(data: bytes) -> Saved:
+    """The `DataError` for anything but a whole and sound checkpoint holds just the fault."""
+    first_line, _, body = data.partition(b"\n")
+    version, _, checksum = first_line.removeprefix(MARK).partition(b" ")
+    if version.isdigit() and len(version) < 10 and int(version) > FORMAT_VERSION:
+        raise DataError(
+            f"it has format version {int(version)}, and this release reads up to {FORMAT_VERSION}; "
+            "a newer gpuboost is needed"
+        )
+    is_whole = (version, checksum) == (b"%d" % FORMAT_VERSION, hashlib.sha256(body).hexdigest().encode())
+    require(is_whole, "it is cut short or damaged")
+    try:
+        return _parse(body)
+    except DataError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
+        raise DataError(f"a part of it is absent or malformed ({error!r})") from error
+
+
+def _parse(body: bytes) -> Saved:
+    line, _, arrays = body.partition(b"\n")
+    header = json.loads(line)
+    blank, trees = from_document(header["model"]), _trees(header["sizes"], arrays)
+    trees.check(np.array([len(feature.categories) for feature in blank.schema.features]))
+    rounds, odd_trees = divmod(len(trees), blank.ensemble.outputs)
+    require(rounds > 0 and not odd_trees, "its rounds are incomplete")
+    evals = {name: Digest(**digest) for name, digest in header["digests"]["evals"].items()}
+    digests = Digests(Digest(**header["digests"]["training"]), evals)
+    history = _history(header["history"], rounds)
+    require(list(history) == list(evals) == header["settings"]["evals"], "its evaluation sets disagree")
+    basis = Basis(replace(blank, history={}), digests)
+    return Saved(header["settings"], Delta(range(rounds), trees, history, basis))
+
+
+def _trees(sizes: dict[str, int], data: bytes) -> Trees:
+    nodes, categories = sizes["nodes"], sizes["categories"]
+    counts = {"starts": sizes["trees"] + 1, "category_starts": nodes + 1, "categories": categories}
+    require(min(sizes.values()) >= 0, "a size is negative")
+    arrays, offset = {}, 0
+    for name, dtype in _ARRAYS.items():
+        stored = np.frombuffer(data, dtype, counts.get(name, nodes), offset)
+        arrays[name], offset = stored.astype(stored.dtype.newbyteorder("=")), offset + stored.nbytes
+    require(offset == len(data), "it has bytes to spare")
+    require(arrays["missing_left"].view(np.uint8) <= 1, "a flag is neither 0 nor 1")
+    for starts, total in ((arrays["starts"], nodes), (arrays["category_starts"], categories)):
+        is_rising = bool((starts[1:] >= starts[:-1]).all())
+        require(starts[0] == 0 and starts[-1] == total and is_rising, "its sizes disagree")
+    return Trees(**arrays)
+
+
+def _history(stored: Any, rounds: int) -> History:
+    for metrics in stored.values():
+        require(len(metrics) > 0, "an evaluation set has no metric")
+        for values in metrics.values():
+            require([type(value) for value in values] == [float] * rounds, "its history and trees disagree")
+    return stored

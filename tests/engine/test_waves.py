@@ -1,0 +1,58 @@
+import pytest
+
+import gpuboost as gb
+from gpuboost.collective import Aborted
+from gpuboost.data import digest
+from gpuboost.data.partitions import Roles
+from gpuboost.engine.cpu import binning, exact, histograms, routing, splits, waves
+from gpuboost.engine.fit import Host, Job, fit
+from gpuboost.engine.params import Params
+from gpuboost.runtime import threads
+from tests.samples import numeric_rows
+
+ROWS = numeric_rows(4000, 6)
+
+
+@pytest.mark.parametrize("nthread", [1, 3])
+def test_waves_do_not_change_the_model(monkeypatch, nthread):
+    def train():
+        params = {"device": "cpu", "nthread": nthread}
+        model = gb.train(None, ROWS, params=params, num_boost_round=2, evals={"own": ROWS})
+        return model.fingerprint, model.history
+
+    expected = train()
+    monkeypatch.setattr(waves, "_STEPS_PER_WAVE", 1700)
+    monkeypatch.setattr(threads, "_STEPS_PER_THREAD", 100)
+    assert train() == expected
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        (digest, "_sum_rows"),
+        (binning, "collect_distinct"),
+        (binning, "bin_rows"),
+        (binning, "copy_by_row"),
+        (exact, "add_exactly"),
+        (histograms, "build_histograms"),
+        (splits, "find_splits"),
+        (routing, "move_down"),
+        (routing, "list_rows"),
+        (routing, "add_leaves"),
+    ],
+)
+def test_a_single_rank_that_is_aborted_stops_within_a_kernel(comm, monkeypatch, module, name):
+    kernel, done = getattr(module, name), []
+
+    def abort_meanwhile(*args):
+        comm.abort("enough")
+        done.append(args[-1] - args[-2])
+        return kernel(*args)
+
+    monkeypatch.setattr(waves, "_STEPS_PER_WAVE", 1700)
+    monkeypatch.setattr(module, name, abort_meanwhile)
+    with pytest.raises(Aborted, match="enough"):
+        fit(Job(Params(), 1, None, (Roles(1),), {}, True), [[(0, ROWS)]], Host("cpu", 1, comm), print)
+    items = ROWS[0].shape[name in ("collect_distinct", "find_splits")]
+    assert len(done) == 1
+    assert done[0] <= items / 2

@@ -1,0 +1,166 @@
+"""Attempts that end early on a real cluster, and those that go on from them."""
+
+from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
+
+import dask.dataframe as dd
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+
+import gpuboost as gb
+from gpuboost.cluster import run_job
+from gpuboost.engine import deltas, fit
+from gpuboost.engine.boosting import Booster
+from gpuboost.engine.params import parse_params
+from gpuboost.training.journal import Journal
+from gpuboost.training.sources import as_dataset, open_source
+from tests.clusters import start_cluster
+from tests.samples import mixed_frame, with_label
+from tests.training.interruptions import at_round, everything_in, raising
+
+PRICES, TEST = (with_label(mixed_frame(rows, seed), "price") for rows, seed in ((1500, 0), (300, 1)))
+PARAMS = {"device": "cpu", "eta": 0.9, "max_depth": 4}
+_originals = []
+
+
+@pytest.fixture(scope="module")
+def client():
+    with start_cluster(labelled=3) as cluster, cluster.client() as connected:
+        connected.run(patch, deltas.__name__, "_SECONDS_BETWEEN_DELTAS", 0)
+        yield connected
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return train(None)
+
+
+def train(client, n_gpus=None, data=PRICES, **options):
+    options |= {"num_boost_round": 99, "evals": {"test": TEST}, "early_stopping_rounds": 3}
+    return gb.train(client, data, n_gpus, label="price", params=PARAMS, **options)
+
+
+def patch(owner, name, value):
+    owner = import_module(owner) if isinstance(owner, str) else owner
+    _originals.append((owner, name, getattr(owner, name)))
+    setattr(owner, name, value)
+
+
+def unpatch():
+    setattr(*_originals.pop())
+
+
+@contextmanager
+def sabotaged(client, worker, sabotage, *args):
+    client.run(sabotage, *args, workers=[worker])
+    try:
+        yield
+    finally:
+        client.run(unpatch, workers=[worker])
+
+
+def fail_in_round_two(error):
+    patch(Booster, "_read", at_round(2, raising(error)))
+
+
+def take_other_steps():
+    start = Booster.__init__
+    other = parse_params(PARAMS | {"eta": 0.8})
+    patch(Booster, "__init__", lambda self, rows, problem, _, *rest: start(self, rows, problem, other, *rest))
+
+
+def misplace_thresholds():
+    assemble = deltas.assemble
+
+    def shifted(*args):
+        trees = assemble(*args)
+        trees.threshold[:] += 1
+        return trees
+
+    patch(deltas, "assemble", shifted)
+
+
+def fit_on_rank(job, rank):
+    return fit.fit(job, rank.inputs, fit.Host("cpu", 1, rank.comm), rank.send)
+
+
+class Attempts:
+    def __init__(self, client):
+        self.client, self.received = client, []
+        roles = open_source(as_dataset(PRICES, "price"), 1).roles
+        self.journal = Journal(fit.Job(parse_params(PARAMS), 99, 3, (roles, roles), {"test": 1}, True))
+
+    def run(self, ranks, parts, until=None, rows=PRICES):
+        def keep(delta):
+            self.journal.add(delta)
+            self.received += delta.rounds
+            if self.journal.rounds == until:
+                raise InterruptedError
+
+        frames = (dd.from_pandas(rows, npartitions=parts), TEST)
+        inputs = [open_source(as_dataset(frame, "price"), ranks).partitions for frame in frames]
+        with gb.reserve(self.client, ranks) as held:
+            work = partial(fit_on_rank, self.journal.remaining_job())
+            first, *others = run_job(held, work, inputs, on_message=keep).results
+        assert [other.rest for other in others] == [None] * (ranks - 1)
+        if first.rest:
+            keep(first.rest)
+
+
+def test_attempts_on_any_workers_add_up_to_the_undisturbed_model_and_send_each_round_once(client, expected):
+    attempts, last = Attempts(client), expected.best_iteration + 4
+    assert attempts.journal.model_so_far() is None
+    for ranks, parts, until in ((2, 5, 1), (1, 3, 3), (3, 2, last - 1), (2, 7, last)):
+        with pytest.raises(InterruptedError):
+            attempts.run(ranks, parts, until)
+    attempts.run(3, 4)
+    assert attempts.received == list(range(last))
+    assert everything_in(attempts.journal.model_so_far()) == everything_in(expected)
+
+
+def test_data_that_changes_between_attempts_is_an_error(client):
+    attempts = Attempts(client)
+    with pytest.raises(InterruptedError):
+        attempts.run(2, 4, until=2)
+    swapped = PRICES.iloc[[*range(1498), 1499, 1498]].reset_index(drop=True)
+    with pytest.raises(gb.DataError, match="data changed when it was loaded again: the features and labels"):
+        attempts.run(3, 4, rows=swapped)
+    assert attempts.journal.rounds == 2
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.parametrize("error", [ZeroDivisionError("own"), MemoryError("own"), gb.TrainingError("own")])
+def test_the_caller_sees_a_ranks_own_error_and_the_workers_go_on(client, expected, tmp_path, rank, error):
+    path = tmp_path / "job"
+    with gb.reserve(client, 3) as held:
+        failing = sabotaged(client, held.workers[rank], fail_in_round_two, error)
+        with failing, pytest.raises(type(error), match="own") as caught:
+            train(held, checkpoint=path)
+        assert f"rank {rank}" in caught.value.__notes__[0]
+        if rank == 0 and isinstance(error, gb.TrainingError):
+            assert caught.value.model.history["test"]["rmse"] == expected.history["test"]["rmse"][:2]
+            assert path.exists()
+        assert everything_in(train(held, checkpoint=path)) == everything_in(expected)
+
+
+@pytest.mark.parametrize("sabotage", [take_other_steps, misplace_thresholds])
+def test_ranks_that_diverge_are_an_error(client, expected, tmp_path, sabotage):
+    with gb.reserve(client, 2) as held:
+        diverging = sabotaged(client, held.workers[1], sabotage)
+        with diverging, pytest.raises(gb.TrainingError, match="ranks grew different trees"):
+            train(held, checkpoint=tmp_path / "job")
+        assert (tmp_path / "job").exists() == (sabotage is misplace_thresholds)
+        assert train(held).fingerprint == expected.fingerprint
+
+
+def test_a_cluster_refuses_a_checkpoint_of_other_data(client, tmp_path):
+    train(None, checkpoint=tmp_path / "job")
+    with pytest.raises(gb.DataError, match=r"checkpoint .* other data: .*had 1,500 rows and has 1,499"):
+        train(client, 2, PRICES[:-1], checkpoint=tmp_path / "job")
+
+
+def test_an_unwritable_place_fails_before_the_wait_for_workers(client, monkeypatch):
+    monkeypatch.setattr(MemoryFileSystem, "pipe_file", lambda *args: raising(PermissionError())())
+    with pytest.raises(gb.DataError, match=r"Cannot write the checkpoint memory://job.*PermissionError"):
+        train(client, 9, checkpoint="memory://job", wait_for_workers=True, timeout=5)

@@ -1,0 +1,338 @@
+import hashlib
+import json
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from uuid import uuid4
+
+import dask.config
+import fsspec
+import numpy as np
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+from fsspec.implementations.memory import MemoryFileSystem
+
+import gpuboost as gb
+from gpuboost.cli import main
+from gpuboost.data import blocks, pages
+from gpuboost.engine import deltas, scores
+from gpuboost.engine.boosting import Booster
+from gpuboost.training.checkpoint_format import from_bytes, to_bytes
+from tests.cluster.latch import Latch
+from tests.clusters import eventually
+from tests.samples import FEATURES, LABELS, mixed_frame, numeric_rows, with_label
+from tests.training.interruptions import at_round, everything_in, raising
+
+FRAME, HELD_OUT = mixed_frame(1500), mixed_frame(300, seed=1)
+PRICES, TEST = with_label(FRAME, "price"), with_label(HELD_OUT, "price")
+SAMPLE = Path(__file__).with_name("format_1.checkpoint")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "job.checkpoint"
+
+
+def train(checkpoint, rounds=6, data=PRICES, device="cpu", params=None, **options):
+    options = {"label": "price", "evals": {"test": TEST}, **options}
+    params = {"device": device, "max_depth": 4, **(params or {})}
+    return gb.train(None, data, params=params, num_boost_round=rounds, checkpoint=checkpoint, **options)
+
+
+def rounds_in(path):
+    return len(from_bytes(path.read_bytes()).whole.rounds) if path.exists() else 0
+
+
+def assert_refused(path, message, **options):
+    before = path.read_bytes()
+    with pytest.raises(gb.DataError, match=message) as caught:
+        train(path, **options)
+    assert caught.value.model is None
+    assert (path.read_bytes(), os.listdir(path.parent)) == (before, [path.name])
+
+
+@pytest.mark.parametrize("label", LABELS)
+def test_more_rounds_go_on_to_the_undisturbed_model_on_either_device(path, device_name, label, monkeypatch):
+    data, test = (gb.Dataset(f, label=label, weight="weight", features=FEATURES) for f in (FRAME, HELD_OUT))
+    options = {
+        "data": data,
+        "label": None,
+        "evals": {"train": data, "test": test},
+        "params": {"max_bin": 600},
+    }
+    expected = train(None, 45, **options)
+    monkeypatch.setattr(blocks, "_HOST_BLOCK_CELLS", 3000)
+    monkeypatch.setattr(pages, "PAGE_ROWS", 700)
+    monkeypatch.setattr(scores, "_MOST_WALKS", 1000)
+    monkeypatch.setattr(deltas, "_SECONDS_BETWEEN_DELTAS", 0)
+    train(path, 2, device=device_name, **options)
+    train(path, 4, **options)
+    monkeypatch.setattr(Booster, "_read", at_round(3, raising(AssertionError("grown again"))))
+    model = train(path, 45, device=device_name, **options)
+    assert (model.fingerprint, model.history) == (expected.fingerprint, expected.history)
+    assert rounds_in(path) == 45
+
+
+def test_extreme_values_take_the_same_way_when_margins_are_rebuilt(path, device_name):
+    rng = np.random.default_rng(0)
+    extremes = np.float32(
+        [-np.inf, -3.4028235e38, -1, -1e-40, -0.0, 0, 1e-40, 1, 3.4028235e38, np.inf, np.nan]
+    )
+    picks = rng.integers(0, len(extremes), (900, 3))
+    data = (extremes[picks], rng.normal(size=len(extremes))[picks].sum(axis=1))
+    options = {"data": data, "label": None, "evals": {"own": data}, "device": device_name}
+    train(path, 5, **options)
+    assert everything_in(train(path, 8, **options)) == everything_in(train(None, 8, **options))
+
+
+@pytest.mark.gpu
+def test_rows_on_the_gpu_resume_what_rows_on_the_host_began(path):
+    import cupy
+
+    values, label = numeric_rows(5000, 9)
+    options = {"label": None, "evals": None}
+    train(path, 3, (values, label), **options)
+    model = train(path, 7, (cupy.asarray(values), cupy.asarray(label)), "cuda", **options)
+    assert model.fingerprint == train(None, 7, (values, label), **options).fingerprint
+
+
+def test_early_stopping_ends_alike_wherever_the_job_was_interrupted(tmp_path, device_name, monkeypatch):
+    options = {"rounds": 99, "early_stopping_rounds": 3, "params": {"eta": 0.9}, "device": device_name}
+    expected = train(None, **options)
+    best = expected.best_iteration
+    assert 1 < best < 90
+    for number in (1, best, best + 1, best + 3):
+        path = tmp_path / f"{number}.checkpoint"
+        with monkeypatch.context() as patch:
+            patch.setattr(Booster, "_read", at_round(number, raising(gb.TrainingError("lost"))))
+            with pytest.raises(gb.TrainingError, match="lost") as caught:
+                train(path, **options)
+        so_far = pickle.loads(pickle.dumps(caught.value)).model
+        assert everything_in(so_far) == everything_in(train(None, **options | {"rounds": number}))
+        assert rounds_in(path) == number
+        assert everything_in(train(path, **options)) == everything_in(expected)
+    monkeypatch.setattr(Booster, "rounds", None)
+    assert everything_in(train(path, **options | {"rounds": 200})) == everything_in(expected)
+
+
+@pytest.mark.parametrize("rounds", [0, 4, 6])
+def test_a_finished_job_grows_nothing_and_loses_no_round(path, rounds, monkeypatch):
+    expected = train(None, rounds)
+    train(path)
+    before = path.read_bytes()
+    if rounds:
+        monkeypatch.setattr(Booster, "rounds", None)
+    model = train(path, rounds, params={"nthread": 1})
+    assert everything_in(model) == everything_in(expected)
+    assert (model.report.rows_per_worker, model.report.restarts) == ([len(PRICES)], 0)
+    assert path.read_bytes() == before
+
+
+def test_an_error_before_the_first_round_has_no_model_and_leaves_no_file(path, monkeypatch):
+    monkeypatch.setattr(Booster, "_read", at_round(0, raising(gb.TrainingError("lost"))))
+    with pytest.raises(gb.TrainingError, match="lost") as caught:
+        train(path)
+    assert (caught.value.model, os.listdir(path.parent)) == (None, [])
+
+
+def held_at_round_four(folder, interval):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
+    deltas._SECONDS_BETWEEN_DELTAS = 0
+    Booster._read = at_round(4, Latch(Path(folder)).hold)
+    with dask.config.set({"gpuboost.checkpoint-interval": interval}):
+        train(Path(folder, "job.checkpoint"))
+
+
+@pytest.mark.parametrize(("ending", "interval"), [(signal.SIGKILL, "10ms"), (signal.SIGINT, "1h")])
+def test_a_killed_or_interrupted_process_loses_no_saved_round(path, ending, interval):
+    expected = train(None)  # Also compiles the kernels for the other process.
+    code = f"import sys, {__name__} as tests; tests.held_at_round_four(*sys.argv[1:])"
+    command = [sys.executable, "-c", code, path.parent, interval]
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2], stderr=subprocess.DEVNULL) as process:
+        try:
+            Latch(path.parent).await_arrivals(1)
+            eventually(lambda: rounds_in(path) == (4 if ending == signal.SIGKILL else 0))
+            process.send_signal(ending)
+            assert process.wait(60) == -ending
+        finally:
+            process.kill()
+    assert rounds_in(path) == 4
+    assert everything_in(train(path)) == everything_in(expected)
+
+
+def changed(frame, column):
+    return frame.assign(**{column: frame[column].mask(frame.index == 77, 0.125)})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"params": {"learning_rate": 0.1}}, "other parameters: eta was 0.3 and is 0.1"),
+        ({"early_stopping_rounds": 2}, "early_stopping_rounds was None and is 2"),
+        ({"evals": None}, r"evals was \['test'\] and is \[\]"),
+        ({"data": changed(PRICES, "size")}, "other data: the features of the training data differ"),
+        ({"data": changed(PRICES, "price"), "rounds": 3}, "the labels of the training data differ"),
+        ({"data": PRICES[::-1]}, "the features and labels of the training data differ"),
+        ({"data": PRICES[:-1]}, "had 1,500 rows and has 1,499"),
+        ({"data": gb.Dataset(FRAME, weight="weight", features=FEATURES)}, "the weights of the training data"),
+        ({"data": PRICES.replace("zz", "zzz")}, "categories or the dates of 'city' differ"),
+        ({"data": PRICES.drop(columns="size")}, "'size' have come or gone"),
+        ({"data": PRICES.iloc[:, ::-1]}, "another order"),
+        ({"evals": {"test": changed(TEST, "gappy")}}, "the features of the evaluation set 'test' differ"),
+        ({"evals": {"test": PRICES}}, "'test' was not the training data"),
+    ],
+)
+def test_other_data_or_parameters_are_refused_with_the_difference(path, options, message):
+    train(path, 3)
+    assert_refused(path, message, **options)
+
+
+def test_other_classes_with_the_same_numbers_are_refused(path):
+    grades = with_label(FRAME, "grade")
+    train(path, 1, grades, label="grade", evals=None)
+    assert_refused(path, "the classes were", data=grades.replace("top", "up"), label="grade", evals=None)
+
+
+@pytest.mark.parametrize("content", [b"", b"a,b\n1,2\n", b"gpuboost", pickle.dumps(print)])
+def test_a_file_that_is_no_checkpoint_is_left_alone(path, content):
+    path.write_bytes(content)
+    assert_refused(path, "not a gpuboost checkpoint")
+
+
+def test_a_file_that_appears_during_the_job_is_left_alone(path, monkeypatch):
+    monkeypatch.setattr(Booster, "_read", at_round(2, lambda: path.write_text("notes")))
+    with pytest.warns(UserWarning, match="not saved. Something else has written"):
+        assert train(path).num_boosted_rounds == 6
+    assert path.read_text() == "notes"
+
+
+def test_a_truncated_damaged_or_newer_checkpoint_is_refused(path):
+    train(path, 2)
+    whole = path.read_bytes()
+    for place in range(20, len(whole), len(whole) // 15):
+        flipped = whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :]
+        for content in (whole[:place], flipped):
+            path.write_bytes(content)
+            assert_refused(path, "cut short or damaged")
+    path.write_bytes(whole.replace(b"checkpoint 1", b"checkpoint 2", 1))
+    assert_refused(path, "format version 2.*newer gpuboost")
+
+
+@pytest.mark.parametrize(
+    ("array", "place", "value", "message"),
+    [
+        ("left", 0, 10**6, "child is out of range"),
+        ("right", 1, 0, "before its parent"),
+        ("feature", 0, 7, "names no feature"),
+        ("value", -1, np.nan, "not finite"),
+        ("starts", 1, 2**40, "sizes disagree"),
+        ("category_starts", 1, -5, "sizes disagree"),
+        ("categories", 0, 10**6, "category is unknown"),
+    ],
+)
+def test_unsound_trees_are_refused_despite_a_right_checksum(path, array, place, value, message):
+    train(path, 2)
+    saved = from_bytes(path.read_bytes())
+    getattr(saved.whole.trees, array)[place] = value
+    path.write_bytes(to_bytes(saved))
+    assert_refused(path, message)
+
+
+@pytest.mark.parametrize("key", ["settings", "digests", "model", "history", "sizes"])
+@pytest.mark.parametrize("value", [None, {}, {"test": {"rmse": [1.0]}}])
+def test_a_malformed_header_is_refused_despite_a_right_checksum(key, value):
+    _, header, arrays = SAMPLE.read_bytes().split(b"\n", 2)
+    body = json.dumps(json.loads(header) | {key: value}).encode() + b"\n" + arrays
+    with pytest.raises(gb.DataError, match=r"malformed|disagree"):
+        from_bytes(b"gpuboost checkpoint 1 %b\n%b" % (hashlib.sha256(body).hexdigest().encode(), body))
+
+
+def test_a_parameter_that_only_one_release_knows_is_compared_with_its_default(path):
+    train(path, 2)
+    saved = from_bytes(path.read_bytes())
+    path.write_bytes(to_bytes(replace(saved, settings=saved.settings | {"later": 1})))
+    assert_refused(path, "later was 1")
+    del saved.settings["gamma"]
+    path.write_bytes(to_bytes(saved))
+    assert_refused(path, "gamma was 0.0 and is 1.0", params={"gamma": 1})
+    assert train(path).num_boosted_rounds == 6
+
+
+def train_sample(checkpoint, rounds):
+    row = np.arange(60)
+    frame = pd.DataFrame(
+        {"x": row * 7 % 11 / 4, "kind": np.array(["a", "b", "é"])[row % 3], "w": 1 + row % 2}
+    )
+    data = gb.Dataset(frame.assign(y=frame["x"] + row % 3 > 2), label="y", weight="w")
+    return train(checkpoint, rounds, data, params={"max_depth": 2}, label=None, evals={"test": data})
+
+
+def test_a_checkpoint_of_format_1_still_resumes(path):
+    shutil.copy(SAMPLE, path)
+    assert rounds_in(path) == 2
+    assert everything_in(train_sample(path, 4)) == everything_in(train_sample(None, 4))
+
+
+def test_a_url_works_and_a_failed_upload_keeps_the_old_checkpoint_and_the_model(monkeypatch):
+    folder, store = f"memory://{uuid4().hex}", fsspec.filesystem("memory")
+    url = f"{folder}/job"
+    train(url, 2)
+    before, upload = store.cat_file(url), MemoryFileSystem.pipe_file
+
+    def break_off(fs, name, data):
+        upload(fs, name, data[:100])
+        if len(data) > 100:
+            raise ConnectionResetError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(MemoryFileSystem, "pipe_file", break_off)
+        with pytest.warns(UserWarning, match="not saved.*ConnectionResetError"):
+            assert train(url).num_boosted_rounds == 6
+    assert list(store.cat(store.find(folder)).values()) == [before]
+    assert everything_in(train(url)) == everything_in(train(None))
+    assert len(from_bytes(store.cat_file(url)).whole.rounds) == 6
+
+
+@pytest.mark.parametrize(
+    ("place", "message"),
+    [
+        ("absent/job", "does not exist"),
+        (".", "not a gpuboost checkpoint"),
+        ("x" * 300, "Cannot read"),
+        ("nowhere://job", "nowhere"),
+        (True, "a path or a URL"),
+        ("", "a path or a URL"),
+    ],
+)
+def test_an_unusable_place_is_refused(tmp_path, monkeypatch, place, message):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(gb.DataError, match=message):
+        train(place)
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("interval", ["soon", 0, "-1s", None, ""])
+def test_a_wrong_interval_is_refused(path, interval):
+    setting = dask.config.set({"gpuboost.checkpoint-interval": interval})
+    with setting, pytest.raises(gb.DataError, match="checkpoint-interval must be"):
+        train(path)
+
+
+def test_the_command_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    PRICES.to_parquet("rows.parquet")
+
+    def run(options):
+        return CliRunner().invoke(main, f"train rows.parquet --label price --out m.json {options}")
+
+    assert run("--rounds 2 --checkpoint job").exit_code == 0
+    assert "eta was 0.3" in run("--checkpoint job -p eta=1").output
+    assert "name one file" in run("--checkpoint ./m.json").output
+    assert "4 rounds" in run("--rounds 4 --checkpoint job").output
+    assert rounds_in(tmp_path / "job") == 4
