@@ -23,7 +23,8 @@ class CheckpointFile:
         if not isinstance(url, str | os.PathLike) or not os.fspath(url):
             raise DataError(f"checkpoint must be a path or a URL; got {url!r}.")
         self.url = os.fspath(url)
-        self._fs, self._path = resolve(url)
+        with self._failing_to("reach"):
+            self._fs, self._path = resolve(url)
         self._is_local = isinstance(self._fs, LocalFileSystem)
         self._own_heads: set[bytes | None] = {None}
 

@@ -91,6 +91,13 @@ def test_extreme_values_take_the_same_way_when_margins_are_rebuilt(path, device_
     assert everything_in(train(path, 8, **options)) == everything_in(train(None, 8, **options))
 
 
+def test_odd_columns_mean_the_same_once_stored(path):
+    odd = {"none": None, "nan": np.nan, "one": 1, "a[<é": FRAME["sold"], "wait": FRAME["day"].diff()}
+    options = {"data": PRICES.assign(**odd).rename(columns={"size": 3}), "evals": None}
+    train(path, 2, **options)
+    assert everything_in(train(path, **options)) == everything_in(train(None, **options))
+
+
 @pytest.mark.gpu
 def test_rows_on_the_gpu_resume_what_rows_on_the_host_began(path):
     import cupy
@@ -306,6 +313,7 @@ def test_a_url_works_and_a_failed_upload_keeps_the_old_checkpoint_and_the_model(
         (".", "not a gpuboost checkpoint"),
         ("x" * 300, "Cannot read"),
         ("nowhere://job", "nowhere"),
+        ("zip://job::absent.zip", "Cannot reach"),
         (True, "a path or a URL"),
         ("", "a path or a URL"),
     ],
