@@ -1,18 +1,23 @@
 """Keeping others' tasks off reserved workers, and the holder's on them."""
 
 import asyncio
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from dask.typing import Key
 from distributed import Scheduler
 from distributed.scheduler import TaskState, WorkerState
 
 from scheduler_plugins import protocol
-from scheduler_plugins.internals import Gate, is_shuffle_output
+from scheduler_plugins.departure import Departure
+from scheduler_plugins.internals import Gate, Tasks, admit_scattered_data, is_shuffle_output, next_run_id
 from scheduler_plugins.traffic import Traffic
+
+# Graphs may still arrive from a lost reservation: those on their way, and those of tasks yet to stop.
+_REFUSAL_SECONDS = 600.0
 
 
 @dataclass
@@ -21,9 +26,13 @@ class Tenant:
 
     client: str
     workers: tuple[str, ...]
-    captures: bool  # Whether its client's ordinary tasks belong to it.
-    claimed: set[Key] = field(default_factory=set)  # Keys that belong to it once their graph arrives.
-    traffic: Traffic | None = None
+    captures: bool  # Whether it takes those of its client's graphs that name no reservation.
+    first_run: int = field(default_factory=next_run_id)
+    used: set[str] = field(default_factory=set)  # The workers that were sent one of its tasks.
+    asked: WeakSet[TaskState] = field(default_factory=WeakSet)  # The outputs of its graphs.
+    askers: set[str] = field(default_factory=set)  # Its client, and those through which its tasks submit.
+    # For each job, the keys that belong to the tenant once their graph arrives.
+    claims: dict[frozenset[Key], Traffic] = field(default_factory=dict)
 
 
 class Fence:
@@ -35,6 +44,24 @@ class Fence:
         self._owners: WeakKeyDictionary[TaskState, tuple[str, ...]] = WeakKeyDictionary()
         self._evictions: dict[int, tuple[str, asyncio.Future[None]]] = {}
         self._tickets = count()
+        self._control = Tasks(scheduler)
+        self._refusals: dict[Key, str] = {}  # Why, by the id of a lost reservation or the key of its task.
+        admit_scattered_data(scheduler, self._workers_of)
+
+    def dismiss(self, reservation: str, loss: str | None) -> Departure | None:
+        """End a tenancy. Its tasks become ordinary ones; or, given the reason of a `loss`, are cancelled."""
+        tenant = self.tenants.get(reservation)
+        if tenant is None:
+            return None
+        runs = range(tenant.first_run, next_run_id())
+        departure = Departure(tenant.used, runs, self._control, partial(self._expel, reservation, tenant))
+        if loss is None:
+            del self.tenants[reservation]
+            for address in tenant.used:
+                self.gate.evict(address)
+        else:
+            departure.force(loss, seceded=True)
+        return departure
 
     def move_to(self, fenced: Mapping[str, str]) -> None:
         """Fence exactly these workers. One that passes between holders is never open in between."""
@@ -63,20 +90,39 @@ class Fence:
     def claim(self, reservation: str, keys: Collection[Key]) -> None:
         """Compute what these keys still need on the reserved workers, and count what that moves."""
         tenant = self.tenants[reservation]
-        tenant.claimed.update(keys)
-        tenant.traffic = Traffic(len(tenant.workers))
-        self._adopt(_unfinished(self._tasks(keys)), (reservation,))
+        tasks = _unfinished(self._tasks(keys))
+        tenant.claims.setdefault(frozenset(keys), Traffic(len(tenant.workers))).watch(tasks)
+        self._adopt(tasks, (reservation,))
 
-    def settle_claim(self, reservation: str, keys: Collection[Key]) -> int:
-        """End a claim, and return the bytes that it moved."""
-        tenant = self.tenants[reservation]
-        tenant.claimed.difference_update(keys)
-        traffic, tenant.traffic = tenant.traffic, None
+    def settle_claim(self, reservation: str, keys: Collection[Key]) -> int | None:
+        """End a claim, and return the bytes that it moved; `None` if the reservation is over."""
+        if reservation not in self.tenants:
+            return None
+        traffic = self.tenants[reservation].claims.pop(frozenset(keys), None)
         return traffic.nbytes if traffic else 0
+
+    def reservations_of(self, key: Key | None) -> list[str]:
+        task = None if key is None else self._scheduler.tasks.get(key)
+        return [id for id in self._owners.get(task, ()) if id in self.tenants] if task else []
+
+    def turns_away(self, client: str, wanted: set[Key]) -> bool:
+        if not self._refusals:
+            return False
+        origin = self.gate.origin
+        sources: Sequence[Key] = origin.annotations.get(protocol.ANNOTATION, ())
+        if not sources and origin.task is not None:
+            is_wanted = any(task.processing_on for task in self._tasks([origin.task]))
+            sources = () if is_wanted else [origin.task]
+        if not sources or any(source not in self._refusals for source in sources):
+            return False
+        self._control.refuse(wanted, client, self._refusals[sources[0]])
+        return True
 
     def on_graph(self, client: str, wanted: set[Key]) -> None:
         """Give the tasks of the graph that is arriving to their reservations, or to none."""
         if owners := self._owners_of_graph(client, wanted):
+            for id in owners:
+                self._record(self.tenants[id], client, wanted)
             # Ending the walk at adopted tasks keeps a long chain of submissions linear.
             self._adopt(_unfinished(self._tasks(wanted), self._is_unowned), owners)
         else:
@@ -84,22 +130,61 @@ class Fence:
             for task in _unfinished(self._tasks(wanted), lambda task: task.state == "released"):
                 self._owners.pop(task, None)
 
-    def homes(self, task: TaskState) -> Collection[WorkerState]:
+    def homes(self, task: TaskState) -> Collection[WorkerState] | None:
+        tenants = self._tenants_of(task)
+        intact = [each for each in tenants if all(at in self._scheduler.workers for at in each.workers)]
+        if tenants and not intact:
+            return ()  # Dask places a dead worker's tasks again before it tells plugins of the death.
         if is_shuffle_output(task):
             # A shuffle that began before the fence went up can finish only where its rows already are.
-            return self._workers(at for at in task.worker_restrictions or () if at in self.fenced)
-        reserved = self._workers(at for tenant in self._tenants_of(task) for at in tenant.workers)
+            return self._workers(at for at in task.worker_restrictions or () if at in self.fenced) or None
+        reserved = self._workers(at for tenant in intact for at in tenant.workers)
         allowed = [worker for worker in reserved if self._satisfies(worker, task)]
-        return allowed or (reserved if task.loose_restrictions else ())
+        if allowed and (index := _index_to_spread_by(task)) is not None:
+            return [allowed[index % len(allowed)]]
+        return allowed or (reserved if reserved and task.loose_restrictions else None)
 
     def placed(self, task: TaskState, worker: WorkerState) -> None:
         for tenant in self._tenants_of(task):
-            if tenant.traffic:
-                tenant.traffic.count(task, worker)
+            if worker.address in tenant.workers:
+                tenant.used.add(worker.address)
+            for traffic in tenant.claims.values():
+                traffic.count(task, worker)
 
-    def evicted(self, ticket: int) -> None:
-        if eviction := self._evictions.pop(ticket, None):
-            eviction[1].set_result(None)
+    def evicted(self, ticket: int | None) -> None:
+        if ticket in self._evictions:
+            self._evictions.pop(ticket)[1].set_result(None)
+
+    def _expel(self, id: str, tenant: Tenant, assigned: list[TaskState], reason: str) -> None:
+        """Cancel a tenant's work. What another reservation or another client needs goes on elsewhere."""
+        why = f"Reservation {id} has ended: {reason}."
+        for source in [id, *(task.key for task in assigned)]:
+            self._refusals[source] = why
+            asyncio.get_running_loop().call_later(_REFUSAL_SECONDS, self._refusals.pop, source, None)
+        # After a release, only what still occupies the workers is the tenant's.
+        doomed = _with_dependents(tenant.asked if id in self.tenants else assigned)
+        others = {other: each for other, each in self.tenants.items() if other != id}
+        needs = {other: _unfinished(filter(_is_wanted, each.asked)) for other, each in others.items()}
+        self._control.cancel(doomed.difference(*needs.values()), tenant.askers, why)
+        waiting = [task for task in self._control.unplaced() if id in self._owners.get(task, ())]
+        self.tenants.pop(id, None)
+        for other, needed in needs.items():
+            self._adopt(needed, (other,))
+        self.gate.reconsider(waiting)
+        self.gate.send_away(assigned)
+
+    def _record(self, tenant: Tenant, client: str, wanted: set[Key]) -> None:
+        outputs = self._tasks(wanted)
+        tenant.asked.update(outputs)
+        tenant.askers.add(client)
+        for keys, traffic in tenant.claims.items():
+            if not keys.isdisjoint(wanted):
+                traffic.watch(_unfinished(outputs))
+
+    def _workers_of(self, reservations: Sequence[str]) -> list[str]:
+        if all(id in self._refusals for id in reservations):
+            raise RuntimeError(self._refusals[reservations[0]])
+        return [at for id in reservations if id in self.tenants for at in self.tenants[id].workers]
 
     def _evict(self, address: str) -> None:
         ticket = next(self._tickets)
@@ -107,14 +192,11 @@ class Fence:
             self._evictions[ticket] = address, asyncio.get_running_loop().create_future()
 
     def _owners_of_graph(self, client: str, wanted: set[Key]) -> tuple[str, ...]:
-        origin, capturing = self.gate.origin, self._capturing(client)
-        claimant = [
-            id for id, tenant in self.tenants.items() if tenant.client == client and wanted & tenant.claimed
-        ]
-        innermost = [id for id in origin.annotations.get(protocol.ANNOTATION, ()) if id in capturing][-1:]
-        parent = None if origin.task is None else self._scheduler.tasks.get(origin.task)
-        inherited = [id for id in self._owners.get(parent, ()) if id in self.tenants] if parent else []
-        return tuple(claimant or innermost or inherited or capturing)
+        origin = self.gate.origin
+        own = {id: tenant for id, tenant in self.tenants.items() if tenant.client == client}
+        claimant = [id for id, tenant in own.items() if any(wanted & keys for keys in tenant.claims)]
+        named = [id for id in origin.annotations.get(protocol.ANNOTATION, ()) if id in own]
+        return tuple(claimant or named or self.reservations_of(origin.task) or self._capturing(client))
 
     def _adopt(self, tasks: Iterable[TaskState], owners: tuple[str, ...]) -> None:
         adopted = list(filter(self._is_unowned, tasks))
@@ -124,7 +206,7 @@ class Fence:
     def _adopt_stranded_work(self) -> None:
         """A holder would wait for ever on earlier work of its own that no open worker can take."""
         for id, tenant in self.tenants.items():
-            self._adopt(self._stranded(self._tasks(tenant.claimed)), (id,))
+            self._adopt(self._stranded(self._tasks(set().union(*tenant.claims))), (id,))
         for client in {tenant.client for tenant in self.tenants.values() if tenant.captures}:
             if state := self._scheduler.clients.get(client):
                 self._adopt(self._stranded(state.wants_what), self._capturing(client))
@@ -157,6 +239,27 @@ class Fence:
 
     def _workers(self, addresses: Iterable[str]) -> list[WorkerState]:
         return [worker for address in addresses if (worker := self._scheduler.workers.get(address))]
+
+
+def _index_to_spread_by(task: TaskState) -> int | None:
+    if protocol.SPREAD in (task.annotations or ()) and isinstance(task.key, tuple) and len(task.key) > 1:
+        return index if isinstance(index := task.key[1], int) else None
+    return None
+
+
+def _is_wanted(task: TaskState) -> bool:
+    return bool(task.who_wants)
+
+
+def _with_dependents(tasks: Iterable[TaskState]) -> set[TaskState]:
+    """Those of the tasks that are on their way, and all that waits for them."""
+    stack, found = list(tasks), set()
+    while stack:
+        task = stack.pop()
+        if task not in found and task.state not in ("memory", "erred", "released", "forgotten"):
+            found.add(task)
+            stack.extend(task.dependents)
+    return found
 
 
 def _unfinished(

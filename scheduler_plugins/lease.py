@@ -12,6 +12,8 @@ from distributed import Scheduler
 from distributed.comm import Comm
 
 from scheduler_plugins import protocol
+from scheduler_plugins.departure import Departure
+from scheduler_plugins.fence import Fence
 from scheduler_plugins.gang import Gang
 from scheduler_plugins.policy import Ended, Event, Vacated
 from scheduler_plugins.protocol import Message, Op
@@ -24,7 +26,13 @@ _chores: set[asyncio.Task[None]] = set()
 
 class Lease:
     def __init__(
-        self, id: str, client: str, captures: bool, scheduler: Scheduler, tell: Callable[[Event], None]
+        self,
+        id: str,
+        client: str,
+        captures: bool,
+        scheduler: Scheduler,
+        fence: Fence,
+        tell: Callable[[Event], None],
     ) -> None:
         loop = asyncio.get_running_loop()
         self.id = id
@@ -35,25 +43,36 @@ class Lease:
         self.ended: asyncio.Future[str] = loop.create_future()  # With the reason.
         self.vacating: list[asyncio.Task[None]] = []
         self._scheduler = scheduler
+        self._fence = fence
         self._tell = tell
         self._turn = asyncio.Lock()  # Held from a run's start until its last rank has left.
         self._gang: Gang | None = None
         self._departures: dict[str, asyncio.Task[None]] = {}  # Of the last run's ranks, by worker.
         self._gone: dict[str, asyncio.Event] = {}
+        self._tasks: Departure | None = None
+        self._restarted: set[str] = set()
 
     def grant(self, workers: tuple[str, ...], answer: Message) -> None:
         self.workers = workers
         self._gone = {address: asyncio.Event() for address in workers}
         self.answer.set_result(answer)
 
-    def end(self, reason: str) -> None:
+    def end(self, reason: str, *, released: bool = False) -> None:
+        """Unless its holder `released` it, the holder's unfinished tasks are cancelled."""
         if self.ended.done():
             return
         self.ended.set_result(reason)
         if self._gang:
             self._gang.fail(Op.LOST, reason)
+        self._tasks = self._fence.dismiss(self.id, None if released else reason)
         self._tell(Ended(self.id))
         self.vacating = [_spawn(self._vacate(address)) for address in self.workers]
+
+    def force(self, reason: str) -> None:
+        """Like `end`; and after a release, cancel the tasks that the workers are still waiting for."""
+        self.end(reason)
+        if self._tasks:
+            self._tasks.force(reason, seceded=False)
 
     def worker_left(self, address: str) -> None:
         if address in self._gone:
@@ -88,10 +107,20 @@ class Lease:
         await self._insist(gang.ranks[address], address)
 
     async def _vacate(self, address: str) -> None:
+        if self._tasks and address in self._tasks.workers:
+            await asyncio.gather(self._clear_ranks(address), self._clear_tasks(self._tasks, address))
+        else:
+            await self._clear_ranks(address)
+        self._tell(Vacated(self.id, address))
+
+    async def _clear_ranks(self, address: str) -> None:
         if address in self._departures:
             await self._departures[address]
             await self._insist(asyncio.create_task(self._forget_on(address)), address)
-        self._tell(Vacated(self.id, address))
+
+    async def _clear_tasks(self, tasks: Departure, address: str) -> None:
+        await tasks.finished(address)
+        await self._insist(asyncio.create_task(tasks.stopped(address)), address)
 
     async def _forget_on(self, address: str) -> None:
         """Returns once the worker itself says that no rank is left, or once it has left the cluster."""
@@ -105,8 +134,9 @@ class Lease:
         grace = parse_timedelta(dask.config.get("gpuboost.stop-grace", "30s"))
         gone = asyncio.create_task(self._gone[address].wait())
         done, _ = await asyncio.wait([leaving, gone], timeout=grace, return_when=asyncio.FIRST_COMPLETED)
-        if not done:
-            reason = f"worker {address} was restarted, as its rank did not stop within {grace:g} s"
+        if not done and address not in self._restarted:
+            self._restarted.add(address)
+            reason = f"worker {address} was restarted, as its holder's code did not stop within {grace:g} s"
             logger.warning("Reservation %s: %s", self.id, reason)
             self.end(reason)
             await self._restart(address)

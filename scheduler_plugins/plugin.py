@@ -20,7 +20,6 @@ from scheduler_plugins.overview import overview
 from scheduler_plugins.policy import (
     Allocator,
     Decision,
-    Ended,
     Event,
     Expire,
     Grant,
@@ -103,8 +102,6 @@ class ReservationPlugin(SchedulerPlugin):
 
     def _tell(self, event: Event) -> None:
         decisions = self._allocator.handle(event)
-        if isinstance(event, Ended):
-            self._fence.tenants.pop(event.id, None)
         # Grants first: ending a lease comes back here, and by then each holding must have its tenant.
         for decision in sorted(decisions, key=lambda decision: not isinstance(decision, Grant)):
             self._carry_out(decision)
@@ -160,7 +157,8 @@ class ReservationPlugin(SchedulerPlugin):
         except InvalidRequest as error:
             await comm.write(message(Op.REFUSED, reason=str(error)))
             return
-        lease = Lease(request.id, fields["client"], bool(fields.get("captures")), self._scheduler, self._tell)
+        captures = bool(fields.get("captures"))
+        lease = Lease(request.id, fields["client"], captures, self._scheduler, self._fence, self._tell)
         self._leases[lease.id] = lease
         hangup = asyncio.create_task(_end_on_word(comm, lease))
         try:
@@ -185,6 +183,7 @@ class ReservationPlugin(SchedulerPlugin):
         request = parse_request(secrets.token_hex(6), fields.get("request"), adaptive=adaptive)
         # Only a wait without a timeout, for what the same client holds, is taken for a deadlock.
         own = [id for id, lease in self._leases.items() if lease.client == client and id in request.inside]
+        own += self._fence.reservations_of(fields.get("task"))  # They enclose a task that asks.
         return replace(request, inside=tuple(own) if request.timeout is None else ())
 
     async def _converse(self, comm: Comm, lease: Lease, hangup: asyncio.Task[bool]) -> None:
@@ -220,7 +219,7 @@ class ReservationPlugin(SchedulerPlugin):
         return {
             "holders": [[at.address for at in task.who_has or ()] if task else [] for task in tasks],
             "nbytes": [task.get_nbytes() if task else 0 for task in tasks],
-            "moved": self._fence.settle_claim(reservation, keys) if reservation in self._fence.tenants else 0,
+            "moved": self._fence.settle_claim(reservation, keys),
         }
 
     async def _status(self, version: object = None) -> Message:
@@ -250,5 +249,5 @@ async def _end_on_word(comm: Comm, lease: Lease) -> bool:
     except OSError:
         lease.end("its client hung up")
         return False
-    lease.end("it was released")
+    lease.end("it was released", released=True)
     return True

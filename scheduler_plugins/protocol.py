@@ -6,7 +6,7 @@ that the scheduler passes on unopened.
 
 RESERVE, client to scheduler, for as long as the reservation lasts::
 
-    -> version, client, request
+    -> version, client, request, task (the key of the one that asks, if any)
     <- GRANTED(id, workers, gpus, unlabelled_gpu)  |  REFUSED(reason)  |  EXPIRED(reason)
     -> RELEASE
     <- RELEASED  |  LOST(reason), at any time
@@ -33,11 +33,13 @@ from enum import StrEnum
 from typing import Any, TypeAlias
 
 # Raise it with any change to a message.
-VERSION = 1
+VERSION = 2
 
 PLUGIN_NAME = "gpuboost"
-# The task annotation that tells one client's reservations apart: the ids of the enclosing `with` blocks.
+# The task annotation that tells one client's reservations apart: the ids of those that a graph is meant for.
 ANNOTATION = "gpuboost_reservation"
+# The task annotation that asks for partition i to be made on rank i % n.
+SPREAD = "gpuboost_spread"
 # The function that adds RANK and FORGET to a worker. Only workers import it.
 AGENT = "gpuboost.cluster.agent:install"
 

@@ -1,4 +1,6 @@
-"""Counting the bytes that a reservation's tasks move between workers."""
+"""Counting the bytes that one job's tasks move between workers."""
+
+from collections.abc import Iterable
 
 from dask.typing import Key
 from distributed.scheduler import TaskState, WorkerState
@@ -11,8 +13,14 @@ class Traffic:
         self.nbytes = 0
         self._n_workers = n_workers
         self._fetched: set[tuple[Key, str]] = set()
+        self._watched: set[Key] = set()
+
+    def watch(self, tasks: Iterable[TaskState]) -> None:
+        self._watched.update(task.key for task in tasks)
 
     def count(self, task: TaskState, worker: WorkerState) -> None:
+        if task.key not in self._watched:
+            return
         if is_shuffle_barrier(task.run_spec):
             self._count_shuffle(task)
             return

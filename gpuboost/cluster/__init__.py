@@ -1,6 +1,7 @@
 """Reserving workers of a Dask cluster, and running one function on all of them."""
 
 from gpuboost.cluster.alignment import partitions_of
+from gpuboost.cluster.awaiting import awaitable
 from gpuboost.cluster.job import JobResult, reserve_for_job, run_job
 from gpuboost.cluster.partitions import Partitions, partitions_from_calls, partitions_from_values
 from gpuboost.cluster.rank import RankContext
@@ -11,6 +12,7 @@ __all__ = [
     "Partitions",
     "RankContext",
     "Reservation",
+    "awaitable",
     "holds_gpus",
     "partitions_from_calls",
     "partitions_from_values",

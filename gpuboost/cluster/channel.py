@@ -1,7 +1,6 @@
 """Talking to the scheduler plugin from the caller's thread."""
 
 import asyncio
-import concurrent.futures
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -10,6 +9,7 @@ from weakref import WeakKeyDictionary
 from distributed import Client
 from distributed.comm import Comm, CommClosedError
 
+from gpuboost.cluster.awaiting import wait_interruptibly
 from gpuboost.errors import ReservationError
 from scheduler_plugins.plugin import ReservationPlugin
 from scheduler_plugins.protocol import Message
@@ -23,8 +23,6 @@ _registered: WeakKeyDictionary[Client, object] = WeakKeyDictionary()
 def ensure_plugin(client: Client) -> None:
     if not isinstance(client, Client):
         raise TypeError(f"Expected a distributed.Client; got {type(client).__name__}.")
-    if client.asynchronous:
-        raise ReservationError("gpuboost needs a blocking client; this one has asynchronous=True.")
     if client.status != "running":
         raise ReservationError(f"The client is {client.status}. Connect a new one.")
     if _registered.get(client) is client.scheduler_comm:
@@ -45,7 +43,7 @@ def wait_on(client: Client, steps: Coroutine[Any, Any, T]) -> T:
         raise CommClosedError("the client is closed")
     future = asyncio.run_coroutine_threadsafe(steps, _loop_of(client))
     try:
-        while not concurrent.futures.wait([future], timeout=1).done and client.status != "closed":
+        while not wait_interruptibly(future, seconds=1) and client.status != "closed":
             pass
         if not future.done() or future.cancelled():
             raise CommClosedError("the client is closed")

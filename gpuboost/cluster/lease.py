@@ -11,11 +11,13 @@ from distributed import Client
 from gpuboost.cluster.channel import Channel, wait_on
 from gpuboost.errors import ReservationError, ReservationLost, ReservationTimeout
 from scheduler_plugins import protocol
+from scheduler_plugins.internals import current_task
 from scheduler_plugins.protocol import Message, Op, message
 
 T = TypeVar("T")
 
 _RELEASE_SECONDS = 10.0
+_RELEASED = "it was released"
 _DISCONNECTED = "the connection to the scheduler closed"
 
 
@@ -27,7 +29,7 @@ class Lease:
         self.grant: Message = {}
         self._channel = Channel(client)
         self._last_word: asyncio.Task[Message]
-        self._released = False
+        self.released = False
 
     @property
     def id(self) -> str:
@@ -37,9 +39,22 @@ class Lease:
     def workers(self) -> list[str]:
         return list(self.grant["workers"])
 
+    @property
+    def is_held(self) -> bool:
+        return not self.released and not self._last_word.done()
+
+    def raise_if_over(self) -> None:
+        if self.released:
+            raise ReservationError(f"Reservation {self.id} was released. Reserve again.")
+        if self.client.status == "closed":
+            raise self.lost("its client closed")
+        if self._last_word.done():
+            cancelled = self._last_word.cancelled()  # With its client's event loop.
+            raise self.lost(_DISCONNECTED if cancelled else self._last_word.result().get("reason", _RELEASED))
+
     def acquire(self, request: Message, *, captures: bool, near: Sequence[Key]) -> None:
         try:
-            self.grant = wait_on(self.client, self._acquire(request, captures, near))
+            self.grant = wait_on(self.client, self._acquire(request, captures, near, current_task()))
         except OSError as error:
             raise ReservationError(f"No workers were granted: {_DISCONNECTED}.") from error
         if self.grant["op"] != Op.GRANTED:
@@ -47,13 +62,13 @@ class Lease:
             raise kind(self.grant["reason"])
 
     def abandon(self) -> None:
-        self._released = True
+        self.released = True
         self._channel.close()
 
     def release(self) -> None:
-        if self._released:
+        if self.released:
             return
-        self._released, clean = True, False
+        self.released, clean = True, False
         try:
             with suppress(OSError):  # Hanging up releases too.
                 clean = wait_on(self.client, self._release())
@@ -62,12 +77,11 @@ class Lease:
 
     def wait_on(self, steps: Coroutine[Any, Any, T]) -> T:
         """Run on the client's event loop, for as long as the reservation lasts."""
-        if self._released:
+        try:
+            self.raise_if_over()
+        except ReservationError:
             steps.close()
-            raise ReservationError(f"Reservation {self.id} was released. Reserve again.")
-        if self.client.status == "closed":
-            steps.close()
-            raise self.lost("its client closed")
+            raise
         try:
             return wait_on(self.client, self._while_held(steps))
         except OSError as error:
@@ -78,9 +92,11 @@ class Lease:
 
     async def ended(self) -> ReservationLost:
         last_word = await asyncio.shield(self._last_word)
-        return self.lost(last_word.get("reason", "it was released"))
+        return self.lost(last_word.get("reason", _RELEASED))
 
-    async def _acquire(self, request: Message, captures: bool, near: Sequence[Key]) -> Message:
+    async def _acquire(
+        self, request: Message, captures: bool, near: Sequence[Key], task: Key | None
+    ) -> Message:
         await self._channel.open(
             protocol.RESERVE,
             version=protocol.VERSION,
@@ -88,6 +104,7 @@ class Lease:
             request=request,
             captures=captures,
             near=near,
+            task=task,
             # The plugin sees this for itself, but only once the cluster has next asked it for a target.
             adaptive=getattr(getattr(self.client.cluster, "_adaptive", None), "state", "") == "running",
         )

@@ -137,12 +137,12 @@ def raised(error: BaseException) -> Message:
     return message(Op.RAISED, parcel=pack_error(error), text=summary_of(error))
 
 
-def call_with_comm(fn: Callable[..., T], args: Sequence[Any], rank: Rank) -> T:
-    return fn(rank.comm, *args)
+def host_of(worker: Worker) -> str:
+    """The address at which other workers reach this one's machine."""
+    return "127.0.0.1" if worker.address.startswith("inproc:") else worker.ip
 
 
 def _own_interface(worker: Worker) -> str:
     scheme, _ = parse_address(worker.address)
-    host = "127.0.0.1" if scheme == "inproc" else worker.ip
     encrypted = scheme in ("tls", "wss") or worker.security.require_encryption
-    return f"{'tls' if encrypted else 'tcp'}://{unparse_host_port(host)}"
+    return f"{'tls' if encrypted else 'tcp'}://{unparse_host_port(host_of(worker))}"

@@ -2,29 +2,28 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from contextvars import ContextVar
 from datetime import timedelta
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from dask.typing import Key
 from distributed import Client
 
+from gpuboost.cluster import scope
+from gpuboost.cluster.awaiting import Opening, awaitable, in_thread, is_asynchronous
 from gpuboost.cluster.channel import ensure_plugin, wait_on
+from gpuboost.cluster.environment import call_with_comm
 from gpuboost.cluster.launch import launch
 from gpuboost.cluster.lease import Lease
 from gpuboost.cluster.parcel import pack
-from gpuboost.cluster.rank import call_with_comm
 from gpuboost.cluster.request import build_request
+from gpuboost.cluster.spreading import spread
 from gpuboost.errors import ReservationError
 from scheduler_plugins import protocol
-from scheduler_plugins.internals import annotate_submissions
+from scheduler_plugins.internals import is_shared_by_tasks, leave_thread_pool
 from scheduler_plugins.protocol import Message, Op
 
 T = TypeVar("T")
-
-# The reservations whose `with` block this thread is in.
-_enclosing: ContextVar[tuple[str, ...]] = ContextVar("gpuboost_enclosing", default=())
 
 
 class Reservation:
@@ -42,24 +41,45 @@ class Reservation:
         """The workers' addresses, in rank order."""
         return self._lease.workers
 
+    @awaitable
     def run(self, fn: Callable[..., T], *args: Any) -> list[T]:
         """Call `fn(comm, *args)` on every worker at once, and return the results in rank order.
 
-        If a rank raises, the others are aborted and its exception is raised here.
+        If a rank raises, the others are aborted and its exception is raised here. Meanwhile the
+        environment has the variables that `torch.distributed` starts from.
         """
         return launch(self._lease, [pack(partial(call_with_comm, fn, args))] * len(self.workers))
 
+    @awaitable
+    def persist(self, collection: T) -> T:
+        """Compute a Dask collection, or copy a persisted one, into the workers' memory, evenly.
+
+        Of n workers, rank i % n gets partition i, so collections that are partitioned alike stay aligned.
+        """
+        return spread(self._lease, collection)
+
+    @awaitable
     def release(self) -> None:
         """Give the workers back, stopping any run. Releasing twice does nothing."""
         self._lease.release()
 
     def __enter__(self) -> Self:
-        _enclosing.set((*_enclosing.get(), self.id))
+        if is_asynchronous(self):
+            raise TypeError("This reservation's client is asynchronous. Use `async with`.")
+        scope.enter(self._lease)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        _enclosing.set(tuple(id for id in _enclosing.get() if id != self.id))
-        self.release()
+        scope.leave(self._lease)
+        self._lease.release()
+
+    async def __aenter__(self) -> Self:
+        scope.enter(self._lease)
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        scope.leave(self._lease)
+        await in_thread(self._lease.release)
 
     def __repr__(self) -> str:
         return f"<Reservation {self.id}: {', '.join(self.workers)}>"
@@ -82,6 +102,8 @@ def reserve(
     name: str | None = None,
 ) -> Reservation:
     """Wait for workers and hold them: the client's tasks run there, and nobody else's start there.
+
+    With an asynchronous client, use `await` or `async with`.
 
     Parameters
     ----------
@@ -111,9 +133,14 @@ def reserve(
         "wait_for_workers": wait_for_workers,
         "name": name,
     }
-    return obtain(client, build_request(n_gpus, n_workers, keywords), captures=True)
+    request = build_request(n_gpus, n_workers, keywords)
+    if not is_asynchronous(client):
+        return obtain(client, request, captures=True)
+    waiting = partial(obtain, client, request, captures=True)
+    return cast(Reservation, Opening(in_thread(waiting, undo=lambda held: lease_of(held).abandon())))
 
 
+@awaitable
 def status(client: Client) -> dict[str, list[dict[str, Any]]]:
     """The cluster's `"gpus"`, its `"running"` reservations and its `"pending"` requests, as plain data."""
     ensure_plugin(client)
@@ -128,11 +155,14 @@ def status(client: Client) -> dict[str, list[dict[str, Any]]]:
 
 def obtain(client: Client, request: Message, *, captures: bool, near: Sequence[Key] = ()) -> Reservation:
     ensure_plugin(client)
-    if captures:
-        annotate_submissions(client, _name_enclosing)
+    # For good: the workers may include this task's own, or be held by a task that waits for this thread.
+    leave_thread_pool()
+    client_wide = captures and not is_shared_by_tasks(client)
     lease = Lease(client)
     try:
-        lease.acquire({**request, "inside": _enclosing.get()}, captures=captures, near=near)
+        lease.acquire({**request, "inside": scope.enclosing()}, captures=client_wide, near=near)
+        if captures:
+            scope.capture(lease, client_wide=client_wide)
         if lease.grant["unlabelled_gpu"]:
             warnings.warn(
                 "Reserved a CPU worker, as no worker is a GPU worker, though a worker's host has a GPU. "
@@ -152,10 +182,6 @@ def holds_gpus(reservation: Reservation) -> bool:
 
 def lease_of(reservation: Reservation) -> Lease:
     return reservation._lease
-
-
-def _name_enclosing() -> dict[str, Any]:
-    return {protocol.ANNOTATION: ids} if (ids := _enclosing.get()) else {}
 
 
 def _with_lists(value: Any) -> Any:

@@ -12,7 +12,7 @@ from gpuboost.cluster.lease import Lease
 from gpuboost.cluster.partitions import Partitions
 from gpuboost.errors import DataError
 from scheduler_plugins import protocol
-from scheduler_plugins.internals import until_done
+from scheduler_plugins.internals import is_lost_with_reservation, until_done
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,10 @@ def stage(lease: Lease, inputs: Sequence[Partitions]) -> Staged:
     ]
     futures += _submit(client, entangled)
     try:
-        _wait_for_all(lease, futures)
+        wait_for_all(lease, futures)
         found = lease.wait_on(_call(lease, protocol.LOCATE, keys))
+        if found["moved"] is None:
+            raise lease.wait_on(lease.ended())
         return Staged(graphs, _locations(keys, found), futures, found["moved"])
     except BaseException:
         for future in futures:  # The traceback would keep them, and so their computation, alive.
@@ -65,10 +67,14 @@ def _submit(client: Client, graphs: Sequence[Graph]) -> list[Future]:
     return client.get(tasks, [key for graph in graphs for key in graph.outputs], sync=False)
 
 
-def _wait_for_all(lease: Lease, futures: Sequence[Future]) -> None:
+def wait_for_all(lease: Lease, futures: Sequence[Future]) -> Future | None:
+    """Returns one that was cancelled, if any."""
     failed = lease.wait_on(_first_failure(futures))
     if failed is not None and failed.status == "error":
         failed.result()  # Raises the task's own exception.
+    if failed is not None and is_lost_with_reservation(failed):
+        raise lease.wait_on(lease.ended())
+    return failed
 
 
 async def _first_failure(futures: Sequence[Future]) -> Future | None:

@@ -18,8 +18,11 @@ class Latch:
         self.arrive()
         eventually((self.directory / "open").exists, seconds=120)
 
+    def arrivals(self) -> int:
+        return len(list(self.directory.glob("arrived-*")))
+
     def await_arrivals(self, count: int) -> None:
-        eventually(lambda: len(list(self.directory.glob("arrived-*"))) >= count, seconds=60)
+        eventually(lambda: self.arrivals() >= count, seconds=60)
 
     def open(self) -> None:
         (self.directory / "open").touch()

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 from distributed import Client, LocalCluster
 
-from gpuboost import ReservationError, ReservationLost, reserve, status
+from gpuboost import ReservationError, ReservationLost, ReservationTimeout, reserve, status
 from gpuboost.cluster import partitions_from_values, run_job
 from scheduler_plugins import protocol
+from tests.cluster.test_departure import assert_cancelled, force
+from tests.cluster.test_fence import places
 from tests.clusters import eventually, start_cluster
 
 IN_PROCESS = {
@@ -72,6 +74,33 @@ def test_a_rank_that_will_not_stop_costs_its_worker_a_restart(cluster, client, l
         held.release()
     with reserve(client, n_workers=1, worker_labels=["stubborn"], timeout=60) as again:
         assert again.run(lambda comm: os.getpid()) != [pid]
+
+
+def test_a_dead_workers_task_does_not_run_again(cluster, client, latch):
+    (doomed,) = cluster.add_workers(["GPU=1"])
+    with reserve(client, workers=[doomed, cluster.labelled[0]]):
+        task = client.submit(latch.hold, workers=[doomed], allow_other_workers=True)
+        latch.await_arrivals(1)
+        cluster.kill_worker(doomed)
+        assert_cancelled(task, f"worker {doomed} ")
+    assert places(client, workers=cluster.labelled) == set(cluster.labelled)
+    assert latch.arrivals() == 1
+
+
+def test_a_task_costs_its_worker_a_restart_only_once_it_is_cancelled(cluster, client, latch):
+    cluster.add_workers(["slow=1"], nanny=True)
+    slow = {"n_workers": 1, "worker_labels": ["slow"]}
+    with reserve(client, **slow) as held:
+        pid = client.submit(os.getpid, pure=False).result()
+        task = client.submit(latch.hold)
+        latch.await_arrivals(1)
+    with pytest.raises(ReservationTimeout, match="stopping"):
+        reserve(client, **slow, timeout=5)  # Longer than the grace.
+    assert client.run(os.getpid, workers=held.workers) == {held.workers[0]: pid}
+    force(client, held)
+    assert_cancelled(task)
+    with reserve(client, **slow, wait_for_workers=True, timeout=60):
+        assert client.submit(os.getpid, pure=False).result() != pid
 
 
 def test_a_worker_that_cannot_run_the_agent_is_left_out_with_the_reason(cluster, client):

@@ -111,7 +111,7 @@ def test_tasks_assigned_before_the_grant_move_away_and_a_running_one_finishes_on
         assert other.who_has(running)[running.key] == tuple(target)
         assert strict.status == "pending"
     assert strict.result() == target[0]
-    assert len(list(latch.directory.glob("arrived-*"))) == 1
+    assert latch.arrivals() == 1
 
 
 def test_a_theft_agreed_before_the_grant_does_not_land_on_a_reserved_worker(cluster, client, other, latch):

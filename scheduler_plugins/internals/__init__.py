@@ -1,0 +1,46 @@
+"""Every use of Dask's private interfaces: on the scheduler, a worker and a client."""
+
+import distributed
+
+try:
+    from scheduler_plugins.internals.client import (
+        adapt_client,
+        is_lost_with_reservation,
+        is_shared_by_tasks,
+        until_done,
+    )
+    from scheduler_plugins.internals.compatibility import check_compatible
+    from scheduler_plugins.internals.gate import Gate, Origin
+    from scheduler_plugins.internals.scatter import admit_scattered_data
+    from scheduler_plugins.internals.tasks import Tasks, is_shuffle_barrier, is_shuffle_output, next_run_id
+    from scheduler_plugins.internals.worker import (
+        accept_evictions,
+        bind_thread_to,
+        current_task,
+        leave_thread_pool,
+        resources_of,
+    )
+except ImportError as error:
+    raise ImportError(
+        f"gpuboost does not work with distributed {distributed.__version__}: {error}"
+    ) from error
+
+__all__ = [
+    "Gate",
+    "Origin",
+    "Tasks",
+    "accept_evictions",
+    "adapt_client",
+    "admit_scattered_data",
+    "bind_thread_to",
+    "check_compatible",
+    "current_task",
+    "is_lost_with_reservation",
+    "is_shared_by_tasks",
+    "is_shuffle_barrier",
+    "is_shuffle_output",
+    "leave_thread_pool",
+    "next_run_id",
+    "resources_of",
+    "until_done",
+]
