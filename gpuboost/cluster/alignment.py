@@ -1,9 +1,11 @@
 """Pairing the row blocks of several Dask collections."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from operator import getitem
 from typing import Any
 
 import dask
@@ -15,6 +17,7 @@ from distributed import Future, futures_of
 
 from gpuboost.cluster.graph import Graph, as_tasks
 from gpuboost.cluster.partitions import Partitions, fresh_keys
+from gpuboost.cluster.recutting import concatenate, lengths_differ, recut
 from gpuboost.errors import DataError
 
 _SHUFFLE_METHOD = "dataframe.shuffle.method"
@@ -38,15 +41,7 @@ def _aligned(collections: Sequence[Any]) -> list[Any]:
         if not (_is_array(collection) or _is_frame(collection)) or collection.ndim == 0:
             raise DataError(f"Expected a Dask DataFrame, Series or Array; got {type(collection).__name__}.")
     first = collections[0]
-    aligned = [_align(collection, first) for collection in collections]
-    counts = [c.numblocks[0] if _is_array(c) else c.npartitions for c in aligned]
-    if len(set(counts)) > 1:
-        raise DataError(
-            f"The inputs cannot be aligned: they have {' and '.join(map(str, counts))} partitions, of "
-            "unknown lengths. Take them from one frame, or make them arrays with known chunks "
-            "(`to_dask_array(lengths=True)`, `compute_chunk_sizes()`)."
-        )
-    return aligned
+    return [_align(collection, first) for collection in collections]
 
 
 def _align(collection: Any, first: Any) -> Any:
@@ -62,7 +57,7 @@ def _align_array(array: Any, first: Any) -> Any:
     if math.isnan(rows) or math.isnan(wanted) or array.chunks[0] == first.chunks[0]:
         return array
     if rows != wanted:
-        raise DataError(f"The inputs cannot be aligned: they have {wanted} and {rows} rows.")
+        raise lengths_differ(wanted, rows)
     return array.rechunk({0: first.chunks[0]}, method="tasks")
 
 
@@ -71,27 +66,42 @@ def _align_frame(frame: Any, first: Any) -> Any:
         return frame
     spans = [(each.divisions[0], each.divisions[-1]) for each in (first, frame)]
     if spans[0] != spans[1]:
-        raise DataError(f"The inputs cannot be aligned: their indexes span {spans[0]} and {spans[1]}.")
+        raise DataError(
+            f"The inputs cannot be aligned: their indexes span {spans[0]} and {spans[1]}. "
+            "Give them the same rows, in one order."
+        )
     return frame.repartition(divisions=first.divisions)
 
 
 def _build(collections: Sequence[Any], shuffle_method: str) -> Partitions:
-    frames = [collection for collection in collections if _is_frame(collection)]
-    arrays = [collection for collection in collections if _is_array(collection)]
-    raw, frame_keys = _lower(frames, shuffle_method) if frames else ({}, [])
-    for array in arrays:
-        raw.update(array.__dask_graph__())
-    count = len(frame_keys) if frames else arrays[0].numblocks[0]
-    if any(array.numblocks[0] != count for array in arrays):
-        raise DataError("The inputs cannot be aligned: Dask repartitions the frame. Persist it first.")
-    tasks, outputs = as_tasks(raw), fresh_keys(count)
-    layout = "".join("f" if _is_frame(collection) else "a" for collection in collections)
-    for index, key in enumerate(outputs):
-        blocks = [_row_block(array, (index,)) for array in arrays]
-        packed = TaskRef(frame_keys[index]) if frames else None
-        tasks[key] = Task(key, _assemble, index, layout, packed, *blocks)
-    futures = futures_of([*raw.values(), *_delayed_inputs(frames)])
+    raw, blocks = _lower_all(collections, shuffle_method)
+    tasks, outputs = as_tasks(raw), fresh_keys(len(blocks[0]))
+    for position, own in enumerate(blocks):
+        if len(own) != len(outputs):
+            blocks[position] = recut(own, blocks[0], tasks)
+    for index, (key, *pieces) in enumerate(zip(outputs, *blocks, strict=True)):
+        tasks[key] = Task(key, _assemble, index, *pieces)
+    futures = futures_of([*raw.values(), *_delayed_inputs(list(filter(_is_frame, collections)))])
     return Partitions(Graph(tasks, outputs), futures={future.key: future for future in futures})
+
+
+def _lower_all(collections: Sequence[Any], shuffle_method: str) -> tuple[dict[Key, Any], list[list[Any]]]:
+    """The graph, and for each collection the expressions that give its blocks of rows."""
+    raw: dict[Key, Any] = {}
+    blocks: dict[int, list[Any]] = {}
+    alike = defaultdict(list)
+    for position, collection in enumerate(collections):
+        if _is_frame(collection):
+            alike[collection.npartitions].append(position)
+        else:
+            raw.update(collection.__dask_graph__())
+            blocks[position] = [_row_block(collection, (index,)) for index in range(collection.numblocks[0])]
+    for positions in alike.values():
+        graph, keys = _lower([collections[position] for position in positions], shuffle_method)
+        raw.update(graph)
+        for item, position in enumerate(positions):
+            blocks[position] = [Task(None, getitem, TaskRef(key), item) for key in keys]
+    return raw, [blocks[position] for position in range(len(collections))]
 
 
 def _delayed_inputs(frames: Sequence[Any]) -> list[Delayed | Future]:
@@ -119,27 +129,20 @@ def _row_block(array: Any, position: tuple[int, ...]) -> Any:
     if axis == array.ndim:
         return TaskRef((array.name, *position))
     parts = [_row_block(array, (*position, index)) for index in range(array.numblocks[axis])]
-    return parts[0] if len(parts) == 1 else Task(None, _concatenate, List(*parts), axis)
-
-
-def _concatenate(parts: list[Any], axis: int) -> Any:
-    from dask.array.dispatch import concatenate_lookup
-
-    return concatenate_lookup.dispatch(type(parts[0]))(parts, axis=axis)
+    return parts[0] if len(parts) == 1 else Task(None, concatenate, List(*parts), axis)
 
 
 def _pack(*blocks: Any) -> tuple[Any, ...]:
     return blocks
 
 
-def _assemble(index: int, layout: str, frames: Sequence[Any] | None, *arrays: Any) -> tuple[Any, ...]:
-    blocks_of = {"f": iter(frames or ()), "a": iter(arrays)}
-    blocks = tuple(next(blocks_of[kind]) for kind in layout)
+def _assemble(index: int, *blocks: Any) -> tuple[Any, ...]:
     lengths = [block.shape[0] for block in blocks]
     if len(set(lengths)) > 1:
         raise DataError(
             f"The inputs are not aligned: in partition {index} they have "
-            f"{' and '.join(map(str, lengths))} rows. Take them from one frame, or chunk them alike."
+            f"{' and '.join(map(str, lengths))} rows. If they do hold the same rows, put the label in "
+            "one partition (`repartition(npartitions=1)`, `rechunk(-1)`): it is then cut like the features."
         )
     return blocks
 
