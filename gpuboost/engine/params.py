@@ -15,6 +15,8 @@ from gpuboost.losses import METRICS, OBJECTIVES
 
 MOST_DEPTH = 24
 MOST_BINS = 65_536
+MOST_THREADS = 4096
+_LARGEST_NUMBER = 3.4e38  # Kernels work in float32.
 
 
 @dataclass(frozen=True)
@@ -54,15 +56,13 @@ def whole_number(least: float, most: float = math.inf) -> Callable[[str, Any], i
     return check
 
 
-def _number(least: float = -math.inf) -> Callable[[str, Any], float]:
+def _number(least: float = -_LARGEST_NUMBER) -> Callable[[str, Any], float]:
     def check(name: str, value: Any) -> float:
-        if (
-            isinstance(value, bool)
-            or not isinstance(value, Real)
-            or not (math.isfinite(value) and float(value) >= least)
-        ):
-            span = f" of at least {least}" if least > -math.inf else ""
-            raise DataError(f"{name} must be a finite number{span}; got {value!r}.")
+        is_number = isinstance(value, Real) and not isinstance(value, bool)
+        # As a Python number, since NumPy would round the bounds to the value's own type.
+        if not (is_number and least <= getattr(value, "item", lambda: value)() <= _LARGEST_NUMBER):
+            span = f" of at least {least}" if least > -_LARGEST_NUMBER else ""
+            raise DataError(f"{name} must be a finite number{span}, within float32's range; got {value!r}.")
         return float(value)
 
     return check
@@ -100,7 +100,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "gamma": _number(0),
     "max_cat_threshold": whole_number(1),
     "device": _device,
-    "nthread": whole_number(-1),
+    "nthread": whole_number(-1, MOST_THREADS),
 }
 _ALIASES = {
     "learning_rate": "eta",
@@ -167,7 +167,7 @@ def parse_params(given: Mapping[str, Any] | None) -> Params:
 
 def _require_harmless(name: str, value: Any) -> None:
     if name in _FIXED:
-        if value is not None and value not in _FIXED[name]:
+        if value is not None and not (isinstance(value, str | Real) and value in _FIXED[name]):
             allowed = f", or set it to {_FIXED[name][0]!r}" if _FIXED[name] else ""
             raise DataError(f"{name}={value!r} is not supported. Leave it out{allowed}.")
     elif name in _ARGUMENTS_OF_TRAIN:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from gpuboost.collective import Communicator
 from gpuboost.data.blocks import RawRows
 from gpuboost.data.labels import Classes, distinct_labels
@@ -10,6 +12,7 @@ from gpuboost.engine.params import Params
 from gpuboost.errors import DataError
 from gpuboost.losses import METRICS, OBJECTIVES, Metric, Objective
 from gpuboost.losses.objectives import Task
+from gpuboost.model.ensemble import is_probability
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,12 @@ def define_problem(raw: RawRows, params: Params, comm: Communicator) -> Problem:
             f"num_class has no meaning for {objective.name}. Leave it out, or use multi:softprob."
         )
     if objective.task in (Task.BINARY, Task.PROBABILITY) and not (
-        params.base_score is None or 0 < params.base_score < 1
+        params.base_score is None or is_probability(np.float32(params.base_score))
     ):
-        raise DataError(f"base_score must lie between 0 and 1 for {objective.name}; got {params.base_score}.")
+        raise DataError(
+            f"base_score must lie between 0 and 1, also in float32, for {objective.name}; "
+            f"got {params.base_score}."
+        )
     metrics = tuple(METRICS[name] for name in params.eval_metric or [objective.default_metric])
     for metric in metrics:
         if metric.is_multiclass != is_multiclass:

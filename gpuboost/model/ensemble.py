@@ -15,6 +15,11 @@ from gpuboost.runtime.formulas import apply_on_cpu, apply_on_gpu
 from gpuboost.runtime.threads import Threads
 
 
+def is_probability(base_score: np.ndarray | np.float32) -> bool:
+    """Whether its margin is finite in float32."""
+    return bool(np.all((np.finfo(np.float32).tiny <= base_score) & (base_score < 1)))
+
+
 @dataclass(frozen=True, eq=False)
 class Ensemble:
     trees: Trees  # Round by round, one an output.
