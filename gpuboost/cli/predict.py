@@ -1,7 +1,6 @@
 """`gpuboost predict`."""
 
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -9,6 +8,8 @@ from gpuboost.cli.shared import cluster_options, connect, refuse_to_overwrite
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+    from gpuboost.training.prediction import Predicted
 
 
 @click.command()
@@ -40,7 +41,7 @@ def predict(
     """Write MODEL's prediction for each row of FILE, in order."""
     from gpuboost.data.files import check_writable, write_table
     from gpuboost.model.model import load, predictor_of
-    from gpuboost.training.prediction import predict_files, read_verbatim
+    from gpuboost.training.prediction import predict_files
 
     check_writable(out)
     refuse_to_overwrite(out, file)
@@ -48,19 +49,14 @@ def predict(
     names = [f"prediction_{label}" for label in predictor.columns] if predictor.columns else ["prediction"]
     if clash := set(names) & set(keep):
         raise click.UsageError(f"--keep {clash.pop()} has the name of a column of predictions.")
-    kept = read_verbatim(file, keep) if keep else None
     with connect(scheduler, gpus, timeout) as client:
-        write_table(_tables(predict_files(client, predictor, file, gpus, timeout=timeout), names, kept), out)
+        parts = predict_files(client, predictor, file, gpus, keep, timeout=timeout)
+        write_table((_table(part, names) for part in parts), out)
     click.echo(f"Wrote {out}.")
 
 
-def _tables(predictions: Iterable[Any], names: list[str], kept: "pa.Table | None") -> Iterator["pa.Table"]:
+def _table(part: "Predicted", names: list[str]) -> "pa.Table":
     import pyarrow as pa
 
-    done = 0
-    for batch in predictions:
-        columns = (
-            {} if kept is None else {name: kept[name][done : done + len(batch)] for name in kept.column_names}
-        )
-        yield pa.table(columns | dict(zip(names, batch.reshape(len(batch), len(names)).T, strict=True)))
-        done += len(batch)
+    columns = part.results.reshape(len(part.results), len(names)).T
+    return pa.table(part.kept | dict(zip(names, columns, strict=True)))

@@ -1,13 +1,25 @@
 """A rank's rows as float32, each knowing its place among the rows of all ranks."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from gpuboost.collective import Communicator
-from gpuboost.data.labels import Classes, LabelSurvey, encode_labels, encode_weights, survey_labels
-from gpuboost.data.partitions import Partition, Roles, naming_partition, read_partition
-from gpuboost.data.schema import Schema
+from gpuboost.data import precision
+from gpuboost.data.labels import (
+    Classes,
+    LabelSurvey,
+    check_weights,
+    encode_labels,
+    encode_weights,
+    survey_labels,
+)
+from gpuboost.data.partitions import Partition, Roles, read_partition
+from gpuboost.data.schema import Feature, Schema
 from gpuboost.data.survey import merge, survey
 from gpuboost.data.tables import Matrix
 from gpuboost.errors import DataError
@@ -60,11 +72,32 @@ class RawRows:
                 self.partitions.append(partition)
         self._first_rows, self.total_rows = self._count_rows()
         self.labels: LabelSurvey = survey_labels(self.partitions, self.label_name, comm)
+        if roles.weight is not None:
+            check_weights(self.partitions, _called("weight", roles.weight), comm)
 
     def find_schema(self) -> Schema:
         merged = merge(self._comm.allgather(merge(survey(partition) for partition in self.partitions)))
         assert merged is not None
         return merged.schema()
+
+    def precision_warnings(self, schema: Schema, classes: Classes | None) -> tuple[str, ...]:
+        """The same on every rank. Call it before `encode`."""
+        samples = defaultdict(list)
+        has_amounts = classes is None and "text" not in self.labels.kinds
+        for partition in self.partitions:
+            share = math.ceil(precision.SAMPLE_ROWS * partition.features.rows / self.total_rows)
+            for column, values in enumerate(_exact_samples(partition, schema, share, has_amounts)):
+                if values is not None:
+                    samples[column].append(values)
+        names = [*(f"column {name!r}" for name in schema.names), f"the {self.label_name}"]
+        found = [names[column] for column in precision.blurred(samples, self._comm)]
+        if not found:
+            return ()
+        shown = ", ".join(found[:8]) + (f" and {len(found) - 8:,} more" if len(found) > 8 else "")
+        return (
+            f"Training works in float32, whose 7 digits merge different values of {shown}. "
+            "Convert ids to text or categories; from other values, subtract a typical one.",
+        )
 
     def encode(self, schema: Schema, task: Task, classes: Classes | None) -> Rows:
         """Lets go of each partition as soon as it is encoded."""
@@ -72,7 +105,7 @@ class RawRows:
         while self.partitions:
             self._comm.raise_if_aborted()
             partition = self.partitions.pop(0)
-            with naming_partition(partition.index):
+            with partition.place.naming():
                 blocks += self._encode_partition(partition, schema, task, classes)
         return Rows(blocks, self.total_rows, self._roles.weight is not None)
 
@@ -92,7 +125,7 @@ class RawRows:
         table, weight = partition.features, partition.weight
         label = encode_labels(partition.label, self.labels, task, classes, self.label_name)
         if weight is not None:
-            weight = encode_weights(weight, _called("weight", self._roles.weight))
+            weight = encode_weights(weight)
         on_gpu = isinstance(table, Matrix) and is_on_gpu(table.values)
         step = table.rows if on_gpu else max(1, _HOST_BLOCK_CELLS // max(table.width, 1))
         for begin in range(0, table.rows, step):
@@ -103,6 +136,21 @@ class RawRows:
                 label[rows],
                 None if weight is None else weight[rows],
             )
+
+
+def _exact_samples(
+    partition: Partition, schema: Schema, size: int, with_label: bool
+) -> Iterator[np.ndarray | None]:
+    """Yield a sample of each feature, then of the label, as they are before float32."""
+    table, exact = partition.features, partition.exact_rows
+    rows = precision.sampled_rows(table.rows, partition.index)[:size]
+    for position, feature in enumerate(schema.features):
+        if isinstance(table, Matrix):
+            yield None if exact is None else exact[:size, position]
+        else:
+            yield precision.exact_values(table.columns[feature.name], rows, feature)
+    if with_label:
+        yield precision.exact_values(partition.label, rows, Feature("label"))
 
 
 def _called(role: str, place: str | int | None) -> str:

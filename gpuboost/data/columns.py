@@ -1,6 +1,6 @@
 """Reads one Arrow column as numbers, categories or dates."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import StrEnum
 from typing import Any, TypeAlias
 
@@ -13,6 +13,9 @@ from gpuboost.errors import DataError
 Column: TypeAlias = pa.ChunkedArray
 Category: TypeAlias = int | str
 
+MOST_CATEGORIES = 100_000
+MOST_NAME_LENGTH = 10_000  # Of a column, a category or a class, in characters.
+
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _INT64_LIMIT = 2**63
 
@@ -21,6 +24,7 @@ class Kind(StrEnum):
     NUMBER = "number"
     CATEGORY = "category"
     DATE = "date"
+    EMPTY = "empty"  # Training saw no value of it, so no tree reads it.
 
 
 def names_without_index(schema: pa.Schema) -> list[str]:
@@ -31,18 +35,41 @@ def names_without_index(schema: pa.Schema) -> list[str]:
 
 def kind_of(column: Column, name: str) -> Kind | None:
     """`None` for a column with no values, which fits any kind."""
-    if column.null_count == len(column):
+    if _is_all_missing(column):
         return None
-    if is_text(column.type) or (pa.types.is_dictionary(column.type) and _is_plain(column.type.value_type)):
-        return Kind.CATEGORY
-    if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
+    dtype = value_type(column.type)
+    if pa.types.is_timestamp(dtype) or pa.types.is_date(dtype):
         return Kind.DATE
-    if is_numeric(column.type) or pa.types.is_duration(column.type):
+    if _is_span(dtype) or is_numeric(column.type):
         return Kind.NUMBER
+    if is_text(dtype) or (pa.types.is_dictionary(column.type) and _is_plain(dtype)):
+        return Kind.CATEGORY
     raise DataError(
         f"Column {name!r} holds {column.type}, which trees cannot split. "
         "Convert it to numbers or text, or leave it out."
     )
+
+
+def require_short(names: Iterable[Any], what: str) -> None:
+    for name in names:
+        if isinstance(name, str) and len(name) > MOST_NAME_LENGTH:
+            raise DataError(
+                f"{what} {name[:40]!r}... has {len(name):,} characters, and the limit is "
+                f"{MOST_NAME_LENGTH:,}. Shorten it, or leave the column out."
+            )
+
+
+def _is_all_missing(column: Column) -> bool:
+    if column.null_count == len(column):
+        return True
+    # pandas' NaN arrives as null; that of Arrow and Polars does not.
+    may_be_nan = pa.types.is_floating(column.type) and _is_missing(column[0].as_py())
+    return may_be_nan and bool(np.isnan(as_numbers(column)).all())
+
+
+def _is_span(dtype: pa.DataType) -> bool:
+    """A duration, or a time of day: the span since midnight."""
+    return pa.types.is_duration(dtype) or pa.types.is_time(dtype)
 
 
 def _is_plain(dtype: pa.DataType) -> bool:
@@ -64,9 +91,8 @@ def value_type(dtype: pa.DataType) -> pa.DataType:
 
 def as_numbers(column: Column) -> np.ndarray:
     """A numeric array with NaN where a value is missing. Durations come in seconds."""
-    if pa.types.is_dictionary(column.type):
-        column = column.cast(column.type.value_type)
-    if pa.types.is_duration(column.type):
+    column = _decoded(column)
+    if _is_span(column.type):
         return seconds_since(column, 0)
     if column.null_count or not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
         column = column.cast(pa.float64(), safe=False)
@@ -75,28 +101,38 @@ def as_numbers(column: Column) -> np.ndarray:
 
 def seconds_since(column: Column, origin: int) -> np.ndarray:
     """Seconds from `origin`, itself in seconds since 1970 UTC. A time without a zone is read as UTC."""
+    column = _decoded(column)
     if pa.types.is_date(column.type):
         column = column.cast(pa.timestamp("ms"))
+    if pa.types.is_time(column.type):
+        column = column.cast(pa.time64("ns"))
     per_second = _TICKS_PER_SECOND[column.type.unit]
     # Whole seconds are split off first, so that the unit cannot change the rounding.
     whole, ticks = np.divmod(column.cast(pa.int64()).fill_null(0).to_numpy(), per_second)
     return np.where(column.is_null().to_numpy(), np.nan, (whole - origin) + ticks / per_second)
 
 
-def distinct_values(column: Column) -> set[Any]:
-    """The values that occur. A categorical's unused categories do not count: they differ by partition."""
+def distinct_values(column: Column, enough: int) -> set[Any]:
+    """The values that occur, or at least `enough` of them.
+
+    A categorical's unused categories do not count: they differ by partition.
+    """
     found: set[Any] = set()
-    for dictionary, indices in _dictionaries(column):
-        found.update(dictionary[index] for index in pc.unique(indices).drop_null().to_pylist())
-    return {value for value in found if not _is_missing(value)}
+    for chunk in _dictionary_chunks(column):
+        # Two more, since null and NaN may be among them.
+        used = pc.unique(chunk.indices).drop_null()[: enough + 2]
+        values = _without_views(chunk.dictionary).take(used).to_pylist()
+        found.update(value for value in values if not _is_missing(value))
+    return found
 
 
 def look_up(column: Column, codes: Mapping[Any, int], key: Any) -> np.ndarray:
     """`codes[key(value)]` for each row as float32; NaN for a value that is missing or has no code."""
     pieces = [np.empty(0, np.float32)]
-    for dictionary, indices in _dictionaries(column):
-        table = [np.nan if _is_missing(value) else codes.get(key(value), np.nan) for value in dictionary]
-        rows = indices.cast(pa.int64()).fill_null(len(table)).to_numpy()
+    for chunk in _dictionary_chunks(column):
+        values = chunk.dictionary.to_pylist()
+        table = [np.nan if _is_missing(value) else codes.get(key(value), np.nan) for value in values]
+        rows = chunk.indices.cast(pa.int64()).fill_null(len(table)).to_numpy()
         pieces.append(np.array([*table, np.nan], np.float32)[rows])
     return np.concatenate(pieces)
 
@@ -108,12 +144,21 @@ def as_category(value: Any) -> Category:
     return int(value) if isinstance(value, int) and abs(value) < _INT64_LIMIT else str(value)
 
 
-def _dictionaries(column: Column) -> list[tuple[list[Any], pa.Array]]:
+def _without_views(values: pa.Array) -> pa.Array:
+    """Arrow cannot `take` from the string views that Polars makes."""
+    return values.cast(pa.large_string()) if pa.types.is_string_view(values.type) else values
+
+
+def _decoded(column: Column) -> Column:
+    return column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
+
+
+def _dictionary_chunks(column: Column) -> list[pa.DictionaryArray]:
     if not pa.types.is_dictionary(column.type):
         if pa.types.is_null(column.type) or is_text(column.type):
             column = column.cast(pa.large_string())
         column = pa.chunked_array([column.combine_chunks().dictionary_encode()])
-    return [(chunk.dictionary.to_pylist(), chunk.indices) for chunk in column.chunks]
+    return column.chunks
 
 
 def _is_missing(value: Any) -> bool:

@@ -23,26 +23,42 @@ class Feature:
 
     def encode(self, column: Column) -> np.ndarray:
         """Numbers, with NaN for what is missing, and for a category that training never saw."""
-        kind = columns.kind_of(column, self.name)
+        kind = None if self.kind == Kind.EMPTY else columns.kind_of(column, self.name)
         if kind is None:
             return np.full(len(column), np.nan, np.float32)
         holds_numbers = columns.is_numeric(columns.value_type(column.type))
         if self.kind == Kind.CATEGORY and holds_numbers and self._codes_by_number:
             return columns.look_up(column, self._codes_by_number, self._number_to_look_up)
         if self.kind == kind == Kind.CATEGORY and not holds_numbers:
-            return columns.look_up(column, self._codes, str)
+            return columns.look_up(column, self._codes_by_text, self._text_to_look_up)
         if self.kind == kind == Kind.DATE:
             return columns.seconds_since(column, self.origin)
         if self.kind == Kind.NUMBER and (kind == Kind.NUMBER or holds_numbers):
-            return columns.as_numbers(column)
+            numbers = columns.as_numbers(column)
+            # Beside a null an integer is rounded twice, by way of float64. So it must be in every partition.
+            is_long = numbers.dtype.kind in "iu" and numbers.itemsize == 8
+            return numbers.astype(np.float64) if is_long else numbers
         raise DataError(
             f"Column {self.name!r} holds {columns.value_type(column.type)}, but in training it was "
             f"a {self.kind}{f' ({listed(self.categories, 3)})' if self.categories else ''}. Convert it."
         )
 
+    @property
+    def needs_text(self) -> bool:
+        """Whether a file that stores no types must give it as written, rather than as what it looks like."""
+        return self.kind == Kind.EMPTY or not all(_is_plain_value(str(each)) for each in self.categories)
+
     @cached_property
     def _codes(self) -> dict[str, int]:
         return {str(category): code for code, category in enumerate(self.categories)}
+
+    @cached_property
+    def _codes_by_text(self) -> dict[str, int]:
+        """Readers differ on whether spaces round a value are part of it. The exact spelling wins."""
+        return {text.strip(): code for text, code in self._codes.items()} | self._codes
+
+    def _text_to_look_up(self, value: Any) -> str:
+        return str(value) if str(value) in self._codes else str(value).strip()
 
     @cached_property
     def _codes_by_number(self) -> dict[float, int]:
@@ -60,6 +76,11 @@ class Feature:
         number = _number_in(str(value))
         assert number is not None
         return number if number in self._codes_by_number else _narrowed(number)
+
+
+def _is_plain_value(text: str) -> bool:
+    number = _number_in(text)
+    return text in ("True", "False") or (number is not None and number == number and str(number) == text)
 
 
 def _number_in(text: str) -> int | float | None:
@@ -83,6 +104,11 @@ class Schema:
     @property
     def names(self) -> list[str]:
         return [feature.name for feature in self.features]
+
+    @property
+    def texts(self) -> dict[str, tuple[Category, ...]]:
+        """The features to read from CSV as text, each with the values that it is known to hold."""
+        return {feature.name: feature.categories for feature in self.features if feature.needs_text}
 
     def read(self, source: Any) -> Array:
         """`encode` for a user's frame or array."""
@@ -112,7 +138,7 @@ class Schema:
             raise DataError(f"The data has {table.width} columns, but training had {len(self.features)}.")
 
     def _require_numbers(self) -> None:
-        others = [feature.name for feature in self.features if feature.kind != Kind.NUMBER]
+        others = [feature.name for feature in self.features if feature.kind in (Kind.CATEGORY, Kind.DATE)]
         if others:
             raise DataError(
                 f"An array cannot stand for the categories or dates in {listed(others)}. Pass a frame."

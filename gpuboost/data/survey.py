@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gpuboost.data import columns
-from gpuboost.data.columns import Category, Column, Kind
-from gpuboost.data.partitions import Partition, naming_partition
+from gpuboost.data.columns import MOST_CATEGORIES, Category, Column, Kind
+from gpuboost.data.lanes import MOST_LANES
+from gpuboost.data.partitions import Partition
+from gpuboost.data.places import Place
 from gpuboost.data.schema import Feature, Schema
 from gpuboost.data.tables import Matrix, listed
 from gpuboost.errors import DataError
 
-MOST_CATEGORIES = 100_000
 _SECONDS_PER_HOUR = 3600
 
 
@@ -21,7 +22,7 @@ class _Findings:
     """What some partitions hold in one column."""
 
     kind: Kind
-    partition: int  # One of them, for messages.
+    place: Place  # Of one of them, for messages.
     categories: set[Category] = field(default_factory=set)
     hours: np.ndarray = field(default_factory=lambda: np.empty(0))  # Those that occur, since 1970.
 
@@ -31,6 +32,7 @@ class Survey:
     """What some partitions hold. Surveys merge in any order to the same schema."""
 
     partition: int  # The first of them. Its column order is the model's.
+    place: Place
     names: tuple[str, ...]
     has_names: bool
     findings: dict[str, _Findings]
@@ -38,13 +40,13 @@ class Survey:
     def absorb(self, other: "Survey") -> None:
         self._require_same_columns(other)
         if other.partition < self.partition:
-            self.partition, self.names = other.partition, other.names
+            self.partition, self.place, self.names = other.partition, other.place, other.names
         for name, theirs in other.findings.items():
-            mine = self.findings.setdefault(name, _Findings(theirs.kind, theirs.partition))
+            mine = self.findings.setdefault(name, _Findings(theirs.kind, theirs.place))
             if mine.kind != theirs.kind:
                 raise DataError(
-                    f"Column {name!r} is a {mine.kind} in partition {mine.partition} but a {theirs.kind} in "
-                    f"partition {theirs.partition}. Give it one type."
+                    f"Column {name!r} is a {mine.kind} in {mine.place} but a {theirs.kind} in "
+                    f"{theirs.place}. Give it one type."
                 )
             mine.categories |= theirs.categories
             mine.hours = np.union1d(mine.hours, theirs.hours) if len(theirs.hours) else mine.hours
@@ -53,49 +55,67 @@ class Survey:
     def schema(self) -> Schema:
         if not self.names:
             raise DataError("The data has no feature columns.")
-        return Schema(tuple(_feature(name, self.findings.get(name)) for name in self.names), self.has_names)
+        if not self.has_names:
+            return Schema(tuple(map(Feature, self.names)), has_names=False)
+        return Schema(tuple(_feature(name, self.findings.get(name)) for name in self.names), has_names=True)
 
     def _require_same_columns(self, other: "Survey") -> None:
         odd = sorted(set(self.names) ^ set(other.names))
         if odd:
             raise DataError(
-                f"Partitions {self.partition} and {other.partition} have different columns: only one has "
+                f"The columns differ between {self.place} and {other.place}: only one has "
                 f"{listed(odd)}. Add what is absent, or choose columns with `Dataset(features=...)`."
             )
 
 
 def survey(partition: Partition) -> Survey:
-    table = partition.features
+    table, place = partition.features, partition.place
+    if table.width > MOST_LANES:
+        raise DataError(f"The data has {table.width:,} features, and the limit is {MOST_LANES:,}. Use fewer.")
     if isinstance(table, Matrix):
-        return Survey(partition.index, tuple(f"f{position}" for position in range(table.width)), False, {})
-    with naming_partition(partition.index):
-        findings = {name: _examine(column, name, partition.index) for name, column in table.columns.items()}
-    return Survey(
-        partition.index, tuple(findings), True, {name: found for name, found in findings.items() if found}
-    )
+        names = tuple(f"f{position}" for position in range(table.width))
+        return Survey(partition.index, place, names, False, {})
+    _require_storable(list(table.columns))
+    with place.naming():
+        findings = {name: _examine(column, name, place) for name, column in table.columns.items()}
+    present = {name: found for name, found in findings.items() if found}
+    return Survey(partition.index, place, tuple(findings), True, present)
 
 
 def merge(surveys: Iterable[Survey | None]) -> Survey | None:
     merged = None
     for one in filter(None, surveys):
-        merged = merged or Survey(one.partition, one.names, one.has_names, {})
+        merged = merged or Survey(one.partition, one.place, one.names, one.has_names, {})
         merged.absorb(one)
     return merged
 
 
-def _examine(column: Column, name: str, partition: int) -> _Findings | None:
+def _require_storable(names: Sequence[str]) -> None:
+    """Now, rather than when the trained model is saved."""
+    columns.require_short(names, "The column name")
+    for name in names:
+        if name.encode(errors="replace").decode() != name:
+            raise DataError(f"The column name {name!r} is not valid Unicode. Rename the column.")
+
+
+def _examine(column: Column, name: str, place: Place) -> _Findings | None:
     kind = columns.kind_of(column, name)
     if kind == Kind.CATEGORY:
-        categories = {columns.as_category(value) for value in columns.distinct_values(column)}
-        return _Findings(kind, partition, categories) if categories else None
+        values = columns.distinct_values(column, MOST_CATEGORIES + 1)
+        categories = {columns.as_category(value) for value in values}
+        _require_few(categories, name)
+        columns.require_short(categories, f"In column {name!r}, the value")
+        return _Findings(kind, place, categories) if categories else None
     if kind == Kind.DATE:
         hours = np.floor(columns.seconds_since(column.drop_null(), 0) / _SECONDS_PER_HOUR)
-        return _Findings(kind, partition, hours=np.unique(hours))
-    return _Findings(kind, partition) if kind else None
+        return _Findings(kind, place, hours=np.unique(hours))
+    return _Findings(kind, place) if kind else None
 
 
 def _feature(name: str, found: _Findings | None) -> Feature:
-    if found is None or found.kind == Kind.NUMBER:
+    if found is None:
+        return Feature(name, Kind.EMPTY)
+    if found.kind == Kind.NUMBER:
         return Feature(name)
     if found.kind == Kind.DATE:
         # float32 is finest near the origin. A stand-in such as 1900-01-01, however frequent, is one hour.

@@ -9,8 +9,10 @@ from typing import Any, TypeAlias
 import narwhals as nw
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from gpuboost.data.columns import Column, names_without_index
+from gpuboost.data.pandas_columns import plain_series
 from gpuboost.errors import DataError
 from gpuboost.runtime.arrays import Array, namespace_of
 
@@ -84,6 +86,8 @@ def read_vector(source: Any, role: str) -> Vector:
         raise DataError(f"The {role} must be one column; this frame has {table.width}.")
     if nw.dependencies.is_into_series(source):
         return _to_arrow(nw.from_native(source, series_only=True), role)
+    if isinstance(source, pa.Array) or hasattr(source, "categories"):  # As an array, it would lose its type.
+        return _to_arrow(source, role)
     array = _unmasked(source)
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
@@ -92,7 +96,7 @@ def read_vector(source: Any, role: str) -> Vector:
     return (
         array
         if array.dtype.kind in "biuf"
-        else _to_arrow(source if isinstance(source, list) else array, role)
+        else _to_arrow(source if isinstance(source, list | tuple) else array, role)
     )
 
 
@@ -133,25 +137,24 @@ def _names(frame: Any) -> dict[str, Any]:
     return {str(name): name for name in originals}
 
 
-def _with_plain_categories(series: nw.Series[Any]) -> nw.Series[Any]:
-    """Names the intervals that `pandas.cut` makes."""
-    native = series.to_native()
-    if getattr(getattr(native.dtype, "categories", None), "inferred_type", None) not in (
-        "interval",
-        "period",
-    ):
-        return series
-    return nw.from_native(native.cat.rename_categories(str), series_only=True)
-
-
 def _to_arrow(values: Any, name: str) -> Column:
     try:
-        if isinstance(values, nw.Series) and values.implementation.is_pandas():
-            values = _with_plain_categories(values)
-        column = values.to_arrow() if isinstance(values, nw.Series) else pa.array(values, from_pandas=True)
-    except (pa.ArrowException, TypeError, OverflowError, UnicodeError) as error:
+        column = (
+            _series_to_arrow(values) if isinstance(values, nw.Series) else pa.array(values, from_pandas=True)
+        )
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         raise DataError(f"Column {name!r} cannot be read: {error}. Give all its values one type.") from error
+    if pa.types.is_run_end_encoded(column.type):
+        column = pc.run_end_decode(column)
     return column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
+
+
+def _series_to_arrow(series: nw.Series[Any]) -> pa.Array | Column:
+    if series.implementation.is_pandas():
+        return pa.array(plain_series(series.to_native()), from_pandas=True)
+    if series.implementation.is_polars() and series.dtype in (nw.Int128, nw.UInt128):  # Arrow has neither.
+        series = series.cast(nw.Float64)
+    return series.to_arrow()
 
 
 def _read_matrix(source: Any) -> Array:

@@ -68,6 +68,7 @@ class Fitted:
     rest: Delta | None  # The rounds that were not sent. Only rank 0 gives them.
     rows: int
     seconds: dict[str, float]
+    warnings: tuple[str, ...] = ()  # For the caller's process to raise.
 
 
 def fit(job: Job, inputs: Sequence[Pieces], host: Host, send: Callable[[Delta], None]) -> Fitted:
@@ -87,7 +88,7 @@ def fit(job: Job, inputs: Sequence[Pieces], host: Host, send: Callable[[Delta], 
     with open_device(host.device, host.comm, threads) as device:
         rest = run.train(loaded, device, send if is_first else lambda delta: None)
     run.end_phase("training")  # Freeing its graph and buffers is part of its cost.
-    return Fitted(rest if is_first else None, own_rows, run.seconds)
+    return Fitted(rest if is_first else None, own_rows, run.seconds, run.warnings)
 
 
 def open_device(name: str, comm: Communicator, threads: int) -> AbstractContextManager[Device]:
@@ -109,6 +110,7 @@ class _Loaded:
 class _Run:
     def __init__(self, job: Job, comm: Communicator, threads: Waves) -> None:
         self.seconds: dict[str, float] = {}
+        self.warnings: tuple[str, ...] = ()
         self._job, self._comm, self._threads = job, comm, threads
         self._earlier = job.resumption.earlier if job.resumption else None
         self._phase_start = time.perf_counter()
@@ -121,11 +123,12 @@ class _Run:
         job, comm = self._job, self._comm
         raw = RawRows(inputs[0], job.roles[0], comm)
         schema, problem = raw.find_schema(), define_problem(raw, job.params, comm)
+        self.warnings = raw.precision_warnings(schema, problem.classes)
         rows = [raw.encode(schema, problem.objective.task, problem.classes)]
         names = {index: name for name, index in job.evals.items()}
         for index in range(1, len(inputs)):
             with naming_evaluation_set(names[index]):
-                raw = RawRows(inputs[index], job.roles[index].choosing(schema), comm)
+                raw = RawRows(inputs[index], job.roles[index].choosing(schema, problem.classes), comm)
                 rows.append(raw.encode(schema, problem.objective.task, problem.classes))
         digests = self._digests(rows) if job.is_resumable else None
         if job.resumption:

@@ -1,7 +1,7 @@
 """Turns each kind of `data` into partitions, and says how to read them."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -14,6 +14,7 @@ from gpuboost.cluster import Partitions, partitions_from_calls, partitions_from_
 from gpuboost.data import Dataset
 from gpuboost.data.files import open_table
 from gpuboost.data.partitions import Roles, require_aligned
+from gpuboost.data.places import Place
 from gpuboost.data.tables import column_names, is_frame, listed, require_columns, select_columns, slice_rows
 from gpuboost.errors import DataError
 
@@ -22,7 +23,6 @@ from gpuboost.errors import DataError
 class Source:
     roles: Roles
     partitions: Partitions
-    text_columns: tuple[str, ...] = ()  # Known beforehand only for files.
 
 
 def as_dataset(data: Any, label: Any) -> Dataset:
@@ -53,11 +53,11 @@ def require_label_apart(dataset: Dataset) -> None:
         )
 
 
-def open_source(dataset: Dataset, ranks: int, text_columns: Sequence[str] = ()) -> Source:
+def open_source(dataset: Dataset, ranks: int, for_evaluation: bool = False) -> Source:
     """What is not partitioned already is cut into at least `ranks` parts."""
     roles, pieces = _roles_and_pieces(dataset)
     if isinstance(dataset.source, str | os.PathLike):
-        return _from_files(dataset.source, roles, ranks, text_columns)
+        return _from_files(dataset.source, roles, ranks, for_evaluation)
     if dask.is_dask_collection(dataset.source):
         return _from_dask(roles, pieces)
     return _from_memory(roles, pieces, ranks)
@@ -67,7 +67,11 @@ def _roles_and_pieces(dataset: Dataset) -> tuple[Roles, list[Any]]:
     pieces = [dataset.source]
 
     def place(given: Any) -> str | int:
-        if isinstance(given, str) or not (hasattr(given, "__len__") or dask.is_dask_collection(given)):
+        if (
+            isinstance(given, str)
+            or _is_tuple_name(given, dataset.source)
+            or not (hasattr(given, "__len__") or dask.is_dask_collection(given))
+        ):
             return str(given)
         pieces.append(given)
         return len(pieces) - 1
@@ -83,17 +87,22 @@ def _roles_and_pieces(dataset: Dataset) -> tuple[Roles, list[Any]]:
     return replace(roles, features=features), pieces
 
 
-def _needed_columns(roles: Roles) -> list[str] | None:
-    return None if roles.features is None else list(dict.fromkeys([*roles.features, *roles.named_columns]))
+def _is_tuple_name(given: Any, source: Any) -> bool:
+    """pandas names the columns of a MultiIndex by tuples."""
+    levels = getattr(getattr(source, "columns", None), "nlevels", 1)
+    return isinstance(given, tuple) and len(given) == levels > 1
 
 
-def _from_files(path: Any, roles: Roles, ranks: int, text_columns: Sequence[str]) -> Source:
+def _from_files(path: Any, roles: Roles, ranks: int, for_evaluation: bool) -> Source:
     if isinstance(roles.label, int) or isinstance(roles.weight, int):
         raise DataError("With a path, the label and the weight must name columns of its files.")
-    table = open_table(path, columns=_needed_columns(roles), min_parts=ranks, text_columns=text_columns)
+    table = open_table(path, columns=roles.needed_columns, min_parts=ranks, defer_refusals=for_evaluation)
     require_columns(roles.named_columns, table.names)
-    calls = [partial(_as_pieces, part) for part in table.parts]
-    return Source(roles, partitions_from_calls(calls), table.text_columns)
+    # Only the ranks will know which columns were text in training, so they get evaluation rows unread.
+    calls = [partial(tuple, [part]) if for_evaluation else partial(_as_pieces, part) for part in table.parts]
+    return Source(
+        replace(roles, places=tuple(part.place for part in table.parts)), partitions_from_calls(calls)
+    )
 
 
 def _as_pieces(read: Callable[[], Any]) -> tuple[Any]:
@@ -105,7 +114,7 @@ def _from_dask(roles: Roles, pieces: list[Any]) -> Source:
         raise DataError("The features are a Dask collection, so the label and the weight must be too.")
     source = pieces[0]
     _check_columns(source._meta if hasattr(type(source), "columns") else source, roles)
-    if needed := _needed_columns(roles):
+    if needed := roles.needed_columns:
         source = select_columns(source, needed)
     return Source(roles, partitions_of(source, *pieces[1:]))
 
@@ -118,19 +127,20 @@ def _from_memory(roles: Roles, pieces: list[Any], ranks: int) -> Source:
         raise DataError(f"The data must be a frame, a 2-D array or a path; got a {type(source).__name__}.")
     _check_columns(source, roles)
     if ranks == 1:
-        return Source(roles, partitions_from_values([tuple(pieces)]))
+        return Source(replace(roles, places=(Place(),)), partitions_from_values([tuple(pieces)]))
     for role, place in (("label", roles.label), ("weight", roles.weight)):
         if isinstance(place, int):
             require_aligned(source, pieces[place], role)
-    bounds = pairwise(len(source) * rank // ranks for rank in range(ranks + 1))
+    spans = list(pairwise(len(source) * rank // ranks for rank in range(ranks + 1)))
     return Source(
-        roles, partitions_from_values([tuple(slice_rows(p, *span) for p in pieces) for span in bounds])
+        replace(roles, places=tuple(Place(None, begin) for begin, _ in spans)),
+        partitions_from_values([tuple(slice_rows(piece, *span) for piece in pieces) for span in spans]),
     )
 
 
 def _check_columns(source: Any, roles: Roles) -> None:
     """Before any worker is reserved for it."""
-    named = _needed_columns(roles) or roles.named_columns
+    named = roles.needed_columns or roles.named_columns
     if is_frame(source):
         require_columns(named, column_names(source))
     elif named:

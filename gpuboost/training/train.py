@@ -15,6 +15,7 @@ from distributed import Client
 from gpuboost.cluster import RankContext, Reservation, holds_gpus, reserve, reserve_for_job, run_job
 from gpuboost.collective import Communicator, SingleRank
 from gpuboost.data import Dataset
+from gpuboost.data.notices import warn
 from gpuboost.data.partitions import naming_evaluation_set
 from gpuboost.engine.deltas import Delta
 from gpuboost.engine.fit import Fitted, Host, Job, fit
@@ -163,6 +164,8 @@ class _Plan:
     def _finish(self, ranks: Sequence[Fitted], report: Report, bar: Bar | None) -> Model:
         start = time.perf_counter()
         self._keep(bar, ranks[0].rest)
+        for message in ranks[0].warnings:
+            warn(message)
         contents = self.journal.contents()
         seconds = report.seconds | {phase: max(r.seconds[phase] for r in ranks) for phase in ranks[0].seconds}
         seconds["training"] += time.perf_counter() - start
@@ -201,7 +204,7 @@ def _open(datasets: Sequence[Dataset], eval_inputs: Mapping[str, int], ranks: in
     for name, index in eval_inputs.items():
         if index:
             with naming_evaluation_set(name):
-                sources.append(open_source(datasets[index], ranks, sources[0].text_columns))
+                sources.append(open_source(datasets[index], ranks, for_evaluation=True))
     return sources
 
 

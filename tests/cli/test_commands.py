@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 import gpuboost as gb
 from gpuboost.cli import main
+from gpuboost.data.files.listing import File
 from gpuboost.runtime.cuda import why_no_gpu
 from tests.samples import mixed_frame
 
@@ -69,6 +70,32 @@ def test_every_row_is_predicted_and_kept_columns_are_copied_as_written(tmp_path)
     assert written["id"].tolist() == ["-71.50", "", "007", "'-1+1"]
     assert written["country"].tolist() == ["NA", "", "DE", "NULL"]
     np.testing.assert_allclose(written["prediction"], [0, 20, 10, 20], atol=0.01)
+
+
+def test_keeping_a_column_costs_no_second_reading(monkeypatch):
+    run("train rows.csv --label grade --out m.json --rounds 1")
+    opened, open_file = [], File.open
+    monkeypatch.setattr(File, "open", lambda *arguments: opened.append(1) or open_file(*arguments))
+    run("predict m.json rows.csv --out out.csv")
+    without = len(opened)
+    run("predict m.json rows.csv --out out.csv --keep grade --keep size")
+    assert len(opened) == 2 * without > 0
+
+
+def test_a_model_without_names_takes_the_columns_that_are_not_kept(tmp_path):
+    model = gb.train(None, ([[0.0], [1.0]] * 9, [0, 5] * 9))
+    model.save("m.json")
+    (tmp_path / "new.csv").write_text("id,x\n07,1\n08,0\n")
+    run("predict m.json new.csv --out out.parquet --keep id")
+    expected = {"id": ["07", "08"], "prediction": model.predict([[1], [0]]).tolist()}
+    assert pd.read_parquet("out.parquet").to_dict("list") == expected
+
+
+def test_a_file_without_rows_gives_one_without_predictions(tmp_path):
+    run("train rows.csv --label grade --out m.json --rounds 1")
+    FRAME[:0].to_csv("new.csv", index=False)
+    run("predict m.json new.csv --out out.csv --output class --keep city")
+    assert (tmp_path / "out.csv").read_text() == '"city","prediction"\n'
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,7 @@ def test_files_give_the_model_of_the_frame(tmp_path):
         (X.tolist(), Y.tolist()),
         (np.ma.masked_array(np.nan_to_num(X), np.isnan(X)), pl.Series(Y)),
         (pd.DataFrame(X), pd.DataFrame(Y)),
+        (dd.from_array(X, chunksize=250).values, dd.from_array(Y, chunksize=100)),
         (da.from_array(X, chunks=(100, 2)), da.from_array(Y, chunks=250)),
     ],
 )
@@ -107,6 +108,7 @@ def test_a_frequent_stand_in_date_does_not_blur_the_real_ones(stand_in):
     [
         (["True", "False", None], [True, False, None]),
         (["01", "02", "10"], [1, 2, 10]),
+        ([" a", "a", " b"], [" a", "a ", "b"]),
         (["01", "1", "x"], pd.Series(["01", "1", "x"], dtype="category")),
         (pd.Categorical(np.float32([0.1, 0.2, 3])), [0.1, 0.2, 3]),
         (pd.Categorical([0.1, 0.2, 0.1 + 1e-12]), [0.1, 0.2, 0.1 + 1e-12]),
@@ -202,6 +204,61 @@ def test_labels_come_back_as_they_went_in(labels, objective, classes):
 def test_bad_data_is_refused_with_its_cause(data, label, message):
     with pytest.raises(gb.DataError, match=message):
         fit(data, label)
+
+
+LONG = "x" * 10_001
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ((FRAME[["size"]].set_axis([LONG], axis=1), FRAME["price"]), "name 'x+'... has 10,001 characters"),
+        ((FRAME[["size"]].assign(notes=LONG), FRAME["price"]), "'notes', the value .* limit is 10,000"),
+        ((X, ["a", LONG] * 300), "label, the class .* limit is 10,000"),
+        ((np.zeros((5000, 1)), np.arange(5000).astype(str)), "more than 4,096 different values"),
+        ((np.zeros((1, 65_536), np.float32), [0]), "65,536 features, and the limit is 65,535"),
+        ((pd.DataFrame(X, columns=pd.Index(["a", "b", "\udc80"], dtype=object)), Y), "not valid Unicode"),
+    ],
+)
+def test_data_past_a_limit_is_refused(data, message):
+    with pytest.raises(gb.DataError, match=message):
+        fit(data)
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"eta": 10**400},
+        {"lambda": 1e39},
+        {"base_score": 1e-60},
+        {"base_score": 1 - 1e-12},
+        {"nthread": 10**9},
+        {"subsample": np.ones(2)},
+    ],
+)
+def test_a_parameter_that_float32_or_the_machine_cannot_hold_is_refused(params):
+    with pytest.raises(gb.DataError, match=next(iter(params))):
+        fit((X, Y > 0), **params)
+
+
+@pytest.mark.parametrize(
+    "label", [pd.Categorical([10, 20] * 300), pa.array([10, 20] * 300).dictionary_encode()]
+)
+def test_a_bare_categorical_label_is_classified(label):
+    assert fit((X, label)).classes.tolist() == [10, 20]
+
+
+def test_a_time_after_a_date_keeps_its_hours():
+    days = pd.Series([datetime.date(2024, 4, 1), datetime.datetime(2024, 4, 1, 5), None], dtype=object)
+    encoded = fit(FRAME, "price").encode(FRAME[:3].assign(day=days))["day"]
+    np.testing.assert_array_equal(encoded - encoded[0], [0, 5 * 3600, np.nan])
+
+
+def test_a_long_integer_is_rounded_alike_beside_a_gap():
+    # Straight to float32 it rounds up; by way of float64 it becomes a tie, and rounds down.
+    ids = pd.DataFrame({"size": pd.array([2**60 + 2**36 + 1, None], "Int64")})
+    model = fit(FRAME[["size", "price"]], "price")
+    assert model.encode(ids)["size"][0] == model.encode(ids[:1])["size"][0]
 
 
 def test_a_column_of_ids_is_refused(monkeypatch):

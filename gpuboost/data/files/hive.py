@@ -1,6 +1,7 @@
 """Columns that are stored in the names of folders, such as year=2024/."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -11,15 +12,20 @@ MISSING = "__HIVE_DEFAULT_PARTITION__"
 TYPES = (pa.int64(), pa.float64(), pa.bool_(), pa.date32(), pa.timestamp("us"), pa.timestamp("us", "UTC"))
 
 
-def folder_columns(
-    files: Sequence[File], names: Sequence[str], text_columns: Sequence[str]
-) -> dict[str, pa.Array]:
-    """Return each column as one value a file."""
+class FolderValue(NamedTuple):
+    text: pa.Scalar
+    typed: pa.Scalar
+
+
+def folder_values(
+    files: Sequence[File], names: Sequence[str], text_columns: Collection[str]
+) -> list[dict[str, FolderValue]]:
+    """Return each file's value of each column."""
     columns = {}
     for name in names:
         text = pa.array([_value(file, name) for file in files], pa.string())
-        columns[name] = text if name in text_columns else _typed(text)
-    return columns
+        columns[name] = list(map(FolderValue, text, text if name in text_columns else _typed(text)))
+    return [{name: values[i] for name, values in columns.items()} for i in range(len(files))]
 
 
 def _value(file: File, name: str) -> str | None:

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from gpuboost.data.columns import names_without_index
 from gpuboost.data.files.listing import File
-from gpuboost.data.files.pieces import Piece, Scan, choose_columns
+from gpuboost.data.files.pieces import Piece, Scan, Wanted, choose_columns
 from gpuboost.errors import DataError
 
 
@@ -18,15 +18,16 @@ class ParquetReader:
     file: File
     schema: pa.Schema
 
-    def read(self, pieces: Sequence[Piece]) -> Iterator[pa.Table]:
+    def read(self, pieces: Sequence[Piece], wanted: Sequence[Wanted]) -> Iterator[pa.Table]:
+        names = list(dict.fromkeys(column.name for column in wanted))
         with self.file.open() as stream:
             groups = [piece.start for piece in pieces]
-            for batch in pq.ParquetFile(stream).iter_batches(row_groups=groups, columns=self.schema.names):
-                table = pa.Table.from_batches([batch]).select(self.schema.names)
-                for i, field in enumerate(self.schema):
+            for batch in pq.ParquetFile(stream).iter_batches(row_groups=groups, columns=names):
+                table = pa.Table.from_batches([batch]).select(names)
+                for i, field in enumerate(map(self.schema.field, names)):
                     if table.field(i).type != field.type or not table.field(i).nullable:
                         table = table.set_column(i, field, _cast(table[i], field.type))
-                yield table
+                yield table.select([column.name for column in wanted])
 
 
 @dataclass(frozen=True)

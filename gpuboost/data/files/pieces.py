@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Protocol
+from typing import Any, Protocol
 
 import pyarrow as pa
 
+from gpuboost.data.files.csv.forms import MISSING
 from gpuboost.data.files.listing import File
 from gpuboost.data.tables import require_columns
 from gpuboost.errors import DataError
@@ -26,11 +27,29 @@ class Piece:
     nbytes: int  # In memory, roughly.
 
 
+@dataclass(frozen=True)
+class Wanted:
+    """A column to read. Where the files store no type, it can be had as text, whatever it looks like."""
+
+    name: str
+    missing_in_text: tuple[str, ...] | None = None  # If given: as text, with these spellings missing.
+
+    @classmethod
+    def text(cls, name: str, known: Collection[Any]) -> "Wanted":
+        """A value that the column is known to hold is not missing, even if it is spelled `NA`."""
+        return cls(name, tuple(word for word in MISSING if not word or word not in known))
+
+    @classmethod
+    def of(cls, name: str, texts: Mapping[str, Collection[Any]]) -> "Wanted":
+        return cls.text(name, texts[name]) if name in texts else cls(name)
+
+
 class Reader(Protocol):
     @property
     def file(self) -> File: ...
 
-    def read(self, pieces: Sequence[Piece]) -> Iterator[pa.Table]: ...
+    def read(self, pieces: Sequence[Piece], wanted: Sequence[Wanted]) -> Iterator[pa.Table]:
+        """Yield tables with a column for each of `wanted`, which may name one twice."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +67,10 @@ class Span:
     pieces: tuple[Piece, ...]
     start: int
     stop: int
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
 
 
 def cut(pieces: Sequence[Piece], parts_per_row: Fraction) -> Iterator[Span]:

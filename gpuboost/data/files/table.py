@@ -1,20 +1,64 @@
 """Opening files as one table."""
 
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import partial
 
 import pyarrow as pa
 
-from gpuboost.data.columns import is_text, value_type
 from gpuboost.data.files.csv.scan import scan_csv
-from gpuboost.data.files.hive import folder_columns
-from gpuboost.data.files.listing import list_files
+from gpuboost.data.files.hive import FolderValue, folder_values
+from gpuboost.data.files.listing import File, list_files
 from gpuboost.data.files.parquet import scan_parquet
-from gpuboost.data.files.pieces import Reader, Span, cut
+from gpuboost.data.files.pieces import Piece, Reader, Scan, Span, Wanted, cut
+from gpuboost.data.places import Place
 from gpuboost.errors import DataError
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some rows of one file. Calling it reads them."""
+
+    reader: Reader
+    span: Span
+    first_row: int  # Within the file.
+    constants: Mapping[str, FolderValue]
+    wanted: tuple[Wanted, ...]
+
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in self.wanted]
+
+    @property
+    def place(self) -> Place:
+        return Place(self.reader.file.path, self.first_row)
+
+    def choosing(self, wanted: Sequence[Wanted]) -> "Part":
+        return replace(self, wanted=tuple(wanted))
+
+    def __call__(self) -> pa.Table:
+        stored = iter(self._read([each for each in self.wanted if each.name not in self.constants]).columns)
+        columns = [
+            self._repeat(each) if each.name in self.constants else next(stored) for each in self.wanted
+        ]
+        return pa.table(columns, names=self.names)
+
+    def _repeat(self, wanted: Wanted) -> pa.Array:
+        value = self.constants[wanted.name]
+        return pa.repeat(value.typed if wanted.missing_in_text is None else value.text, self.span.rows)
+
+    def _read(self, wanted: Sequence[Wanted]) -> pa.Table:
+        start, stop = self.span.start, self.span.stop
+        kept, seen = [], 0
+        for batch in self.reader.read(self.span.pieces, wanted):
+            kept.append(batch.slice(0, stop - seen).slice(max(start - seen, 0)))
+            seen += len(batch)
+            if seen >= stop:
+                return pa.concat_tables(kept)
+            if seen <= start:
+                kept.clear()
+        raise DataError(f"{self.reader.file.path} changed while it was read. Try again once it is written.")
 
 
 @dataclass(frozen=True)
@@ -22,36 +66,16 @@ class FileTable:
     """The parts' tables all have one schema; concatenated in order, they are the rows."""
 
     names: tuple[str, ...]
-    parts: tuple[Callable[[], pa.Table], ...]
-    text_columns: tuple[str, ...] = ()
+    parts: tuple[Part, ...]
 
 
 @dataclass(frozen=True)
-class Part:
-    reader: Reader
-    span: Span
-    constants: dict[str, pa.Scalar]
-    names: tuple[str, ...]
+class _NoRows:
+    file: File
+    schema: pa.Schema
 
-    def __call__(self) -> pa.Table:
-        start, stop = self.span.start, self.span.stop
-        kept, seen = [], 0
-        for batch in self.reader.read(self.span.pieces):
-            if seen + len(batch) > start:
-                kept.append(batch.slice(0, stop - seen).slice(max(start - seen, 0)))
-            seen += len(batch)
-            if seen >= stop:
-                break
-        if seen < stop:
-            raise DataError(
-                f"{self.reader.file.path} changed while it was read. Try again once it is written."
-            )
-        table = pa.concat_tables(kept)
-        columns = [
-            pa.repeat(self.constants[name], stop - start) if name in self.constants else table[name]
-            for name in self.names
-        ]
-        return pa.table(columns, names=self.names)
+    def read(self, pieces: Sequence[Piece], wanted: Sequence[Wanted]) -> Iterator[pa.Table]:
+        yield self.schema.empty_table().select([column.name for column in wanted])
 
 
 def open_table(
@@ -59,14 +83,15 @@ def open_table(
     *,
     columns: Sequence[str] | None = None,
     min_parts: int = 1,
-    text_columns: Sequence[str] | Mapping[str, Collection[str]] = (),
+    text_columns: Collection[str] = (),
     keep_empty_rows: bool = False,
+    defer_refusals: bool = False,
 ) -> FileTable:
     """Look through a file, folder or glob, settle each column's type, and cut the rows into parts.
 
-    `text_columns` stay text whatever they look like, where the files do not store a type. A mapping
-    also gives values that each is known to hold: those are not missing, even if they are spelled `NA`.
+    `text_columns` stay text whatever they look like, where the files do not store a type.
     `keep_empty_rows` reads a CSV line of bare delimiters as a row of missing values.
+    With `defer_refusals`, a CSV column of doubtful type is refused only if it is read, and not as text.
     A table without rows has one empty part.
     """
     files = list_files(source)
@@ -78,26 +103,28 @@ def open_table(
         )
     if columns is not None:
         columns = list(dict.fromkeys(columns))
-    texts = text_columns if isinstance(text_columns, Mapping) else dict.fromkeys(text_columns, ())
     scan = (
         scan_parquet(files, columns)
         if True in by_format
-        else scan_csv(files, columns, texts, keep_empty_rows)
+        else scan_csv(files, columns, text_columns, keep_empty_rows, defer_refusals)
     )
     stored = set(scan.schema.names)
     in_folders = dict.fromkeys(name for file in files for name, _ in file.folder_values)
     wanted = [name for name in in_folders if name not in stored and (columns is None or name in columns)]
-    constants = folder_columns(files, wanted, list(texts))
-    names = tuple([*scan.schema.names, *constants] if columns is None else columns)
+    names = tuple([*scan.schema.names, *wanted] if columns is None else columns)
+    constants = folder_values(files, wanted, text_columns)
+    return FileTable(names, tuple(_parts(scan, constants, tuple(map(Wanted, names)), min_parts)))
 
+
+def _parts(
+    scan: Scan, constants: Sequence[Mapping[str, FolderValue]], wanted: tuple[Wanted, ...], min_parts: int
+) -> Iterator[Part]:
     rows = sum(piece.rows for _, pieces in scan.files for piece in pieces)
     if not rows:
-        fields = [*scan.schema, *(pa.field(name, values.type) for name, values in constants.items())]
-        return FileTable(names, (partial(pa.table, pa.schema(fields).empty_table().select(names)),))
-    parts = tuple(
-        Part(reader, span, {name: values[i] for name, values in constants.items()}, names)
-        for i, (reader, pieces) in enumerate(scan.files)
-        for span in cut(pieces, Fraction(min_parts, rows))
-    )
-    types = {**{field.name: field.type for field in scan.schema}, **{n: v.type for n, v in constants.items()}}
-    return FileTable(names, parts, tuple(name for name in names if is_text(value_type(types[name]))))
+        yield Part(_NoRows(scan.files[0][0].file, scan.schema), Span((), 0, 0), 0, constants[0], wanted)
+        return
+    for (reader, pieces), values in zip(scan.files, constants, strict=True):
+        first_row = 0
+        for span in cut(pieces, Fraction(min_parts, rows)):
+            yield Part(reader, span, first_row, values, wanted)
+            first_row += span.rows

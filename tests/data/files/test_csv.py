@@ -8,7 +8,7 @@ import pyarrow.csv
 import pytest
 
 from gpuboost.data.files import open_table
-from gpuboost.data.files.csv import text
+from gpuboost.data.files.csv import layout, text
 from gpuboost.errors import DataError
 from tests.data.files.reading import read
 
@@ -39,7 +39,9 @@ REFUSED = {
     "empty": ("\n", "is empty"),
     "excel": (b"PK\x03\x04rest", "Excel"),
     "json": ('{"a": 1}\n', "JSON"),
-    "latin-1": (CLEAN.encode("latin-1"), "line 2: .*Zürich.*Latin-1.*CSV UTF-8"),
+    "cyrillic": ("a,b\n1,Москва\n".encode("cp1251"), "line 2: .*another encoding.*CSV UTF-8"),
+    "utf-8, then latin-1": (CLEAN.encode() + "4,5,Köln\n".encode("latin-1"), "line 5: .*mixes two"),
+    "latin-1, then utf-8": (CLEAN.encode("latin-1") + "4,5,Köln\n".encode(), "mixes two"),
     "bare utf-16": ("a\n1\n".encode("utf-16-le"), "UTF-16"),
     "ragged": (CLEAN + "4,5\n", "line 5: the header has 3 columns, but '4,5' has 2"),
     "open quote": ('a,b\n1,"x\n2,"y"\n3,z\n', "line 2: the quote"),
@@ -94,6 +96,7 @@ def test_a_doubtful_file_is_refused_with_its_cause(save, small_blocks, content, 
         (["1", "2", "3+", "1", "3+"], ["1", "2", "3+", "1", "3+"]),
         (["None", "Oak"], ["None", "Oak"]),
         (["TRUE", "false", "NA"], [True, False, None]),
+        (["2024/01/02", "2024-01-03"], [dt.date(2024, 1, 2), dt.date(2024, 1, 3)]),
         (["2024-01-02"], [dt.date(2024, 1, 2)]),
         (["2024-01-02", "2024-01-02 03:04"], [dt.datetime(2024, 1, 2), dt.datetime(2024, 1, 2, 3, 4)]),
         (["2024-01-02T03:00+01:00", "2024-01-02 02:00 UTC"], [dt.datetime(2024, 1, 2, 2, tzinfo=dt.UTC)] * 2),
@@ -101,6 +104,36 @@ def test_a_doubtful_file_is_refused_with_its_cause(save, small_blocks, content, 
 )
 def test_a_column_gets_the_type_that_all_its_values_have(save, cells, values):
     assert read(save("\n".join(["a", *cells])))["a"] == pa.chunked_array([values])
+
+
+@pytest.mark.parametrize("name", ["city", "Städte"])
+def test_windows_1252_is_read_with_a_warning_wherever_it_first_shows(save, small_blocks, monkeypatch, name):
+    monkeypatch.setattr(layout, "HEAD_BYTES", 50)
+    cities = ["Oslo"] * 99 + ["Besançon €"]
+    path = save("\n".join([name, *cities]).encode("cp1252"))
+    with pytest.warns(UserWarning, match=r"line (101: 'Besançon €'|1: 'Städte').* read as Windows-1252"):
+        assert read(path, min_parts=3).to_pydict() == {name: cities}
+
+
+@pytest.mark.parametrize("encodings", [("utf-8", "latin-1"), ("latin-1", "utf-8")])
+def test_two_encodings_far_apart_are_refused(save, small_blocks, monkeypatch, encodings):
+    monkeypatch.setattr(layout, "HEAD_BYTES", 50)
+    first, last = ("Köln\n".encode(encoding) for encoding in encodings)
+    with pytest.raises(DataError, match=r"line 102: .*mixes two"):
+        open_table(save(b"city\n" + first + b"Oslo\n" * 99 + last))
+
+
+@pytest.mark.parametrize(
+    "word", ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "None", "\\N", "?", "."]
+)
+def test_the_usual_spellings_of_missing_leave_a_column_numbers(save, word):
+    assert read(save(f"a,b\n1.5,1\n{word},2\n"))["a"].to_pylist() == [1.5, None]
+
+
+def test_a_folders_column_can_be_read_alone(save, tmp_path):
+    (tmp_path / "year=2024").mkdir()
+    save("a\n1\n2\n", "year=2024/t.csv")
+    assert read(tmp_path, columns=["year"]).to_pydict() == {"year": [2024, 2024]}
 
 
 def test_other_columns_show_what_a_dot_means(save):

@@ -42,6 +42,7 @@ class Column:
     type: pa.DataType
     decimal_mark: str = "."
     missing: tuple[str, ...] = MISSING  # In text.
+    refusal: str | None = None  # Why it can be read only as text.
 
     def convert(self, values: pa.Array) -> pa.Array:
         if pa.types.is_null(self.type):
@@ -53,6 +54,7 @@ class Column:
         values = tidy(values)
         values = pc.if_else(has_form(values, Form.PLACEHOLDER), None, values)
         if pa.types.is_temporal(self.type):
+            values = pc.replace_substring(values, "/", "-")
             values = pc.replace_substring_regex(pc.utf8_upper(values), r"(\.\d{6})\d+", r"\1")
             values = pc.replace_substring_regex(values, " ?(UTC|Z)$", "Z")
             values = pc.replace_substring_regex(values, " ([-+])", r"\1")

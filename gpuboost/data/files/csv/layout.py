@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from gpuboost.data.files.csv.forms import DATES, NUMBERS, form_of
-from gpuboost.data.files.csv.text import SAVE_AS_CSV, Block, check_utf8, open_text
+from gpuboost.data.files.csv.text import SAVE_AS_CSV, Block, encoding_of, open_text
 from gpuboost.data.files.listing import File
 from gpuboost.errors import DataError
 
@@ -26,6 +26,7 @@ class Layout:
     header: tuple[str, ...]  # A column without a name has "".
     start: int  # The byte and the line at which the rows start.
     line: int
+    encoding: str
     keeps_empty_rows: bool = False
 
 
@@ -59,9 +60,9 @@ def find_layout(file: File) -> Layout:
         head = stream.read(HEAD_BYTES)
     if len(head) == HEAD_BYTES:
         head = head[: max(head.rfind(b"\n"), head.rfind(b"\r")) + 1]
-    check_utf8(file, Block(head, 0, 1))
+    encoding = encoding_of(file, Block(head, 0, 1))
     mark = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
-    text = head[mark:].decode()
+    text = head[mark:].decode(encoding)
     if re.match(r'\s*(\[\s*)?\{\s*"|\s*<[?!a-z]+[ >]', text, re.IGNORECASE):
         raise DataError(f"{file.path} looks like JSON, XML or HTML, not CSV. {SAVE_AS_CSV}")
 
@@ -75,7 +76,8 @@ def find_layout(file: File) -> Layout:
     _check_not_spaced(file, header, rows)
     _check_is_header(file, header, rows)
     names = tuple("" if re.fullmatch(r"Unnamed: \d+", name) else name for name in header.cells)
-    return Layout(file, delimiter, names, mark + len(text[: header.stop].encode()), header.line + 1)
+    start = mark + len(text[: header.stop].encode(encoding))
+    return Layout(file, delimiter, names, start, header.line + 1, encoding)
 
 
 def _usual(widths: Iterable[int]) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""A file's text as UTF-8 bytes, and where it can be cut between rows."""
+"""A file's text as bytes of UTF-8 or Windows-1252, and where it can be cut between rows."""
 
 import codecs
 import re
@@ -22,12 +22,17 @@ WIDE_ENCODINGS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+ASCII, UTF8, WESTERN = "ascii", "utf-8", "cp1252"  # The last holds all of Latin-1's letters.
+# Unlike Western text: bytes that it lacks, UTF-8's letters and punctuation, and words of another alphabet.
+_NOT_WESTERN = re.compile(
+    rb"[\x81\x8d\x8f\x90\x9d]|[\xc2-\xc5][\x80-\xbf]|\xe2[\x80-\x82]|[\x80-\xff]{4}|\xef\xbb"
+)
 SAVE_AS_CSV = "Save it as 'CSV UTF-8' or as Parquet."
 
 
 @dataclass(frozen=True)
 class Block:
-    """Whole rows. `start` counts the UTF-8 bytes before them; `line` is the first one's number."""
+    """Whole rows. `start` counts the bytes before them; `line` is the first one's number."""
 
     data: bytes
     start: int
@@ -63,21 +68,42 @@ def _only_member(file: File, archive: zipfile.ZipFile) -> IO[bytes]:
     return archive.open(names[0])
 
 
-def check_utf8(file: File, block: Block) -> None:
-    """Refuse other encodings: bytes alone do not tell Latin-1 from its many relatives."""
+def encoding_of(file: File, block: Block, so_far: str = ASCII) -> str:
+    """The encoding of a file, given one more block of it."""
     if b"\0" in block.data:
         raise DataError(
             f"{file.path}, line {block.line_at(block.data.index(0))}: the file is binary, or UTF-16 without "
             f"a byte-order mark. {SAVE_AS_CSV}"
         )
+    if block.data.isascii():
+        return so_far
+    odd = _first_non_western(block.data) if so_far == WESTERN else _first_non_utf8(block.data)
+    if odd is None:
+        return WESTERN if so_far == WESTERN else UTF8
+    if so_far == ASCII and _first_non_western(block.data) is None:
+        return WESTERN
+    raise DataError(
+        f"{quote_western(file, block, odd)} is in another encoding than UTF-8 or Windows-1252, or the "
+        f"file mixes two. {SAVE_AS_CSV}"
+    )
+
+
+def _first_non_utf8(data: bytes) -> int | None:
     try:
-        block.data.decode()
+        data.decode()
     except UnicodeDecodeError as error:
-        near = block.data[max(error.start - 12, 0) : error.end + 12].decode("cp1252", "replace")
-        raise DataError(
-            f"{file.path}, line {block.line_at(error.start)}: {near!r} is not UTF-8; the file may be Latin-1 "
-            f"or Windows-1252. {SAVE_AS_CSV}"
-        ) from None
+        return error.start
+    return None
+
+
+def _first_non_western(data: bytes) -> int | None:
+    return found.start() if (found := _NOT_WESTERN.search(data)) else None
+
+
+def quote_western(file: File, block: Block, offset: int) -> str:
+    before, after = block.data[max(offset - 12, 0) : offset], block.data[offset : offset + 12]
+    near = re.split(rb"[\r\n]", before)[-1] + after.splitlines()[0]
+    return f"{file.path}, line {block.line_at(offset)}: {near.decode(WESTERN, 'replace')!r}"
 
 
 def read_blocks(file: File, delimiter: str, start: int, line: int) -> Iterator[Block]:
@@ -96,7 +122,6 @@ def read_blocks(file: File, delimiter: str, start: int, line: int) -> Iterator[B
                 raise DataError(f"{file.path}, line {line}: a row is longer than 32 MB. {SAVE_AS_CSV}")
             block, rest = Block(data[:end], start, line), data[end:]
             if end:
-                check_utf8(file, block)
                 yield block
                 start, line = start + end, block.line_at(end)
 

@@ -1,0 +1,60 @@
+"""Restates the pandas columns that Arrow would refuse or misread."""
+
+import datetime
+from decimal import Decimal
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+
+def plain_series(series: Any) -> Any:
+    import pandas as pd
+
+    dtype = series.dtype
+    if isinstance(dtype, pd.SparseDtype):
+        return plain_series(series.sparse.to_dense())
+    if isinstance(dtype, pd.PeriodDtype):
+        return series.dt.start_time
+    if isinstance(dtype, pd.CategoricalDtype):
+        kind = dtype.categories.inferred_type
+        if kind == "period":
+            return plain_series(series.astype(dtype.categories.dtype))
+        return series.cat.rename_categories(str) if kind == "interval" else series  # From `pandas.cut`.
+    if not isinstance(dtype, np.dtype):
+        return series
+    if dtype.kind == "O":
+        return _plain_objects(series)
+    if dtype.kind == "f" and dtype.itemsize > 8:
+        return series.astype(np.float64)
+    return series if dtype.isnative else series.astype(dtype.newbyteorder("="))
+
+
+def _plain_objects(series: Any) -> Any:
+    """Arrow goes by the first value: after a date it drops a time's hours, and takes a number for a date."""
+    import pandas as pd
+
+    inferred = pd.api.types.infer_dtype(series)
+    if inferred in ("string", "boolean", "floating", "empty"):
+        return series
+    present = series.dropna()
+    if inferred == "integer" and -(2**63) <= present.min() <= present.max() < 2**63:
+        return series
+    types = set(map(type, present))
+    is_date = {issubclass(each, datetime.date) for each in types}
+    if is_date == {True, False}:
+        raise TypeError("it mixes dates with other values")
+    if is_date == {True} and len(types) > 1:
+        return pd.to_datetime(series, utc=True)
+    if types and all(issubclass(each, Number) for each in types) and not types & {complex, bool}:
+        return _plain_numbers(series.where(series.notna(), np.nan))
+    return series
+
+
+def _plain_numbers(series: Any) -> Any:
+    """Decimals of any width or infinite, integers of any size, and mixtures of them."""
+    numbers = series.astype(np.float64)
+    if 2**53 <= numbers.abs().max() < 1e38 and (numbers.dropna() % 1 == 0).all():
+        # Long ids stay exact, so that it shows if float32 merges them.
+        return series.map(lambda value: Decimal(int(value)), na_action="ignore")
+    return numbers
