@@ -133,6 +133,11 @@ def test_a_damaged_file_is_refused(damage, message, tmp_path):
         gb.load(tmp_path / "model.json")
 
 
+def test_a_url_is_written_and_read():
+    gb.load(VERSION_1).save("memory://test_storage/model.json")
+    assert gb.load("memory://test_storage/model.json").fingerprint == gb.load(VERSION_1).fingerprint
+
+
 def test_a_truncated_file_is_refused(tmp_path):
     (tmp_path / "model.json").write_bytes(VERSION_1.read_bytes()[:-40])
     with pytest.raises(gb.DataError, match="cut short"):
