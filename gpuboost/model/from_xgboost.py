@@ -16,7 +16,6 @@ from gpuboost.losses import OBJECTIVES
 from gpuboost.losses.objectives import Task
 from gpuboost.model.contents import Contents, History
 from gpuboost.model.ensemble import Ensemble, is_probability
-from gpuboost.model.packing import check_set_sizes
 from gpuboost.model.to_xgboost import ATTRIBUTE, FORMAT_VERSION
 from gpuboost.model.trees import LEAF, Trees, require
 
@@ -32,7 +31,6 @@ def from_document(document: Any) -> Contents:
     ensemble = _ensemble(learner)
     schema = _schema(learner, ours, ensemble.trees)
     ensemble.trees.check(np.array([len(feature.categories) for feature in schema.features]))
-    check_set_sizes(ensemble.trees)
     # If XGBoost has trained it further, the model no longer ends at its best round.
     last = ensemble.rounds - 1
     best = last if ours["best_iteration"] == last >= 0 else None

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuboost.model.trees import LEAF, Trees, require
+from gpuboost.model.trees import LEAF, Trees
 from gpuboost.runtime.arrays import Array
 
 # A node's four int32 words. The first is a leaf's value or a threshold, as bits, or where its set starts.
@@ -12,8 +12,6 @@ PAYLOAD, FEATURE, LEFT, RIGHT = range(4)
 # The feature's word also holds these.
 FEATURE_BITS = 28
 MISSING_LEFT, CATEGORICAL = 1 << FEATURE_BITS, 2 << FEATURE_BITS
-# A set of ours spans at most 9 words. XGBoost's, if it trained the model further, can span thousands.
-_SPARE_SET_WORDS, _WORDS_PER_CATEGORY = 1 << 24, 16
 
 
 class Packed(NamedTuple):
@@ -36,23 +34,9 @@ def pack(trees: Trees) -> Packed:
     )
 
 
-def check_set_sizes(trees: Trees) -> None:
-    """Two categories far apart take many words, so a small file could ask for any amount of memory."""
-    _, word_count = _word_spans(trees, np.diff(trees.category_starts) > 0)
-    most = min(_SPARE_SET_WORDS + _WORDS_PER_CATEGORY * len(trees.categories), np.iinfo(np.int32).max)
-    require(bool((word_count + 2).sum() <= most), "its sets of categories are too large")
-
-
-def _word_spans(trees: Trees, is_categorical: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each set's first word, and how many it takes."""
-    firsts, words = trees.category_starts[:-1][is_categorical], trees.categories >> 5
-    first_word = np.minimum.reduceat(words, firsts)
-    return first_word, np.maximum.reduceat(words, firsts) - first_word + 1
-
-
 def _bit_sets(trees: Trees, is_categorical: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     counts, words = np.diff(trees.category_starts)[is_categorical], trees.categories >> 5
-    first_word, word_count = _word_spans(trees, is_categorical)
+    first_word, word_count = trees.word_spans()
     starts = np.cumulative_sum(word_count + 2, include_initial=True)
     sets = np.zeros(starts[-1], np.int32)
     sets[starts[:-1]], sets[starts[:-1] + 1] = first_word, word_count

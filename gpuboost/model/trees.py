@@ -9,6 +9,8 @@ from gpuboost.errors import DataError
 LEAF = -1  # In place of a child.
 # No value is below this, minus infinity being raised to it. As a threshold it parts missing from present.
 LOWEST_VALUE = np.finfo(np.float32).min
+# A set of ours spans at most 9 words. XGBoost's, if it trained the model further, can span thousands.
+_SPARE_SET_WORDS, _WORDS_PER_CATEGORY = 1 << 24, 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +41,12 @@ class Trees:
         """For each node, where its tree starts."""
         return np.repeat(self.starts[:-1], np.diff(self.starts))
 
+    def word_spans(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each set of categories, as bits in words of 32: its first word, and how many it takes."""
+        firsts, words = self.category_starts[:-1][np.diff(self.category_starts) > 0], self.categories >> 5
+        first_word = np.minimum.reduceat(words, firsts)
+        return first_word, np.maximum.reduceat(words, firsts) - first_word + 1
+
     def check(self, category_counts: np.ndarray) -> None:
         """Kernels follow these numbers unchecked, so those from a file must pass here first."""
         sizes = np.diff(self.starts)
@@ -59,6 +67,9 @@ class Trees:
         require(
             (self.categories >= 0) & (self.categories < np.repeat(available, listed)), "a category is unknown"
         )
+        # Two categories far apart take many words, so a small file could ask for any amount of memory.
+        most = min(_SPARE_SET_WORDS + _WORDS_PER_CATEGORY * len(self.categories), np.iinfo(np.int32).max)
+        require(bool((self.word_spans()[1] + 2).sum() <= most), "its sets of categories are too large")
 
 
 def require(condition: np.ndarray | bool, fault: str) -> None:
