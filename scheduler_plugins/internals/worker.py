@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from dask.typing import Key
 from distributed import Worker, secede
+from distributed.threadpoolexecutor import thread_state as pool_state
 from distributed.utils import thread_state
 from distributed.worker import _worker_cvar
 from distributed.worker_state_machine import FreeKeysEvent
@@ -29,7 +30,7 @@ def current_task() -> Key | None:
 
 def leave_thread_pool() -> None:
     """If this thread runs a task, let its worker start another in its place."""
-    if current_task() is not None and hasattr(thread_state, "executor"):
+    if current_task() is not None and hasattr(pool_state, "executor"):
         with suppress(KeyError):  # It has left already.
             secede()
 

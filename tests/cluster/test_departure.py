@@ -1,5 +1,7 @@
 """What becomes of a holder's tasks when its reservation ends."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from distributed import fire_and_forget, worker_client
 from distributed.client import FutureCancelledError
@@ -69,24 +71,22 @@ def test_cancelled_work_can_be_submitted_again(client, latch):
         assert client.submit(latch.hold, key="same").result(timeout=30) is None
 
 
-def test_what_others_need_survives_the_loss(cluster, client, other, latch):
-    earlier = client.submit(where, gate := client.submit(latch.hold, workers=cluster.plain))
-    latch.await_arrivals(1)
+def test_what_others_need_survives_the_loss(client, other, latch):
     with reserve(client, 1) as kept:
         with reserve(client, 1) as lost:
-            doomed = client.submit(where, earlier)
-            shared, both = (client.submit(latch.hold, key=key) for key in ("shared", "both"))
-            latch.await_arrivals(2)
-        # The block has released it, and its worker waits for the task.
-        theirs = other.submit(latch.hold, key="shared")
-        own = client.submit(where, both)
-        eventually(lambda: is_known(client, own.key) and len(wanting(client, "shared")) == 2)
-        force(client, lost)
+            shared = client.submit(latch.hold, key="shared")
+            latch.await_arrivals(1)
+            needed = client.submit(latch.hold, key="needed")
+            with ThreadPoolExecutor(1) as outside:  # Its task belongs to both reservations.
+                own = outside.submit(client.submit, where, needed).result()
+            theirs = other.submit(latch.hold, key="shared")
+            eventually(lambda: is_known(client, own.key) and len(wanting(client, "shared")) == 2)
+            force(client, lost)
         assert_cancelled(shared)
+        latch.await_arrivals(3)  # Both have started elsewhere.
         latch.open()
         assert own.result(timeout=30) in kept.workers
-        assert other.gather(theirs) is None
-        assert client.gather([gate, earlier, doomed])[0] is None
+        assert theirs.result(timeout=30) is None
 
 
 def wanting(client, key):
