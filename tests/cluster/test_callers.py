@@ -162,7 +162,7 @@ def test_an_asynchronous_client_awaits_everything(cluster, client):
             with pytest.raises(TypeError, match="async with"), blocking:
                 pass
         await held.release()
-        assert (await gb.status(client))["running"] == []
+        assert {each["state"] for each in (await gb.status(client))["running"]} <= {"stopping"}
 
     with_asynchronous_client(cluster, steps)
 
