@@ -1,5 +1,6 @@
 """What a model's features are, and how any table becomes the float32 matrix that trees see."""
 
+import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -54,11 +55,11 @@ class Feature:
 
     @cached_property
     def _codes_by_text(self) -> dict[str, int]:
-        """Readers differ on whether spaces round a value are part of it. The exact spelling wins."""
-        return {text.strip(): code for text, code in self._codes.items()} | self._codes
+        """The exact spelling wins."""
+        return {_loosely(text): code for text, code in self._codes.items()} | self._codes
 
     def _text_to_look_up(self, value: Any) -> str:
-        return str(value) if str(value) in self._codes else str(value).strip()
+        return str(value) if str(value) in self._codes else _loosely(str(value))
 
     @cached_property
     def _codes_by_number(self) -> dict[float, int]:
@@ -76,6 +77,11 @@ class Feature:
         number = _number_in(str(value))
         assert number is not None
         return number if number in self._codes_by_number else _narrowed(number)
+
+
+def _loosely(text: str) -> str:
+    """Readers differ on spaces round a value, and systems on whether é is one character or two."""
+    return unicodedata.normalize("NFC", text.strip())
 
 
 def _is_plain_value(text: str) -> bool:

@@ -108,6 +108,7 @@ def test_a_frequent_stand_in_date_does_not_blur_the_real_ones(stand_in):
     [
         (["True", "False", None], [True, False, None]),
         (["01", "02", "10"], [1, 2, 10]),
+        (["\xe9", "u\u0308", "e"], ["e\u0301", "\xfc", "e"]),
         ([" a", "a", " b"], [" a", "a ", "b"]),
         (["01", "1", "x"], pd.Series(["01", "1", "x"], dtype="category")),
         (pd.Categorical(np.float32([0.1, 0.2, 3])), [0.1, 0.2, 3]),

@@ -56,6 +56,7 @@ def opened(data):
 
 
 def closed(document):
+    document = json.loads(json.dumps(document))  # The caller may damage it again.
     try:
         attributes = document["learner"]["attributes"]
         attributes["gpuboost"] = json.dumps(attributes["gpuboost"])
@@ -179,6 +180,20 @@ def test_rewired_trees_are_refused_or_harmless(path, data):
         else:
             numbers[first] = data.draw(st.integers(-2, 16) | st.sampled_from(EDGES))
     load_or_refuse(closed(document), path)
+
+
+def test_every_list_of_whole_numbers_survives_a_slip_at_either_end(path):
+    """Chance alone seldom finds the one value, such as -1, that a check lets through."""
+    document = opened(VERSION_1)
+    booster = document["learner"]["gradient_booster"]["model"]
+    outcomes = set()
+    for holder, key in list(slots({"tree": booster["trees"][0], **dict(enumerate(booster["cats"]["enc"]))})):
+        if isinstance(holder, list) and type(sound := holder[key]) is int:
+            for slip in (-2, -1, sound - 1, sound + 1, len(holder), holder[1]):
+                holder[key] = slip
+                outcomes.add(load_or_refuse(closed(document), path) is None)
+            holder[key] = sound
+    assert outcomes == {True, False}
 
 
 def chain_of_splits(splits, sets, categories):
