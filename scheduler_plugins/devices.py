@@ -13,7 +13,8 @@ def visible_gpu() -> Gpu:
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
     with open_nvml() as nvml:
         if nvml is not None and (handle := _find(nvml, first)) is not None:
-            return Gpu(nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle), _memory(nvml, handle))
+            uuid = nvml.nvmlDeviceGetUUID(handle)
+            return Gpu(uuid, nvml.nvmlDeviceGetName(handle), _memory(nvml, handle), nvlink_peers(uuid))
     return Gpu()
 
 

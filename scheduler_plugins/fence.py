@@ -59,6 +59,8 @@ class Fence:
             del self.tenants[reservation]
             for address in tenant.used:
                 self.gate.evict(address)
+            if not all(address in self._scheduler.workers for address in tenant.workers):
+                self.gate.reconsider(self._unplaced_of(reservation))
         else:
             departure.force(loss, seceded=True)
         return departure
@@ -78,9 +80,13 @@ class Fence:
         if not self.tenants:
             self._owners.clear()
 
-    def evictions(self, reservation: str) -> list[asyncio.Future[None]]:
-        """What to wait for until no more of others' tasks can start on the reservation's workers."""
-        return [done for at, done in self._evictions.values() if self.fenced.get(at) == reservation]
+    def evictions(self, reservation: str, workers: Collection[str]) -> list[asyncio.Future[None]]:
+        """What to wait for until no more of others' tasks can start on the reservation's GPUs."""
+        return [
+            done
+            for at, done in self._evictions.values()
+            if at in workers or self.fenced.get(at) == reservation
+        ]
 
     def forget_worker(self, address: str) -> None:
         for ticket in [ticket for ticket, (at, _) in self._evictions.items() if at == address]:
@@ -94,10 +100,8 @@ class Fence:
         tenant.claims.setdefault(frozenset(keys), Traffic(len(tenant.workers))).watch(tasks)
         self._adopt(tasks, (reservation,))
 
-    def settle_claim(self, reservation: str, keys: Collection[Key]) -> int | None:
-        """End a claim, and return the bytes that it moved; `None` if the reservation is over."""
-        if reservation not in self.tenants:
-            return None
+    def settle_claim(self, reservation: str, keys: Collection[Key]) -> int:
+        """End a claim, and return the bytes that it moved."""
         traffic = self.tenants[reservation].claims.pop(frozenset(keys), None)
         return traffic.nbytes if traffic else 0
 
@@ -166,12 +170,15 @@ class Fence:
         others = {other: each for other, each in self.tenants.items() if other != id}
         needs = {other: _unfinished(filter(_is_wanted, each.asked)) for other, each in others.items()}
         self._control.cancel(doomed.difference(*needs.values()), tenant.askers, why)
-        waiting = [task for task in self._control.unplaced() if id in self._owners.get(task, ())]
+        waiting = self._unplaced_of(id)
         self.tenants.pop(id, None)
         for other, needed in needs.items():
             self._adopt(needed, (other,))
         self.gate.reconsider(waiting)
         self.gate.send_away(assigned)
+
+    def _unplaced_of(self, id: str) -> list[TaskState]:
+        return [task for task in self._control.unplaced() if id in self._owners.get(task, ())]
 
     def _record(self, tenant: Tenant, client: str, wanted: set[Key]) -> None:
         outputs = self._tasks(wanted)

@@ -21,38 +21,64 @@ _CAUSE_SECONDS = 2.0
 
 
 class Gang:
-    def __init__(self, reservation: str, workers: Sequence[str], client: Comm, pool: ConnectionPool) -> None:
-        loop = asyncio.get_running_loop()
-        self.outcome: asyncio.Future[Message] = loop.create_future()
+    def __init__(self, reservation: str, workers: Sequence[str], share: float, pool: ConnectionPool) -> None:
+        self.is_decided = False
         self.stopped = asyncio.Event()
         self.ranks: dict[str, asyncio.Task[None]] = {}  # Each ends once its rank has left that worker.
+        self.poisoned: set[str] = set()  # The workers whose CUDA context their rank left unusable.
         self._reservation = reservation
         self._workers = workers
-        self._client = client
+        self._share = share
+        self._on_poison: Callable[[str], None] | None = None
+        # Unbounded, since ranks must not stall behind a client that holds its GIL.
+        self._for_client: asyncio.Queue[Message] = asyncio.Queue()
         self._pool = pool
         self._outboxes: list[asyncio.Queue[Message]] = [asyncio.Queue() for _ in workers]
         self._addresses: dict[int, str] = {}
         self._endings: dict[int, Message] = {}
 
-    def start(self, jobs: Sequence[Any], on_unreachable: Callable[[str], None]) -> None:
-        secret = secrets.token_hex(16)
+    def start(
+        self,
+        jobs: Sequence[Any],
+        preempted: bool,
+        on_unreachable: Callable[[str], None],
+        on_poison: Callable[[str], None] | None,
+    ) -> None:
+        """`on_poison` hears of an error that poisoned a worker before the error becomes the outcome."""
+        secret, self._on_poison = secrets.token_hex(16), on_poison
         for rank, (address, job) in enumerate(zip(self._workers, jobs, strict=True)):
-            seat = Seat(self._reservation, secret, rank, len(self._workers))
+            seat = Seat(self._reservation, secret, rank, len(self._workers), self._share, preempted)
             self._post(
                 rank, {"op": protocol.RANK, "reply": False, "seat": asdict(seat), "job": {"parcel": job}}
             )
             self.ranks[address] = asyncio.create_task(self._attend(rank, on_unreachable))
 
-    def give(self, rank: int, parcel: Any) -> None:
-        self._post(rank, message(Op.GIVE, parcel=parcel))
+    async def listen_to(self, client: Comm) -> None:
+        try:
+            while (note := await client.read())["op"] == Op.GIVE:
+                self._post(note["rank"], message(Op.GIVE, parcel=note.pop("parcel")))
+        except Exception:
+            client.abort()
+        self.fail(Op.FAILED, "the caller stopped the run")
+
+    async def report_to(self, client: Comm) -> None:
+        """Returns once the client has been sent the outcome, or has gone."""
+        with suppress(OSError):
+            while (note := await self._for_client.get())["op"] in (Op.MESSAGE, Op.WANT):
+                await client.write(note)
+            await client.write(note)
+
+    def give_notice(self) -> None:
+        self._post_to_all(message(Op.NOTICE))
 
     def fail(self, op: Op, reason: str) -> None:
         self._finish(message(op, reason=reason), reason)
 
     def _finish(self, outcome: Message, reason: str | None) -> None:
         self._stop(reason)
-        if not self.outcome.done():
-            self.outcome.set_result(outcome)
+        if not self.is_decided:
+            self.is_decided = True
+            self._for_client.put_nowait(outcome)
 
     def _stop(self, reason: str | None) -> None:
         # All ranks hear the same reason, so all keep their NCCL communicator or none does.
@@ -83,23 +109,26 @@ class Gang:
         writer = asyncio.create_task(_drain(self._outboxes[rank], comm))
         try:
             while (note := await comm.read())["op"] != Op.LEFT:
-                await self._hear(rank, note)
+                self._hear(rank, note)
+            if note["poisoned"]:
+                self.poisoned.add(self._workers[rank])
         except BaseException:
             comm.abort()
             raise
         finally:
             writer.cancel()
 
-    async def _hear(self, rank: int, note: Message) -> None:
-        if self.outcome.done():
+    def _hear(self, rank: int, note: Message) -> None:
+        if self.is_decided:
             return
         match note["op"]:
             case Op.MESSAGE | Op.WANT:
-                with suppress(OSError):  # Whoever reads from the client learns that it has gone.
-                    await self._client.write({**note, "rank": rank})
+                self._for_client.put_nowait({**note, "rank": rank})
             case Op.LISTENING:
                 self._introduce(rank, note["address"])
             case Op.RAISED:
+                if note["poisoned"] and self._on_poison:
+                    self._on_poison(self._workers[rank])
                 self._finish({**note, "rank": rank}, f"rank {rank} failed: {note['text']}")
             case Op.RETURNED:
                 self._post_to_all(message(Op.PEER_RETURNED, rank=rank, calls=note["calls"]))

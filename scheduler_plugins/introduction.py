@@ -8,6 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 import distributed
+import psutil
 
 from scheduler_plugins import devices, internals, protocol
 from scheduler_plugins.policy import Gpu, Worker
@@ -28,18 +29,24 @@ async def introduce(version: int, dask_worker: distributed.Worker) -> dict[str, 
 def describe(worker: distributed.Worker) -> dict[str, Any]:
     resources = {name for name, amount in internals.resources_of(worker).items() if amount > 0}
     is_gpu_worker = GPU_RESOURCE in resources or _started_by_dask_cuda(worker)
+    gpu = devices.visible_gpu() if is_gpu_worker else None
     return {
         "host": os.environ.get("NCCL_HOSTID") or socket.gethostname(),
         "name": str(worker.name),
-        "gpu": asdict(devices.visible_gpu()) if is_gpu_worker else None,
+        "gpu": gpu and {**asdict(gpu), "peers": sorted(gpu.peers)},
         "labels": sorted(resources - {GPU_RESOURCE}),
         "host_has_gpu": devices.host_has_gpu(),
+        "nanny": worker.nanny,
+        "process": (socket.gethostname(), os.getpid(), psutil.Process().create_time()),
     }
 
 
 def worker_from(address: str, description: dict[str, Any]) -> Worker:
-    gpu = description["gpu"] and Gpu(**description["gpu"])
-    return Worker(address, **{**description, "gpu": gpu, "labels": frozenset(description["labels"])})
+    fields = {**description, "labels": frozenset(description["labels"])}
+    del fields["process"]
+    if gpu := description["gpu"]:
+        fields["gpu"] = Gpu(**{**gpu, "peers": frozenset(gpu["peers"])})
+    return Worker(address, **fields)
 
 
 def _started_by_dask_cuda(worker: distributed.Worker) -> bool:

@@ -1,168 +1,140 @@
-"""A reservation's life on the scheduler: its runs, and clearing its workers afterwards."""
+"""One request's life on the scheduler: its grant, its end, and handing its workers back."""
 
 import asyncio
-import logging
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
-from typing import Any
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import dask.config
-from dask.utils import parse_timedelta
-from distributed import Scheduler
-from distributed.comm import Comm
-
-from scheduler_plugins import protocol
+from scheduler_plugins.chores import spawn
 from scheduler_plugins.departure import Departure
-from scheduler_plugins.fence import Fence
-from scheduler_plugins.gang import Gang
-from scheduler_plugins.policy import Ended, Event, Vacated
-from scheduler_plugins.protocol import Message, Op
+from scheduler_plugins.fence import Tenant
+from scheduler_plugins.occupation import Occupation
+from scheduler_plugins.policy import WHOLE, Ended, Request, Setback, Vacated, Worker
+from scheduler_plugins.protocol import Message, Op, message
 
-logger = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from scheduler_plugins.desk import Desk
 
-# The event loop holds tasks only weakly, and these outlive their lease.
-_chores: set[asyncio.Task[None]] = set()
+# Workers that clear within this time come free together, so the next job can have them all.
+_TOGETHER_SECONDS = 0.25
+# After a fault the surviving workers are kept this long, for a holder that will ask again.
+KEPT_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Holder:
+    client: str
+    captures: bool  # Whether its client's ordinary tasks belong to the reservation.
+    is_job: bool  # Whether the reservation is for one job of ours, which has no tasks to cancel.
+    yields: bool  # Whether it can resume, and so needs no grace period.
 
 
 class Lease:
-    def __init__(
-        self,
-        id: str,
-        client: str,
-        captures: bool,
-        scheduler: Scheduler,
-        fence: Fence,
-        tell: Callable[[Event], None],
-    ) -> None:
+    def __init__(self, request: Request, holder: Holder, desk: "Desk") -> None:
         loop = asyncio.get_running_loop()
-        self.id = id
-        self.client = client
-        self.captures = captures
-        self.workers: tuple[str, ...] = ()
+        self.request, self.holder = request, holder
+        self.id = request.id
+        self.ranks: tuple[Worker, ...] = ()
         self.answer: asyncio.Future[Message] = loop.create_future()
+        self.notice: asyncio.Future[str] = loop.create_future()
         self.ended: asyncio.Future[str] = loop.create_future()  # With the reason.
-        self.vacating: list[asyncio.Task[None]] = []
-        self._scheduler = scheduler
-        self._fence = fence
-        self._tell = tell
-        self._turn = asyncio.Lock()  # Held from a run's start until its last rank has left.
-        self._gang: Gang | None = None
-        self._departures: dict[str, asyncio.Task[None]] = {}  # Of the last run's ranks, by worker.
-        self._gone: dict[str, asyncio.Event] = {}
+        self.vacated: asyncio.Future[None] = loop.create_future()
+        self.setback: Setback | None = None  # While it is set, the holder may ask again.
+        self.occupation = Occupation(self, desk)
+        self._desk = desk
         self._tasks: Departure | None = None
-        self._restarted: set[str] = set()
+        self._clearing: dict[str, asyncio.Task[None]] | None = None
+        self._keeping: asyncio.TimerHandle | None = None
+        self._unreported: set[str] = set()
 
-    def grant(self, workers: tuple[str, ...], answer: Message) -> None:
-        self.workers = workers
-        self._gone = {address: asyncio.Event() for address in workers}
-        self.answer.set_result(answer)
+    def grant(self, ranks: tuple[Worker, ...]) -> None:
+        self.ranks = ranks
+        workers = tuple(worker.address for worker in ranks)
+        self.occupation.begin(workers)
+        self._unreported = set(workers)
+        self._desk.fence.tenants[self.id] = Tenant(self.holder.client, workers, self.holder.captures)
+        self.answer.set_result(self._granted(workers))
 
-    def end(self, reason: str, *, released: bool = False) -> None:
-        """Unless its holder `released` it, the holder's unfinished tasks are cancelled."""
+    def give_notice(self, reason: str) -> None:
+        if self.holder.yields:
+            self.end(reason, "preemption")
+        else:
+            self.notice.set_result(reason)
+            self.occupation.give_notice()
+
+    def end(self, reason: str, setback: Setback | None = None, *, released: bool = False) -> None:
+        """Unless it is `released`, or renewed after a fault, its unfinished tasks are cancelled."""
         if self.ended.done():
             return
+        self.setback = setback
         self.ended.set_result(reason)
-        if self._gang:
-            self._gang.fail(Op.LOST, reason)
-        self._tasks = self._fence.dismiss(self.id, None if released else reason)
-        self._tell(Ended(self.id))
-        self.vacating = [_spawn(self._vacate(address)) for address in self.workers]
+        self.occupation.stop(reason)
+        with self._desk.together():
+            self._desk.tell(Ended(self.id))
+            if setback == "fault":
+                self._keeping = asyncio.get_running_loop().call_later(KEPT_SECONDS, self.let_go)
+            else:
+                self._clear(cancels=not released)
 
-    def force(self, reason: str) -> None:
-        """Like `end`; and after a release, cancel the tasks that the workers are still waiting for."""
-        self.end(reason)
-        if self._tasks:
+    def force(self, reason: str, setback: Setback | None = None) -> None:
+        """Like `end`; and after an end, cancel the tasks that the workers are still waiting for."""
+        if not self.ended.done():
+            self.end(reason, setback)
+        elif self._tasks:
             self._tasks.force(reason, seceded=False)
 
-    def worker_left(self, address: str) -> None:
-        if address in self._gone:
-            self._gone[address].set()
+    async def clear_for_successor(self) -> None:
+        """Returns once the workers that are kept are clear, or have had their time. Then call `let_go`."""
+        if self._keeping:
+            self._keeping.cancel()
+            if clearing := self._clear(cancels=False):
+                await asyncio.wait(clearing, timeout=KEPT_SECONDS)
 
-    async def run(self, client: Comm, jobs: list[Any]) -> None:
-        """Hold the RUN conversation."""
-        gang = Gang(self.id, self.workers, client, self._scheduler.rpc)
-        listening = asyncio.create_task(_listen(client, gang))
-        await self._turn.acquire()
-        if self.ended.done():
-            gang.fail(Op.LOST, self.ended.result())
-        if not gang.outcome.done():
-            self._gang = gang
-            gang.start(jobs, self.end)
-            self._departures = {at: _spawn(self._see_out(gang, at)) for at in self.workers}
-        jobs.clear()  # They may hold rows.
-        _spawn(self._pass_turn())
-        with suppress(OSError):
-            await client.write(await gang.outcome)
-        await listening
+    def let_go(self) -> None:
+        """Stop keeping the workers."""
+        if keeping := self._keeping:
+            keeping.cancel()
+            self._keeping = None
+            self._clear(cancels=True)
+            self._report()
 
-    async def _pass_turn(self) -> None:
-        try:
-            await asyncio.gather(*self._departures.values())
-        finally:
-            self._gang = None
-            self._turn.release()
+    def _granted(self, workers: tuple[str, ...]) -> Message:
+        gpus = all(worker.gpu for worker in self.ranks)
+        fell_back = not gpus and self.request.selector.kind == "default"
+        everyone = self._desk.cluster.inventory.workers.values()
+        return message(
+            Op.GRANTED,
+            id=self.id,
+            workers=workers,
+            gpus=gpus,
+            is_fraction=self.request.share < WHOLE,
+            unlabelled_gpu=fell_back and any(worker.host_has_gpu for worker in everyone),
+        )
 
-    async def _see_out(self, gang: Gang, address: str) -> None:
-        await gang.stopped.wait()
-        await self._insist(gang.ranks[address], address)
+    def _clear(self, *, cancels: bool) -> Collection[asyncio.Task[None]]:
+        if self._clearing is None:
+            loss = self.ended.result() if cancels and not self.holder.is_job else None
+            self._tasks = self._desk.fence.dismiss(self.id, loss)
+            self._clearing = self.occupation.clear(self._tasks)
+            if self._clearing:
+                spawn(self._report_as_they_clear(set(self._clearing.values())))
+            else:
+                self._report()
+        return self._clearing.values()
 
-    async def _vacate(self, address: str) -> None:
-        if self._tasks and address in self._tasks.workers:
-            await asyncio.gather(self._clear_ranks(address), self._clear_tasks(self._tasks, address))
-        else:
-            await self._clear_ranks(address)
-        self._tell(Vacated(self.id, address))
+    async def _report_as_they_clear(self, clearing: set[asyncio.Task[None]]) -> None:
+        _, clearing = await asyncio.wait(clearing, timeout=_TOGETHER_SECONDS)
+        self._report()
+        while clearing:
+            _, clearing = await asyncio.wait(clearing, return_when=asyncio.FIRST_COMPLETED)
+            self._report()
 
-    async def _clear_ranks(self, address: str) -> None:
-        if address in self._departures:
-            await self._departures[address]
-            await self._insist(asyncio.create_task(self._forget_on(address)), address)
-
-    async def _clear_tasks(self, tasks: Departure, address: str) -> None:
-        await tasks.finished(address)
-        await self._insist(asyncio.create_task(tasks.stopped(address)), address)
-
-    async def _forget_on(self, address: str) -> None:
-        """Returns once the worker itself says that no rank is left, or once it has left the cluster."""
-        try:
-            await getattr(self._scheduler.rpc(address), protocol.FORGET)(reservation=self.id)
-        except Exception:
-            await self._gone[address].wait()
-
-    async def _insist(self, leaving: asyncio.Task[None], address: str) -> None:
-        """Wait for the holder's code to leave a worker; failing that, restart the worker."""
-        grace = parse_timedelta(dask.config.get("gpuboost.stop-grace", "30s"))
-        gone = asyncio.create_task(self._gone[address].wait())
-        done, _ = await asyncio.wait([leaving, gone], timeout=grace, return_when=asyncio.FIRST_COMPLETED)
-        if not done and address not in self._restarted:
-            self._restarted.add(address)
-            reason = f"worker {address} was restarted, as its holder's code did not stop within {grace:g} s"
-            logger.warning("Reservation %s: %s", self.id, reason)
-            self.end(reason)
-            await self._restart(address)
-        leaving.cancel()
-        gone.cancel()
-
-    async def _restart(self, address: str) -> None:
-        stimulus_id = f"gpuboost-restart-{self.id}"
-        try:
-            await self._scheduler.restart_workers([address], wait_for_workers=False, stimulus_id=stimulus_id)
-        except Exception:
-            logger.exception("Could not restart worker %s", address)
-        await self._scheduler.remove_worker(address, stimulus_id=stimulus_id)
-
-
-async def _listen(client: Comm, gang: Gang) -> None:
-    try:
-        while (note := await client.read())["op"] == Op.GIVE:
-            gang.give(note["rank"], note.pop("parcel"))
-    except Exception:
-        client.abort()
-    gang.fail(Op.FAILED, "the caller stopped the run")
-
-
-def _spawn(chore: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-    task = asyncio.create_task(chore)
-    _chores.add(task)
-    task.add_done_callback(_chores.discard)
-    return task
+    def _report(self) -> None:
+        if self._keeping or self._clearing is None:
+            return
+        busy = {address for address, clearing in self._clearing.items() if not clearing.done()}
+        if clear := self._unreported - busy:
+            self._unreported -= clear
+            self._desk.tell(Vacated(self.id, clear))
+        if not busy and not self.vacated.done():
+            self.vacated.set_result(None)

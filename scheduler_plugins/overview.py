@@ -1,68 +1,84 @@
-"""The cluster's reservations as plain data."""
+"""The cluster's reservations as plain data. Times are seconds since 1970."""
 
-from dataclasses import asdict
+import time
+from math import inf
 from typing import Any
 
-from scheduler_plugins.policy import Cluster, Holding, Request, Worker
-from scheduler_plugins.policy.matching import kind_of
-from scheduler_plugins.policy.reasons import why_waiting
-from scheduler_plugins.policy.state import Pending
+from scheduler_plugins.policy import WHOLE, Cluster, Explainer, Holding, Request
+from scheduler_plugins.policy.queue import Pending
+from scheduler_plugins.policy.state import Unit
 
 
-def overview(cluster: Cluster, now: float) -> dict[str, list[dict[str, Any]]]:
-    on_gpu: dict[str, list[Worker]] = {}
-    for _, worker in sorted(cluster.workers.items()):
-        if worker.gpu:
-            on_gpu.setdefault(worker.unit, []).append(worker)
+def overview(cluster: Cluster, now: float) -> dict[str, Any]:
+    explainer, to_calendar = Explainer(cluster, now), time.time() - now
+    waiting = cluster.queue.pending
+    in_turn = {id: waiting[id] for id in explainer.prospects} | waiting
     return {
-        "gpus": [_gpu(workers, cluster) for workers in on_gpu.values()],
-        "running": [_running(holding, now) for holding in cluster.holdings.values()],
-        "pending": [_pending(pending, cluster, now) for pending in cluster.pending.values()],
+        "gpus": [_gpu(unit, cluster) for unit, on in sorted(cluster.inventory.on.items()) if on[0].gpu],
+        "running": [_running(holding, now, to_calendar) for holding in cluster.holdings.values()],
+        "pending": [_pending(pending, explainer, to_calendar) for pending in in_turn.values()],
     }
 
 
-def _gpu(workers: list[Worker], cluster: Cluster) -> dict[str, Any]:
-    first = workers[0]
-    assert first.gpu is not None
-    holder = cluster.holder_of.get(first.unit)
+def gpu_count(amount: float) -> float | None:
+    """Whole GPUs as an int, and no limit as None."""
+    if amount == inf:
+        return None
+    return amount / WHOLE if amount % WHOLE else int(amount) // WHOLE
+
+
+def _gpu(unit: Unit, cluster: Cluster) -> dict[str, Any]:
+    inventory = cluster.inventory
+    workers, holders = inventory.on[unit], inventory.holders.get(unit, [])
+    gpu = workers[0].gpu
+    assert gpu is not None
+    absence, held = inventory.absence_of(unit), "stopping" if all(h.ended for h in holders) else "reserved"
+    if absence == "drained" and holders:
+        absence = "draining"
     return {
-        "host": first.host,
-        **asdict(first.gpu),
-        "workers": [worker.address for worker in workers],
+        "host": workers[0].host,
+        "uuid": gpu.uuid,
+        "model": gpu.model,
+        "memory": gpu.memory,
+        "workers": sorted(worker.address for worker in workers),
         "labels": sorted({label for worker in workers for label in worker.labels}),
-        "state": "free" if holder is None else _state(cluster.holdings[holder]),
-        "reservation": holder,
+        "state": absence or (held if holders else "free"),
+        "reason": inventory.fault_of(unit) or inventory.drained.get(unit) or None,
+        "reservation": holders[0].request.id if holders else None,
+        "shares": {holder.request.id: gpu_count(holder.request.share) for holder in holders},
     }
 
 
-def _running(holding: Holding, now: float) -> dict[str, Any]:
+def _running(holding: Holding, now: float, to_calendar: float) -> dict[str, Any]:
+    gpus = sum(worker.gpu is not None for worker in holding.ranks)
     return {
-        **_request(holding.request, n_gpus=sum(worker.gpu is not None for worker in holding.ranks)),
+        **_request(holding.request, gpus, len(holding.ranks)),
         "workers": [worker.address for worker in holding.ranks],
-        "state": _state(holding),
+        "state": "stopping" if holding.ended else "preempted" if holding.notice else "reserved",
         "seconds": now - holding.since,
+        "deadline": holding.deadline + to_calendar if holding.deadline < inf else None,
     }
 
 
-def _pending(pending: Pending, cluster: Cluster, now: float) -> dict[str, Any]:
-    request = pending.request
+def _pending(pending: Pending, explainer: Explainer, to_calendar: float) -> dict[str, Any]:
+    request, start = pending.request, explainer.expected_start(pending)
     return {
-        **_request(request, n_gpus=request.count if kind_of(request, cluster) == "gpu" else 0),
-        "seconds": now - pending.since,
-        "reason": why_waiting(request, cluster),
-        "expected_start": None,
+        **_request(request, pending.shape.gpus // request.share, request.count),
+        "seconds": explainer.now - pending.since,
+        "reason": explainer.reason(pending),
+        "expected_start": None if start is None else start + to_calendar,
     }
 
 
-def _request(request: Request, n_gpus: int) -> dict[str, Any]:
+def _request(request: Request, gpus: int, workers: int) -> dict[str, Any]:
     return {
         "id": request.id,
         "name": request.name,
         "user": request.user,
-        "n_gpus": n_gpus,
-        "n_workers": request.count - n_gpus,
+        "team": request.team,
+        "n_gpus": gpu_count(gpus * request.share),
+        "n_workers": workers - gpus,
+        "priority": request.priority,
+        "preemptible": request.preemptible,
+        "time_limit": request.time_limit if request.time_limit < inf else None,
     }
-
-
-def _state(holding: Holding) -> str:
-    return "stopping" if holding.ended else "reserved"

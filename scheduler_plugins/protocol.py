@@ -6,14 +6,17 @@ that the scheduler passes on unopened.
 
 RESERVE, client to scheduler, for as long as the reservation lasts::
 
-    -> version, client, request, task (the key of the one that asks, if any)
-    <- GRANTED(id, workers, gpus, unlabelled_gpu)  |  REFUSED(reason)  |  EXPIRED(reason)
+    -> version, client, request, task (the key of the one that asks, if any), and what its holder is like
+    <- WAITING(reason, seconds), any number, if the client wants news
+    <- GRANTED(id, workers, gpus, is_fraction, unlabelled_gpu)  |  REFUSED(reason)  |  EXPIRED(reason)
+    <- NOTICE, if it is preempted
     -> RELEASE
-    <- RELEASED  |  LOST(reason), at any time
+    <- RELEASED  |  LOST(reason, setback), at any time
+    -> RENEW, only after a setback; then it goes on from WAITING
 
 RUN, client to scheduler, for one function call on every rank::
 
-    -> reservation, jobs (a parcel for each rank)
+    -> reservation, jobs (a parcel for each rank), resumes
     <- MESSAGE(parcel) and WANT(rank, item), any number; the client answers WANT with GIVE(rank, parcel)
     <- DONE(results)  |  RAISED(rank, parcel, text)  |  FAILED(reason)  |  LOST(reason)
     -> STOP
@@ -22,10 +25,10 @@ RANK, scheduler to worker, for one rank of one run::
 
     -> seat, job
     <- LISTENING(address)    -> PEERS(addresses), unless the rank is alone
-    <- MESSAGE, WANT         -> GIVE, PEER_RETURNED(rank, calls)
-    <- RETURNED(parcel, calls)  |  RAISED(parcel, text)  |  ABORTED(reason)
+    <- MESSAGE, WANT         -> GIVE, PEER_RETURNED(rank, calls), NOTICE
+    <- RETURNED(parcel, calls)  |  RAISED(parcel, text, poisoned)  |  ABORTED(reason)
     -> STOP(reason), at any time; the reason is None if every rank has returned
-    <- LEFT, once the rank's thread has ended
+    <- LEFT(poisoned), once the rank's thread has ended
 """
 
 from dataclasses import dataclass
@@ -40,7 +43,7 @@ PLUGIN_NAME = "gpuboost"
 ANNOTATION = "gpuboost_reservation"
 # The task annotation that asks for partition i to be made on rank i % n.
 SPREAD = "gpuboost_spread"
-# The function that adds RANK and FORGET to a worker. Only workers import it.
+# The function that adds its handlers to a worker. Only workers import it.
 AGENT = "gpuboost.cluster.agent:install"
 
 # The scheduler's handlers.
@@ -48,11 +51,17 @@ RESERVE = "gpuboost_reserve"
 RUN = "gpuboost_run"
 CLAIM = "gpuboost_claim"  # Compute these keys on the reserved workers.
 LOCATE = "gpuboost_locate"  # Where are these keys, and what did computing them move?
-STATUS = "gpuboost_status"
+OPERATE = "gpuboost_operate"  # Status, usage, cancel, drain, resume and reload.
+# On a client's stream, while it holds or waits.
+BEAT = "gpuboost-beat"
+BEAT_SECONDS = 0.5
 
 # A worker's handlers.
 RANK = "gpuboost_rank"
 FORGET = "gpuboost_forget"  # Free what was kept for this reservation.
+HEALTH = "gpuboost_health"  # What is wrong with the GPU, if anything?
+
+POISONED = "an error had made its CUDA context unusable"
 
 Message: TypeAlias = dict[str, Any]
 
@@ -68,14 +77,17 @@ class Op(StrEnum):
     LISTENING = "listening"
     LOST = "lost"
     MESSAGE = "message"
+    NOTICE = "notice"
     PEERS = "peers"
     PEER_RETURNED = "peer-returned"
     RAISED = "raised"
     REFUSED = "refused"
     RELEASE = "release"
     RELEASED = "released"
+    RENEW = "renew"
     RETURNED = "returned"
     STOP = "stop"
+    WAITING = "waiting"
     WANT = "want"
 
 
@@ -87,6 +99,8 @@ class Seat:
     secret: str  # New for each run. Ranks admit only peers that know it.
     rank: int
     size: int
+    share: float  # Of the GPU.
+    preempted: bool
 
 
 def message(op: Op, **fields: Any) -> Message:

@@ -1,8 +1,9 @@
-"""Learning what each worker is as it joins."""
+"""Learning what each worker is as it joins, and whether it is fit for work afterwards."""
 
 import asyncio
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from distributed import Scheduler
@@ -10,8 +11,10 @@ from distributed.protocol import Serialize, deserialize
 from distributed.protocol.pickle import dumps
 
 from scheduler_plugins import protocol
+from scheduler_plugins.config_watch import ConfigWatch
 from scheduler_plugins.introduction import introduce, worker_from
-from scheduler_plugins.policy import Event, WorkerJoined, WorkerLeft
+from scheduler_plugins.policy import Diagnosed, Worker, WorkerJoined, WorkerLeft
+from scheduler_plugins.policy.inventory import RETIRING
 
 logger = logging.getLogger(__name__)
 
@@ -19,24 +22,65 @@ logger = logging.getLogger(__name__)
 _ANSWER_SECONDS = 15.0
 
 
+@dataclass
+class Member:
+    worker: Worker
+    process: tuple[str, int, float]  # Its machine's name, its id there, and when it started.
+    sentence: str | None = None  # Why it is being restarted.
+    gpu_fault: str | None = None
+    is_retiring: bool = False
+
+    @property
+    def diagnosis(self) -> Diagnosed:
+        fault = self.sentence or self.gpu_fault or (RETIRING if self.is_retiring else None)
+        return Diagnosed(self.worker.address, fault)
+
+
 class Roster:
-    def __init__(self, scheduler: Scheduler, tell: Callable[[Event], None]) -> None:
-        self.left_out: dict[str, str] = {}  # Why each of these workers cannot be reserved.
-        self._scheduler = scheduler
-        self._tell = tell
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        config: ConfigWatch,
+        tell: Callable[..., None],
+        replace_worker: Callable[[str, str], None],
+    ) -> None:
+        self.members: dict[str, Member] = {}
+        self._left_out: dict[str, str] = {}  # Why each of these workers cannot be reserved.
+        self._scheduler, self._config = scheduler, config
+        self._tell, self._replace_worker = tell, replace_worker
         self._asking: dict[str, asyncio.Task[None]] = {}
+        self._examining: dict[str, asyncio.Task[None]] = {}
+        self._on_gpu: dict[str, dict[str, int]] = {}  # The process of each worker, by unit and address.
         self._patient_until = 0.0
 
     def add(self, address: str) -> None:
-        self.left_out[address] = "it has not yet said what it is"
+        self._left_out[address] = "it has not yet said what it is"
         self._asking[address] = asyncio.create_task(self._ask(address))
         self._patient_until = asyncio.get_running_loop().time() + _ANSWER_SECONDS
 
     def remove(self, address: str) -> None:
-        if asking := self._asking.pop(address, None):
-            asking.cancel()
-        self.left_out.pop(address, None)
+        for tasks in (self._asking, self._examining):
+            if task := tasks.pop(address, None):
+                task.cancel()
+        self._left_out.pop(address, None)
+        if member := self.members.pop(address, None):
+            del self._on_gpu[member.worker.unit][address]
+            if not self._on_gpu[member.worker.unit]:
+                del self._on_gpu[member.worker.unit]
         self._tell(WorkerLeft(address))
+
+    def condemn(self, address: str, why: str) -> bool:
+        """Keep a worker out of grants for good. False if it is gone or condemned already."""
+        if (member := self.members.get(address)) is None or member.sentence:
+            return False
+        member.sentence = why
+        self._tell(member.diagnosis)
+        return True
+
+    def set_retiring(self, address: str, is_retiring: bool) -> None:
+        if (member := self.members.get(address)) and member.is_retiring != is_retiring:
+            member.is_retiring = is_retiring
+            self._tell(member.diagnosis)
 
     async def settled(self) -> None:
         """Wait for the workers that have just joined, so that none is missing from a count."""
@@ -46,35 +90,73 @@ class Roster:
 
     def remark(self) -> str:
         """A sentence to follow a refusal, if workers were left out of its counts."""
-        for address, reason in self.left_out.items():
-            return f" {len(self.left_out)} more cannot be reserved; the first is {address}: {reason}"
+        for address, reason in self._left_out.items():
+            return f" {len(self._left_out)} more cannot be reserved; the first is {address}: {reason}"
         return ""
 
     def close(self) -> None:
-        for asking in self._asking.values():
-            asking.cancel()
+        for task in [*self._asking.values(), *self._examining.values()]:
+            task.cancel()
 
     async def _ask(self, address: str) -> None:
         try:
-            worker = worker_from(address, await self._description(address))
+            description = await self._description(address)
+            member = Member(worker_from(address, description), tuple(description["process"]))
+            member.gpu_fault = await self._fault_of(member)
         except Exception as error:
             logger.warning("Worker %s cannot be reserved: %s", address, error)
-            self.left_out[address] = str(error)
+            self._left_out[address] = str(error)
         else:
-            del self.left_out[address]
-            self._tell(WorkerJoined(worker))
+            del self._left_out[address]
+            self._enrol(member)
         del self._asking[address]
+
+    def _enrol(self, member: Member) -> None:
+        worker = member.worker
+        self.members[worker.address] = member
+        self._on_gpu.setdefault(worker.unit, {})[worker.address] = member.process[1]
+        self._tell(WorkerJoined(worker), *([member.diagnosis] if member.gpu_fault else []))
+        if worker.gpu and worker.gpu.uuid:
+            self._examining[worker.address] = asyncio.create_task(self._keep_examining(member))
 
     async def _description(self, address: str) -> Any:
         while True:
             try:
-                reply = await self._scheduler.rpc(address).run(
-                    function=dumps(introduce), args=dumps((protocol.VERSION,))
-                )
+                return await run_on(self._scheduler, address, introduce, protocol.VERSION)
             except OSError:  # A task holds its GIL. Had it died, this would have been cancelled.
                 await asyncio.sleep(1)
-                continue
-            if reply["status"] != "OK":
-                raise RuntimeError(reply["exception_text"])
-            result = reply["result"]  # The scheduler's connections leave payloads wrapped.
-            return result.data if isinstance(result, Serialize) else deserialize(result.header, result.frames)
+
+    async def _keep_examining(self, member: Member) -> None:
+        address = member.worker.address
+        while True:
+            await asyncio.sleep(self._config.config.health_interval)
+            fault = await self._fault_of(member)
+            if fault == protocol.POISONED:
+                self._replace_worker(address, fault)
+            elif fault != member.gpu_fault:
+                logger.warning(
+                    "The GPU of worker %s %s", address, f"is left out: {fault}" if fault else "is sound"
+                )
+                member.gpu_fault = fault
+                self._tell(member.diagnosis)
+
+    async def _fault_of(self, member: Member) -> str | None:
+        worker = member.worker
+        if not (worker.gpu and worker.gpu.uuid):
+            return None
+        examine = getattr(self._scheduler.rpc(worker.address), protocol.HEALTH)
+        try:
+            return await examine(
+                uuid=worker.gpu.uuid, own_pids=list(self._on_gpu.get(worker.unit, {}).values())
+            )
+        except Exception:  # It is busy or dying, which says nothing of its GPU.
+            return member.gpu_fault
+
+
+async def run_on(scheduler: Scheduler, address: str, function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function on a worker or a nanny."""
+    reply = await scheduler.rpc(address).run(function=dumps(function), args=dumps(args))
+    if reply["status"] != "OK":
+        raise RuntimeError(reply["exception_text"])
+    result = reply["result"]  # The scheduler's connections leave payloads wrapped.
+    return result.data if isinstance(result, Serialize) else deserialize(result.header, result.frames)

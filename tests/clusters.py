@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+import dask.config
 import psutil
 from distributed import Client
 from distributed.security import Security
@@ -22,6 +23,8 @@ _ROOT = Path(__file__).parent.parent
 _QUIET = {
     # Its sampling thread costs more than the tests' own work.
     "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
+    # It drops a broadcast's copies at a time of its own choosing.
+    "DASK_DISTRIBUTED__SCHEDULER__ACTIVE_MEMORY_MANAGER__START": "False",
     "DASK_DISTRIBUTED__SCHEDULER__HTTP__ROUTES": "[]",
     "DASK_DISTRIBUTED__WORKER__HTTP__ROUTES": "[]",
 }
@@ -57,9 +60,30 @@ class Cluster:
             (self.labelled if "GPU=" in offered else self.plain).append(address)
         return running
 
+    def add_dask_cuda_workers(self, count: int) -> list[str]:
+        """They share the GPUs if there are too few: with host ids of their own, NCCL takes them for hosts."""
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[: _count_gpus()]
+        names = [f"cuda-{len(self.processes) + i}" for i in range(count)]
+        for index, name in enumerate(names):
+            env = {"CUDA_VISIBLE_DEVICES": visible[index % len(visible)], "NCCL_HOSTID": name}
+            env |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
+            command = [
+                "dask-cuda-worker",
+                self.address,
+                "--host",
+                "127.0.0.1",
+                "--no-dashboard",
+                "--name",
+                name,
+            ]
+            command += ["--dashboard-address", "127.0.0.1:0", "--local-directory", str(self.directory)]
+            self.processes.append(subprocess.Popen(command, env=self.env | env))
+        with self.client() as client:
+            return self.wait_until(lambda: _addresses_if_running(client, names))
+
     def kill_worker(self, address: str) -> None:
         with self.client() as client:
-            psutil.Process(client.run(os.getpid, workers=[address])[address]).kill()
+            psutil.Process(pid_of(client, address)).kill()
         (self.labelled if address in self.labelled else self.plain).remove(address)
 
     def spawn(self, program: str, options: Sequence[str], env: Mapping[str, str] | None = None) -> None:
@@ -146,6 +170,13 @@ def eventually(condition: Callable[[], T | None], seconds: float = 30) -> T:
     return result
 
 
+def _count_gpus() -> int:
+    import pynvml
+
+    pynvml.nvmlInit()
+    return pynvml.nvmlDeviceGetCount()
+
+
 def _address_in(contact: Path) -> str | None:
     try:
         return json.loads(contact.read_text())["address"]
@@ -157,3 +188,12 @@ def _addresses_if_running(client: Client, names: Sequence[str]) -> list[str] | N
     workers = client.sync(client.scheduler.identity, n_workers=-1)["workers"]
     started = {info["name"]: address for address, info in workers.items() if info["status"] != "init"}
     return [started[name] for name in names] if started.keys() >= set(names) else None
+
+
+def configure(client: Client, **settings: object) -> None:
+    """Replace the scheduler's gpuboost settings."""
+    client.run_on_scheduler(lambda: dask.config.set(gpuboost=settings) and None)
+
+
+def pid_of(client: Client, address: str) -> int:
+    return client.run(os.getpid, workers=[address])[address]

@@ -36,14 +36,20 @@ def connect(scheduler: str | None, gpus: int | None, timeout: str | None) -> Ite
             raise click.UsageError(f"{'--timeout' if timeout else f'--gpus {gpus}'} needs --scheduler.")
         yield None
         return
+    with open_client(scheduler) as client:
+        yield client
+
+
+def open_client(scheduler: str | None) -> "Client":
+    import dask.config
     from distributed import Client
 
+    if not (address := scheduler or dask.config.get("scheduler-address", None)):
+        raise click.UsageError("Pass --scheduler ADDRESS, or set DASK_SCHEDULER_ADDRESS.")
     try:
-        client = Client(scheduler)
+        return Client(address)
     except (OSError, ValueError, RuntimeError) as error:
-        raise click.ClickException(f"No Dask scheduler answers at {scheduler}: {error}") from error
-    with client:
-        yield client
+        raise click.ClickException(f"No Dask scheduler answers at {address}: {error}") from error
 
 
 def refuse_to_overwrite(out: str, *inputs: str | None) -> None:

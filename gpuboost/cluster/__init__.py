@@ -3,12 +3,19 @@
 from gpuboost.cluster.alignment import partitions_of
 from gpuboost.cluster.awaiting import awaitable
 from gpuboost.cluster.job import JobResult, reserve_for_job, run_job
+from gpuboost.cluster.lease import OnWait
+from gpuboost.cluster.operating import status
 from gpuboost.cluster.partitions import Partitions, partitions_from_calls, partitions_from_values
 from gpuboost.cluster.rank import RankContext
-from gpuboost.cluster.reservation import Reservation, holds_gpus, reserve, status
+from gpuboost.cluster.recovery import Attempt, persevere
+from gpuboost.cluster.request import Count
+from gpuboost.cluster.reservation import Reservation, holds_gpus, reserve
 
 __all__ = [
+    "Attempt",
+    "Count",
     "JobResult",
+    "OnWait",
     "Partitions",
     "RankContext",
     "Reservation",
@@ -17,6 +24,7 @@ __all__ = [
     "partitions_from_calls",
     "partitions_from_values",
     "partitions_of",
+    "persevere",
     "reserve",
     "reserve_for_job",
     "run_job",

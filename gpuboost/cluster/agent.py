@@ -7,6 +7,7 @@ from typing import Any
 from distributed import Worker
 from distributed.comm import Comm
 
+from gpuboost.cluster.examiner import Examiner
 from gpuboost.cluster.link import WatchedLink
 from gpuboost.cluster.rank import Rank, raised
 from scheduler_plugins import protocol
@@ -17,6 +18,7 @@ def install(worker: Worker) -> None:
     if protocol.RANK not in worker.handlers:
         agent = Agent(worker)
         worker.handlers.update({protocol.RANK: agent.serve_rank, protocol.FORGET: agent.forget})
+        worker.handlers[protocol.HEALTH] = Examiner().examine
 
 
 class Agent:
@@ -50,7 +52,7 @@ class Agent:
                 self._links.pop(id, None)
         await rank.left.wait()
         del self._ranks[id]
-        rank.outbox.put_nowait(message(Op.LEFT))
+        rank.outbox.put_nowait(message(Op.LEFT, poisoned=rank.poisoned))
         await speaking
 
     async def forget(self, reservation: str) -> None:
@@ -67,7 +69,7 @@ async def _decline(comm: Comm, error: Exception) -> None:
         await comm.write(raised(error))
         while (await comm.read())["op"] != Op.STOP:
             pass
-        await comm.write(message(Op.LEFT))
+        await comm.write(message(Op.LEFT, poisoned=False))
 
 
 async def _speak(rank: Rank, comm: Comm) -> None:

@@ -59,11 +59,11 @@ class Channel:
         self.client = client
         self._address = client.scheduler.address if client.scheduler else ""
         self._comm: Comm | None = None
-        self._over = False
+        self.is_over = False
 
     async def open(self, handler: str, **fields: Any) -> None:
         self._comm = await self.client.rpc.connect(self._address)
-        if self._over:
+        if self.is_over:
             self._give_back(clean=True)
         await self.write({"op": handler, "reply": False, **fields})
 
@@ -78,8 +78,12 @@ class Channel:
         with suppress(RuntimeError):  # The loop has closed, and the connection with it.
             _loop_of(self.client).call_soon_threadsafe(lambda: self._give_back(clean))
 
+    def hang_up(self) -> None:
+        """`close`, for the client's event loop."""
+        self._give_back(clean=False)
+
     def _give_back(self, clean: bool) -> None:
-        comm, self._comm, self._over = self._comm, None, True
+        comm, self._comm, self.is_over = self._comm, None, True
         if comm is not None:
             if not clean:
                 comm.abort()

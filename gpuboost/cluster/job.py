@@ -10,13 +10,14 @@ from distributed import Client
 
 from gpuboost.cluster.graph import Graph, Recipe
 from gpuboost.cluster.launch import launch
+from gpuboost.cluster.lease import OnWait
 from gpuboost.cluster.loading import RankJob
 from gpuboost.cluster.parcel import Parcel, pack
 from gpuboost.cluster.partitions import Partitions
 from gpuboost.cluster.placement import Piece, place
 from gpuboost.cluster.rank import RankContext
-from gpuboost.cluster.request import build_request
-from gpuboost.cluster.reservation import Reservation, lease_of, obtain
+from gpuboost.cluster.request import Count, build_request
+from gpuboost.cluster.reservation import Reservation, Terms, lease_of, obtain
 from gpuboost.cluster.staging import Location, Staged, persisted_keys, stage
 
 
@@ -28,12 +29,21 @@ class JobResult:
 
 
 def reserve_for_job(
-    client: Client, n_gpus: int | None, n_workers: int | None, *, near: Sequence[Partitions], **request: Any
+    client: Client,
+    n_gpus: Count | float | None,
+    n_workers: Count | None,
+    *,
+    near: Sequence[Partitions],
+    resumes: bool = False,
+    on_wait: OnWait | None = None,
+    **request: Any,
 ) -> Reservation:
-    """Like `reserve`, but it leaves the client's other tasks alone, and prefers the holders of `near`."""
-    return obtain(
-        client, build_request(n_gpus, n_workers, request), captures=False, near=persisted_keys(near)
-    )
+    """Like `reserve`, but it leaves the client's other tasks alone, and prefers the holders of `near`.
+
+    A job that `resumes` gives its workers up as soon as it is preempted, and must run under `persevere`.
+    """
+    terms = Terms(is_job=True, yields=resumes, near=persisted_keys(near), on_wait=on_wait)
+    return obtain(client, build_request(n_gpus, n_workers, request), terms)
 
 
 def run_job(
@@ -44,16 +54,16 @@ def run_job(
     on_message: Callable[[Any], None] | None = None,
 ) -> JobResult:
     """Call `fn(rank)` on every rank. `on_message` runs in this thread; if it raises, the job is aborted."""
-    lease = lease_of(reservation)
+    grant = lease_of(reservation).grant
     values = {key: value for each in inputs for key, value in each.values.items()}
-    staged = stage(lease, inputs)
+    staged = stage(grant, inputs)
     try:
-        returned = launch(lease, _jobs(fn, staged, lease.workers), on_message, values.__getitem__)
+        returned = launch(grant, _jobs(fn, staged, grant.workers), on_message, values.__getitem__)
     finally:
         for future in staged.futures:
             future.release()
     bytes_moved = staged.bytes_moved + sum(fetched for _, fetched in returned)
-    return JobResult([result for result, _ in returned], bytes_moved, lease.workers)
+    return JobResult([result for result, _ in returned], bytes_moved, list(grant.workers))
 
 
 def _jobs(fn: Callable[[RankContext], Any], staged: Staged, workers: Sequence[str]) -> list[Parcel]:

@@ -1,135 +1,116 @@
-"""The client's hold on a reservation."""
+"""The client's side of the RESERVE conversation."""
 
 import asyncio
-from collections.abc import Coroutine, Sequence
-from contextlib import suppress
-from typing import Any, TypeVar
+import threading
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeAlias
 
-from dask.typing import Key
 from distributed import Client
 
 from gpuboost.cluster.channel import Channel, wait_on
+from gpuboost.cluster.grant import DISCONNECTED, Grant
+from gpuboost.cluster.heartbeat import beat_while
 from gpuboost.errors import ReservationError, ReservationLost, ReservationTimeout
 from scheduler_plugins import protocol
-from scheduler_plugins.internals import current_task
+from scheduler_plugins.policy import Setback
 from scheduler_plugins.protocol import Message, Op, message
 
-T = TypeVar("T")
+# Told why a request waits, and in how many seconds it is expected to start, if that is known.
+OnWait: TypeAlias = Callable[[str, float | None], None]
 
 _RELEASE_SECONDS = 10.0
-_RELEASED = "it was released"
-_DISCONNECTED = "the connection to the scheduler closed"
 
 
 class Lease:
     """The reservation lasts as long as this conversation, so no failure of the client can leak it."""
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, survives: tuple[Setback, ...] = ()) -> None:
         self.client = client
-        self.grant: Message = {}
+        self.grant: Grant
         self._channel = Channel(client)
-        self._last_word: asyncio.Task[Message]
-        self.released = False
+        self._survivable = [survives] if survives else []
+        self._renewing = threading.Lock()
 
-    @property
-    def id(self) -> str:
-        return self.grant["id"]
-
-    @property
-    def workers(self) -> list[str]:
-        return list(self.grant["workers"])
-
-    @property
-    def is_held(self) -> bool:
-        return not self.released and not self._last_word.done()
-
-    def raise_if_over(self) -> None:
-        if self.released:
-            raise ReservationError(f"Reservation {self.id} was released. Reserve again.")
-        if self.client.status == "closed":
-            raise self.lost("its client closed")
-        if self._last_word.done():
-            cancelled = self._last_word.cancelled()  # With its client's event loop.
-            raise self.lost(_DISCONNECTED if cancelled else self._last_word.result().get("reason", _RELEASED))
-
-    def acquire(self, request: Message, *, captures: bool, near: Sequence[Key]) -> None:
+    def acquire(self, fields: Message, on_wait: OnWait | None) -> None:
         try:
-            self.grant = wait_on(self.client, self._acquire(request, captures, near, current_task()))
+            answer = self._await_answer(self._ask(fields), on_wait)
         except OSError as error:
-            raise ReservationError(f"No workers were granted: {_DISCONNECTED}.") from error
-        if self.grant["op"] != Op.GRANTED:
-            kind = ReservationTimeout if self.grant["op"] == Op.EXPIRED else ReservationError
-            raise kind(self.grant["reason"])
+            raise ReservationError(f"No workers were granted: {DISCONNECTED}.") from error
+        if answer["op"] != Op.GRANTED:
+            raise (ReservationTimeout if answer["op"] == Op.EXPIRED else ReservationError)(answer["reason"])
+
+    @contextmanager
+    def surviving(self, *setbacks: Setback) -> Iterator[None]:
+        """In this block the conversation outlasts these setbacks, so that `renew` can follow them."""
+        self._survivable.append(setbacks)
+        try:
+            yield
+        finally:
+            self._survivable.remove(setbacks)
+            if not self._survivable and self.grant.setback:
+                self._channel.close()
+
+    def renew(self, lost: Grant, on_wait: OnWait | None) -> None:
+        """Wait for new workers, unless another thread has already got them."""
+        with self._renewing:
+            if self.grant is not lost:
+                return
+            try:
+                answer = self._await_answer(self._ask_again(), on_wait)
+            except OSError:
+                answer = message(
+                    Op.REFUSED, reason="it was released." if lost.released else f"{DISCONNECTED}."
+                )
+            except BaseException:
+                self._channel.close()
+                raise
+            if answer["op"] != Op.GRANTED:
+                self._channel.close()
+                ending = f"Reservation {lost.id} has ended: {lost.reason}"
+                raise ReservationLost(f"{ending}. The job could not go on: {answer['reason']}")
 
     def abandon(self) -> None:
-        self.released = True
         self._channel.close()
 
     def release(self) -> None:
-        if self.released:
+        grant, clean = self.grant, False
+        if grant.released:
             return
-        self.released, clean = True, False
+        was_held, grant.released = grant.is_held, True
         try:
             with suppress(OSError):  # Hanging up releases too.
-                clean = wait_on(self.client, self._release())
+                clean = was_held and wait_on(self.client, self._release(grant))
         finally:
             self._channel.close(clean=clean)
 
-    def wait_on(self, steps: Coroutine[Any, Any, T]) -> T:
-        """Run on the client's event loop, for as long as the reservation lasts."""
-        try:
-            self.raise_if_over()
-        except ReservationError:
-            steps.close()
-            raise
-        try:
-            return wait_on(self.client, self._while_held(steps))
-        except OSError as error:
-            raise self.lost(_DISCONNECTED) from error
+    def _await_answer(self, asking: Coroutine[Any, Any, Message], on_wait: OnWait | None) -> Message:
+        note = wait_on(self.client, asking)
+        while note["op"] == Op.WAITING:
+            if on_wait:
+                on_wait(note["reason"], note["seconds"])
+            note = wait_on(self.client, self._hear_answer())
+        return note
 
-    def lost(self, reason: str) -> ReservationLost:
-        return ReservationLost(f"Reservation {self.id} has ended: {reason}. Reserve again.")
+    async def _ask(self, fields: Message) -> Message:
+        beat_while(self.client, lambda: not self._channel.is_over)
+        # The plugin sees this for itself, but only once the cluster has next asked it for a target.
+        adaptive = getattr(getattr(self.client.cluster, "_adaptive", None), "state", "") == "running"
+        opening = {"version": protocol.VERSION, "client": self.client.id, "adaptive": adaptive}
+        await self._channel.open(protocol.RESERVE, **opening, **fields)
+        return await self._hear_answer()
 
-    async def ended(self) -> ReservationLost:
-        last_word = await asyncio.shield(self._last_word)
-        return self.lost(last_word.get("reason", _RELEASED))
+    async def _ask_again(self) -> Message:
+        await self._channel.write(message(Op.RENEW))
+        return await self._hear_answer()
 
-    async def _acquire(
-        self, request: Message, captures: bool, near: Sequence[Key], task: Key | None
-    ) -> Message:
-        await self._channel.open(
-            protocol.RESERVE,
-            version=protocol.VERSION,
-            client=self.client.id,
-            request=request,
-            captures=captures,
-            near=near,
-            task=task,
-            # The plugin sees this for itself, but only once the cluster has next asked it for a target.
-            adaptive=getattr(getattr(self.client.cluster, "_adaptive", None), "state", "") == "running",
-        )
+    async def _hear_answer(self) -> Message:
         answer = await self._channel.read()
         if answer["op"] == Op.GRANTED:
-            self._last_word = asyncio.create_task(self._await_end())
+            self.grant = Grant(answer, self._channel, self._survivable)
         return answer
 
-    async def _await_end(self) -> Message:
-        try:
-            return await self._channel.read()
-        except OSError:
-            return message(Op.LOST, reason=_DISCONNECTED)
-
-    async def _release(self) -> bool:
+    async def _release(self, grant: Grant) -> bool:
         await self._channel.write(message(Op.RELEASE))
-        await asyncio.wait([self._last_word], timeout=_RELEASE_SECONDS)
-        return self._last_word.done() and self._last_word.result()["op"] == Op.RELEASED
-
-    async def _while_held(self, steps: Coroutine[Any, Any, T]) -> T:
-        work = asyncio.create_task(steps)
-        try:
-            await asyncio.wait([work, self._last_word], return_when=asyncio.FIRST_COMPLETED)
-            if work.done():
-                return work.result()
-            raise await self.ended()
-        finally:
-            work.cancel()
+        await asyncio.wait([grant.last_word], timeout=_RELEASE_SECONDS)
+        return grant.last_word.done() and grant.last_word.result()["op"] == Op.RELEASED

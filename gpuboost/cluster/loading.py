@@ -1,5 +1,6 @@
 """A rank's side of a job: making and fetching its partitions as they are asked for."""
 
+import asyncio
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,10 @@ from gpuboost.cluster.rank import Rank, RankContext
 from gpuboost.errors import DataError
 
 _FETCH_ATTEMPTS = 3
+
+
+class PartitionLost(DataError):
+    """Its holder went away between staging and fetching. Staging again may bring it back."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,9 @@ class _Fetcher:
 
     async def _from_cluster(self, worker: Worker, key: Key) -> list[Any]:
         """Dask is not told of the copy, so it keeps none. From the list the caller takes the only one."""
-        for _ in range(_FETCH_ATTEMPTS):  # Dask may drop a replica between the question and the fetch.
+        # Dask may drop a replica between the question and the fetch, or not yet know that a holder is dead.
+        for attempt in range(_FETCH_ATTEMPTS):
+            await asyncio.sleep(attempt / 10)
             if key in worker.data:
                 return [worker.data[key]]
             holders = await worker.scheduler.who_has(keys=[key])
@@ -57,7 +64,6 @@ class _Fetcher:
             if key in data:
                 self.bytes_moved += self._persisted[key]
                 return [data.pop(key)]
-        raise DataError(
-            f"The persisted partition {key} was lost with its worker before {worker.address} could fetch it. "
-            "Persist the data again."
+        raise PartitionLost(
+            f"The persisted partition {key} was lost with its worker before {worker.address} could fetch it."
         )

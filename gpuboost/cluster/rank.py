@@ -17,6 +17,8 @@ from gpuboost.cluster.link import WatchedLink
 from gpuboost.cluster.parcel import copied, pack, pack_error, summary_of, unpack
 from gpuboost.collective import Aborted, Communicator, SingleRank
 from gpuboost.collective.host import HostTransport
+from gpuboost.runtime.cuda import context_is_poisoned
+from gpuboost.runtime.share import gpu_share
 from scheduler_plugins.internals import bind_thread_to
 from scheduler_plugins.protocol import Message, Op, Seat, message
 
@@ -47,6 +49,9 @@ class Rank:
             HostTransport(seat.rank, seat.size, seat.secret, worker.security) if seat.size > 1 else None
         )
         self.comm = Communicator(self._host or SingleRank(), link)
+        self.comm.preempted = seat.preempted
+        self.poisoned = False
+        self._share = seat.share
         self._answers: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._asking = threading.Lock()
         self._stopped: concurrent.futures.Future[str | None] = concurrent.futures.Future()
@@ -56,7 +61,9 @@ class Rank:
         threading.Thread(target=self._live, args=(job,), name="gpuboost-rank", daemon=True).start()
 
     def hear(self, note: Message) -> None:
-        if note["op"] != Op.PEER_RETURNED:
+        if note["op"] == Op.NOTICE:
+            self.comm.preempted = True
+        elif note["op"] != Op.PEER_RETURNED:
             self._answers.put(note)
         elif self._host:
             host_calls, gpu_calls = note["calls"]
@@ -92,6 +99,7 @@ class Rank:
                 gc.collect()  # A traceback's cycles hold device memory, and graphs that block NCCL's abort.
             if self._host:
                 self._host.close()
+            self.poisoned = context_is_poisoned()
         finally:
             self._on_loop(self.left.set)
 
@@ -99,7 +107,8 @@ class Rank:
         try:
             bind_thread_to(self.worker)
             self._join_peers()
-            parcel = pack(self._open(job)(self))
+            with gpu_share(self._share):
+                parcel = pack(self._open(job)(self))
             self.comm.raise_if_aborted()
         except Aborted as error:
             return message(Op.ABORTED, reason=str(error))
@@ -134,7 +143,9 @@ class Rank:
 
 
 def raised(error: BaseException) -> Message:
-    return message(Op.RAISED, parcel=pack_error(error), text=summary_of(error))
+    return message(
+        Op.RAISED, parcel=pack_error(error), text=summary_of(error), poisoned=context_is_poisoned()
+    )
 
 
 def host_of(worker: Worker) -> str:

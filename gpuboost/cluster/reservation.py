@@ -1,7 +1,8 @@
-"""`reserve`, `Reservation` and `status`."""
+"""`reserve` and `Reservation`."""
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from typing import Any, Self, TypeVar, cast
@@ -11,19 +12,28 @@ from distributed import Client
 
 from gpuboost.cluster import scope
 from gpuboost.cluster.awaiting import Opening, awaitable, in_thread, is_asynchronous
-from gpuboost.cluster.channel import ensure_plugin, wait_on
+from gpuboost.cluster.channel import ensure_plugin
 from gpuboost.cluster.environment import call_with_comm
 from gpuboost.cluster.launch import launch
-from gpuboost.cluster.lease import Lease
+from gpuboost.cluster.lease import Lease, OnWait
 from gpuboost.cluster.parcel import pack
-from gpuboost.cluster.request import build_request
+from gpuboost.cluster.request import Count, build_request
 from gpuboost.cluster.spreading import spread
-from gpuboost.errors import ReservationError
-from scheduler_plugins import protocol
-from scheduler_plugins.internals import is_shared_by_tasks, leave_thread_pool
-from scheduler_plugins.protocol import Message, Op
+from scheduler_plugins.internals import current_task, is_shared_by_tasks, leave_thread_pool
+from scheduler_plugins.protocol import Message
+from scheduler_plugins.validation import is_fraction
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Terms:
+    """How a reservation is held, as against what is asked for."""
+
+    is_job: bool = False  # If so, it takes none of its client's tasks.
+    yields: bool = False
+    near: Sequence[Key] = ()
+    on_wait: OnWait | None = None
 
 
 class Reservation:
@@ -34,12 +44,17 @@ class Reservation:
 
     @property
     def id(self) -> str:
-        return self._lease.id
+        return self._lease.grant.id
 
     @property
     def workers(self) -> list[str]:
         """The workers' addresses, in rank order."""
-        return self._lease.workers
+        return list(self._lease.grant.workers)
+
+    @property
+    def preempted(self) -> bool:
+        """True once the reservation has had notice. It ends when the grace period does."""
+        return self._lease.grant.preempted
 
     @awaitable
     def run(self, fn: Callable[..., T], *args: Any) -> list[T]:
@@ -48,7 +63,8 @@ class Reservation:
         If a rank raises, the others are aborted and its exception is raised here. Meanwhile the
         environment has the variables that `torch.distributed` starts from.
         """
-        return launch(self._lease, [pack(partial(call_with_comm, fn, args))] * len(self.workers))
+        grant = self._lease.grant
+        return launch(grant, [pack(partial(call_with_comm, fn, args))] * len(grant.workers))
 
     @awaitable
     def persist(self, collection: T) -> T:
@@ -90,13 +106,17 @@ class Reservation:
 
 def reserve(
     client: Client,
-    n_gpus: int | None = None,
+    n_gpus: Count | float | None = None,
     *,
-    n_workers: int | None = None,
+    n_workers: Count | None = None,
     workers: Iterable[str] | None = None,
     worker_labels: Iterable[str] = (),
     min_gpu_memory: int | str | None = None,
     user: str | None = None,
+    team: str | None = None,
+    priority: int = 0,
+    preemptible: bool = False,
+    time_limit: float | str | timedelta | None = None,
     timeout: float | str | timedelta | None = None,
     wait_for_workers: bool | None = None,
     name: str | None = None,
@@ -109,61 +129,73 @@ def reserve(
     ----------
     n_gpus, n_workers
         How many GPU workers, or how many CPU workers. With neither: one GPU if the cluster has any,
-        else one CPU worker.
+        else one CPU worker. `(least, most)` takes what is free within that range. An `n_gpus` below 1 is a
+        fraction of one GPU, for `train` and `run` only.
     workers
         Addresses or names. Without a count all of them are reserved; with one, that many of them.
     worker_labels
         Dask resources that each worker must have.
     min_gpu_memory
         Bytes, or a size such as `"40GiB"`, that each GPU must have in total.
-    user, name
-        Shown by `status`. The user defaults to the login name.
+    user, team
+        Whose share it counts against. The user is the TLS certificate's common name, else this, else the
+        login name. The team defaults to the first that lists the user.
+    priority
+        Higher goes first, and may preempt lower.
+    preemptible
+        Whether the workers may be taken back, after notice. Only such requests borrow others' quotas.
+    time_limit
+        Seconds, or a duration such as `"2h"`, after which the reservation ends. It lets the request start
+        ahead of a larger one that it will not delay.
     timeout
         Seconds, or a duration such as `"5m"`, after which waiting ends in `ReservationTimeout`.
     wait_for_workers
         Whether a request larger than the cluster waits rather than fails. By default it waits only on
         an adaptive cluster.
+    name
+        Shown by `status`, and taken by `gpuboost cancel`.
     """
     keywords = {
         "workers": workers,
         "worker_labels": worker_labels,
         "min_gpu_memory": min_gpu_memory,
         "user": user,
+        "team": team,
+        "priority": priority,
+        "preemptible": preemptible,
+        "time_limit": time_limit,
         "timeout": timeout,
         "wait_for_workers": wait_for_workers,
         "name": name,
     }
     request = build_request(n_gpus, n_workers, keywords)
     if not is_asynchronous(client):
-        return obtain(client, request, captures=True)
-    waiting = partial(obtain, client, request, captures=True)
+        return obtain(client, request, Terms())
+    waiting = partial(obtain, client, request, Terms())
     return cast(Reservation, Opening(in_thread(waiting, undo=lambda held: lease_of(held).abandon())))
 
 
-@awaitable
-def status(client: Client) -> dict[str, list[dict[str, Any]]]:
-    """The cluster's `"gpus"`, its `"running"` reservations and its `"pending"` requests, as plain data."""
-    ensure_plugin(client)
-    try:
-        reply = wait_on(client, getattr(client.scheduler, protocol.STATUS)(version=protocol.VERSION))
-    except OSError as error:
-        raise ReservationError("There is no status: the connection to the scheduler closed.") from error
-    if reply["op"] == Op.REFUSED:
-        raise ReservationError(reply["reason"])
-    return _with_lists(reply["overview"])
-
-
-def obtain(client: Client, request: Message, *, captures: bool, near: Sequence[Key] = ()) -> Reservation:
+def obtain(client: Client, request: Message, terms: Terms) -> Reservation:
     ensure_plugin(client)
     # For good: the workers may include this task's own, or be held by a task that waits for this thread.
     leave_thread_pool()
-    client_wide = captures and not is_shared_by_tasks(client)
-    lease = Lease(client)
+    takes_tasks = not terms.is_job and not is_fraction(request["n_gpus"])
+    client_wide = takes_tasks and not is_shared_by_tasks(client)
+    fields = {
+        "request": {**request, "inside": scope.enclosing()},
+        "task": current_task(),
+        "near": terms.near,
+        "captures": client_wide,
+        "is_job": not takes_tasks,
+        "yields": terms.yields,
+        "wants_news": terms.on_wait is not None,
+    }
+    lease = Lease(client, survives=("fault", "preemption") if terms.yields else ())
     try:
-        lease.acquire({**request, "inside": scope.enclosing()}, captures=client_wide, near=near)
-        if captures:
+        lease.acquire(fields, terms.on_wait)
+        if takes_tasks:
             scope.capture(lease, client_wide=client_wide)
-        if lease.grant["unlabelled_gpu"]:
+        if lease.grant.passed_over_a_gpu:
             warnings.warn(
                 "Reserved a CPU worker, as no worker is a GPU worker, though a worker's host has a GPU. "
                 "To use it, start that worker with dask-cuda or with `--resources GPU=1`.",
@@ -177,15 +209,8 @@ def obtain(client: Client, request: Message, *, captures: bool, near: Sequence[K
 
 def holds_gpus(reservation: Reservation) -> bool:
     """Whether every reserved worker is a GPU worker."""
-    return lease_of(reservation).grant["gpus"]
+    return lease_of(reservation).grant.has_gpus
 
 
 def lease_of(reservation: Reservation) -> Lease:
     return reservation._lease
-
-
-def _with_lists(value: Any) -> Any:
-    """Dask's comms deliver lists as tuples."""
-    if isinstance(value, dict):
-        return {key: _with_lists(item) for key, item in value.items()}
-    return [_with_lists(item) for item in value] if isinstance(value, list | tuple) else value

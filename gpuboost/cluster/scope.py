@@ -29,7 +29,7 @@ def capture(lease: Lease, *, client_wide: bool) -> None:
     with _lock:
         _capturing[lease] = client_wide
     if not client_wide:
-        _of_this_task.set((*(each for each in _of_this_task.get() if each.is_held), lease))
+        _of_this_task.set((*(each for each in _of_this_task.get() if each.grant.is_held), lease))
 
 
 def enter(lease: Lease) -> None:
@@ -52,7 +52,7 @@ def spreading_over(lease: Lease) -> Iterator[None]:
 
 
 def enclosing() -> tuple[str, ...]:
-    return tuple(lease.id for lease in _blocks.get())
+    return tuple(lease.grant.id for lease in _blocks.get())
 
 
 def _annotations(client: Client) -> dict[str, Any]:
@@ -62,9 +62,9 @@ def _annotations(client: Client) -> dict[str, Any]:
 
 def _named(client: Client) -> tuple[str, ...]:
     for lease in reversed(_blocks.get()):
-        if lease.client is client and lease in _capturing and not lease.released:
-            lease.raise_if_over()
-            return (lease.id,)
+        if lease.client is client and lease in _capturing and not lease.grant.released:
+            lease.grant.raise_if_over()
+            return (lease.grant.id,)
     return _held(_of_this_task.get(), client)
 
 
@@ -75,4 +75,4 @@ def _named_or_client_wide(client: Client) -> tuple[str, ...]:
 
 
 def _held(leases: Iterable[Lease], client: Client) -> tuple[str, ...]:
-    return tuple(lease.id for lease in leases if lease.client is client and lease.is_held)
+    return tuple(lease.grant.id for lease in leases if lease.client is client and lease.grant.is_held)

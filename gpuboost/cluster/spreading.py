@@ -15,17 +15,22 @@ from distributed import Client, Future
 from gpuboost.cluster import scope
 from gpuboost.cluster.lease import Lease
 from gpuboost.cluster.staging import wait_for_all
-from gpuboost.errors import DataError
+from gpuboost.errors import DataError, ReservationError
 
 
 def spread(lease: Lease, collection: Any) -> Any:
     if not dask.is_dask_collection(collection):
         raise DataError(f"persist takes one Dask collection; got a {type(collection).__name__}.")
-    lease.raise_if_over()
+    grant = lease.grant
+    grant.raise_if_over()
+    if grant.is_fraction:
+        raise ReservationError(
+            "A fraction of a GPU serves `train` and `run` only. To persist, reserve a whole one."
+        )
     with scope.spreading_over(lease):
         result, futures = _under_new_keys(lease.client, lease.client.persist(collection))
     try:
-        if failed := wait_for_all(lease, futures):
+        if failed := wait_for_all(grant, futures):
             raise DataError(
                 f"The partition {failed.key} could not be persisted: what it is made from was cancelled "
                 "or lost. Build the collection again."

@@ -1,5 +1,6 @@
 """Getting a job's inputs to where each partition can be made alone, from data that exists."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,12 +8,14 @@ from typing import Any
 from dask.typing import Key
 from distributed import Client, Future
 
+from gpuboost.cluster.grant import Grant
 from gpuboost.cluster.graph import Graph
-from gpuboost.cluster.lease import Lease
 from gpuboost.cluster.partitions import Partitions
 from gpuboost.errors import DataError
 from scheduler_plugins import protocol
 from scheduler_plugins.internals import is_lost_with_reservation, until_done
+
+_NEWS_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ def persisted_keys(inputs: Sequence[Partitions]) -> list[Key]:
     return list({key: None for each in inputs for key in each.graph.sources if key not in each.values})
 
 
-def stage(lease: Lease, inputs: Sequence[Partitions]) -> Staged:
+def stage(grant: Grant, inputs: Sequence[Partitions]) -> Staged:
     """Compute on the reserved workers what partitions share, and wait for data that is still being made."""
     separable = [each for each in inputs if each.graph.is_separable()]
     entangled = [each.graph for each in inputs if each not in separable]
@@ -41,23 +44,32 @@ def stage(lease: Lease, inputs: Sequence[Partitions]) -> Staged:
     keys = [*persisted_keys(separable), *(key for graph in entangled for key in graph.outputs)]
     if not keys:
         return Staged(graphs, {}, [], 0)
-    client = lease.client
+    client = grant.client
     # Unclaimed, the tasks would find no worker if this reservation has them all.
-    lease.wait_on(_call(lease, protocol.CLAIM, keys))
+    grant.wait_on(_call(grant, protocol.CLAIM, keys))
     futures: list[Future] = [
         Future(key, client) for key in persisted_keys(separable) if key in client.futures
     ]
     futures += _submit(client, entangled)
     try:
-        wait_for_all(lease, futures)
-        found = lease.wait_on(_call(lease, protocol.LOCATE, keys))
-        if found["moved"] is None:
-            raise lease.wait_on(lease.ended())
+        found = _locate_when_made(grant, keys, futures)
         return Staged(graphs, _locations(keys, found), futures, found["moved"])
     except BaseException:
         for future in futures:  # The traceback would keep them, and so their computation, alive.
             future.release()
         raise
+
+
+def _locate_when_made(grant: Grant, keys: Sequence[Key], futures: Sequence[Future]) -> Mapping[str, Any]:
+    while True:
+        failed = wait_for_all(grant, futures)
+        found = grant.wait_on(_call(grant, protocol.LOCATE, keys, patient=failed is None))
+        if found is None:
+            raise grant.wait_on(grant.ended())
+        if found:
+            return found
+        # The scheduler is making a partition again, and this client has yet to hear that it was lost.
+        grant.wait_on(asyncio.sleep(_NEWS_SECONDS))
 
 
 def _submit(client: Client, graphs: Sequence[Graph]) -> list[Future]:
@@ -67,13 +79,13 @@ def _submit(client: Client, graphs: Sequence[Graph]) -> list[Future]:
     return client.get(tasks, [key for graph in graphs for key in graph.outputs], sync=False)
 
 
-def wait_for_all(lease: Lease, futures: Sequence[Future]) -> Future | None:
+def wait_for_all(grant: Grant, futures: Sequence[Future]) -> Future | None:
     """Returns one that was cancelled, if any."""
-    failed = lease.wait_on(_first_failure(futures))
+    failed = grant.wait_on(_first_failure(futures))
     if failed is not None and failed.status == "error":
         failed.result()  # Raises the task's own exception.
     if failed is not None and is_lost_with_reservation(failed):
-        raise lease.wait_on(lease.ended())
+        raise grant.wait_on(grant.ended())
     return failed
 
 
@@ -85,8 +97,8 @@ async def _first_failure(futures: Sequence[Future]) -> Future | None:
     return None
 
 
-async def _call(lease: Lease, handler: str, keys: Sequence[Key]) -> Any:
-    return await getattr(lease.client.scheduler, handler)(reservation=lease.id, keys=keys)
+async def _call(grant: Grant, handler: str, keys: Sequence[Key], **options: Any) -> Any:
+    return await getattr(grant.client.scheduler, handler)(reservation=grant.id, keys=keys, **options)
 
 
 def _locations(keys: Sequence[Key], found: Mapping[str, Any]) -> dict[Key, Location]:
@@ -94,7 +106,8 @@ def _locations(keys: Sequence[Key], found: Mapping[str, Any]) -> dict[Key, Locat
     for key, location in locations.items():
         if not location.holders:
             raise DataError(
-                f"The persisted partition {key} is not in the cluster's memory: it was cancelled or lost, "
-                "or another client is still computing it. Persist the data again with this client."
+                f"The partition {key} is not in the cluster's memory and cannot be recomputed: it was "
+                "scattered to a worker that is gone, or cancelled, or another client is still computing it. "
+                "Scatter or persist the data again with this client."
             )
     return locations

@@ -22,6 +22,7 @@ class Communicator:
         """`nccl` may outlive this communicator: it is slow to start, so a reservation keeps one."""
         self.rank = transport.rank
         self.size = transport.size
+        self.preempted = False  # True once the reservation has had notice.
         self._transport = transport
         self._nccl = nccl or NcclLink()
         self._abort_reason: str | None = None

@@ -15,7 +15,7 @@ def device_on_workers(asked: str | None, holds_gpus: bool) -> str:
     return asked or ("cuda" if holds_gpus else "cpu")
 
 
-def device_in_process(asked: str | None, n_gpus: int | None, n_workers: int | None) -> str:
+def device_in_process(asked: str | None, n_gpus: object, n_workers: object) -> str:
     if n_gpus not in (None, 1) or n_workers not in (None, 1) or (n_gpus and n_workers):
         raise ReservationError(
             "Without a client there is one process, so one GPU or one CPU worker. Pass a Client."

@@ -1,12 +1,39 @@
-"""The progress bar."""
+"""The progress bar, and news of a wait."""
 
+import logging
+import math
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Column
 
 from gpuboost.engine.stopping import Metrics
+
+logger = logging.getLogger("gpuboost")
+
+_SECONDS_BETWEEN_LOGS = 60.0
+
+
+class WaitLog:
+    """For a job that has no bar."""
+
+    def __init__(self) -> None:
+        self._logged_at = -math.inf
+
+    def wait(self, reason: str, seconds: float | None) -> None:
+        if time.monotonic() - self._logged_at >= _SECONDS_BETWEEN_LOGS:
+            self._logged_at = time.monotonic()
+            logger.warning("Waiting for workers: %s", _news(reason, seconds))
+
+
+def _news(reason: str, seconds: float | None) -> str:
+    if seconds is None:
+        return f"{reason}."
+    form = "%H:%M:%S" if seconds < 20 * 3600 else "%Y-%m-%d %H:%M"
+    return f"{reason}. Expected to start by {time.strftime(form, time.localtime(time.time() + seconds))}."
 
 
 class Bar:
@@ -15,7 +42,10 @@ class Bar:
         self._task = progress.add_task("", total=rounds, metrics="")
 
     def say(self, phase: str) -> None:
-        self._progress.update(self._task, description=phase)
+        self._progress.update(self._task, description=phase, metrics="")
+
+    def wait(self, reason: str, seconds: float | None) -> None:
+        self._progress.update(self._task, description="waiting", metrics=_news(reason, seconds))
 
     def update(self, done: int, metrics: Metrics) -> None:
         shown = [
@@ -37,7 +67,7 @@ def progress_bar(wanted: bool | None, rounds: int) -> Iterator[Bar | None]:
         BarColumn(),
         MofNCompleteColumn(),
         TimeElapsedColumn(),
-        TextColumn("{task.fields[metrics]}", markup=False),
+        TextColumn("{task.fields[metrics]}", markup=False, table_column=Column(overflow="fold")),
     )
     with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
         yield Bar(progress, rounds)

@@ -8,11 +8,24 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 from distributed import Client
 
-from gpuboost.cluster import RankContext, Reservation, holds_gpus, reserve, reserve_for_job, run_job
+from gpuboost.cluster import (
+    Attempt,
+    Count,
+    OnWait,
+    RankContext,
+    Reservation,
+    awaitable,
+    holds_gpus,
+    persevere,
+    reserve,
+    reserve_for_job,
+    run_job,
+)
 from gpuboost.collective import Communicator, SingleRank
 from gpuboost.data import Dataset
 from gpuboost.data.notices import warn
@@ -27,18 +40,19 @@ from gpuboost.runtime.threads import available_cores
 from gpuboost.training.checkpoint import checkpointing
 from gpuboost.training.devices import device_in_process, device_on_workers
 from gpuboost.training.journal import Journal
-from gpuboost.training.progress import Bar, progress_bar
+from gpuboost.training.progress import Bar, WaitLog, progress_bar
 from gpuboost.training.sources import Source, as_dataset, open_source, require_label_apart
 
 _MOST_PARTS = 4096
 
 
+@awaitable
 def train(
     client: Client | Reservation | None,
     data: Any,
-    n_gpus: int | None = None,
+    n_gpus: Count | float | None = None,
     *,
-    n_workers: int | None = None,
+    n_workers: Count | None = None,
     label: Any = None,
     params: Mapping[str, Any] | None = None,
     num_boost_round: int = 100,
@@ -50,6 +64,8 @@ def train(
 ) -> Model:
     """Reserve workers, grow boosted trees on them, and release them.
 
+    After a lost worker or a preemption the job resumes, and gives the same model.
+
     Parameters
     ----------
     client
@@ -58,7 +74,7 @@ def train(
         A frame or a Parquet or CSV path, with `label`; a pair `(X, y)`; or a `Dataset`.
     n_gpus, n_workers
         How many GPU workers, or how many CPU workers. With neither: one GPU if there is any, else one
-        CPU worker.
+        CPU worker. As in `reserve`, also a range `(least, most)`, or a fraction of one GPU.
     label
         The column to learn, in `data` and in `evals`.
     params
@@ -71,7 +87,8 @@ def train(
     checkpoint
         A path or an fsspec URL where this process keeps the finished rounds. The same call resumes from it.
     progress
-        Whether to show a progress bar; by default, only in a terminal.
+        Whether to show a progress bar; by default, only in a terminal. Without a bar, the reason for
+        a wait is logged, unless this is `False`.
     **request
         Keywords of `reserve`, such as `timeout`.
     """
@@ -99,15 +116,16 @@ def train(
     ):
         if client is None:
             return plan.run_here(device_in_process(parsed.device, n_gpus, n_workers), bar)
+        on_wait = bar.wait if bar else None if progress is False else WaitLog().wait
         if isinstance(client, Reservation):
-            return plan.run_on(client, bar, waited=0.0)
+            return plan.run_on(client, bar, on_wait, waited=0.0)
         if bar:
             bar.say("waiting for workers")
-        start = time.perf_counter()
+        start, near = time.perf_counter(), [source.partitions for source in sources]
         with reserve_for_job(
-            client, n_gpus, n_workers, near=[s.partitions for s in sources], **request
+            client, n_gpus, n_workers, near=near, resumes=True, on_wait=on_wait, **request
         ) as held:
-            return plan.run_on(held, bar, waited=time.perf_counter() - start)
+            return plan.run_on(held, bar, on_wait, waited=time.perf_counter() - start)
 
 
 def _require_known_keywords(request: Mapping[str, Any]) -> None:
@@ -131,7 +149,7 @@ def _giving_errors_the_model(journal: Journal) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class _Plan:
-    """Each `run_` is one attempt. It goes on from the rounds that earlier ones left in the journal."""
+    """Each attempt goes on from the rounds that earlier ones left in the journal."""
 
     job: Job
     sources: list[Source]
@@ -145,14 +163,21 @@ class _Plan:
         fitted = _fit_on_rank(self.journal.remaining_job(), device, rank)
         return self._finish([fitted], Report([], [], 0, device, {"reserving": 0.0}), bar)
 
-    def run_on(self, reservation: Reservation, bar: Bar | None, waited: float, restarts: int = 0) -> Model:
+    def run_on(
+        self, reservation: Reservation, bar: Bar | None, on_wait: OnWait | None, waited: float
+    ) -> Model:
+        work = partial(self._attempt, reservation, bar, waited)
+        return persevere(reservation, work, lambda: self.journal.rounds, on_wait)
+
+    def _attempt(self, reservation: Reservation, bar: Bar | None, waited: float, attempt: Attempt) -> Model:
         device = device_on_workers(self.job.params.device, holds_gpus(reservation))
         if bar:
             bar.say("loading")
         work = partial(_fit_on_rank, self.journal.remaining_job(), device)
         inputs = [source.partitions for source in self.sources]
         done = run_job(reservation, work, inputs, on_message=partial(self._keep, bar))
-        report = Report(done.workers, [], done.bytes_moved, device, {"reserving": waited}, restarts)
+        seconds = {"reserving": waited + attempt.seconds_waited}
+        report = Report(done.workers, [], done.bytes_moved, device, seconds, attempt.restarts)
         return self._finish(done.results, report, bar)
 
     def _keep(self, bar: Bar | None, delta: Delta | None) -> None:
@@ -221,5 +246,6 @@ def _expected_ranks(client: Any, count: Any, request: Mapping[str, Any]) -> int:
     if isinstance(client, Reservation):
         return len(client.workers)
     named = request.get("workers")
+    count = count[-1] if isinstance(count, list | tuple) and count else count
     count = count or (len(named) if isinstance(named, list | tuple | set) else 1)
-    return min(count, _MOST_PARTS) if isinstance(count, int) and count > 1 and client else 1
+    return min(int(count), _MOST_PARTS) if isinstance(count, Integral) and int(count) > 1 and client else 1

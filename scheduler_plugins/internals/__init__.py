@@ -10,7 +10,9 @@ try:
         until_done,
     )
     from scheduler_plugins.internals.compatibility import check_compatible
+    from scheduler_plugins.internals.connections import outwait_slow_reader, send_on_stream
     from scheduler_plugins.internals.gate import Gate, Origin
+    from scheduler_plugins.internals.hooks import wrap_handler
     from scheduler_plugins.internals.scatter import admit_scattered_data
     from scheduler_plugins.internals.tasks import Tasks, is_shuffle_barrier, is_shuffle_output, next_run_id
     from scheduler_plugins.internals.worker import (
@@ -41,6 +43,9 @@ __all__ = [
     "is_shuffle_output",
     "leave_thread_pool",
     "next_run_id",
+    "outwait_slow_reader",
     "resources_of",
+    "send_on_stream",
     "until_done",
+    "wrap_handler",
 ]

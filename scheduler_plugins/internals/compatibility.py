@@ -24,7 +24,7 @@ _ATTRIBUTES = (
     "worker_send",
     *TIMEOUTS,
 )
-_HANDLERS = ("identity", "ncores_running", "replicate", "scatter")
+_HANDLERS = ("adaptive_target", "identity", "ncores_running", "replicate", "scatter", "workers_to_close")
 
 
 def check_compatible(scheduler: Scheduler) -> None:

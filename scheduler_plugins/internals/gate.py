@@ -106,6 +106,10 @@ class Gate:
             return float("inf")
         return len(worker.processing) / worker.nthreads
 
+    def is_closing(self, address: str) -> bool:
+        worker = self._scheduler.workers.get(address)
+        return worker is not None and worker.status in (Status.closing, Status.closing_gracefully)
+
     def _admits(self, task: TaskState, address: str) -> bool:
         homes = self._rules.homes(task)
         return address not in self._closed if homes is None else any(at.address == address for at in homes)

@@ -1,12 +1,17 @@
 """Who gets which workers when. Events go in and decisions come out; there is no Dask and no I/O."""
 
 from scheduler_plugins.policy.allocator import Allocator
+from scheduler_plugins.policy.cluster import Cluster
 from scheduler_plugins.policy.events import (
+    Configured,
     Decision,
+    Diagnosed,
+    Drained,
     Ended,
     Event,
     Expire,
     Grant,
+    Notice,
     Refuse,
     Requested,
     Revoke,
@@ -15,24 +20,36 @@ from scheduler_plugins.policy.events import (
     WorkerJoined,
     WorkerLeft,
 )
+from scheduler_plugins.policy.explainer import Explainer
 from scheduler_plugins.policy.invariants import check_invariants
-from scheduler_plugins.policy.state import Cluster, Gpu, Holding, Kind, Request, Worker
+from scheduler_plugins.policy.settings import Settings, Team
+from scheduler_plugins.policy.state import WHOLE, Gpu, Holding, Kind, Request, Selector, Setback, Worker
 
 __all__ = [
+    "WHOLE",
     "Allocator",
     "Cluster",
+    "Configured",
     "Decision",
+    "Diagnosed",
+    "Drained",
     "Ended",
     "Event",
     "Expire",
+    "Explainer",
     "Gpu",
     "Grant",
     "Holding",
     "Kind",
+    "Notice",
     "Refuse",
     "Request",
     "Requested",
     "Revoke",
+    "Selector",
+    "Setback",
+    "Settings",
+    "Team",
     "Tick",
     "Vacated",
     "Worker",

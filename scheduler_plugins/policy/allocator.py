@@ -1,76 +1,192 @@
 """The policy's one entrance."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from math import inf
 
-from scheduler_plugins.policy.cycle import deadlines, schedule
-from scheduler_plugins.policy.events import (
-    Decision,
-    Ended,
-    Event,
-    Refuse,
-    Requested,
-    Revoke,
-    Vacated,
-    WorkerJoined,
-    WorkerLeft,
-)
-from scheduler_plugins.policy.matching import candidates
-from scheduler_plugins.policy.reasons import why_impossible
-from scheduler_plugins.policy.state import Cluster, Pending, Request, Worker
+from scheduler_plugins.policy import events as e
+from scheduler_plugins.policy.agenda import Agenda
+from scheduler_plugins.policy.cluster import PATIENCE_SECONDS, Cluster
+from scheduler_plugins.policy.cycle import Cycle
+from scheduler_plugins.policy.explainer import Explainer
+from scheduler_plugins.policy.placement import Load
+from scheduler_plugins.policy.queue import Pending
+from scheduler_plugins.policy.reasons import unknown_workers, why_impossible
+from scheduler_plugins.policy.settings import Settings
+from scheduler_plugins.policy.state import Holding, Request, Setback, Worker
+
+MOST_WAITING_PER_USER = 10_000
 
 
 class Allocator:
-    def __init__(self, clock: Callable[[], float], load: Callable[[str], float] = lambda address: 0) -> None:
+    def __init__(
+        self, clock: Callable[[], float], load: Load = lambda address: 0, settings: Settings | None = None
+    ) -> None:
         """`load` says how busy a worker is with ordinary tasks; it only orders equally good workers."""
-        self.cluster = Cluster()
+        self.cluster = Cluster(settings or Settings())
         self._clock = clock
         self._load = load
+        self._agenda = Agenda()
 
-    def handle(self, event: Event) -> list[Decision]:
+    def handle(self, *events: e.Event) -> list[e.Decision]:
+        """Events that come together are all applied before anything is granted."""
         now = self._clock()
-        return [*self._apply(event, now), *schedule(self.cluster, now, self._load)]
+        decisions = [decision for event in events for decision in self._apply(event, now)]
+        decisions += [*self._enforce_deadlines(now), *self._schedule(now)]
+        # After the cycle, so that a request with no time to wait still has its one chance.
+        if dismissals := self._dismiss_overdue(now):
+            decisions += [*dismissals, *self._schedule(now)]
+        return decisions
 
     def next_deadline(self) -> float | None:
         """When a `Tick` is next needed."""
-        return min((when for p in self.cluster.pending.values() for when in deadlines(p)), default=None)
+        return self._agenda.first()
 
-    def _apply(self, event: Event, now: float) -> list[Decision]:
+    def _apply(self, event: e.Event, now: float) -> list[e.Decision]:
+        cluster = self.cluster
         match event:
-            case WorkerJoined(worker):
-                self.cluster.workers[worker.address] = worker
-            case WorkerLeft(address) if address in self.cluster.workers:
-                return self._lose(self.cluster.workers.pop(address))
-            case Requested(request):
-                return self._admit(request, now)
-            case Ended(id) if id in self.cluster.holdings:
-                self.cluster.holdings[id].ended = True
-            case Ended(id):
-                self.cluster.pending.pop(id, None)
-            case Vacated(id, address):
-                self._free(id, address)
+            case e.Requested(request):
+                return self._admit(replace(request, team=cluster.settings.team_for(request)), now)
+            case e.Ended(id) if id in cluster.holdings:
+                self._end(cluster.holdings[id], now)
+            case e.Ended(id) if id in cluster.queue.pending:
+                self._withdraw(cluster.queue.pending[id])
+            case e.Vacated(id, addresses) if id in cluster.holdings and cluster.holdings[id].ended:
+                holding = cluster.holdings[id]
+                cluster.vacate(holding, set(addresses), now)
+                self._watch_holding(holding, now)
+            case e.WorkerJoined() | e.WorkerLeft() | e.Diagnosed() | e.Drained() | e.Configured():
+                decisions = self._change_cluster(event, now)
+                self._reassess(now)
+                return decisions
         return []
 
-    def _admit(self, request: Request, now: float) -> list[Decision]:
-        if not request.wait_for_workers and len(candidates(request, self.cluster)) < request.count:
-            return [Refuse(request.id, why_impossible(request, self.cluster))]
-        self.cluster.pending[request.id] = Pending(request, now)
+    def _change_cluster(self, event: e.Event, now: float) -> list[e.Decision]:
+        cluster, inventory = self.cluster, self.cluster.inventory
+        match event:
+            case e.WorkerJoined(worker) if worker.address not in inventory.workers:
+                inventory.add(worker)
+            case e.WorkerLeft(address) if address in inventory.workers:
+                return self._lose(inventory.workers[address], now)
+            case e.Diagnosed(address, fault) if address in inventory.workers:
+                inventory.diagnose(address, fault)
+            case e.Drained(targets):
+                inventory.drain(targets)
+            case e.Configured(settings):
+                cluster.ledger.set_half_life(settings.half_life, now)
+                cluster.settings = settings
+                for holding in cluster.holdings.values():
+                    self._watch_holding(holding, now)
         return []
 
-    def _lose(self, worker: Worker) -> list[Decision]:
-        holding = self.cluster.holdings.get(self.cluster.holder_of.get(worker.unit, ""))
-        if holding is None or holding.ended or worker not in holding.ranks:
+    def _admit(self, request: Request, now: float) -> list[e.Decision]:
+        cluster = self.cluster
+        shape = cluster.shape_of(request)
+        if objection := cluster.settings.objection_to(request):
+            return [e.Refuse(request.id, objection)]
+        if cluster.queue.waiting_by_user.get(request.user, 0) >= MOST_WAITING_PER_USER:
+            reason = f"A user may have {MOST_WAITING_PER_USER:,} waiting requests, and {request.user!r} has."
+            return [e.Refuse(request.id, reason)]
+        is_over_limit = shape.gpus and shape.gpus > cluster.idle_tally(request).under_limit(request.team)
+        may_wait = request.wait_for_workers or request.after is not None
+        if not shape.possible and (is_over_limit or not may_wait):
+            return [e.Refuse(request.id, why_impossible(shape, cluster))]
+        if not may_wait and (unknown := unknown_workers(request, cluster)):
+            return [e.Refuse(request.id, f"Of `workers`, {unknown}. Correct the name, or leave it out.")]
+        self._watch_pending(cluster.queue.add(request, shape, now), now)
+        return []
+
+    def _withdraw(self, pending: Pending) -> None:
+        self.cluster.queue.remove(pending)
+        self._agenda.set(pending.request.id, inf)
+
+    def _lose(self, worker: Worker, now: float) -> list[e.Decision]:
+        self.cluster.inventory.remove(worker)
+        decisions: list[e.Decision] = []
+        for holding in self.cluster.inventory.holders.get(worker.unit, ()):
+            if not holding.ended and worker in holding.ranks:
+                reason = f"worker {worker.address} (rank {holding.ranks.index(worker)}) left the cluster"
+                decisions.append(self._revoke(holding, reason, "fault", now))
+        return decisions
+
+    def _revoke(self, holding: Holding, reason: str, setback: Setback | None, now: float) -> e.Revoke:
+        holding.revoked = True
+        self._end(holding, now)
+        return e.Revoke(holding.request.id, reason, setback)
+
+    def _end(self, holding: Holding, now: float) -> None:
+        was_running = not holding.ended
+        if was_running:
+            holding.ended_at = now
+        self.cluster.refile(holding)
+        self._watch_holding(holding, now)
+        if was_running and self.cluster.queue.nested:
+            self._reassess(now)
+
+    def _reassess(self, now: float) -> None:
+        before = {shape: shape.possible for shape in self.cluster.queue.shapes.values()}
+        self.cluster.reassess(now)
+        if changed := {shape for shape, possible in before.items() if shape.possible != possible}:
+            for pending in self.cluster.queue.pending.values():
+                if pending.shape in changed:
+                    self._watch_pending(pending, now)
+
+    def _schedule(self, now: float) -> list[e.Decision]:
+        if not self.cluster.queue.pending:
             return []
-        holding.ended = True
-        reason = f"worker {worker.address} (rank {holding.ranks.index(worker)}) left the cluster"
-        return [Revoke(holding.request.id, reason)]
+        decisions = Cycle(self.cluster, now, self._load).run()
+        for decision in decisions:
+            self._watch_holding(self.cluster.holdings[decision.id], now)
+        return decisions
 
-    def _free(self, id: str, address: str) -> None:
-        holding = self.cluster.holdings.get(id)
-        if holding is None or not holding.ended:
-            return
-        held = [worker for worker in holding.ranks if self.cluster.holder_of.get(worker.unit) == id]
-        for worker in held:
-            if worker.address == address:
-                del self.cluster.holder_of[worker.unit]
-        if all(worker.address == address for worker in held):
-            del self.cluster.holdings[id]
+    def _watch_pending(self, pending: Pending, now: float) -> None:
+        request = pending.request
+        if pending.shape.possible or request.wait_for_workers:
+            pending.short_since = None
+        elif pending.short_since is None:
+            pending.short_since = now
+        times = [pending.since + request.timeout]
+        if pending.short_since is not None:
+            times.append(pending.short_since + PATIENCE_SECONDS)
+        if request.after == "fault" and now < pending.since + PATIENCE_SECONDS:
+            times.append(pending.since + PATIENCE_SECONDS)
+        self._agenda.set(request.id, min(times))
+
+    def _watch_holding(self, holding: Holding, now: float) -> None:
+        settings = self.cluster.settings
+        times = [inf if holding.revoked else holding.deadline]
+        if holding.ended_at is not None and not holding.lingers:
+            times.append(holding.ended_at + settings.stop_grace)
+        if holding.request.preemptible and now < holding.since + settings.least_run_time:
+            times.append(holding.since + settings.least_run_time)
+        self._agenda.set(holding.request.id, min(times) if holding.held else inf)
+
+    def _enforce_deadlines(self, now: float) -> list[e.Decision]:
+        decisions: list[e.Decision] = []
+        for holding in filter(None, map(self.cluster.holdings.get, self._agenda.due(now))):
+            if holding.ended_at is not None and now >= holding.ended_at + self.cluster.settings.stop_grace:
+                holding.lingers = True
+                self.cluster.refile(holding)
+            if holding.revoked or now < holding.deadline:
+                self._watch_holding(holding, now)
+            elif holding.deadline == holding.yields_at:
+                decisions.append(self._revoke(holding, holding.notice, "preemption", now))
+            else:
+                reason = f"its time limit of {holding.request.time_limit:g} s ran out"
+                decisions.append(self._revoke(holding, reason, None, now))
+        return decisions
+
+    def _dismiss_overdue(self, now: float) -> list[e.Decision]:
+        cluster, explainer = self.cluster, Explainer(self.cluster, now)
+        decisions: list[e.Decision] = []
+        for pending in filter(None, map(cluster.queue.pending.get, self._agenda.due(now))):
+            request = pending.request
+            if now >= pending.since + request.timeout:
+                decisions.append(e.Expire(request.id, explainer.why_it_gave_up(pending)))
+            elif pending.short_since is not None and now >= pending.short_since + PATIENCE_SECONDS:
+                decisions.append(e.Refuse(request.id, why_impossible(pending.shape, cluster)))
+            else:
+                self._watch_pending(pending, now)
+        for decision in decisions:
+            self._withdraw(cluster.queue.pending[decision.id])
+        return decisions

@@ -1,80 +1,180 @@
-"""One pass over the waiting requests."""
+"""One pass over the waiting requests: start, count on those who leave, preempt, or wait."""
 
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
+from math import inf
 
-from scheduler_plugins.policy.events import Decision, Expire, Grant, Refuse
-from scheduler_plugins.policy.matching import candidates, choose
-from scheduler_plugins.policy.reasons import why_impossible, why_waiting
-from scheduler_plugins.policy.state import Cluster, Holding, Pending, Request, Unit
+from scheduler_plugins.policy.cluster import PATIENCE_SECONDS, Cluster
+from scheduler_plugins.policy.events import Decision, Grant, Notice
+from scheduler_plugins.policy.order import Windows, in_order
+from scheduler_plugins.policy.placement import Load, place
+from scheduler_plugins.policy.preemption import Outlook, choose_victims
+from scheduler_plugins.policy.queue import Pending
+from scheduler_plugins.policy.state import WHOLE, Holding, Unit
+from scheduler_plugins.policy.timeline import Timeline
 
-# A request that fitted when it came outlasts the restart of a worker.
-PATIENCE_SECONDS = 60.0
+_CLOSED = -1.0
 
 
 @dataclass(frozen=True)
-class _Blocked:
-    """A request that must wait, with the units that later ones may not take from under it."""
+class Promise:
+    """What a blocked request will start on. Later ones may use it only if they end within the window."""
 
-    count: int
+    pending: Pending
     units: Set[Unit]
+    window: float
+    in_outlook: bool = False
 
 
-def schedule(cluster: Cluster, now: float, load: Callable[[str], float]) -> list[Decision]:
-    """Grant what can be granted in arrival order, and drop what has waited too long."""
-    decisions: list[Decision] = []
-    blocked: list[_Blocked] = []
-    for pending in list(cluster.pending.values()):
-        request = pending.request
-        units = candidates(request, cluster)
-        fits = len(units) >= request.count
-        _note_shortage(pending, fits, now)
-        taken = {*cluster.holder_of, *_spoken_for(request, blocked, cluster)}
-        free = {unit: workers for unit, workers in units.items() if unit not in taken}
-        if len(free) >= request.count:
-            decisions.append(_start(Holding(request, choose(request, free, load), now), cluster))
-        elif dismissal := _dismissal(pending, cluster, now):
-            del cluster.pending[request.id]
-            decisions.append(dismissal)
-        elif fits:
-            blocked.append(_Blocked(request.count, units.keys()))
-    return decisions
+class Cycle:
+    def __init__(self, cluster: Cluster, now: float, load: Load) -> None:
+        self._cluster, self._now, self._load = cluster, now, load
+        self._room = cluster.inventory.room
+        self._outlook = Outlook.of(cluster)
+        self._windows = Windows()
+        self._promises: list[Promise] = []
+        # Each unit answers to the first blocked request that could use it, and each cap likewise.
+        self._awaited_units: set[Unit] = set()
+        self._awaited_caps: set[str | None] = set()  # A team's limit, or None for what no quota covers.
+        self._started: list[Pending] = []
+        self._decisions: list[Decision] = []
 
+    def run(self) -> list[Decision]:
+        ledger = self._cluster.ledger
+        for pending in in_order(self._cluster, self._windows, lambda *who: ledger.burden(who, self._now)):
+            self._consider(pending)
+        for pending in self._started:
+            self._cluster.queue.remove(pending)
+        return self._decisions
 
-def deadlines(pending: Pending) -> Iterator[float]:
-    if pending.request.timeout is not None:
-        yield pending.since + pending.request.timeout
-    if pending.short_since is not None:
-        yield pending.short_since + PATIENCE_SECONDS
+    def _consider(self, pending: Pending) -> None:
+        request, shape = pending.request, pending.shape
+        if not shape.servable:
+            self._pass_over(pending)
+            return
+        binding = self._binding(pending)
+        unused = self._room.fitting(request.share, shape.usable)
+        units = unused.difference(*(promise.units for promise in binding))
+        allowance = self._cluster.tally.allowance(request, _ahead(pending, binding))
+        if len(units) >= request.count and allowance >= shape.gpus:
+            self._start(pending, units, allowance)
+            return
+        shorter = max((promise.window for promise in binding), default=_CLOSED)
+        if len(units) < request.count and shape.usable <= self._awaited_units:
+            self._windows[shape.size] = shorter if len(unused) >= request.count else _CLOSED
+        elif allowance < shape.gpus and self._cap_on(pending, binding) in self._awaited_caps:
+            self._windows[shape] = shorter
+        elif not self._count_on_leavers(pending, binding):
+            self._promise(pending, binding, units, allowance)
 
+    def _pass_over(self, pending: Pending) -> None:
+        """It blocks nobody, but a running job keeps its other workers while a lost one restarts."""
+        if pending.request.after == "fault" and self._now < pending.since + PATIENCE_SECONDS:
+            unused = self._room.fitting(pending.request.share, pending.shape.usable)
+            self._promises.append(Promise(pending, unused, _CLOSED))
+            self._awaited_units |= pending.shape.usable
+        else:
+            self._windows[pending.shape] = _CLOSED
 
-def _note_shortage(pending: Pending, fits: bool, now: float) -> None:
-    if fits or pending.request.wait_for_workers:
-        pending.short_since = None
-    elif pending.short_since is None:
-        pending.short_since = now
-
-
-def _spoken_for(request: Request, blocked: list[_Blocked], cluster: Cluster) -> Iterator[Unit]:
-    own = {unit for unit, holder in cluster.holder_of.items() if holder in request.inside}
-    for earlier in blocked:
+    def _binding(self, pending: Pending) -> list[Promise]:
+        binding = [promise for promise in self._promises if pending.request.time_limit > promise.window]
+        if not pending.request.inside:
+            return binding
         # Waiting behind a request that itself waits for this caller would be a deadlock.
-        if len(earlier.units - own) >= earlier.count:
-            yield from earlier.units
+        own = {unit for holding in self._cluster.enclosing(pending.request) for unit in holding.held}
+        tally = self._cluster.idle_tally(pending.request, all_sound=False)
+        return [
+            promise
+            for promise in binding
+            if len(promise.pending.shape.usable - own) >= promise.pending.request.count
+            and tally.allowance(promise.pending.request) >= promise.pending.shape.gpus
+        ]
+
+    def _start(self, pending: Pending, units: Set[Unit], allowance: float) -> None:
+        request, pool, cluster = pending.request, pending.shape.pool, self._cluster
+        count = min(request.count + request.extra, len(units))
+        if request.extra and pool.kind == "gpu":
+            # Its quota let it go first, which does not give it the first claim on more.
+            if cluster.tally.is_within_quota(pending) and self._others_wait(request.team):
+                allowance = min(allowance, cluster.tally.unused_quota(request.team))
+            count = int(min(count * WHOLE, allowance)) // WHOLE
+        holding = cluster.start(
+            pending, place(request, count, units, pool, self._room, self._load), self._now
+        )
+        self._outlook.hold(holding)
+        self._started.append(pending)
+        self._decisions.append(Grant(request.id, holding.ranks))
+        self._keep_the_places_of_those_passed_by(holding)
+
+    def _others_wait(self, team: str) -> bool:
+        return any(other != team for teams in self._cluster.queue.lines.values() for other in teams)
+
+    def _keep_the_places_of_those_passed_by(self, holding: Holding) -> None:
+        """The use of a backfilled job must not cost the blocked one its turn."""
+        queue, tally = self._cluster.queue, self._cluster.tally
+        for blocked in (promise.pending for promise in self._promises if not promise.in_outlook):
+            if blocked not in queue.passed and not blocked.shape.usable.isdisjoint(holding.held):
+                taken = holding.gpus if holding.request.team == blocked.request.team else 0
+                queue.passed[blocked] = (
+                    0 < blocked.shape.gpus <= tally.unused_quota(blocked.request.team) + taken
+                )
+
+    def _cap_on(self, pending: Pending, binding: Sequence[Promise]) -> str | None:
+        team = pending.request.team
+        promised = sum(other.shape.gpus for other in _ahead(pending, binding) if other.request.team == team)
+        return team if self._cluster.tally.under_limit(team) - promised < pending.shape.gpus else None
+
+    def _count_on_leavers(self, pending: Pending, binding: Sequence[Promise]) -> bool:
+        """Claim units that will soon be free, giving notice to their holders if need be."""
+        request, outlook = pending.request, self._outlook
+        if not self._cluster.leaving and not self._cluster.preemptible:
+            return False
+        among = pending.shape.usable - self._awaited_units
+        ahead = _ahead(pending, [promise for promise in binding if not promise.in_outlook])
+        if not outlook.admits(pending, among, ahead):
+            if self._now >= pending.since + request.timeout:
+                return False
+            victims = choose_victims(pending, among, ahead, outlook, self._cluster, self._now)
+            if not victims:
+                return False
+            for victim in victims:
+                self._give_notice(victim, pending)
+        soon = outlook.room.fitting(request.share, among)
+        units = sorted(soon, key=lambda unit: (-self._room.left_on(unit), outlook.room.left_on(unit), unit))
+        outlook.claim(pending, units[: request.count])
+        self._promises.append(Promise(pending, set(units[: request.count]), _CLOSED, in_outlook=True))
+        return True
+
+    def _give_notice(self, victim: Holding, pending: Pending) -> None:
+        winner, cluster = pending.request, self._cluster
+        if victim.request.priority < winner.priority:
+            victim.notice = f"it was preempted by user {winner.user!r}, at priority {winner.priority}"
+        else:
+            victim.notice = f"it was preempted, as team {winner.team!r} needs its quota back"
+        victim.yields_at = self._now + cluster.settings.preemption_grace
+        cluster.refile(victim)
+        cluster.ledger.use_of(victim.request).preemptions += 1
+        self._decisions.append(Notice(victim.request.id, victim.notice))
+
+    def _promise(
+        self, pending: Pending, binding: Sequence[Promise], unused: Set[Unit], allowance: float
+    ) -> None:
+        shape = pending.shape
+        among = shape.usable.difference(*(promise.units for promise in self._promises))
+        start, chosen = Timeline.of(self._cluster).earliest(pending, among)
+        if allowance >= shape.gpus:
+            units = set(chosen or shape.usable) - self._awaited_units
+            self._awaited_units |= shape.usable
+        else:
+            # A cap is its obstacle. Idle GPUs are kept for it only as far as it could take them now.
+            cap = self._cap_on(pending, binding)
+            self._awaited_caps.add(cap)
+            units = set(sorted(unused - self._awaited_units)[: int(allowance) // WHOLE if cap is None else 0])
+        self._promises.append(Promise(pending, units, start - self._now if start < inf else _CLOSED))
 
 
-def _start(holding: Holding, cluster: Cluster) -> Grant:
-    id = holding.request.id
-    del cluster.pending[id]
-    cluster.holdings[id] = holding
-    cluster.holder_of.update({worker.unit: id for worker in holding.ranks})
-    return Grant(id, holding.ranks)
-
-
-def _dismissal(pending: Pending, cluster: Cluster, now: float) -> Refuse | Expire | None:
-    request = pending.request
-    if request.timeout is not None and now >= pending.since + request.timeout:
-        return Expire(request.id, f"{why_waiting(request, cluster)}. Gave up after {request.timeout:g} s.")
-    if pending.short_since is not None and now >= pending.short_since + PATIENCE_SECONDS:
-        return Refuse(request.id, why_impossible(request, cluster))
-    return None
+def _ahead(pending: Pending, binding: Sequence[Promise]) -> list[Pending]:
+    """Those for whom the request must leave room under the caps."""
+    return (
+        [promise.pending for promise in binding if promise.pending.shape.gpus] if pending.shape.gpus else []
+    )

@@ -1,9 +1,11 @@
 """What the policy is told, and what it answers."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from scheduler_plugins.policy.state import Request, Worker
+from scheduler_plugins.policy.settings import Settings
+from scheduler_plugins.policy.state import Request, Setback, Worker
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,26 @@ class WorkerJoined:
 @dataclass(frozen=True)
 class WorkerLeft:
     address: str
+
+
+@dataclass(frozen=True)
+class Diagnosed:
+    """What is wrong with a worker's GPU; None once it is sound again."""
+
+    address: str
+    fault: str | None
+
+
+@dataclass(frozen=True)
+class Drained:
+    """All that is out for maintenance: reasons by host, GPU UUID or worker."""
+
+    targets: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Configured:
+    settings: Settings
 
 
 @dataclass(frozen=True)
@@ -30,10 +52,10 @@ class Ended:
 
 @dataclass(frozen=True)
 class Vacated:
-    """No code of the ended reservation runs on this worker any more."""
+    """No code of the ended reservation runs on these workers any more."""
 
     id: str
-    address: str
+    addresses: Collection[str]
 
 
 @dataclass(frozen=True)
@@ -64,12 +86,23 @@ class Expire:
 
 
 @dataclass(frozen=True)
-class Revoke:
-    """The reservation has ended against its holder's will. Each rank's worker must be vacated."""
+class Notice:
+    """The holder is being preempted, and will be revoked unless it leaves first."""
 
     id: str
     reason: str
 
 
-Event: TypeAlias = WorkerJoined | WorkerLeft | Requested | Ended | Vacated | Tick
-Decision: TypeAlias = Grant | Refuse | Expire | Revoke
+@dataclass(frozen=True)
+class Revoke:
+    """The reservation has ended against its holder's will. Each rank's worker must be vacated."""
+
+    id: str
+    reason: str
+    setback: Setback | None = None  # None if the job must not come back.
+
+
+Event: TypeAlias = (
+    WorkerJoined | WorkerLeft | Diagnosed | Drained | Configured | Requested | Ended | Vacated | Tick
+)
+Decision: TypeAlias = Grant | Refuse | Expire | Notice | Revoke

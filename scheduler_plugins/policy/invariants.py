@@ -1,34 +1,37 @@
-"""What must be true between any two events."""
+"""What must be true between any two events. Each is worked out afresh, not from the policy's own counts."""
 
-from scheduler_plugins.policy.matching import candidates, matches
-from scheduler_plugins.policy.state import Cluster, Holding, Unit
+from collections import Counter
+
+from scheduler_plugins.policy.cluster import Cluster
+from scheduler_plugins.policy.state import WHOLE, Holding, Unit
 
 
 def check_invariants(cluster: Cluster) -> None:
-    assert not cluster.pending.keys() & cluster.holdings.keys(), "a request both waits and holds"
-    assert set(cluster.holder_of.values()) == cluster.holdings.keys(), "a holder or a holding is orphaned"
+    assert not cluster.queue.pending.keys() & cluster.holdings.keys(), "a request both waits and holds"
+    used: Counter[Unit] = Counter()
+    by_team: Counter[str] = Counter()
     for holding in cluster.holdings.values():
         _check_holding(holding, cluster)
-    _check_nothing_waits_in_vain(cluster)
+        used.update(dict.fromkeys(holding.held, holding.request.share))
+        by_team[holding.request.team] += holding.gpus
+    inventory = cluster.inventory
+    assert max(used.values(), default=0) <= WHOLE, "a GPU is held twice"
+    assert used.keys() == inventory.holders.keys(), "a holder or a holding is orphaned"
+    assert all(inventory.room.left_on(unit) == WHOLE - used[unit] for unit in inventory.on), (
+        "room is miscounted"
+    )
+    assert +by_team == +cluster.tally.held, "a team's GPUs are miscounted"
+    assert {*cluster.leaving, *cluster.preemptible} <= cluster.holdings.keys(), "an index is stale"
 
 
 def _check_holding(holding: Holding, cluster: Cluster) -> None:
     request = holding.request
     units = {worker.unit for worker in holding.ranks}
-    held = {unit for unit, holder in cluster.holder_of.items() if holder == request.id}
-    assert len(units) == len(holding.ranks) == request.count, "a grant is partial, or has a GPU twice"
-    assert held <= units, "a unit is held that was not granted"
-    kind = "any" if request.kind == "default" else request.kind
-    assert all(matches(worker, request, kind) for worker in holding.ranks), "a rank does not match"
+    assert len(units) == len(holding.ranks), "a grant has a GPU twice"
+    assert request.count <= len(units) <= request.count + request.extra, "a grant is partial, or too large"
+    assert holding.held, "a holding has outlived its units"
+    assert holding.held.keys() <= units, "a unit is held that was not granted"
+    assert request.preemptible or not holding.notice, "a holder was preempted without its consent"
     if not holding.ended:
-        assert held == units, "a running reservation shares a unit"
-        assert all(worker.address in cluster.workers for worker in holding.ranks), "a rank has left"
-
-
-def _check_nothing_waits_in_vain(cluster: Cluster) -> None:
-    taken: set[Unit] = set(cluster.holder_of)
-    for pending in cluster.pending.values():
-        units = candidates(pending.request, cluster).keys()
-        assert len(units - taken) < pending.request.count, "a request waits although it could start"
-        if len(units) >= pending.request.count:
-            taken |= units
+        assert holding.held.keys() == units, "a running reservation has lost a unit"
+        assert all(worker.address in cluster.inventory.workers for worker in holding.ranks), "a rank has left"

@@ -1,67 +1,136 @@
 """Why a request is not granted, in plain words."""
 
 from collections import Counter
-from itertools import takewhile
 
-from scheduler_plugins.policy.matching import candidates, kind_of
-from scheduler_plugins.policy.state import Cluster, Request
+from scheduler_plugins.policy.cluster import Cluster
+from scheduler_plugins.policy.forecast import MOST_RANKED, Prospect
+from scheduler_plugins.policy.queue import Shape
+from scheduler_plugins.policy.settings import DEFAULT_TEAM
+from scheduler_plugins.policy.state import WHOLE, Holding, Request, Selector
 
 _NOUNS = {"gpu": "GPU", "cpu": "CPU worker", "any": "worker"}
 
 
-def why_waiting(request: Request, cluster: Cluster) -> str:
-    units = candidates(request, cluster)
-    if len(units) < request.count:
-        return f"{_shortfall(request, cluster)}; waiting for workers to join"
-    holders = Counter(_holder(cluster, cluster.holder_of[u]) for u in units if u in cluster.holder_of)
-    free = len(units) - holders.total()
-    parts = [f"{free} of {len(units)} {'is' if free == 1 else 'are'} free"]
-    parts += [f"{holder} holds {count}" for holder, count in holders.most_common(3)]
-    earlier = takewhile(lambda pending: pending.request.id != request.id, cluster.pending.values())
-    if ahead := sum(not units.keys().isdisjoint(candidates(p.request, cluster)) for p in earlier):
-        parts.append(f"{_count(ahead, 'request')} came earlier")
-    return f"{_asked(request, cluster)}; {', '.join(parts)}"
+def why_waiting(request: Request, shape: Shape, prospect: Prospect | None, obstacle: str) -> str:
+    """`obstacle` is `obstacle_to` its shape, which many requests share."""
+    text = f"{_asked(request, shape)}; {obstacle}"
+    if not shape.servable:
+        return text
+    if prospect is None:
+        return f"{text}, over {MOST_RANKED} requests are ahead"
+    return (
+        f"{text}, {_count(prospect.ahead, 'request')} {_is(prospect.ahead)} ahead" if prospect.ahead else text
+    )
 
 
-def why_impossible(request: Request, cluster: Cluster) -> str:
-    if any(id in cluster.holdings for id in request.inside):
+def obstacle_to(shape: Shape, cluster: Cluster) -> str:
+    request = shape.example
+    if not shape.possible:
+        return f"{_shortfall(shape, cluster)}; waiting for workers to join"
+    if not shape.servable:
+        return _out_of_service(shape, cluster)
+    held = cluster.tally.held[request.team]
+    if shape.gpus and cluster.tally.under_limit(request.team) < shape.gpus:
+        limit = cluster.settings.team(request.team).limit
+        return f"team {request.team!r} holds {held / WHOLE:g} of its limit of {_gpus(limit)}"
+    free = len(cluster.inventory.room.fitting(request.share, shape.usable))
+    if free >= request.count and cluster.tally.allowance(request) < shape.gpus:
+        return "the free GPUs are kept for other teams' quotas, and lent only with preemptible=True"
+    holders: Counter[str] = Counter()
+    for unit in shape.usable & cluster.inventory.holders.keys():
+        for holding in cluster.inventory.holders[unit]:
+            holders[_holder(holding)] += holding.request.share
+    largest = sorted(holders.items(), key=lambda item: (-item[1], item[0]))[:3]
+    parts = [f"{free} of {len(shape.usable)} {_is(free)} free"]
+    return ", ".join(parts + [f"{holder} holds {share / WHOLE:g}" for holder, share in largest])
+
+
+def why_impossible(shape: Shape, cluster: Cluster) -> str:
+    request = shape.example
+    if cluster.enclosing(request):
         advice = "Use the enclosing reservation, or leave its `with` block first."
-    elif request.kind == "gpu" and not any(worker.gpu for worker in cluster.workers.values()):
+    elif shape.gpus > cluster.settings.team(request.team).limit:
+        advice = "Ask for less, or have the limit raised."
+    elif len(shape.pool.workers) >= request.count:
+        advice = "Pass preemptible=True to borrow the rest, or ask for less."
+    elif request.selector.kind == "gpu" and not cluster.inventory.pool(Selector("gpu")).workers:
         advice = "Start GPU workers with dask-cuda or `--resources GPU=1`, or ask for n_workers."
     else:
         advice = "Ask for less, add workers, or pass wait_for_workers=True."
-    return f"{_shortfall(request, cluster)}. {advice}"
+    return f"{_asked(request, shape)}; {_shortfall(shape, cluster)}. {advice}"
 
 
-def _shortfall(request: Request, cluster: Cluster) -> str:
-    workers = cluster.workers.values()
-    gpus = len({worker.unit for worker in workers if worker.gpu})
-    cpus = sum(worker.gpu is None for worker in workers)
-    text = f"{_asked(request, cluster)}; the cluster has {_count(gpus, 'GPU')}"
-    text += f" and {_count(cpus, 'CPU worker')}"
-    if request.workers or request.labels or request.min_gpu_memory or request.inside:
-        text += f", of which {len(candidates(request, cluster))} can serve"
-    known = {name for worker in workers for name in (worker.address, worker.name)}
-    if unknown := [name for name in request.workers if name not in known]:
-        text += f" (no worker is called {', '.join(unknown[:3])})"
-    return text
+def unknown_workers(request: Request, cluster: Cluster) -> str:
+    if not request.selector.workers:
+        return ""
+    known = {name for worker in cluster.inventory.workers.values() for name in worker.names}
+    unknown = [name for name in request.selector.workers if name not in known]
+    return f"no worker is called {', '.join(unknown[:3])}" if unknown else ""
 
 
-def _asked(request: Request, cluster: Cluster) -> str:
-    text = f"asked for {_count(request.count, _NOUNS[kind_of(request, cluster)])}"
-    if request.workers:
+def _shortfall(shape: Shape, cluster: Cluster) -> str:
+    request, tally = shape.example, cluster.idle_tally(shape.example)
+    serving = len(shape.pool.workers.keys() - cluster.units_of_caller(request))
+    if shape.gpus > tally.under_limit(request.team):
+        return f"team {request.team!r} has a limit of {_gpus(cluster.settings.team(request.team).limit)}"
+    if serving >= request.count:
+        most = _gpus(tally.allowance(request))
+        return f"other teams' quotas leave team {request.team!r} {most} for jobs that cannot be preempted"
+    gpus, cpus = (len(cluster.inventory.pool(Selector(kind)).workers) for kind in ("gpu", "cpu"))
+    text = f"the cluster has {_count(gpus, 'GPU')} and {_count(cpus, 'CPU worker')}"
+    if request.selector != Selector(request.selector.kind) or request.inside:
+        text += f", of which {serving} can serve"
+    return f"{text} ({unknown})" if (unknown := unknown_workers(request, cluster)) else text
+
+
+def _out_of_service(shape: Shape, cluster: Cluster) -> str:
+    # Where its own workers are sound, it is the quotas that others' being out leaves no room beside.
+    pool = shape.pool if len(shape.usable) < shape.example.count else cluster.inventory.pool(Selector("gpu"))
+    states = Counter(cluster.inventory.absence_of(unit) for unit in pool.workers if unit not in pool.usable)
+    parts = [f"{count} {_is(count)} {state}" for state, count in states.items()]
+    return f"of the {len(pool.workers)} that could serve, {' and '.join(parts)}"
+
+
+def _asked(request: Request, shape: Shape) -> str:
+    selector, noun = request.selector, _NOUNS[shape.pool.kind]
+    if request.share < WHOLE:
+        text = f"asked for {request.share / WHOLE:g} of a GPU"
+    elif request.extra:
+        text = f"asked for {request.count} to {request.count + request.extra} {noun}s"
+    else:
+        text = f"asked for {_count(request.count, noun)}"
+    if selector.workers:
         text += " by name"
-    if request.labels:
-        text += f" labelled {', '.join(sorted(request.labels))}"
-    if request.min_gpu_memory:
-        text += f" with at least {request.min_gpu_memory / 2**30:.3g} GiB"
+    if selector.labels:
+        text += f" labelled {', '.join(sorted(selector.labels))}"
+    if selector.min_gpu_memory:
+        text += f" with at least {_memory(selector.min_gpu_memory)}"
     return text
 
 
-def _holder(cluster: Cluster, id: str) -> str:
-    holding = cluster.holdings[id]
-    return "a job that is stopping" if holding.ended else f"user {holding.request.user!r}"
+def _holder(holding: Holding) -> str:
+    if holding.ended:
+        return "a job that is stopping"
+    if holding.notice:
+        return "a job that is being preempted"
+    request = holding.request
+    return f"user {request.user!r}" if request.team == DEFAULT_TEAM else f"team {request.team!r}"
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+def _memory(nbytes: int) -> str:
+    for power, unit in ((30, "GiB"), (20, "MiB")):
+        if nbytes >= 2**power:
+            return f"{nbytes / 2**power:.4g} {unit}"
+    return _count(nbytes, "byte")
+
+
+def _gpus(amount: float) -> str:
+    return _count(amount / WHOLE, "GPU")
+
+
+def _count(number: float, noun: str) -> str:
+    return f"{number:g} {noun}{'' if number == 1 else 's'}"
+
+
+def _is(number: int) -> str:
+    return "is" if number == 1 else "are"

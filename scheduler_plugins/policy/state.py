@@ -1,13 +1,19 @@
-"""What the policy knows: workers, requests, and who holds what."""
+"""The things that the policy speaks of: workers, requests and holdings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from math import inf
 from typing import Literal, TypeAlias
 
 # "default" is a GPU if the cluster has any, else a CPU worker; "any" is for workers named outright.
 Kind: TypeAlias = Literal["gpu", "cpu", "any", "default"]
 # What is reserved as a whole: a GPU with every worker on it, or a worker that has no device.
 Unit: TypeAlias = str
+# What can take a running job's workers from it, after which it may ask again.
+Setback: TypeAlias = Literal["fault", "preemption"]
+
+# GPUs are counted in millionths, so that fractions add up exactly.
+WHOLE = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -17,6 +23,7 @@ class Gpu:
     uuid: str | None = None
     model: str | None = None
     memory: int | None = None
+    peers: frozenset[str] = frozenset()  # The UUIDs that it reaches over NVLink.
 
 
 @dataclass(frozen=True)
@@ -27,52 +34,84 @@ class Worker:
     gpu: Gpu | None = None
     labels: frozenset[str] = frozenset()
     host_has_gpu: bool = False
+    nanny: str | None = None  # Its address outlasts a restart of the worker.
 
     @property
     def unit(self) -> Unit:
         return f"{self.host}/{self.gpu.uuid}" if self.gpu and self.gpu.uuid else self.address
 
+    @property
+    def names(self) -> tuple[str | None, ...]:
+        return self.address, self.name, self.nanny
+
+    @property
+    def lasting_name(self) -> str:
+        """What it will also be called after a restart. Dask names an unnamed worker by its address."""
+        return self.name if self.name not in ("", self.address) else self.nanny or self.address
+
+
+@dataclass(frozen=True)
+class Selector:
+    """Which workers will do."""
+
+    kind: Kind = "gpu"
+    workers: tuple[str, ...] = ()  # Addresses or names; empty admits all.
+    labels: frozenset[str] = frozenset()
+    min_gpu_memory: int = 0
+
 
 @dataclass(frozen=True)
 class Request:
     id: str
-    kind: Kind
-    count: int
+    selector: Selector = Selector()
+    count: int = 1
+    extra: int = 0  # How many more it takes if they are there when it starts.
+    share: int = WHOLE  # Of each unit.
     user: str = ""
+    team: str = ""  # Empty until the policy has settled it.
     name: str | None = None
-    workers: tuple[str, ...] = ()  # Addresses or names; empty admits all.
-    labels: frozenset[str] = frozenset()
-    min_gpu_memory: int = 0
-    timeout: float | None = None
+    priority: int = 0
+    preemptible: bool = False
+    time_limit: float = inf
+    timeout: float = inf
     wait_for_workers: bool = False
     inside: tuple[str, ...] = ()  # Reservations that cannot end while this request waits.
+    after: Setback | None = None
     data_bytes: Mapping[str, int] = field(default_factory=dict)  # The job's data, by worker address.
 
 
-@dataclass
-class Pending:
-    request: Request
-    since: float
-    # When the cluster became too small for a request that it could once meet.
-    short_since: float | None = None
-
-
-@dataclass
+@dataclass(eq=False)
 class Holding:
     request: Request
     ranks: tuple[Worker, ...]
     since: float
     # An ended holding keeps each unit until the holder's code has left it.
-    ended: bool = False
+    held: dict[Unit, Worker] = field(init=False)
+    ended_at: float | None = None
+    notice: str = ""  # Why it is being preempted, if it is.
+    yields_at: float = inf  # The end of its grace period.
+    revoked: bool = False
+    lingers: bool = False  # It has ended, but its code is taking long to leave.
 
+    def __post_init__(self) -> None:
+        self.held = {worker.unit: worker for worker in self.ranks}
 
-@dataclass
-class Cluster:
-    workers: dict[str, Worker] = field(default_factory=dict)
-    pending: dict[str, Pending] = field(default_factory=dict)  # In arrival order.
-    holdings: dict[str, Holding] = field(default_factory=dict)
-    holder_of: dict[Unit, str] = field(default_factory=dict)
+    @property
+    def ended(self) -> bool:
+        return self.ended_at is not None
 
-    def fenced(self) -> dict[str, str]:
-        """The reservation that keeps others off each worker, by address."""
-        return {a: self.holder_of[w.unit] for a, w in self.workers.items() if w.unit in self.holder_of}
+    @property
+    def deadline(self) -> float:
+        """When it will be revoked."""
+        return min(self.since + self.request.time_limit, self.yields_at)
+
+    @property
+    def ends(self) -> float:
+        """When its units are expected back; infinite if nobody can know."""
+        if self.ended_at is None:
+            return self.deadline
+        return self.ended_at if self.revoked or not self.lingers else self.deadline
+
+    @property
+    def gpus(self) -> int:
+        return self.request.share * sum(worker.gpu is not None for worker in self.held.values())

@@ -142,4 +142,4 @@ def test_jobs_that_share_a_reservation_count_their_own_traffic(cluster, client, 
 
 
 def claims(id, dask_scheduler):
-    return len(dask_scheduler.plugins["gpuboost"]._fence.tenants[id].claims)
+    return len(dask_scheduler.plugins["gpuboost"]._desk.fence.tenants[id].claims)

@@ -7,14 +7,14 @@ from distributed import fire_and_forget, worker_client
 from distributed.client import FutureCancelledError
 
 from gpuboost import ReservationLost, ReservationTimeout, reserve, status
-from gpuboost.cluster.lease import Lease
+from gpuboost.cluster.grant import Grant
 from tests.cluster.test_fence import is_known, places, where
 from tests.clusters import eventually
 
 
 def force(client, held, reason="it was preempted"):
     def on_scheduler(id, dask_scheduler):
-        dask_scheduler.plugins["gpuboost"]._leases[id].force(reason)
+        dask_scheduler.plugins["gpuboost"]._desk.leases[id].force(reason)
 
     client.run_on_scheduler(on_scheduler, held.id)
 
@@ -175,7 +175,7 @@ def test_the_block_of_a_lost_reservation_submits_nothing(client, latch, monkeypa
         for attempt in (lambda: held.run(print), lambda: client.submit(where), lambda: client.scatter(1)):
             with pytest.raises(ReservationLost, match="it was preempted"):
                 attempt()
-        monkeypatch.setattr(Lease, "raise_if_over", lambda lease: None)  # As if the news were on its way.
+        monkeypatch.setattr(Grant, "raise_if_over", lambda grant: None)  # As if the news were on its way.
         assert_cancelled(client.submit(latch.arrive))
         with pytest.raises(RuntimeError, match="it was preempted"):
             client.scatter(1)

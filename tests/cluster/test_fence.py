@@ -217,11 +217,11 @@ def test_tasks_that_a_holders_task_submits_are_the_holders(client):
 
 def test_a_chain_of_submissions_is_not_walked_again_for_each_link(client, latch):
     def spy(dask_scheduler):
-        fence = dask_scheduler.plugins["gpuboost"]._fence
+        fence = dask_scheduler.plugins["gpuboost"]._desk.fence
         fence._is_unowned = Mock(wraps=fence._is_unowned)
 
     def count(dask_scheduler):
-        return vars(dask_scheduler.plugins["gpuboost"]._fence).pop("_is_unowned").call_count
+        return vars(dask_scheduler.plugins["gpuboost"]._desk.fence).pop("_is_unowned").call_count
 
     with reserve(client, 1):
         client.run_on_scheduler(spy)

@@ -49,19 +49,14 @@ def test_status_is_plain_data(client):
         ({"n_workers": 2}, "asked for 2 CPU workers"),
         ({"worker_labels": "h100"}, "labelled h100.*0 can serve"),
         ({"workers": ["nobody"]}, "no worker is called nobody"),
-        ({"n_gpus": (1, 2)}, "ranges"),
-        ({"n_gpus": 0.5}, "fractions"),
+        ({"n_gpus": (5, 8)}, "asked for 5 to 8 GPUs; the cluster has 4"),
+        ({"n_gpus": 1.5}, "whole number"),
         ({"timeout": "soon"}, "Cannot read timeout"),
     ],
 )
 def test_an_impossible_request_fails_at_once(client, request_, complaint):
     with pytest.raises(ReservationError, match=complaint):
         reserve(client, **request_)
-
-
-def test_an_unknown_keyword_is_named(client):
-    with pytest.raises(TypeError, match="'team'"):
-        reserve_for_job(client, 1, None, near=[], team="vision")
 
 
 def test_another_protocol_version_is_refused(client, monkeypatch):
@@ -87,7 +82,7 @@ def test_a_request_that_only_its_own_caller_could_meet_fails(client):
         reserve(client, 2)
 
 
-def test_grants_follow_arrival_order(client, other):
+def test_one_users_grants_follow_arrival_order(client, other):
     with ThreadPoolExecutor(2) as pool:
         with reserve(other, 3):
             large = pool.submit(reserve, client, 4, name="large")
@@ -95,7 +90,7 @@ def test_grants_follow_arrival_order(client, other):
             small = pool.submit(reserve, client, 1, name="small")
             eventually(lambda: pending_names(client) == ["large", "small"])
             waiting = status(client)["pending"][1]
-            assert "1 request came earlier" in waiting["reason"]
+            assert "1 request is ahead" in waiting["reason"]
             assert waiting["expected_start"] is None
             reserve(client, n_workers=1, timeout=0).release()
         with large.result():

@@ -64,7 +64,9 @@ def test_workers_are_recognised_and_reserved_by_their_gpu(tmp_path):
         with reserve(client, min_gpu_memory="40GiB") as a, reserve(client, worker_labels=["fast"]) as b:
             assert (a.workers, b.workers) == ([big], [distant])
         held = reserve(client, workers=twins[:1])
-        assert client.sync(client.scheduler.identity, n_workers=-1)["workers"][twins[1]]["status"] == "paused"
+        assert set(twins).isdisjoint(
+            client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.get_ncores_running())
+        )
         with pytest.raises(ReservationTimeout):
             reserve(client, workers=twins[1:], timeout=0)
         held.release()

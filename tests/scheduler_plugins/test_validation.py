@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from scheduler_plugins.policy import WHOLE, Allocator, Gpu, Requested, Worker, WorkerJoined, check_invariants
 from scheduler_plugins.validation import MAX_COUNT, Application, InvalidRequest, parse_request
 
 
@@ -17,14 +18,20 @@ from scheduler_plugins.validation import MAX_COUNT, Application, InvalidRequest,
 )
 def test_what_is_asked_for(raw, kind, count):
     request = parse_request("id", raw)
-    assert (request.kind, request.count) == (kind, count)
+    assert (request.selector.kind, request.count) == (kind, count)
 
 
 @pytest.mark.parametrize(
     ("raw", "complaint"),
     [
-        ({"n_gpus": (2, 8)}, "ranges are not supported"),
-        ({"n_gpus": 0.25}, "fractions are not supported"),
+        ({"n_gpus": (8, 2)}, r"is \(least, most\)"),
+        ({"n_gpus": (0.5, 2)}, "Each end of n_gpus"),
+        ({"n_gpus": 0.001}, "at least 0.01"),
+        ({"n_gpus": 1.5}, "whole number"),
+        ({"n_workers": 0.5}, "whole number"),
+        ({"time_limit": 0}, "above 0"),
+        ({"priority": "high"}, "whole number"),
+        ({"preemptible": 1}, "True, False"),
         ({"n_gpus": 0}, "whole number"),
         ({"n_gpus": True}, "whole number"),
         ({"n_gpus": 1, "n_workers": 1}, "not both"),
@@ -32,12 +39,25 @@ def test_what_is_asked_for(raw, kind, count):
         ({"workers": []}, "is empty"),
         ({"timeout": float("nan")}, "finite"),
         ({"name": "x" * 1000}, "printable"),
-        ({"team": "vision"}, "keys among"),
+        ({"teams": "vision"}, "keys among"),
     ],
 )
 def test_a_bad_request_is_refused_with_its_fault(raw, complaint):
     with pytest.raises(InvalidRequest, match=complaint):
         parse_request("id", raw)
+
+
+def test_ranges_and_fractions():
+    span = parse_request("id", {"n_workers": [2, 8]})
+    assert (span.count, span.extra, span.share) == (2, 6, WHOLE)
+    assert [parse_request("id", {"n_gpus": 1 / n}).share * n <= WHOLE for n in range(2, 101)] == [True] * 99
+    quarter = parse_request("id", {"n_gpus": 0.25, "min_gpu_memory": 10})
+    assert (quarter.count, quarter.extra, quarter.share, quarter.selector.min_gpu_memory) == (
+        1,
+        0,
+        WHOLE // 4,
+        40,
+    )
 
 
 def test_an_adaptive_cluster_changes_only_the_default():
@@ -46,10 +66,11 @@ def test_an_adaptive_cluster_changes_only_the_default():
 
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5) | st.binary()
-anything = scalars | st.lists(scalars, max_size=2)
+plausible = st.integers(1, 3) | st.floats(0, 1) | st.sampled_from(["a", "b"])
+anything = scalars | plausible | st.lists(scalars | plausible, max_size=2) | st.dictionaries(scalars, scalars)
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=300)
+@settings(derandomize=True, deadline=None, database=None, max_examples=1000)
 @given(anything | st.dictionaries(st.sampled_from(list(Application.__annotations__)), anything, max_size=3))
 def test_any_input_gives_a_sound_request_or_a_refusal(raw):
     try:
@@ -57,5 +78,12 @@ def test_any_input_gives_a_sound_request_or_a_refusal(raw):
     except InvalidRequest:
         return
     assert 1 <= request.count <= MAX_COUNT
-    assert request.timeout is None or request.timeout >= 0
-    assert all(isinstance(text, str) for text in (request.user, *request.workers, *request.labels))
+    assert request.timeout >= 0
+    assert 0 < request.share <= WHOLE
+    assert all(
+        isinstance(text, str) for text in (request.user, *request.selector.workers, *request.selector.labels)
+    )
+    allocator = Allocator(lambda: 0)
+    answers = allocator.handle(WorkerJoined(Worker("a", "host", gpu=Gpu())), Requested(request))
+    assert len(answers) + len(allocator.cluster.queue.pending) == 1
+    check_invariants(allocator.cluster)

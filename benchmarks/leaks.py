@@ -1,0 +1,76 @@
+"""Memory, threads and sockets of every process, over 100 fits and predictions on two workers.
+
+    python -m benchmarks.leaks [--gpu]
+
+With `--gpu` the workers are dask-cuda's, and the fits alternate between two GPUs and a fraction of one.
+Exits with 1 if anything grows.
+"""
+
+import argparse
+import gc
+import sys
+
+import dask.dataframe as dd
+import psutil
+
+import gpuboost as gb
+from tests.clusters import eventually, start_cluster
+from tests.samples import mixed_frame, with_label
+
+WARM_UP, FITS = 30, 100
+# Dask's own logs of tasks and transitions fill up to their limits, and allocators keep some slack.
+MOST_GROWTH = {"host MB": 15, "GPU MB": 0, "threads": 1, "sockets": 2}
+
+
+def measure():
+    gc.collect()
+    process, gpu = psutil.Process(), 0
+    if "gpuboost.engine.cuda.device" in sys.modules:
+        free, total = sys.modules["cupy"].cuda.runtime.memGetInfo()
+        gpu = total - free
+    figures = (
+        process.memory_info().rss / 1e6,
+        gpu / 1e6,
+        process.num_threads(),
+        len(process.net_connections("all")),
+    )
+    return dict(zip(("host MB", "GPU MB", "threads", "sockets"), figures, strict=True))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gpu", action="store_true")
+    on_gpu = parser.parse_args().gpu
+    frame = with_label(mixed_frame(50_000), "price")
+    lazy, params = dd.from_pandas(frame, 4), {"device": "cuda" if on_gpu else "cpu"}
+    with start_cluster(0 if on_gpu else 2) as cluster, cluster.client() as client:
+        if on_gpu:
+            cluster.add_dask_cuda_workers(2)
+
+        def after(fits):
+            for fit in range(fits):
+                model = gb.train(
+                    client, lazy, 0.5 if fit % 2 else 2, label="price", params=params, num_boost_round=10
+                )
+                client.compute(model.predict(lazy)).result()
+                model.predict(frame)
+            eventually(lambda: not gb.status(client)["running"])
+            workers = {
+                f"worker {index}": figures for index, figures in enumerate(client.run(measure).values())
+            }
+            return {"client": measure(), "scheduler": client.run_on_scheduler(measure), **workers}
+
+        before, later = after(WARM_UP), after(FITS)
+    for name in before:
+        print(
+            f"{name:10}",
+            *(f"{what} {before[name][what]:.0f} -> {later[name][what]:.0f}" for what in MOST_GROWTH),
+            sep="  ",
+        )
+    return any(
+        later[name][what] - before[name][what] > most for name in before for what, most in MOST_GROWTH.items()
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,88 @@
+"""The commands that look at a shared cluster and steer it."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from gpuboost.cli.shared import F, open_client
+
+
+def _scheduler_options(command: F) -> F:
+    command = click.option("--json", "as_json", is_flag=True, help="Print JSON.")(command)
+    where = "The Dask scheduler. [default: Dask's setting scheduler-address]"
+    return click.option("--scheduler", metavar="ADDRESS", help=where)(command)
+
+
+@click.command()
+@_scheduler_options
+def status(scheduler: str | None, as_json: bool) -> None:
+    """Show the GPUs, who holds them, and who waits and why."""
+    from gpuboost.cli.tables import print_status
+
+    _ask(scheduler, as_json, print_status, "status")
+
+
+@click.command()
+@click.option("--since", default="30d", show_default=True, metavar="DURATION", help="How far back to count.")
+@_scheduler_options
+def usage(since: str, scheduler: str | None, as_json: bool) -> None:
+    """Show GPU-hours, waiting time and utilisation by team and user."""
+    from gpuboost.cli.tables import print_usage
+    from gpuboost.cluster.request import seconds_in
+
+    _ask(scheduler, as_json, print_usage, "usage", seconds=seconds_in("--since", since))
+
+
+@click.command()
+@click.argument("jobs", nargs=-1, required=True, metavar="JOB...")
+@_scheduler_options
+def cancel(jobs: tuple[str, ...], scheduler: str | None, as_json: bool) -> None:
+    """Stop reservations and withdraw requests. A JOB is an id, or a name that only one has."""
+    _ask(scheduler, as_json, _print_lists, "cancel", jobs=jobs)
+
+
+@click.command()
+@click.argument("targets", nargs=-1, required=True, metavar="TARGET...")
+@click.option("--reason", help="Shown by `gpuboost status`.")
+@_scheduler_options
+def drain(targets: tuple[str, ...], reason: str | None, scheduler: str | None, as_json: bool) -> None:
+    """Give no more work to a host, a GPU (by UUID) or a worker. What runs there may finish."""
+    _ask(scheduler, as_json, _print_lists, "drain", targets=targets, reason=reason)
+
+
+@click.command()
+@click.argument("targets", nargs=-1, required=True, metavar="TARGET...")
+@_scheduler_options
+def resume(targets: tuple[str, ...], scheduler: str | None, as_json: bool) -> None:
+    """Put what was drained back into service."""
+    _ask(scheduler, as_json, _print_lists, "resume", targets=targets)
+
+
+@click.command()
+@_scheduler_options
+def reload(scheduler: str | None, as_json: bool) -> None:
+    """Make the scheduler read its gpuboost settings again. Bad ones are refused, and the old ones stay."""
+    _ask(scheduler, as_json, lambda answer: _print_lists({"reloaded": ["the settings"], **answer}), "reload")
+
+
+def _ask(
+    scheduler: str | None, as_json: bool, show: Callable[[Any], None], command: str, **fields: Any
+) -> None:
+    from gpuboost.cluster.operating import ask_scheduler
+
+    with open_client(scheduler) as client:
+        answer, problems = ask_scheduler(client, command, **fields)
+    for problem in problems:
+        click.echo(f"Warning: {problem}", err=True)
+    if as_json:
+        click.echo(json.dumps(answer, indent=2))
+    else:
+        show(answer)
+
+
+def _print_lists(answer: dict[str, list[str]]) -> None:
+    for heading, items in answer.items():
+        if items:
+            click.echo(f"{heading.replace('_', ' ').capitalize()}: {', '.join(items)}")

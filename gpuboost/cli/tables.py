@@ -1,0 +1,108 @@
+"""The scheduler's answers as tables for a terminal."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+Row = Mapping[str, Any]
+Columns = Mapping[str, str | Callable[[Row], object]]  # A field's name, or how to work the cell out.
+
+
+def print_status(status: Row) -> None:
+    _print_table("GPUs", status["gpus"], _GPUS)
+    _print_table("Running", status["running"], _RUNNING)
+    _print_table("Waiting", status["pending"], _PENDING)
+
+
+def print_usage(usage: Row) -> None:
+    _print_table("Teams", usage["teams"], _TEAMS)
+    _print_table("Users", usage["users"], _USERS)
+    used = f"{usage['gpu_hours']:,.2f} of {usage['available_gpu_hours']:,.2f} GPU-hours"
+    print(f"{used} were reserved ({usage['utilisation']:.0%}).")
+
+
+def _print_table(title: str, rows: Iterable[Row], columns: Columns) -> None:
+    table = Table(title=title, title_justify="left", title_style="bold", box=None, pad_edge=False)
+    for heading in columns:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*(_cell(row[how] if isinstance(how, str) else how(row)) for how in columns.values()))
+    console = Console()
+    if not console.is_terminal:
+        console.width = 10_000  # One row a line, for grep.
+    console.print(table if table.rows else f"{title}: none", end="\n")
+    console.print()
+
+
+def _cell(value: object) -> Text:
+    """Text, so that a name is never read as markup or as a terminal's escape code."""
+    shown = "-" if value is None else str(value)
+    return Text("".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in shown))
+
+
+def _size(row: Row) -> str:
+    counts = {"GPU": row["n_gpus"], "CPU": row["n_workers"]}
+    return " + ".join(f"{count} {kind}" for kind, count in counts.items() if count)
+
+
+def _duration(seconds: float) -> timedelta:
+    return timedelta(seconds=round(seconds))
+
+
+def _clock(when: float | None) -> str | None:
+    if when is None:
+        return None
+    return time.strftime(
+        "%H:%M:%S" if when < time.time() + 20 * 3600 else "%Y-%m-%d %H:%M", time.localtime(when)
+    )
+
+
+_GPUS: Columns = {
+    "Host": "host",
+    "GPU": "uuid",
+    "Model": "model",
+    "Workers": lambda row: " ".join(row["workers"]),
+    "State": lambda row: ": ".join(filter(None, [row["state"], row["reason"]])),
+    "Held by": lambda row: " ".join(row["shares"]) or None,
+}
+_REQUEST: Columns = {
+    "Id": "id",
+    "Name": "name",
+    "User": "user",
+    "Team": "team",
+    "Size": _size,
+    "Priority": lambda row: f"{row['priority']}{', preemptible' * row['preemptible']}",
+}
+_RUNNING: Columns = {
+    **_REQUEST,
+    "State": "state",
+    "For": lambda row: _duration(row["seconds"]),
+    "Ends by": lambda row: _clock(row["deadline"]),
+}
+_PENDING: Columns = {
+    **_REQUEST,
+    "For": lambda row: _duration(row["seconds"]),
+    "Expected": lambda row: _clock(row["expected_start"]),
+    "Reason": "reason",
+}
+_USE: Columns = {
+    "GPUs now": "gpus",
+    "GPU-hours": lambda row: f"{row['gpu_hours']:,.2f}",
+    "Utilisation": lambda row: f"{row['utilisation']:.0%}",
+    "Grants": "grants",
+    "Mean wait": lambda row: _duration(row["mean_waiting_seconds"]),
+    "Preempted": "preemptions",
+}
+_TEAMS: Columns = {
+    "Team": "team",
+    "Share": lambda row: f"{row['share']:.0%}",
+    "Quota": "quota",
+    "Limit": "limit",
+    **_USE,
+}
+_USERS: Columns = {"User": "user", "Team": "team", **_USE}

@@ -1,0 +1,75 @@
+"""Trying a job again after it has lost workers or data."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import dask.config
+
+from gpuboost.cluster.lease import OnWait
+from gpuboost.cluster.loading import PartitionLost
+from gpuboost.cluster.reservation import Reservation, lease_of
+from gpuboost.errors import DataError, GPUBoostError, ReservationLost
+
+logger = logging.getLogger("gpuboost")
+
+T = TypeVar("T")
+
+# A job that itself kills its workers must not go through the whole cluster.
+_MOST_FAULTS_WITHOUT_PROGRESS = 5
+
+
+@dataclass
+class Attempt:
+    restarts: int = 0
+    seconds_waited: float = 0.0  # For the restarts.
+
+
+def persevere(
+    reservation: Reservation,
+    work: Callable[[Attempt], T],
+    progress: Callable[[], int],
+    on_wait: OnWait | None,
+) -> T:
+    """Call `work` again after a lost worker, lost data, or a preemption of a job that yields."""
+    lease, attempt, faults = lease_of(reservation), Attempt(), _Faults(progress)
+    with lease.surviving("fault"):
+        while True:
+            grant = lease.grant
+            try:
+                return work(attempt)
+            except ReservationLost as error:
+                if grant.setback is None:
+                    raise
+                if grant.setback == "fault":
+                    faults.count(error)
+                logger.warning("Reservation %s has ended: %s. The job will resume.", grant.id, grant.reason)
+            except PartitionLost as error:
+                faults.count(error)
+            attempt.restarts += 1
+            if grant.setback:
+                start = time.perf_counter()
+                lease.renew(grant, on_wait)
+                attempt.seconds_waited += time.perf_counter() - start
+
+
+class _Faults:
+    def __init__(self, progress: Callable[[], int]) -> None:
+        self._most = dask.config.get("gpuboost.max-restarts", 20)
+        if type(self._most) is not int or self._most < 0:
+            raise DataError(f"gpuboost.max-restarts must be a whole number, 0 or more; got {self._most!r}.")
+        self._progress = progress
+        self._at: list[int] = []  # How far the job had come at each.
+
+    def count(self, error: GPUBoostError) -> None:
+        """Raises the error once there have been too many."""
+        self._at.append(self._progress())
+        if self._at.count(self._at[-1]) > _MOST_FAULTS_WITHOUT_PROGRESS:
+            advice = "The job may itself be the cause, by using too much memory: see the workers' logs."
+            raise type(error)(
+                f"Gave up after {self._at.count(self._at[-1])} faults in a row. {advice} {error}"
+            )
+        if len(self._at) > self._most:
+            raise type(error)(f"Gave up after {self._most} restarts (gpuboost.max-restarts). {error}")

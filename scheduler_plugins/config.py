@@ -1,0 +1,157 @@
+"""Reading the scheduler's settings from Dask's config, under `gpuboost.`."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from dask.utils import parse_timedelta
+
+from scheduler_plugins.policy import WHOLE, Settings, Team
+
+Reader = Callable[[str, Any], Any]  # From a setting's full name and its value.
+
+_CLIENTS_OWN = ("checkpoint-interval", "max-restarts")
+
+
+class InvalidConfig(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Config:
+    policy: Settings = field(default_factory=Settings)
+    lease: float = 120.0
+    worker_timeout: float = 10.0
+    health_interval: float = 5.0
+    state_path: Path | None = None
+
+
+def parse_config(raw: object) -> Config:
+    values = _section("gpuboost", raw, _SETTINGS, ignored=_CLIENTS_OWN)
+    of_policy = {each.name: values.pop(each.name) for each in fields(Settings) if each.name in values}
+    return Config(Settings(**of_policy), **values)
+
+
+def _section(
+    name: str, raw: object, readers: Mapping[str, Reader], ignored: Collection[str] = ()
+) -> dict[str, Any]:
+    values = {}
+    for given, value in _mapping(name, raw).items():
+        key = given.replace("_", "-")  # Dask takes either.
+        if key not in readers and key not in ignored:
+            near = get_close_matches(key, [*readers, *ignored], 1)
+            hint = f"Did you mean {near[0]}?" if near else f"There are {', '.join(readers)}."
+            raise InvalidConfig(f"{name}.{given} is not a setting. {hint}")
+        if key in readers and value is not None:
+            values[key.replace("-", "_")] = readers[key](f"{name}.{key}", value)
+    return values
+
+
+def _mapping(name: str, raw: object) -> dict[str, Any]:
+    if not isinstance(raw, Mapping | None):
+        raise _wrong(name, "a mapping", raw)
+    return {_name(f"A name under {name}", key): value for key, value in (raw or {}).items()}
+
+
+def _teams(name: str, raw: object) -> dict[str, Team]:
+    teams = {team: Team(**_section(f"{name}.{team}", of, _TEAM)) for team, of in _mapping(name, raw).items()}
+    for team, of in teams.items():
+        if of.quota > of.limit:
+            sizes = f"{of.quota / WHOLE:g}, is above its limit, {of.limit / WHOLE:g}"
+            raise InvalidConfig(f"{name}.{team}.quota, {sizes}. Lower the one or raise the other.")
+    return teams
+
+
+def _members(name: str, raw: object) -> dict[str, float]:
+    if isinstance(raw, Mapping):
+        weights = _mapping(name, raw).items()
+        return {user: 1.0 if of is None else _weight(f"{name}.{user}", of) for user, of in weights}
+    if not isinstance(raw, list | tuple | set):
+        raise _wrong(name, "a list of users, or a mapping from users to weights", raw)
+    return {_name(f"Each of {name}", user): 1.0 for user in raw}
+
+
+def _name(name: str, value: object) -> str:
+    # YAML reads a name of digits as a number, and `no` as a bool.
+    text = str(value) if type(value) is int else value
+    if not isinstance(text, str) or not text or not text.isprintable():
+        raise _wrong(name, "printable text (quote it)", value)
+    return text
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e12
+
+
+def _weight(name: str, value: Any) -> float:
+    if not _is_number(value) or value <= 0:
+        raise _wrong(name, "a number above 0", value)
+    return float(value)
+
+
+def _gpus(name: str, value: Any) -> int:
+    if not _is_number(value) or value < 0:
+        raise _wrong(name, "a number of GPUs, 0 or more", value)
+    return round(value * WHOLE)
+
+
+def _integer(name: str, value: object) -> int:
+    if type(value) is not int:
+        raise _wrong(name, "a whole number", value)
+    return value
+
+
+def _seconds(least: float) -> Reader:
+    def read(name: str, value: Any) -> float:
+        seconds = value if _is_number(value) else math.nan
+        if isinstance(value, str):
+            with suppress(ValueError, KeyError, IndexError, OverflowError):
+                seconds = parse_timedelta(value)
+        if not least <= seconds < math.inf:
+            raise _wrong(name, f"a duration such as 90s or 2h, of {least:g} s or more", value)
+        return float(seconds)
+
+    return read
+
+
+def _flag(name: str, value: object) -> bool:
+    # Dask leaves an environment variable's `false` as text.
+    flag = {"true": True, "false": False}.get(value.lower()) if isinstance(value, str) else value
+    if not isinstance(flag, bool):
+        raise _wrong(name, "true or false", value)
+    return flag
+
+
+def _path(name: str, value: object) -> Path:
+    if not isinstance(value, str | Path) or not value:
+        raise _wrong(name, "a file's path", value)
+    return Path(value).expanduser()
+
+
+def _wrong(name: str, wanted: str, value: object) -> InvalidConfig:
+    return InvalidConfig(f"{name} must be {wanted}; got {value!r:.80}.")
+
+
+_TEAM: dict[str, Reader] = {
+    "weight": _weight,
+    "quota": _gpus,
+    "limit": _gpus,
+    "members": _members,
+    "max-priority": _integer,
+}
+_SETTINGS: dict[str, Reader] = {
+    "teams": _teams,
+    "half-life": _seconds(1),
+    "strict-quotas": _flag,
+    "least-run-time": _seconds(0),
+    "preemption-grace": _seconds(0),
+    "stop-grace": _seconds(0),
+    "lease": _seconds(2),
+    "worker-timeout": _seconds(1),
+    "health-interval": _seconds(0.05),
+    "state-path": _path,
+}

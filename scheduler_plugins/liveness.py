@@ -1,0 +1,92 @@
+"""Noticing clients and workers that have frozen. Their connections stay open, so Dask does not."""
+
+import asyncio
+import socket
+from contextlib import suppress
+
+import psutil
+from distributed.metrics import time
+
+from scheduler_plugins.chores import spawn
+from scheduler_plugins.desk import Desk
+from scheduler_plugins.roster import Member, run_on
+
+PATROL_SECONDS = 0.25
+
+
+class Liveness:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self._heard_at: dict[str, float] = {}  # By client.
+        self._patrolled_at = desk.now()
+        self._suspects: set[str] = set()
+
+    def hear(self, client: str) -> None:
+        self._heard_at[client] = self._desk.now()
+
+    def patrol(self) -> None:
+        now = self._desk.now()
+        stalled, self._patrolled_at = now - self._patrolled_at > 4 * PATROL_SECONDS, now
+        if not stalled:  # Else their signs of life may be waiting unread.
+            self._end_leases_of_silent_clients(now)
+            self._suspect_silent_workers()
+
+    def _end_leases_of_silent_clients(self, now: float) -> None:
+        lease, leases = self._desk.config.config.lease, self._desk.leases.values()
+        for client in [client for client, at in self._heard_at.items() if now - at > lease - PATROL_SECONDS]:
+            del self._heard_at[client]
+            reason = f"its client gave no sign of life for {lease:g} s (gpuboost.lease)"
+            self._desk.end((each for each in leases if each.holder.client == client), reason)
+
+    def _suspect_silent_workers(self) -> None:
+        desk = self._desk
+        long_ago = time() - desk.config.config.worker_timeout / 2
+        for address, holder in desk.fence.fenced.items():
+            state, member = desk.scheduler.workers.get(address), desk.roster.members.get(address)
+            if holder and state and member and state.last_seen < long_ago and address not in self._suspects:
+                self._suspects.add(address)
+                spawn(self._examine(member))
+
+    async def _examine(self, member: Member) -> None:
+        """A worker that holds its GIL is as silent as a frozen one. Only another process can tell."""
+        desk, address = self._desk, member.worker.address
+        config = desk.config.config
+        ping, witness = asyncio.create_task(self._answers(address)), asyncio.create_task(self._runs(member))
+        await asyncio.wait([ping], timeout=config.worker_timeout / 2)
+        runs = witness.result() if witness.done() else False
+        if not ping.done() and (state := desk.scheduler.workers.get(address)):
+            silence = time() - state.last_seen
+            if not runs and silence >= (config.lease if runs is None else config.worker_timeout):
+                desk.replace_worker(address, f"it had been frozen or unreachable for {silence:.0f} s")
+        ping.cancel()
+        witness.cancel()
+        self._suspects.discard(address)
+
+    async def _answers(self, address: str) -> None:
+        while True:
+            with suppress(OSError):
+                await self._desk.scheduler.rpc(address).identity()
+                return
+            await asyncio.sleep(PATROL_SECONDS)
+
+    async def _runs(self, member: Member) -> bool | None:
+        """None if there is nobody to ask."""
+        if member.worker.nanny is None:
+            return process_runs(*member.process)
+        try:
+            return await run_on(self._desk.scheduler, member.worker.nanny, process_runs, *member.process)
+        except OSError:
+            return False
+        except Exception:  # The nanny refuses to run functions.
+            return None
+
+
+def process_runs(machine: str, pid: int, started: float) -> bool | None:
+    """False if it is stopped; None if it cannot be seen from here."""
+    with suppress(psutil.Error):
+        if (
+            machine == socket.gethostname()
+            and abs((process := psutil.Process(pid)).create_time() - started) < 2
+        ):
+            return process.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    return None

@@ -1,0 +1,134 @@
+"""What operators ask of the scheduler: status, usage, cancel, drain, resume and reload."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from distributed.comm import Comm
+
+from scheduler_plugins import protocol
+from scheduler_plugins.accounts import Accounts
+from scheduler_plugins.config import InvalidConfig
+from scheduler_plugins.desk import Desk
+from scheduler_plugins.identity import certified_user, job_of
+from scheduler_plugins.overview import overview
+from scheduler_plugins.policy import Drained, Worker
+from scheduler_plugins.protocol import Message, Op, message
+from scheduler_plugins.usage import usage_report
+from scheduler_plugins.validation import InvalidRequest, amount, text, texts
+
+_STATUS_SECONDS = 30 * 24 * 3600
+
+
+class Operating:
+    def __init__(self, desk: Desk, accounts: Accounts) -> None:
+        self._desk, self._accounts = desk, accounts
+        self._inventory = desk.cluster.inventory
+        self._commands: dict[str, Callable[[Mapping[str, Any]], Awaitable[Message]]] = {
+            "status": self._status,
+            "usage": self._usage,
+            "cancel": self._cancel,
+            "drain": self._drain,
+            "resume": self._resume,
+            "reload": self._reload,
+        }
+
+    async def answer(
+        self, comm: Comm, version: object, user: object, command: str, fields: Message
+    ) -> Message:
+        try:
+            if mismatch := protocol.version_mismatch(version, "The client", "the scheduler"):
+                raise InvalidRequest(mismatch)
+            self._desk.config.check()
+            await self._desk.roster.settled()
+            answer = await self._commands[command](
+                {**fields, "by": certified_user(comm) or text("user", user)}
+            )
+        except (InvalidRequest, InvalidConfig) as error:
+            return message(Op.REFUSED, reason=str(error))
+        return message(Op.DONE, answer=answer, problems=self._problems())
+
+    def _problems(self) -> list[str]:
+        problems = [self._desk.config.problem, self._accounts.problem]
+        if self._desk.config.config.state_path != self._accounts.path:
+            problems.append("gpuboost.state-path has changed. That takes effect when the scheduler restarts.")
+        return list(filter(None, problems))
+
+    async def _status(self, fields: Mapping[str, Any]) -> Message:
+        usage = await self._usage({"seconds": _STATUS_SECONDS})
+        return {**overview(self._desk.cluster, self._desk.now()), "usage": usage}
+
+    async def _usage(self, fields: Mapping[str, Any]) -> Message:
+        period = await self._accounts.total(amount("The duration", fields["seconds"], _STATUS_SECONDS))
+        return usage_report(period, self._desk.cluster, self._desk.now())
+
+    async def _cancel(self, fields: Mapping[str, Any]) -> Message:
+        jobs = {self._job_called(name): None for name in texts("jobs", fields["jobs"])}
+        leases = [lease for id, lease in self._desk.leases.items() if job_of(id) in jobs]
+        with self._desk.together():
+            for lease in leases:
+                lease.force(f"it was cancelled by {fields['by']!r}")
+                lease.setback = None  # Also one that was about to ask again.
+        return {"cancelled": list(jobs)}
+
+    def _job_called(self, name: str) -> str:
+        requests = [lease.request for lease in self._desk.leases.values()]
+        jobs = {job_of(request.id) for request in requests if job_of(request.id) == job_of(name)}
+        jobs = jobs or {job_of(request.id) for request in requests if request.name == name}
+        if not jobs:
+            raise InvalidRequest(f"Nothing called {name!r} runs or waits, so nothing was cancelled.")
+        if len(jobs) > 1:
+            raise InvalidRequest(
+                f"{len(jobs)} jobs are called {name!r}. Give ids: {' '.join(sorted(jobs)[:10])}"
+            )
+        return jobs.pop()
+
+    async def _drain(self, fields: Mapping[str, Any]) -> Message:
+        reason = "" if fields["reason"] is None else text("reason", fields["reason"])
+        found = {target: self._workers_called(target) for target in texts("targets", fields["targets"])}
+        names = {_lasting_name(target, worker) for target, workers in found.items() for worker in workers}
+        await self._set_drains({**self._inventory.drains, **dict.fromkeys(names, reason)})
+        workers = {worker for workers in found.values() for worker in workers}
+        holders = {held.request.id for w in workers for held in self._inventory.holders.get(w.unit, ())}
+        return {"drained": sorted(worker.address for worker in workers), "still_held_by": sorted(holders)}
+
+    async def _resume(self, fields: Mapping[str, Any]) -> Message:
+        lifted = {
+            name for target in texts("targets", fields["targets"]) for name in self._drains_within(target)
+        }
+        await self._set_drains(
+            {name: why for name, why in self._inventory.drains.items() if name not in lifted}
+        )
+        return {"resumed": sorted(lifted), "still_drained": sorted(self._inventory.drains)}
+
+    def _drains_within(self, target: str) -> list[str]:
+        inventory = self._inventory
+        units = {worker.unit for worker in inventory.called(target)}
+
+        def is_within(name: str) -> bool:
+            own = {worker.unit for worker in inventory.called(name)}
+            return name == target or (bool(own) and own <= units)
+
+        if not (names := list(filter(is_within, inventory.drains))):
+            drained = ", ".join(sorted(inventory.drains)) or "nothing"
+            raise InvalidRequest(f"{target!r} has no drain of its own to lift. What is drained: {drained}.")
+        return names
+
+    def _workers_called(self, target: str) -> list[Worker]:
+        if not (workers := self._inventory.called(target)):
+            raise InvalidRequest(f"No host, GPU or worker is called {target!r}, so nothing was drained.")
+        return workers
+
+    async def _set_drains(self, drains: dict[str, str]) -> None:
+        self._desk.tell(Drained(drains))
+        await self._accounts.flush(drains)
+
+    async def _reload(self, fields: Mapping[str, Any]) -> Message:
+        await self._desk.config.reload()
+        return {"teams": list(self._desk.cluster.settings.teams)}
+
+
+def _lasting_name(target: str, worker: Worker) -> str:
+    """A drain must outlast the restarts that maintenance brings, and an address does not."""
+    if target == worker.host:
+        return target
+    return (worker.gpu and worker.gpu.uuid) or worker.lasting_name

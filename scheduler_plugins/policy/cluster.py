@@ -1,0 +1,106 @@
+"""All that the policy knows, and the few changes that keep its parts in step."""
+
+from collections.abc import Collection
+
+from scheduler_plugins.policy.inventory import Inventory
+from scheduler_plugins.policy.ledger import Ledger
+from scheduler_plugins.policy.queue import Pending, Queue, Shape
+from scheduler_plugins.policy.quotas import Tally
+from scheduler_plugins.policy.settings import Settings
+from scheduler_plugins.policy.state import WHOLE, Holding, Request, Selector, Unit, Worker
+
+# A request that fitted when it came outlasts the restart of a worker.
+PATIENCE_SECONDS = 60.0
+
+
+class Cluster:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.inventory = Inventory()
+        self.queue = Queue()
+        self.ledger = Ledger(settings.half_life)
+        self.tally = Tally(settings, 0)
+        self.holdings: dict[str, Holding] = {}
+        self.preemptible: dict[str, Holding] = {}  # Those that could be asked to leave.
+        self.leaving: dict[str, Holding] = {}  # Those whose units will soon be back.
+
+    def reassess(self, now: float) -> None:
+        """After a change to the workers or the settings."""
+        usable = len(self.inventory.pool(Selector("gpu")).usable)
+        self.ledger.set_capacity(usable, now)
+        self.tally = Tally(self.settings, usable * WHOLE)
+        for holding in self.holdings.values():
+            self.tally.change(holding.request, holding.gpus)
+        for shape in self.queue.shapes.values():
+            self.fit(shape)
+
+    def shape_of(self, request: Request) -> Shape:
+        return self.fit(Shape(request, self.inventory.pool(request.selector)))
+
+    def fit(self, shape: Shape) -> Shape:
+        request = shape.example
+        shape.pool = pool = self.inventory.pool(request.selector)
+        own = self.units_of_caller(request)
+        shape.usable = pool.usable - own if own else pool.usable
+        shape.gpus = pool.gpus_among(request.count) * request.share
+        has_units = len(pool.workers) - len(own & pool.workers.keys()) >= request.count
+        most, most_today = (
+            self.idle_tally(request, all_sound).allowance(request) for all_sound in (True, False)
+        )
+        shape.possible = has_units and shape.gpus <= most
+        shape.servable = len(shape.usable) >= request.count and shape.gpus <= most_today
+        return shape
+
+    def enclosing(self, request: Request) -> list[Holding]:
+        return [held for id in request.inside if (held := self.holdings.get(id)) and not held.ended]
+
+    def units_of_caller(self, request: Request) -> set[Unit]:
+        """The units that have no room for the request while its caller holds what it does."""
+        left: dict[Unit, int] = {}
+        for holding in self.enclosing(request):
+            for unit in holding.held:
+                left[unit] = left.get(unit, WHOLE) - holding.request.share
+        return {unit for unit, room in left.items() if room < request.share}
+
+    def idle_tally(self, request: Request, all_sound: bool = True) -> Tally:
+        """As it would be if nobody held anything but the request's caller."""
+        gpus = self.inventory.pool(Selector("gpu"))
+        tally = Tally(self.settings, len(gpus.workers if all_sound else gpus.usable) * WHOLE)
+        for holding in self.enclosing(request):
+            tally.change(holding.request, holding.gpus)
+        return tally
+
+    def start(self, pending: Pending, ranks: tuple[Worker, ...], now: float) -> Holding:
+        request = pending.request
+        holding = self.holdings[request.id] = Holding(request, ranks, now)
+        self.inventory.occupy(holding)
+        self.tally.change(request, holding.gpus)
+        self.ledger.change(request, ranks, 1, now)
+        use = self.ledger.use_of(request)
+        use.grants += 1
+        use.waiting_seconds += now - pending.since
+        self.refile(holding)
+        return holding
+
+    def refile(self, holding: Holding) -> None:
+        """After a holding has had notice, has ended, or has begun to linger."""
+        id = holding.request.id
+        self.leaving.pop(id, None)
+        self.preemptible.pop(id, None)
+        if holding.notice or (holding.ended and not holding.lingers):
+            self.leaving[id] = holding
+        elif holding.request.preemptible and not holding.revoked:
+            self.preemptible[id] = holding
+        self.inventory.recount(holding.held)
+
+    def vacate(self, holding: Holding, addresses: Collection[str], now: float) -> None:
+        request, before = holding.request, holding.gpus
+        freed = [worker for worker in holding.held.values() if worker.address in addresses]
+        for worker in freed:
+            del holding.held[worker.unit]
+            self.inventory.vacate(holding, worker.unit)
+        self.tally.change(request, holding.gpus - before)
+        self.ledger.change(request, freed, -1, now)
+        if not holding.held:
+            for index in (self.holdings, self.leaving, self.preemptible):
+                index.pop(request.id, None)

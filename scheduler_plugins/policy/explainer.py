@@ -1,0 +1,36 @@
+"""Answers for many waiting requests from one look at the cluster."""
+
+from functools import cached_property
+
+from scheduler_plugins.policy.cluster import Cluster
+from scheduler_plugins.policy.forecast import Prospect, forecast
+from scheduler_plugins.policy.queue import Pending, Shape
+from scheduler_plugins.policy.reasons import obstacle_to, why_waiting
+
+
+class Explainer:
+    def __init__(self, cluster: Cluster, now: float) -> None:
+        self.now = now
+        self._cluster = cluster
+        self._obstacles: dict[Shape, str] = {}
+
+    @cached_property
+    def prospects(self) -> dict[str, Prospect]:
+        return forecast(self._cluster, self.now)
+
+    def reason(self, pending: Pending) -> str:
+        shape = pending.shape
+        if shape not in self._obstacles:
+            self._obstacles[shape] = obstacle_to(shape, self._cluster)
+        return why_waiting(
+            pending.request, shape, self.prospects.get(pending.request.id), self._obstacles[shape]
+        )
+
+    def expected_start(self, pending: Pending) -> float | None:
+        prospect = self.prospects.get(pending.request.id)
+        return prospect.start if prospect else None
+
+    def why_it_gave_up(self, pending: Pending) -> str:
+        start = self.expected_start(pending)
+        prospect = "" if start is None else f"; it could have started in {start - self.now:.0f} s"
+        return f"{self.reason(pending)}. Gave up after {pending.request.timeout:g} s{prospect}."

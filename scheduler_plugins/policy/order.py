@@ -1,0 +1,110 @@
+"""The order in which waiting requests are considered."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from heapq import heapify, heappop, heapreplace, merge
+from math import inf
+from operator import attrgetter
+from typing import TypeAlias
+
+from scheduler_plugins.policy.cluster import Cluster
+from scheduler_plugins.policy.queue import Line, Lines, Pending, Shape, Size
+
+Burden: TypeAlias = Callable[[str, str | None], float]  # Of a team, or of one of its users.
+_UNASKED = -1
+
+
+class Windows(dict[Size | Shape, float]):
+    """The longest time limit with which a request of some size or shape is still worth a look."""
+
+    def of(self, shape: Shape) -> float:
+        return min(self.get(shape.size, inf), self.get(shape, inf))
+
+
+def in_order(cluster: Cluster, windows: Windows, burden: Burden) -> Iterator[Pending]:
+    """Replacements for lost workers; then those within their quota; then the rest.
+
+    In the last two, by priority; then those that others were backfilled around; then the team with the
+    least burden for its weight; then that team's user; then by arrival. The order is lazy: it follows the
+    burdens as they grow, and never visits the requests that `windows` has come to rule out.
+    """
+    yield from (seen := dict.fromkeys(cluster.queue.replacing.values()))
+    for owed_only in (True, False):
+        for pending in _Round(cluster, windows, burden, owed_only).requests():
+            if pending not in seen:
+                seen[pending] = None
+                yield pending
+
+
+@dataclass(frozen=True)
+class _Round:
+    cluster: Cluster
+    windows: Windows
+    burden: Burden
+    owed_only: bool  # Whether it is only for requests within their team's quota.
+
+    def requests(self) -> Iterator[Pending]:
+        queue, tally, settings = self.cluster.queue, self.cluster.tally, self.cluster.settings
+        passed = list(queue.passed.items())
+        for priority, teams in sorted(queue.lines.items(), reverse=True):
+            for pending, was_owed in passed:
+                is_due = not self.owed_only or was_owed or tally.is_within_quota(pending)
+                if is_due and pending.request.priority == priority:
+                    yield pending
+            streams = {
+                team: self._of_team(team, users)
+                for team, users in teams.items()
+                if not self.owed_only or tally.unused_quota(team) > 0
+            }
+            yield from _by_turns(streams, lambda team: self.burden(team, None) / settings.team(team).weight)
+
+    def _of_team(self, team: str, users: Mapping[str, Lines]) -> Iterator[Pending]:
+        shapes = set(filter(self._is_open, self.cluster.queue.shapes_of_team[team]))
+        weight_of = self.cluster.settings.team(team).weight_of
+        streams = {
+            user: self._of_user(lines, shapes)
+            for user, lines in users.items()
+            if not shapes.isdisjoint(lines)
+        }
+        for pending in _by_turns(streams, lambda user: self.burden(team, user) / weight_of(user)):
+            if self._is_open(pending.shape):  # It may have closed since the merging looked ahead.
+                yield pending
+
+    def _of_user(self, lines: Lines, shapes: set[Shape]) -> Iterator[Pending]:
+        open_lines = [self._of_line(s, line) for s, line in lines.items() if s in shapes and self._is_open(s)]
+        yield from merge(*open_lines, key=attrgetter("arrival"))
+
+    def _of_line(self, shape: Shape, line: Line) -> Iterator[Pending]:
+        window = self.windows.of(shape)
+        for pending in line.values():
+            if pending.request.time_limit <= window:
+                yield pending
+                if not self._is_open(shape):
+                    return
+                window = self.windows.of(shape)
+
+    def _is_open(self, shape: Shape) -> bool:
+        windows = self.windows
+        if shape.shortest > windows.get(shape.size, inf) or shape.shortest > windows.get(shape, inf):
+            return False
+        return not self.owed_only or 0 < shape.gpus <= self.cluster.tally.unused_quota(shape.example.team)
+
+
+def _by_turns(streams: Mapping[str, Iterator[Pending]], score: Callable[[str], float]) -> Iterator[Pending]:
+    """Always the next request of the stream with the least score; among equals, the earliest.
+
+    A stream is asked only when its turn comes, and only serving it changes its score.
+    """
+    heap: list[tuple[float, int, str, Pending | None]] = [
+        (score(name), _UNASKED, name, None) for name in streams
+    ]
+    heapify(heap)
+    while heap:
+        least, _, name, pending = heap[0]
+        if pending:
+            yield pending
+            heapreplace(heap, (score(name), _UNASKED, name, None))
+        elif pending := next(streams[name], None):
+            heapreplace(heap, (least, pending.arrival, name, pending))
+        else:
+            heappop(heap)

@@ -1,0 +1,111 @@
+"""The waiting requests, filed so that a cycle can skip most of them at a glance."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from itertools import count
+from math import inf
+from typing import TypeAlias
+from weakref import WeakValueDictionary
+
+from sortedcontainers import SortedList
+
+from scheduler_plugins.policy.inventory import Pool
+from scheduler_plugins.policy.state import Request, Unit
+
+
+class Size:
+    """Stands for all requests that want the same units. It hashes much faster than their fields."""
+
+
+@dataclass(eq=False)
+class Shape:
+    """Stands for all requests of one size that the same caps apply to. `Cluster.fit` fills it in."""
+
+    example: Request
+    pool: Pool
+    size: Size = field(default_factory=Size)
+    time_limits: SortedList = field(default_factory=SortedList)
+    shortest: float = inf  # The first of them.
+    usable: frozenset[Unit] = frozenset()  # Less what its caller holds.
+    gpus: int = 0
+    servable: bool = True  # Whether it could start once all holders had gone.
+    possible: bool = True  # The same, were no GPU drained or faulty.
+
+
+@dataclass(eq=False, slots=True)
+class Pending:
+    request: Request
+    since: float
+    shape: Shape
+    arrival: int
+    # When the cluster became too small for a request that it could once meet.
+    short_since: float | None = None
+
+
+Line: TypeAlias = dict[str, Pending]  # By id, in order of arrival.
+Lines: TypeAlias = dict[Shape, Line]  # One user's requests of one priority.
+
+
+class Queue:
+    def __init__(self) -> None:
+        self.pending: dict[str, Pending] = {}
+        self.lines: dict[int, dict[str, dict[str, Lines]]] = {}  # By priority, team and user.
+        self.replacing: Line = {}  # Running jobs that lost a worker.
+        # Those that others were backfilled around, each with whether it was within its quota then.
+        self.passed: dict[Pending, bool] = {}
+        self.shapes: WeakValueDictionary[Hashable, Shape] = WeakValueDictionary()
+        self.nested: set[Pending] = set()  # Those whose callers hold something.
+        self.shapes_of_team: dict[str, dict[Shape, None]] = {}
+        self.waiting_by_user: dict[str, int] = {}
+        self._sizes: WeakValueDictionary[Hashable, Size] = WeakValueDictionary()
+        self._arrivals = count(1)
+
+    def add(self, request: Request, shape: Shape, now: float) -> Pending:
+        wanted = request.selector, request.count, request.share, request.inside
+        shape.size = self._sizes.setdefault(wanted, shape.size)
+        shape = self.shapes.setdefault((wanted, request.team, request.preemptible), shape)
+        # A job that has run before goes ahead of its user's others.
+        arrival = 0 if request.after else next(self._arrivals)
+        pending = self.pending[request.id] = Pending(request, now, shape, arrival)
+        users = self.lines.setdefault(request.priority, {}).setdefault(request.team, {})
+        lines = users.setdefault(request.user, {})
+        if request.after:
+            lines[shape] = {request.id: pending, **lines.get(shape, {})}
+        else:
+            lines.setdefault(shape, {})[request.id] = pending
+        shape.time_limits.add(request.time_limit)
+        shape.shortest = shape.time_limits[0]
+        self.shapes_of_team.setdefault(request.team, {})[shape] = None
+        if request.after == "fault":
+            self.replacing[request.id] = pending
+        if request.inside:
+            self.nested.add(pending)
+        self.waiting_by_user[request.user] = self.waiting_by_user.get(request.user, 0) + 1
+        return pending
+
+    def waiting_shapes(self) -> list[Shape]:
+        return [shape for shapes in self.shapes_of_team.values() for shape in shapes]
+
+    def remove(self, pending: Pending) -> None:
+        request, shape = pending.request, pending.shape
+        del self.pending[request.id]
+        self.replacing.pop(request.id, None)
+        self.passed.pop(pending, None)
+        self.nested.discard(pending)
+        _delete(self.lines, request.priority, request.team, request.user, shape, request.id)
+        shape.time_limits.remove(request.time_limit)
+        if shape.time_limits:
+            shape.shortest = shape.time_limits[0]
+        else:
+            _delete(self.shapes_of_team, request.team, shape)
+        self.waiting_by_user[request.user] -= 1
+        if not self.waiting_by_user[request.user]:
+            del self.waiting_by_user[request.user]
+
+
+def _delete(tree: dict, key: Hashable, *deeper: Hashable) -> None:
+    """Delete a leaf, and the branches that this leaves bare."""
+    if deeper:
+        _delete(tree[key], *deeper)
+    if not deeper or not tree[key]:
+        del tree[key]

@@ -1,0 +1,169 @@
+"""Real clients train on real workers while both are killed and frozen at random.
+
+    python -m tests.faults.chaos --jobs 200 --seed 1
+
+The seed fixes the jobs and the harms. Where a harm finds its victim depends on the machine.
+"""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import dask.dataframe as dd
+import psutil
+from distributed import Client
+
+import gpuboost as gb
+from tests.clusters import eventually, start_cluster
+from tests.samples import mixed_frame, with_label
+
+FRAME = with_label(mixed_frame(4000), "price")
+OPTIONS = {"label": "price", "params": {"device": "cpu", "max_depth": 5}, "num_boost_round": 60}
+SETTINGS = {"LEASE": "12s", "WORKER_TIMEOUT": "3s", "LEAST_RUN_TIME": "1s"}
+# A client frozen briefly must lose nothing. One frozen for good stands for a closed laptop.
+HARMS = {
+    "kill worker": 5,
+    "freeze worker": 2,
+    "pause worker": 2,
+    "kill client": 1,
+    "freeze client": 1,
+    "pause client": 1,
+}
+PAUSE_SECONDS = 1.0
+
+
+def be_a_client(address, folder, seed):
+    rng = random.Random(seed)
+    sources = [lambda: FRAME, lambda: dd.from_pandas(FRAME, 5), lambda: f"{folder}/rows.parquet"]
+    sources.append(
+        lambda: client.persist(dd.read_parquet(f"{folder}/rows.parquet").repartition(npartitions=3))
+    )
+    with Client(address) as client, open(f"{folder}/client-{seed}.jsonl", "w", buffering=1) as log:
+        while not Path(folder, "enough").exists():
+            request = {
+                "user": f"user {seed}",
+                "priority": rng.choice([0, 0, 1]),
+                "preemptible": rng.random() < 0.5,
+            }
+            try:
+                model = gb.train(
+                    client, rng.choice(sources)(), rng.choice([0.5, 1, 2, 2, 3, (1, 3)]), **request, **OPTIONS
+                )
+                outcome = {"fingerprint": model.fingerprint, "restarts": model.report.restarts}
+            except Exception as error:
+                outcome = {"error": repr(error)}
+            print(json.dumps(outcome), file=log)
+
+
+class Chaos:
+    def __init__(self, cluster, seed):
+        self.cluster, self.rng, self.seed = cluster, random.Random(seed), seed
+        self.clients, self.frozen, self.harms = [], [], Counter()
+
+    def add_client(self):
+        own_seed = 1000 * self.seed + len(self.cluster.processes)
+        arguments = ["--client", self.cluster.address, str(self.cluster.directory), "--seed", str(own_seed)]
+        self.clients.append(
+            subprocess.Popen([sys.executable, "-m", "tests.faults.chaos", *arguments], env=self.cluster.env)
+        )
+        self.cluster.processes.append(self.clients[-1])
+
+    def outcomes(self):
+        lines = [
+            line
+            for log in self.cluster.directory.glob("client-*")
+            for line in log.read_text().splitlines(True)
+        ]
+        return [json.loads(line) for line in lines if line.endswith("\n")]
+
+    def strike(self, observer, harm):
+        act, target = harm.split()
+        victim = self._client(act) if target == "client" else self._worker(observer)
+        if victim is None:
+            return
+        with suppress(psutil.NoSuchProcess):
+            victim.kill() if act == "kill" else victim.suspend()
+            self.harms[harm] += 1
+            if act == "pause":
+                time.sleep(PAUSE_SECONDS)
+                victim.resume()
+
+    def _client(self, act):
+        victim = self.rng.choice(self.clients)
+        if act != "pause":
+            self.clients.remove(victim)
+            self.add_client()
+        return psutil.Process(victim.pid)
+
+    def _worker(self, observer):
+        """One that is reserved just now."""
+
+        def pids(dask_scheduler):
+            desk = dask_scheduler.plugins["gpuboost"]._desk
+            return [desk.roster.members[address].process[1] for address in desk.fence.fenced]
+
+        pick, reserved = self.rng.random(), observer.run_on_scheduler(pids)
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(reserved[int(pick * len(reserved))]) if reserved else None
+
+
+def run(jobs, seed, *, workers=4, clients=4, jobs_between_harms=3):
+    """Returns what went wrong, and a summary."""
+    expected = gb.train(None, FRAME, **OPTIONS).fingerprint
+    env = {f"DASK_GPUBOOST__{name}": value for name, value in SETTINGS.items()}
+    with start_cluster(0, env=env) as cluster, cluster.client() as observer:
+        cluster.add_workers(["GPU=1"] * workers, nanny=True)
+        FRAME.to_parquet(cluster.directory / "rows.parquet", row_group_size=1000)
+        chaos = Chaos(cluster, seed)
+        for _ in range(clients):
+            chaos.add_client()
+        deck = []
+        for due in range(1, jobs, jobs_between_harms):
+            eventually(lambda due=due: len(chaos.outcomes()) >= due, seconds=180)
+            deck = deck or chaos.rng.sample(list(HARMS), sum(HARMS.values()), counts=HARMS.values())
+            time.sleep(chaos.rng.random())
+            chaos.strike(observer, deck.pop())
+        eventually(lambda: len(chaos.outcomes()) >= jobs, seconds=180)
+        (cluster.directory / "enough").touch()
+        wrong = [f"a client exited with {code}" for each in chaos.clients if (code := each.wait(timeout=180))]
+        eventually(lambda: not (seen := gb.status(observer))["running"] and not seen["pending"], seconds=60)
+        with gb.reserve(observer, workers, timeout=120, wait_for_workers=True) as everything:
+            everything.run(lambda comm: comm.barrier())
+        eventually(lambda: observer.run_on_scheduler(_is_clean))
+        outcomes = chaos.outcomes()
+        wrong += [str(outcome) for outcome in outcomes if outcome.get("fingerprint") != expected]
+        wrong += [line for line in cluster.log().splitlines() if "/scheduler_plugins/" in line][:20]
+        if wrong and (keep := os.environ.get("GPUBOOST_CHAOS_LOG")):
+            Path(keep).write_text(cluster.log())
+    restarts = sum(outcome.get("restarts", 0) for outcome in outcomes)
+    return wrong, {"jobs": len(outcomes), "restarts": restarts, **chaos.harms}
+
+
+def _is_clean(dask_scheduler):
+    desk = dask_scheduler.plugins["gpuboost"]._desk
+    is_open = len(dask_scheduler.running) == len(dask_scheduler.workers)
+    return is_open and not (desk.leases or desk.fence.tenants or desk.fence.fenced)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--client", nargs=2, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.client:
+        return be_a_client(*args.client, args.seed)
+    wrong, summary = run(args.jobs, args.seed)
+    print(summary, *wrong, sep="\n")
+    return 1 if wrong else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

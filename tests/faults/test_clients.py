@@ -1,0 +1,102 @@
+"""Clients that freeze, and what many jobs leave behind."""
+
+import asyncio
+import gc
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import dask.dataframe as dd
+import psutil
+import pytest
+from distributed import Client
+
+import gpuboost as gb
+from tests.clusters import configure, eventually
+from tests.faults.test_workers import FRAME, OPTIONS
+
+USER = """
+import ctypes, sys
+import numpy as np
+import gpuboost as gb
+from distributed import Client
+from gpuboost.cluster import run_job
+
+def chatter(rank):
+    for _ in range(40):  # More than the connection's buffers hold.
+        rank.send(np.ones(2**17))
+
+def hold_the_gil_once(message, seconds=[int(sys.argv[2])]):
+    ctypes.PyDLL(None).sleep(seconds.pop() if seconds else 0)
+
+with gb.reserve(Client(sys.argv[1]), 3) as held:
+    print("holding", flush=True)
+    sys.stdin.readline()
+    try:
+        print(len(run_job(held, chatter, [], on_message=hold_the_gil_once).results))
+    except gb.ReservationLost as error:
+        print(error)
+"""
+
+
+@contextmanager
+def user(cluster, gil_seconds=0):
+    command = [sys.executable, "-c", USER, cluster.address, str(gil_seconds)]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=cluster.env
+    ) as process:
+        try:
+            assert process.stdout.readline() == "holding\n"
+            yield process
+        finally:
+            process.kill()
+
+
+def test_a_frozen_client_loses_its_workers_and_is_told_when_it_wakes(cluster, client):
+    with user(cluster) as frozen:
+        configure(client, lease=3)
+        with pytest.raises(gb.ReservationTimeout):
+            gb.reserve(client, 3, timeout=4)
+        psutil.Process(frozen.pid).suspend()
+        gb.reserve(client, 3, timeout=30).release()
+        psutil.Process(frozen.pid).resume()
+        assert "gave no sign of life for 3 s (gpuboost.lease)" in frozen.communicate("\n")[0]
+
+
+def test_a_client_that_holds_its_gil_past_the_connections_timeout_loses_nothing(cluster, client):
+    with user(cluster, gil_seconds=15) as busy:
+        assert busy.communicate("\n")[0] == "3\n"
+
+
+def test_an_asynchronous_client_trains(cluster, client):
+    async def train():
+        async with Client(cluster.address, asynchronous=True, set_as_default=False) as own:
+            return await gb.train(own, FRAME, 2, **OPTIONS)
+
+    assert asyncio.run(train()).fingerprint == gb.train(None, FRAME, **OPTIONS).fingerprint
+
+
+def leftovers():
+    gc.collect()
+    process = psutil.Process()
+    ours = [
+        each
+        for each in gc.get_objects()
+        if str(type(each).__module__).startswith(("gpuboost", "scheduler_plugins"))
+    ]
+    return len(ours), process.num_threads(), process.num_fds()
+
+
+def test_jobs_leave_no_objects_threads_or_sockets_behind(client):
+    def after(jobs):
+        for _ in range(jobs):
+            client.compute(
+                gb.train(client, lazy, 3, **OPTIONS | {"num_boost_round": 2}).predict(lazy)
+            ).result()
+        eventually(lambda: not gb.status(client)["running"])
+        return [leftovers(), client.run_on_scheduler(leftovers), *client.run(leftovers).values()]
+
+    lazy = dd.from_pandas(FRAME, 3)
+    before = after(4)
+    for now, then in zip(after(12), before, strict=True):
+        assert max(a - b for a, b in zip(now, then, strict=True)) < 12, "something is left by every job"

@@ -1,0 +1,47 @@
+"""Stopping a rank at a chosen moment of training, so that the test can do its worker harm."""
+
+import pkgutil
+import time
+
+from gpuboost import status
+from tests.clusters import eventually
+
+# Each is a method, and which of its calls.
+MOMENTS = {
+    "loading": ("gpuboost.engine.fit:RawRows", "find_schema", 1),
+    "joining": ("gpuboost.cluster.rank:Rank", "_join_peers", 1),
+    "joining by NCCL": ("gpuboost.collective.nccl:NcclLink", "reduce_in_place", 1),
+    "mid-tree": ("gpuboost.engine.cpu.device:CpuDevice", "route_rows", 10),
+    "after the last round": ("gpuboost.cluster.rank", "pack", None),
+}
+
+
+def set_trap(client, worker, moment, latch, *, hold=None):
+    """The worker's next job arrives at the latch, once."""
+    client.run(_install, *MOMENTS[moment], hold or latch.hold, workers=[worker])
+
+
+def _install(place, name, call, action):
+    owner, calls = pkgutil.resolve_name(place), []
+    usual = getattr(owner, name)
+
+    def trapped(*args, **kwargs):
+        calls.append(None)
+        if len(calls) == call or (call is None and isinstance(args[0], tuple)):  # A job's result is a pair.
+            setattr(owner, name, usual)
+            action()
+        elif call:
+            time.sleep(0.03)  # So that finished rounds have been sent by then.
+        return usual(*args, **kwargs)
+
+    setattr(owner, name, trapped)
+
+
+def await_gpus(client, count):
+    """Returns their workers, once there are that many and all are free."""
+
+    def free():
+        gpus = status(client)["gpus"]
+        return [gpu["state"] for gpu in gpus] == ["free"] * count and [gpu["workers"][0] for gpu in gpus]
+
+    return eventually(free, seconds=120)

@@ -1,0 +1,270 @@
+"""Seeded random sequences of events, judged by rules that share no code with the policy."""
+
+import random
+from collections import Counter
+from math import inf
+
+import pytest
+
+from scheduler_plugins.policy import (
+    WHOLE,
+    Diagnosed,
+    Drained,
+    Ended,
+    Gpu,
+    Grant,
+    Notice,
+    Refuse,
+    Revoke,
+    Tick,
+    Vacated,
+    Worker,
+    WorkerJoined,
+    WorkerLeft,
+)
+from tests.scheduler_plugins.policy.driver import Policy, gpus, team
+
+QUOTAS, LIMITS = {"a": 2, "b": 1, "c": 0}, {"a": inf, "b": 3, "c": 4}
+
+
+class Storm:
+    """Everything at once: workers that come, go, fail and drain, under every kind of request."""
+
+    def __init__(self, seed):
+        self.rng = random.Random(seed)
+        self.strict = seed % 2 == 0
+        teams = {name: team(QUOTAS[name], LIMITS[name], weight=1 + QUOTAS[name]) for name in QUOTAS}
+        self.policy = Policy(teams=teams, strict_quotas=self.strict, least_run_time=10, preemption_grace=5)
+        self.holdings = self.policy.cluster.holdings
+        self.workers, self.faulty, self.drained = {}, set(), set()
+        self.waiting = set()
+        self.seen = Counter()
+        self.made = 0
+        self._tell, self.policy.tell = self.policy.tell, self.tell
+        for _ in range(8):
+            self.join()
+
+    def tell(self, event):
+        decisions = self._tell(event)
+        for decision in decisions:
+            self.seen[type(decision)] += 1
+            if isinstance(decision, Notice):
+                self.judge_notice(self.holdings[decision.id])
+            elif not isinstance(decision, Revoke):
+                self.waiting.remove(decision.id)  # Answered at most once.
+            if isinstance(decision, Grant):
+                self.judge_grant(self.holdings[decision.id])
+        assert self.waiting == self.policy.cluster.queue.pending.keys()
+        assert all(
+            held.ended or self.policy.now < held.since + held.request.time_limit
+            for held in self.holdings.values()
+        )
+        return decisions
+
+    def serves(self, worker, request):
+        on_gpu = [other for other in self.workers.values() if other.unit == worker.unit]
+        return (
+            (worker.gpu is not None) == (request.selector.kind == "gpu")
+            and request.selector.labels <= worker.labels
+            and not any(other.address in self.faulty | self.drained for other in on_gpu)
+        )
+
+    def held(self, name, firm_only=False):
+        own = [h for h in self.holdings.values() if h.request.team == name]
+        own = [h for h in own if not (firm_only and h.request.preemptible)]
+        return sum(h.request.share for h in own for worker in h.held.values() if worker.gpu) / WHOLE
+
+    def uncovered(self):
+        sound = {w.unit for w in self.workers.values() if w.gpu}
+        sound -= {w.unit for w in self.workers.values() if w.address in self.faulty | self.drained}
+        return max(0, len(sound) - sum(QUOTAS.values())) if self.strict else inf
+
+    def judge_grant(self, holding):
+        request = holding.request
+        assert all(self.serves(worker, request) for worker in holding.ranks)
+        assert self.held(request.team) <= LIMITS[request.team]
+        beyond = {name: max(0, self.held(name, firm_only=True) - quota) for name, quota in QUOTAS.items()}
+        if request.selector.kind == "gpu" and not request.preemptible and beyond[request.team]:
+            assert sum(beyond.values()) <= self.uncovered()
+
+    def judge_notice(self, holding):
+        assert holding.request.preemptible
+        assert self.policy.now >= holding.since + 10
+
+    def fits(self, request):
+        units = {worker.unit for worker in self.workers.values() if self.serves(worker, request)}
+        most = min(
+            LIMITS[request.team], inf if request.preemptible else QUOTAS[request.team] + self.uncovered()
+        )
+        wanted = request.count * request.share / WHOLE if request.selector.kind == "gpu" else 0
+        return len(units) >= request.count and wanted <= most
+
+    def fresh_id(self):
+        self.made += 1
+        return f"{self.made:05}"
+
+    def join(self):
+        rng = self.rng
+        device = rng.choice([None, Gpu(), *map(Gpu, "STUVWXYZ")])
+        labels = frozenset(["fast"] if rng.random() < 0.4 else [])
+        worker = Worker(self.fresh_id(), rng.choice("gh"), gpu=device, labels=labels)
+        self.workers[worker.address] = worker
+        self.tell(WorkerJoined(worker))
+
+    def disturb(self):
+        if not self.workers:
+            return
+        address, rng = self.rng.choice(sorted(self.workers)), self.rng
+        if rng.random() < 0.5:
+            del self.workers[address]
+            self.tell(WorkerLeft(address))
+        elif rng.random() < 0.5:
+            self.faulty ^= {address}
+            self.tell(Diagnosed(address, "lost" if address in self.faulty else None))
+        else:
+            self.drained = {address} - self.drained
+            self.tell(Drained(dict.fromkeys(self.drained, "")))
+
+    def ask(self):
+        rng, id = self.rng, self.fresh_id()
+        kind = rng.choice(["gpu"] * 5 + ["cpu"])
+        count = rng.choice([1, 1, 2, 3, 4, *([0.25, 0.5] if kind == "gpu" else [])])
+        self.waiting.add(id)
+        self.policy.ask(
+            id,
+            count,
+            kind,
+            extra=rng.choice([0, 0, 2]) if count >= 1 else 0,
+            labels=["fast"] if rng.random() < 0.2 else [],
+            user=rng.choice("xyz"),
+            team=rng.choice("abc"),
+            priority=rng.choice([0, 0, 1, -1]),
+            preemptible=rng.random() < 0.6,
+            time_limit=rng.choice([inf, 15, 50, 200]),
+            timeout=rng.choice([inf, inf, inf, 0, 40]),
+            wait_for_workers=rng.random() < 0.3,
+            after=rng.choice([None] * 18 + ["fault", "preemption"]),
+            inside=tuple(self.holdings)[:1] if rng.random() < 0.05 else (),
+        )
+
+    def end(self):
+        if ids := sorted(self.waiting)[:1] + sorted(self.holdings):
+            id = self.rng.choice(ids)
+            self.waiting.discard(id)
+            self.tell(Ended(id))
+
+    def vacate(self):
+        if ended := [holding for holding in self.holdings.values() if holding.ended]:
+            holding = self.rng.choice(ended)
+            self.tell(
+                Vacated(holding.request.id, [w.address for w in holding.ranks if self.rng.random() < 0.8])
+            )
+
+    def wait(self):
+        self.policy.wait(self.rng.choice([1, 5, 20]))
+
+    def explain(self):
+        for id in sorted(self.waiting)[:3]:
+            assert self.policy.reason(id).startswith("asked for ")
+            assert (start := self.policy.expected_start(id)) is None or start >= self.policy.now
+
+
+def test_no_gpu_is_held_twice_no_grant_is_partial_no_limit_is_passed_and_all_that_fits_is_granted():
+    seen = Counter()
+    for seed in range(150):
+        storm = Storm(seed)
+        steps = {storm.ask: 10, storm.end: 4, storm.vacate: 8, storm.wait: 5, storm.explain: 1}
+        steps |= {storm.join: 1, storm.disturb: 1.5}
+        for step in storm.rng.choices(list(steps), steps.values(), k=200):
+            step()
+        storm.policy.wait(60)
+        while storm.holdings:
+            storm.policy.release(next(iter(storm.holdings)))
+        assert not any(storm.fits(p.request) for p in storm.policy.cluster.queue.pending.values()), seed
+        assert set(storm.policy.cluster.inventory.fenced().values()) <= {""}
+        seen += storm.seen
+    assert min(seen[kind] for kind in (Grant, Notice, Revoke, Refuse)) > 100
+
+
+def busy_day(seed, users, **settings):
+    """Yields after each step of a day on 12 GPUs, whose jobs end at or before their time limits."""
+    rng, policy, ends = random.Random(seed), Policy(*gpus(12), **settings), {}
+    tell = policy.tell
+
+    def tell_and_vacate(event):
+        decisions = tell(event)
+        for decision in list(decisions):
+            if isinstance(decision, Grant):
+                limit = policy.cluster.holdings[decision.id].request.time_limit
+                ends[decision.id] = policy.now + rng.choice([limit, rng.randint(1, limit)])
+            elif isinstance(decision, Revoke):
+                decisions += policy.release(decision.id)
+        return decisions
+
+    policy.tell = tell_and_vacate
+    for second in range(600):
+        yield policy, policy.wait(1) + policy.tell(Tick())
+        for id in [id for id in policy.cluster.holdings if ends[id] <= policy.now]:
+            yield policy, policy.release(id)
+        if rng.random() < 0.2:
+            count, user = rng.choice([0.5, 1, 1, 1, 2, 3, 5, 8]), rng.choice(users)
+            yield (
+                policy,
+                policy.ask(str(second), count, user=user, team=user[0], time_limit=rng.randint(5, 60)),
+            )
+
+
+@pytest.mark.parametrize("settings", [{}, {"teams": {"a": team(limit=9)}}], ids=["no limit", "a limit"])
+def test_backfill_delays_no_first_job(settings):
+    """With one user the first job is the oldest. It starts by the time that its holders' limits allow."""
+    backfilled = 0
+    for seed in range(12):
+        promised = {}
+        for policy, decisions in busy_day(seed, ["a1"], **settings):
+            waiting = list(policy.cluster.queue.pending.values())
+            assert all(policy.now <= promised.get(pending.request.id, inf) for pending in waiting)
+            if waiting:
+                first = waiting[0].request
+                promised.setdefault(first.id, latest_start(first, policy))
+                backfilled += sum(isinstance(d, Grant) and int(d.id) > int(first.id) for d in decisions)
+    assert backfilled > 200
+
+
+def test_a_job_that_others_were_backfilled_around_starts_in_time_whatever_fair_share_says():
+    promises = 0
+    for seed in range(12):
+        promised = {}
+        for policy, _ in busy_day(seed, ["a1", "a2", "b1", "c1"], half_life=100):
+            assert all(policy.now <= promised.get(id, inf) for id in policy.cluster.queue.pending)
+            for pending in policy.cluster.queue.passed:
+                promised.setdefault(pending.request.id, latest_start(pending.request, policy))
+        promises += len(promised)
+    assert promises > 100
+
+
+def latest_start(request, policy):
+    """The first time at which the request fits, if today's holders stay to their limits and nobody joins."""
+    holdings, limit = policy.cluster.holdings.values(), policy.cluster.settings.team(request.team).limit
+    for when in sorted({policy.now, *(held.since + held.request.time_limit for held in holdings)}):
+        used = Counter()
+        for held in holdings:
+            if held.since + held.request.time_limit > when:
+                used.update({worker.address: held.request.share for worker in held.ranks})
+        roomy = sum(used[address] + request.share <= WHOLE for address in policy.cluster.inventory.workers)
+        if roomy >= request.count and used.total() + request.count * request.share <= limit:
+            return when
+    raise AssertionError("It never fits.")
+
+
+def test_a_large_job_does_not_starve_behind_an_endless_stream_of_small_ones():
+    policy = Policy(*gpus(4), half_life=100)
+    for second in range(1000):
+        policy.ask(f"small {second}", user=f"user {second % 7}")
+        if second == 20:
+            policy.ask("large", 4, user="user 0")
+        policy.wait(1)
+        if "large" in policy.cluster.holdings:
+            return
+        for id in [id for id, held in policy.cluster.holdings.items() if policy.now >= held.since + 5]:
+            policy.release(id)
+    pytest.fail("It never started.")

@@ -1,0 +1,81 @@
+import asyncio
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from scheduler_plugins.accounts import Accounts
+from scheduler_plugins.policy.ledger import Use
+from scheduler_plugins.store import HOUR, Period, Store
+from tests.scheduler_plugins.policy.driver import Policy, gpus, granted
+
+NOON = 490_000 * HOUR
+
+
+def test_a_database_of_format_1_opens_whole(tmp_path):
+    with closing(Store(shutil.copy(Path(__file__).with_name("format_1.sqlite"), tmp_path / "copy"))) as store:
+        uses = {("vision", "ada"): Use(10800, 0, 90, 3, 1), ("default", "Zoë"): Use(900, 60, 0, 1, 0)}
+        assert store.total(NOON) == Period(uses, 8 * HOUR)
+        assert store.total(NOON + HOUR) == Period({("vision", "ada"): Use(3600, 0, 30, 1, 0)}, 4 * HOUR)
+        assert store.decayed(NOON + 1.5 * HOUR, HOUR)["vision", "ada"].gpu_seconds == 7200 / 2 + 3600
+        assert store.drains() == {"GPU-aaaa": "new fan"}
+
+
+async def with_accounts(path, steps):
+    policy = Policy(*gpus(1))
+    accounts = Accounts(policy.cluster, lambda: policy.now)
+    await accounts.open(path)
+    try:
+        return await steps(policy, accounts)
+    finally:
+        await accounts.close()
+
+
+async def use_a_minute(policy, accounts):
+    policy.ask("ada"), policy.wait(60), policy.release("ada")
+    return (await accounts.total(HOUR)).uses["default", "ada"].gpu_seconds, accounts.problem
+
+
+def test_fair_share_remembers_an_earlier_scheduler(tmp_path):
+    async def contend(policy, accounts):
+        policy.ask("holder"), policy.ask("ada"), policy.ask("bob")
+        return list(granted(policy.release("holder")))
+
+    assert asyncio.run(with_accounts(tmp_path / "state", use_a_minute)) == (60, None)
+    assert asyncio.run(with_accounts(tmp_path / "state", contend)) == ["bob"]
+
+
+@pytest.mark.parametrize(
+    ("script", "complaint"),
+    [
+        ("PRAGMA user_version = 2", "it has format 2, and this release reads up to 1"),
+        ("PRAGMA application_id = 0", "another program's database"),
+        (None, "not a database"),
+    ],
+)
+def test_a_file_that_cannot_be_used_is_left_as_it_is_and_reported(tmp_path, script, complaint):
+    path = tmp_path / "state"
+    if script:
+        Store(path).close()
+        with closing(sqlite3.connect(path)) as database:
+            database.execute(script)
+    else:
+        path.write_text("notes " * 100)
+    before = path.read_bytes()
+    seconds, problem = asyncio.run(with_accounts(path, use_a_minute))
+    assert (seconds, complaint in problem, path.read_bytes()) == (60, True, before)
+
+
+def test_what_could_not_be_written_is_written_later(tmp_path):
+    async def fail_once(policy, accounts):
+        policy.ask("ada"), policy.wait(30), policy.release("ada")
+        with closing(sqlite3.connect(tmp_path / "state")) as database:
+            database.execute("ALTER TABLE capacity RENAME TO away")
+            await accounts.flush()
+            assert "Writing will be tried again" in accounts.problem
+            database.execute("ALTER TABLE away RENAME TO capacity")
+        return await use_a_minute(policy, accounts)
+
+    assert asyncio.run(with_accounts(tmp_path / "state", fail_once)) == (90, None)

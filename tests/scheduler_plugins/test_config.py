@@ -1,0 +1,54 @@
+from math import inf
+
+import dask.config
+import pytest
+
+from scheduler_plugins.config import Config, InvalidConfig, parse_config
+from scheduler_plugins.policy import WHOLE, Team
+
+
+def test_settings_are_read_from_the_environment_as_from_yaml():
+    variables = {
+        "TEAMS__ML_OPS__QUOTA": "1.5",
+        "TEAMS__ML_OPS__MAX_PRIORITY": "3",
+        "TEAMS__ML_OPS__MEMBERS": "['ada', 1001]",
+        "HALF_LIFE": "2h",
+        "STRICT_QUOTAS": "false",
+        "LEASE": "30",
+        "CHECKPOINT_INTERVAL": "1m",
+    }
+    config = parse_config(
+        dask.config.collect_env({f"DASK_GPUBOOST__{k}": v for k, v in variables.items()})["gpuboost"]
+    )
+    assert config.policy.teams == {"ml_ops": Team(1, 1.5 * WHOLE, inf, {"ada": 1, "1001": 1}, 3)}
+    assert (config.policy.half_life, config.policy.strict_quotas, config.lease) == (7200, False, 30)
+
+
+def test_what_is_left_empty_has_its_default():
+    assert parse_config(None) == parse_config({"lease": None}) == Config()
+    teams = parse_config({"teams": {"a": None, "b": {"members": {"ada": None, "bob": 2}}}}).policy.teams
+    assert teams == {"a": Team(), "b": Team(members={"ada": 1, "bob": 2})}
+
+
+@pytest.mark.parametrize(
+    ("raw", "complaint"),
+    [
+        ({"team": {}}, "gpuboost.team is not a setting. Did you mean teams?"),
+        ({"teams": ["a"]}, "gpuboost.teams must be a mapping; got ['a']."),
+        ({"teams": {False: {}}}, "must be printable text (quote it); got False."),
+        ({"teams": {"a": {"weight": 0}}}, "gpuboost.teams.a.weight must be a number above 0; got 0."),
+        ({"teams": {"a": {"weight": float("nan")}}}, "a number above 0"),
+        ({"teams": {"a": {"quota": "4"}}}, "gpuboost.teams.a.quota must be a number of GPUs"),
+        ({"teams": {"a": {"quota": 4, "limit": 2}}}, "gpuboost.teams.a.quota, 4, is above its limit, 2."),
+        ({"teams": {"a": {"members": "ada"}}}, "must be a list of users"),
+        ({"teams": {"a": {"members": {"ada": -1}}}}, "gpuboost.teams.a.members.ada must be a number above 0"),
+        ({"half-life": "0s"}, "of 1 s or more"),
+        ({"stop_grace": "soon"}, "gpuboost.stop-grace must be a duration"),
+        ({"stop-grace": ""}, "must be a duration"),
+        ({"strict-quotas": "no"}, "true or false"),
+    ],
+)
+def test_a_bad_setting_is_named(raw, complaint):
+    with pytest.raises(InvalidConfig) as raised:
+        parse_config(raw)
+    assert complaint in str(raised.value)
