@@ -2,7 +2,7 @@
 
 import os
 import shutil
-import subprocess
+import signal
 import threading
 import time
 
@@ -10,11 +10,11 @@ import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
-import psutil
 import pytest
 
 import gpuboost as gb
-from tests.clusters import eventually, start_cluster
+from tests.clusters import pid_of, start_cluster
+from tests.faults.traps import await_gpus, set_trap
 from tests.samples import FEATURES, mixed_frame, numeric_rows
 
 pytestmark = [
@@ -25,18 +25,8 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def client():
-    import cupy
-
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[: cupy.cuda.runtime.getDeviceCount()]
     with start_cluster(0, plain=1) as cluster, cluster.client() as client:
-        for index in range(2):
-            # With host ids of their own, NCCL takes two workers on one GPU for two hosts.
-            env = {"CUDA_VISIBLE_DEVICES": visible[index % len(visible)], "NCCL_HOSTID": f"host{index}"}
-            env |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
-            command = ["dask-cuda-worker", cluster.address, "--host", "127.0.0.1", "--no-dashboard"]
-            command += ["--dashboard-address", "127.0.0.1:0", "--local-directory", str(cluster.directory)]
-            cluster.processes.append(subprocess.Popen(command, env=cluster.env | env))
-        eventually(lambda: len(gb.status(client)["gpus"]) == 2, seconds=120)
+        cluster.add_dask_cuda_workers(2)
         client.cpu_worker = cluster.plain[0]
         yield client
 
@@ -125,14 +115,21 @@ def test_a_failing_rank_frees_its_peer_from_nccl(client, joins_first):
         assert client.run(os.getpid, workers=gpus.workers) == processes
 
 
-def test_a_worker_killed_in_a_tree_ends_the_job_and_spares_its_peer(client):
-    data = numeric_rows(20_000, 5)
-    with gb.reserve(client, n_gpus=2) as gpus:
-        gb.train(gpus, data, num_boost_round=2)
-        survivor, victim = gpus.workers
-        processes = client.run(os.getpid, workers=gpus.workers)
-        threading.Timer(2, psutil.Process(processes[victim]).kill).start()
-        with pytest.raises(gb.ReservationLost, match=victim):
-            gb.train(gpus, data, num_boost_round=10**6)
-    assert gb.train(client, data, workers=[survivor], num_boost_round=2, timeout=60).report.device == "cuda"
-    assert client.run(os.getpid, workers=[survivor])[survivor] == processes[survivor]
+def die_soon():
+    """Kills this worker a moment from now, when its rank is deep in NCCL's start or in a tree."""
+    threading.Timer(0.15, os.kill, (os.getpid(), signal.SIGKILL)).start()
+
+
+@pytest.mark.parametrize(("moment", "rank"), [("starting NCCL", 1), ("between batches", 0), ("between batches", 1)])
+def test_a_rank_killed_under_nccl_is_replaced_and_its_peer_is_spared(client, moment, rank):
+    data, options = numeric_rows(20_000, 5), {"num_boost_round": 160}
+    expected = gb.train(None, data, params={"device": "cpu"}, **options)
+    with gb.reserve(client, workers=await_gpus(client, 2)) as gpus:
+        victim, survivor = gpus.workers[rank], gpus.workers[1 - rank]
+        process = pid_of(client, survivor)
+        gb.train(gpus, data, num_boost_round=2)  # Compiles the kernels.
+    set_trap(client, victim, moment, die_soon)
+    model = gb.train(client, data, workers=gpus.workers, **options)
+    assert (model.fingerprint, model.report.restarts, model.report.device) == (expected.fingerprint, 1, "cuda")
+    assert victim not in model.report.workers
+    assert pid_of(client, survivor) == process
