@@ -49,7 +49,7 @@ def predict(
     names = [f"prediction_{label}" for label in predictor.columns] if predictor.columns else ["prediction"]
     if clash := set(names) & set(keep):
         raise click.UsageError(f"--keep {clash.pop()} has the name of a column of predictions.")
-    with connect(scheduler, gpus, timeout) as client:
+    with connect(scheduler, gpus, {"timeout": timeout} if timeout else {}) as client:
         parts = predict_files(client, predictor, file, gpus, keep, timeout=timeout)
         write_table((_table(part, names) for part in parts), out)
     click.echo(f"Wrote {out}.")

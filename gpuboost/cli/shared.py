@@ -1,6 +1,6 @@
 """What the subcommands have in common."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -30,10 +30,11 @@ def cluster_options(command: F) -> F:
 
 
 @contextmanager
-def connect(scheduler: str | None, gpus: int | None, timeout: str | None) -> Iterator["Client | None"]:
+def connect(scheduler: str | None, gpus: int | None, request: Mapping[str, Any]) -> Iterator["Client | None"]:
     if scheduler is None:
-        if timeout or (gpus or 1) > 1:
-            raise click.UsageError(f"{'--timeout' if timeout else f'--gpus {gpus}'} needs --scheduler.")
+        if request or (gpus or 1) > 1:
+            option = next(iter(request), f"gpus {gpus}").replace("_", "-")
+            raise click.UsageError(f"--{option} needs --scheduler.")
         yield None
         return
     with open_client(scheduler) as client:

@@ -54,6 +54,11 @@ def _number_or_text(text: str) -> Any:
 )
 @click.option("--checkpoint", metavar="URL", help="Keep finished rounds here; the same command resumes.")
 @cluster_options
+@click.option("--team", help="Whose share it counts against.")
+@click.option("--priority", type=int, help="Higher goes first. [default: 0]")
+@click.option("--preemptible", is_flag=True, help="Let it borrow others' GPUs, and be interrupted for them.")
+@click.option("--time-limit", metavar="DURATION", help="End it after, say, 2h. It may then start sooner.")
+@click.option("--name", help="Shown by `gpuboost status`, and taken by `gpuboost cancel`.")
 def train(
     *,
     file: str,
@@ -68,7 +73,7 @@ def train(
     checkpoint: str | None,
     scheduler: str | None,
     gpus: int | None,
-    timeout: str | None,
+    **reservation: Any,
 ) -> None:
     """Train on FILE: a Parquet or CSV file, a folder or a quoted glob."""
     import gpuboost as gb
@@ -84,8 +89,8 @@ def train(
         raise click.UsageError("--checkpoint and --out name one file. Choose two names.")
     check_model_path(out)
     refuse_to_overwrite(out, file, eval_file)
-    with connect(scheduler, gpus, timeout) as client:
-        request: dict[str, Any] = {"timeout": timeout} if timeout else {}
+    request = {name: value for name, value in reservation.items() if value}
+    with connect(scheduler, gpus, request) as client:
         model = gb.train(
             client,
             gb.Dataset(file, label=label, weight=weight, features=features or None),

@@ -65,7 +65,10 @@ class NcclLink:
             self._start(transport)
         with self._lock:
             self._raise_if_aborted()
-            operation(cupy.cuda.get_current_stream().ptr)
+            try:
+                operation(cupy.cuda.get_current_stream().ptr)
+            except _nccl_error() as error:
+                self._fail(str(error))
         self._settle()
 
     def _start(self, transport: Transport) -> None:
@@ -107,11 +110,17 @@ class NcclLink:
     def _fail(self, cause: str) -> int:
         message = f"NCCL failed: {cause}. Start the workers with NCCL_DEBUG=WARN for details."
         self.abort(message)
-        raise GPUBoostError(message)
+        raise Aborted(message)  # Most often a peer has died, which is the cause to report and recover from.
 
     def _raise_if_aborted(self) -> None:
         if self._abort_reason is not None:
             raise Aborted(self._abort_reason)
+
+
+def _nccl_error() -> type[Exception]:
+    from nccl.bindings.nccl import NCCLError
+
+    return NCCLError
 
 
 def _import_nccl() -> Any:

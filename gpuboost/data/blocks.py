@@ -129,6 +129,7 @@ class RawRows:
         on_gpu = isinstance(table, Matrix) and is_on_gpu(table.values)
         step = table.rows if on_gpu else max(1, _HOST_BLOCK_CELLS // max(table.width, 1))
         for begin in range(0, table.rows, step):
+            self._comm.raise_if_aborted()
             rows = slice(begin, begin + step)
             yield Block(
                 self._first_rows[partition.index] + begin,

@@ -10,6 +10,7 @@ import pytest
 
 from gpuboost import ReservationError, ReservationLost, ReservationTimeout, reserve, status
 from gpuboost.cluster import holds_gpus, reserve_for_job
+from gpuboost.cluster.channel import Channel
 from scheduler_plugins import protocol
 from tests.clusters import eventually
 
@@ -64,6 +65,30 @@ def test_another_protocol_version_is_refused(client, monkeypatch):
         patch.setattr(protocol, "VERSION", 0)
         with pytest.raises(ReservationError, match="same release"):
             reserve(client, 1)
+
+
+@pytest.mark.parametrize(
+    "junk",
+    [
+        {"request": None},
+        {"request": {"n_gpus": [[1], {}]}},
+        {"client": 5},
+        {"near": 7},
+        {"near": [{}]},
+        {"task": {}},
+    ],
+    ids=str,
+)
+def test_a_malformed_request_is_refused_and_the_scheduler_goes_on(client, junk):
+    async def ask():
+        fields = {"version": protocol.VERSION, "client": client.id, "request": {}, **junk}
+        await channel.open(protocol.RESERVE, **fields)
+        return await channel.read()
+
+    channel = Channel(client)
+    assert client.sync(ask)["op"] == protocol.Op.REFUSED
+    channel.close()
+    reserve(client, 4, timeout=0).release()
 
 
 def test_a_timeout_says_who_holds_what(client, other):

@@ -39,7 +39,7 @@ def kill(client, worker):
 
 def disturbed(client, latch, victim, moment, harm, job):
     """Calls `job`, and does the harm when the victim's rank has come to that moment."""
-    set_trap(client, victim, moment, latch)
+    set_trap(client, victim, moment, latch.hold)
     with ThreadPoolExecutor(1) as pool:
         model = pool.submit(job)
         eventually(lambda: latch.arrivals() or model.done(), seconds=120)
@@ -95,7 +95,7 @@ def test_a_frozen_worker_is_restarted_but_one_that_holds_its_gil_is_waited_for(c
     configure(client, worker_timeout=2)
     workers = await_gpus(client, 3)
     job = partial(gb.train, client, FRAME, 2, **OPTIONS)
-    set_trap(client, workers[0], "loading", latch, hold=lambda: ctypes.PyDLL(None).sleep(5))
+    set_trap(client, workers[0], "loading", lambda: ctypes.PyDLL(None).sleep(5))
     model = disturbed(client, latch, workers[1], "mid-tree", freeze, job)
     assert (everything_in(model), model.report.restarts) == (expected, 1)
     assert set(workers) - set(await_gpus(client, 3)) == {workers[1]}

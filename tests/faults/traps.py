@@ -10,15 +10,16 @@ from tests.clusters import eventually
 MOMENTS = {
     "loading": ("gpuboost.engine.fit:RawRows", "find_schema", 1),
     "joining": ("gpuboost.cluster.rank:Rank", "_join_peers", 1),
-    "joining by NCCL": ("gpuboost.collective.nccl:NcclLink", "reduce_in_place", 1),
+    "starting NCCL": ("gpuboost.collective.nccl:NcclLink", "_settle", 1),
+    "between batches": ("gpuboost.engine.boosting:Booster", "_read", 64),
     "mid-tree": ("gpuboost.engine.cpu.device:CpuDevice", "route_rows", 10),
     "after the last round": ("gpuboost.cluster.rank", "pack", None),
 }
 
 
-def set_trap(client, worker, moment, latch, *, hold=None):
-    """The worker's next job arrives at the latch, once."""
-    client.run(_install, *MOMENTS[moment], hold or latch.hold, workers=[worker])
+def set_trap(client, worker, moment, action):
+    """The worker's next job calls `action` at that moment."""
+    client.run(_install, *MOMENTS[moment], action, workers=[worker])
 
 
 def _install(place, name, call, action):
@@ -31,7 +32,7 @@ def _install(place, name, call, action):
             setattr(owner, name, usual)
             action()
         elif call:
-            time.sleep(0.03)  # So that finished rounds have been sent by then.
+            time.sleep(0.3 / call)  # So that finished rounds have been sent by then.
         return usual(*args, **kwargs)
 
     setattr(owner, name, trapped)

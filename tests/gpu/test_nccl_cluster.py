@@ -115,21 +115,31 @@ def test_a_failing_rank_frees_its_peer_from_nccl(client, joins_first):
         assert client.run(os.getpid, workers=gpus.workers) == processes
 
 
-def die_soon():
-    """Kills this worker a moment from now, when its rank is deep in NCCL's start or in a tree."""
-    threading.Timer(0.15, os.kill, (os.getpid(), signal.SIGKILL)).start()
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
-@pytest.mark.parametrize(("moment", "rank"), [("starting NCCL", 1), ("between batches", 0), ("between batches", 1)])
+def die_in_a_tree():
+    """By then its rank has enqueued the next batch of rounds."""
+    threading.Timer(0.1, die).start()
+
+
+@pytest.mark.parametrize(
+    ("moment", "rank"), [("starting NCCL", 1), ("between batches", 0), ("between batches", 1)]
+)
 def test_a_rank_killed_under_nccl_is_replaced_and_its_peer_is_spared(client, moment, rank):
-    data, options = numeric_rows(20_000, 5), {"num_boost_round": 160}
+    data, options = numeric_rows(20_000, 5), {"num_boost_round": 400}
     expected = gb.train(None, data, params={"device": "cpu"}, **options)
     with gb.reserve(client, workers=await_gpus(client, 2)) as gpus:
         victim, survivor = gpus.workers[rank], gpus.workers[1 - rank]
         process = pid_of(client, survivor)
         gb.train(gpus, data, num_boost_round=2)  # Compiles the kernels.
-    set_trap(client, victim, moment, die_soon)
+    set_trap(client, victim, moment, die if moment == "starting NCCL" else die_in_a_tree)
     model = gb.train(client, data, workers=gpus.workers, **options)
-    assert (model.fingerprint, model.report.restarts, model.report.device) == (expected.fingerprint, 1, "cuda")
+    assert (model.fingerprint, model.report.restarts, model.report.device) == (
+        expected.fingerprint,
+        1,
+        "cuda",
+    )
     assert victim not in model.report.workers
     assert pid_of(client, survivor) == process

@@ -99,6 +99,14 @@ def test_usage_counts_by_team_and_user(cluster, client):
     assert "Cannot read --since" in command(cluster, "usage", "--since", "ages", exit_code=1)
 
 
+def test_train_passes_its_options_to_the_reservation(cluster, client, tmp_path):
+    configure(client, teams={"maps": {"max-priority": 1}})
+    (tmp_path / "rows.csv").write_text("x,y\n1,2\n")
+    words = ["train", str(tmp_path / "rows.csv"), "--label", "y", "--out", str(tmp_path / "model.json")]
+    shown = command(cluster, *words, "--team", "maps", "--priority", "2", "--time-limit", "1h", exit_code=1)
+    assert "Team 'maps' may use priorities up to 1" in shown
+
+
 def test_without_an_address_no_cluster_is_started():
     done = CliRunner().invoke(main, ["status"])
     assert (done.exit_code, "Pass --scheduler" in done.output) == (2, True)
