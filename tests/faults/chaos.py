@@ -24,7 +24,7 @@ import gpuboost as gb
 from tests.clusters import eventually, start_cluster
 from tests.samples import mixed_frame, with_label
 
-FRAME = with_label(mixed_frame(4000), "price")
+FRAME = with_label(mixed_frame(4000), "price").drop(columns="shop")  # Parquet would make it a number.
 OPTIONS = {"label": "price", "params": {"device": "cpu", "max_depth": 5}, "num_boost_round": 60}
 SETTINGS = {"LEASE": "12s", "WORKER_TIMEOUT": "3s", "LEAST_RUN_TIME": "1s"}
 # A client frozen briefly must lose nothing. One frozen for good stands for a closed laptop.

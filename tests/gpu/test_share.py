@@ -107,9 +107,9 @@ def in_quarters(*jobs):
 
 @contextmanager
 def after_each_round(monkeypatch, action):
-    should_stop = fit.Watch.should_stop_after
+    add = fit.Watch.add
     with monkeypatch.context() as patch:
-        patch.setattr(fit.Watch, "should_stop_after", lambda *args: (action(), should_stop(*args))[1])
+        patch.setattr(fit.Watch, "add", lambda *args: (action(), add(*args))[1])
         yield
 
 

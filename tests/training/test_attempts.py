@@ -88,7 +88,7 @@ def fit_on_rank(job, rank):
 class Attempts:
     def __init__(self, client):
         self.client, self.received = client, []
-        roles = open_source(as_dataset(PRICES, "price"), 1).roles
+        roles = open_source(as_dataset(dd.from_pandas(PRICES, 1), "price"), 1).roles
         self.journal = Journal(fit.Job(parse_params(PARAMS), 99, 3, (roles, roles), {"test": 1}, True))
 
     def run(self, ranks, parts, until=None, rows=PRICES):
