@@ -28,6 +28,7 @@ class Desk:
         self.cluster = self._allocator.cluster
         self.config = ConfigWatch(lambda config: self.tell(policy.Configured(config.policy)))
         self.roster = Roster(scheduler, self.config, self.tell, self.replace_worker)
+        self.fence.gate.on_status = lambda at: self.roster.set_closing(at, self.fence.gate.is_closing(at))
         self.leases: dict[str, Lease] = {}
         self._events: list[policy.Event] | None = None  # While some are being gathered or handled.
         self._alarm: asyncio.TimerHandle | None = None
@@ -66,6 +67,8 @@ class Desk:
         with self.together():
             for lease in list(leases):
                 lease.end(reason, setback)
+                if not setback:
+                    lease.forbid_renewal(reason)
 
     def leases_on(self, address: str) -> list[Lease]:
         inventory = self.cluster.inventory
@@ -108,7 +111,9 @@ class Desk:
     async def _restart(self, address: str) -> None:
         stimulus_id = f"gpuboost-restart-{address}"
         try:
-            await self.scheduler.restart_workers([address], wait_for_workers=False, stimulus_id=stimulus_id)
+            await self.scheduler.restart_workers(
+                [address], wait_for_workers=False, on_error="return", stimulus_id=stimulus_id
+            )
         except Exception:
             logger.exception("Could not restart worker %s", address)
         await self.scheduler.remove_worker(address, stimulus_id=stimulus_id)

@@ -93,12 +93,16 @@ class Fence:
             self.evicted(ticket)
         self._adopt_stranded_work()
 
-    def claim(self, reservation: str, keys: Collection[Key]) -> None:
-        """Compute what these keys still need on the reserved workers, and count what that moves."""
+    def claim(self, reservation: str, keys: Collection[Key]) -> TaskState | None:
+        """Compute what these keys still need on the reserved workers, and count what that moves.
+
+        Returns a task among that which can never run, if there is one.
+        """
         tenant = self.tenants[reservation]
         tasks = _unfinished(self._tasks(keys))
         tenant.claims.setdefault(frozenset(keys), Traffic(len(tenant.workers))).watch(tasks)
         self._adopt(tasks, (reservation,))
+        return next(filter(self._control.is_pinned_to_the_dead, tasks), None)
 
     def settle_claim(self, reservation: str, keys: Collection[Key]) -> int:
         """End a claim, and return the bytes that it moved."""

@@ -12,6 +12,7 @@ from distributed.comm import Comm
 from distributed.core import ConnectionPool
 
 from scheduler_plugins import protocol
+from scheduler_plugins.internals import outwait_slow_reader
 from scheduler_plugins.protocol import Message, Op, Seat, message
 
 logger = logging.getLogger(__name__)
@@ -21,7 +22,9 @@ _CAUSE_SECONDS = 2.0
 
 
 class Gang:
-    def __init__(self, reservation: str, workers: Sequence[str], share: float, pool: ConnectionPool) -> None:
+    def __init__(
+        self, reservation: str, workers: Sequence[str], share: float, pool: ConnectionPool, *, resumes: bool
+    ) -> None:
         self.is_decided = False
         self.stopped = asyncio.Event()
         self.ranks: dict[str, asyncio.Task[None]] = {}  # Each ends once its rank has left that worker.
@@ -29,6 +32,7 @@ class Gang:
         self._reservation = reservation
         self._workers = workers
         self._share = share
+        self._resumes = resumes
         self._on_poison: Callable[[str], None] | None = None
         # Unbounded, since ranks must not stall behind a client that holds its GIL.
         self._for_client: asyncio.Queue[Message] = asyncio.Queue()
@@ -98,6 +102,7 @@ class Gang:
         try:
             comm = await self._pool.connect(address)
             try:
+                outwait_slow_reader(comm)
                 await self._converse(rank, comm)
             finally:
                 self._pool.reuse(address, comm)
@@ -135,7 +140,9 @@ class Gang:
                 self._record(rank, note)
             case Op.ABORTED:
                 self._stop(note["reason"])
-                asyncio.get_running_loop().call_later(_CAUSE_SECONDS, self.fail, Op.FAILED, note["reason"])
+                if not self._resumes:  # Else a silent rank is waited for, as its worker may prove dead.
+                    loop = asyncio.get_running_loop()
+                    loop.call_later(_CAUSE_SECONDS, self.fail, Op.FAILED, note["reason"])
                 self._record(rank, note)
 
     def _introduce(self, rank: int, address: str) -> None:

@@ -1,7 +1,7 @@
 """One request's life on the scheduler: its grant, its end, and handing its workers back."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -40,6 +40,7 @@ class Lease:
         self.ended: asyncio.Future[str] = loop.create_future()  # With the reason.
         self.vacated: asyncio.Future[None] = loop.create_future()
         self.setback: Setback | None = None  # While it is set, the holder may ask again.
+        self.veto: str | None = None  # Why it no longer may.
         self.occupation = Occupation(self, desk)
         self._desk = desk
         self._tasks: Departure | None = None
@@ -66,6 +67,8 @@ class Lease:
         """Unless it is `released`, or renewed after a fault, its unfinished tasks are cancelled."""
         if self.ended.done():
             return
+        if setback and self.notice.done():
+            setback = "preemption"  # A fault must not win back workers that were promised to another.
         self.setback = setback
         self.ended.set_result(reason)
         self.occupation.stop(reason)
@@ -82,13 +85,22 @@ class Lease:
             self.end(reason, setback)
         elif self._tasks:
             self._tasks.force(reason, seceded=False)
+        if not setback:
+            self.forbid_renewal(reason)
+
+    def forbid_renewal(self, reason: str) -> None:
+        self.setback, self.veto = None, reason
 
     async def clear_for_successor(self) -> None:
         """Returns once the workers that are kept are clear, or have had their time. Then call `let_go`."""
-        if self._keeping:
-            self._keeping.cancel()
-            if clearing := self._clear(cancels=False):
-                await asyncio.wait(clearing, timeout=KEPT_SECONDS)
+        if not self._keeping:
+            return
+        self._keeping.cancel()
+        clearing = self._clear(cancels=False)
+        if kept := [address for address in clearing if not self._desk.roster.is_condemned(address)]:
+            if self.request.extra:  # A range would go on for good without those that are slow to stop.
+                await self.occupation.ranks_left(kept)
+            await asyncio.wait([clearing[address] for address in kept], timeout=KEPT_SECONDS)
 
     def let_go(self) -> None:
         """Stop keeping the workers."""
@@ -111,7 +123,7 @@ class Lease:
             unlabelled_gpu=fell_back and any(worker.host_has_gpu for worker in everyone),
         )
 
-    def _clear(self, *, cancels: bool) -> Collection[asyncio.Task[None]]:
+    def _clear(self, *, cancels: bool) -> Mapping[str, asyncio.Task[None]]:
         if self._clearing is None:
             loss = self.ended.result() if cancels and not self.holder.is_job else None
             self._tasks = self._desk.fence.dismiss(self.id, loss)
@@ -120,7 +132,7 @@ class Lease:
                 spawn(self._report_as_they_clear(set(self._clearing.values())))
             else:
                 self._report()
-        return self._clearing.values()
+        return self._clearing
 
     async def _report_as_they_clear(self, clearing: set[asyncio.Task[None]]) -> None:
         _, clearing = await asyncio.wait(clearing, timeout=_TOGETHER_SECONDS)

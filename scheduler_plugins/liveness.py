@@ -12,13 +12,14 @@ from scheduler_plugins.desk import Desk
 from scheduler_plugins.roster import Member, run_on
 
 PATROL_SECONDS = 0.25
+_STALL_SECONDS = 1.0
 
 
 class Liveness:
     def __init__(self, desk: Desk) -> None:
         self._desk = desk
         self._heard_at: dict[str, float] = {}  # By client.
-        self._patrolled_at = desk.now()
+        self._patrolled_at = self._steady_since = desk.now()
         self._suspects: set[str] = set()
 
     def hear(self, client: str) -> None:
@@ -26,10 +27,16 @@ class Liveness:
 
     def patrol(self) -> None:
         now = self._desk.now()
-        stalled, self._patrolled_at = now - self._patrolled_at > 4 * PATROL_SECONDS, now
-        if not stalled:  # Else their signs of life may be waiting unread.
+        if self._has_stalled_since(self._patrolled_at):
+            self._steady_since = now
+        else:
             self._end_leases_of_silent_clients(now)
             self._suspect_silent_workers()
+        self._patrolled_at = now
+
+    def _has_stalled_since(self, then: float) -> bool:
+        """If the scheduler itself has, others' signs of life may be waiting unread."""
+        return self._steady_since > then or self._desk.now() - self._patrolled_at > _STALL_SECONDS
 
     def _end_leases_of_silent_clients(self, now: float) -> None:
         lease, leases = self._desk.config.config.lease, self._desk.leases.values()
@@ -54,7 +61,8 @@ class Liveness:
         ping, witness = asyncio.create_task(self._answers(address)), asyncio.create_task(self._runs(member))
         await asyncio.wait([ping], timeout=config.worker_timeout / 2)
         runs = witness.result() if witness.done() else False
-        if not ping.done() and (state := desk.scheduler.workers.get(address)):
+        state = desk.scheduler.workers.get(address)
+        if state and not ping.done() and not self._has_stalled_since(desk.now() - _STALL_SECONDS):
             silence = time() - state.last_seen
             if not runs and silence >= (config.lease if runs is None else config.worker_timeout):
                 desk.replace_worker(address, f"it had been frozen or unreachable for {silence:.0f} s")

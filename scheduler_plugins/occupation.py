@@ -1,7 +1,7 @@
 """A holder's code on its workers: its runs, one after another, and seeing all of it out."""
 
 import asyncio
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from distributed.comm import Comm
@@ -50,11 +50,16 @@ class Occupation:
         used = {*self._departures, *(tasks.workers if tasks else ())}
         return {address: spawn(self._clear(address, tasks)) for address in used}
 
+    async def ranks_left(self, workers: Iterable[str]) -> None:
+        if departures := [self._departures[address] for address in workers if address in self._departures]:
+            await asyncio.wait(departures)
+
     async def run(self, client: Comm, jobs: list[Any], resumes: bool) -> None:
         """Hold the RUN conversation."""
         lease = self._lease
         outwait_slow_reader(client)
-        gang = Gang(lease.id, list(self._gone), lease.request.share / WHOLE, self._desk.scheduler.rpc)
+        share = lease.request.share / WHOLE
+        gang = Gang(lease.id, list(self._gone), share, self._desk.scheduler.rpc, resumes=resumes)
         listening = asyncio.create_task(gang.listen_to(client))
         await self._turn.acquire()
         if lease.ended.done():
@@ -62,7 +67,7 @@ class Occupation:
         if not gang.is_decided:
             self._gang = gang
             # Any neighbour may have poisoned a shared context, so a job that can resume is not blamed.
-            on_poison = self._replace_poisoned if resumes and lease.request.share < WHOLE else None
+            on_poison = self._replace_poisoned if resumes and share < 1 else None
             gang.start(jobs, lease.notice.done(), lambda reason: lease.end(reason, "fault"), on_poison)
             self._departures = {at: spawn(self._see_out(gang, at, listening)) for at in self._gone}
         jobs.clear()  # They may hold rows.

@@ -134,9 +134,11 @@ class ReservationPlugin(SchedulerPlugin):
         else:
             await lease.occupation.run(comm, parcels, resumes)
 
-    def _claim(self, reservation: str, keys: Collection[Key]) -> None:
-        if reservation in self._desk.fence.tenants:
-            self._desk.fence.claim(reservation, keys)
+    def _claim(self, reservation: str, keys: Collection[Key]) -> Message | None:
+        """Returns a task that the keys need and that can never run, if there is one."""
+        if reservation in self._desk.fence.tenants and (stuck := self._desk.fence.claim(reservation, keys)):
+            return {"key": stuck.key, "workers": sorted(stuck.worker_restrictions or ())}
+        return None
 
     def _locate(self, reservation: str, keys: Collection[Key], patient: bool) -> Message | None:
         """None if the reservation is over; nothing, for the patient, while one of the keys is being made."""

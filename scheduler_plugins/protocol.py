@@ -36,7 +36,7 @@ from enum import StrEnum
 from typing import Any, TypeAlias
 
 # Raise it with any change to a message.
-VERSION = 2
+VERSION = 3
 
 PLUGIN_NAME = "gpuboost"
 # The task annotation that tells one client's reservations apart: the ids of those that a graph is meant for.
@@ -49,7 +49,7 @@ AGENT = "gpuboost.cluster.agent:install"
 # The scheduler's handlers.
 RESERVE = "gpuboost_reserve"
 RUN = "gpuboost_run"
-CLAIM = "gpuboost_claim"  # Compute these keys on the reserved workers.
+CLAIM = "gpuboost_claim"  # Compute these keys on the reserved workers. What stands in the way?
 LOCATE = "gpuboost_locate"  # Where are these keys, and what did computing them move?
 OPERATE = "gpuboost_operate"  # Status, usage, cancel, drain, resume and reload.
 # On a client's stream, while it holds or waits.

@@ -105,6 +105,8 @@ class _Conversation:
     def _following(self, earlier: Lease) -> Request:
         lasting = {worker.address: worker.lasting_name for worker in earlier.ranks}
         request, selector = earlier.request, earlier.request.selector
+        if selector.kind == "default":  # While the only GPU worker restarts, that would mean a CPU worker.
+            selector = replace(selector, kind="gpu" if earlier.ranks[0].gpu else "cpu")
         return replace(
             request,
             id=next_id(request.id),
@@ -117,7 +119,10 @@ class _Conversation:
         desk = self._desk
         try:
             if earlier:
-                await earlier.clear_for_successor()
+                clearing = asyncio.create_task(earlier.clear_for_successor())
+                outcomes: list[asyncio.Future[Any]] = [clearing, lease.ended]
+                await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
+                clearing.cancel()
             else:
                 await desk.roster.settled()
         finally:
@@ -172,12 +177,12 @@ class _Conversation:
             await self._comm.write(message(Op.RELEASED))
             self._was_released = True
             return False
-        await self._comm.write(message(Op.LOST, reason=reason, setback=lease.setback))
-        if lease.setback and await word == Op.RENEW:
-            if lease.setback:
-                return True
-            raise InvalidRequest("it was cancelled.")
-        return False
+        setback = lease.setback
+        await self._comm.write(message(Op.LOST, reason=reason, setback=setback))
+        asks_again = setback is not None and await word == Op.RENEW
+        if asks_again and not lease.setback:
+            raise InvalidRequest(f"{lease.veto}.")
+        return asks_again
 
     async def _end_on_word(self, lease: Lease) -> str | None:
         """End the lease when its client speaks or hangs up."""

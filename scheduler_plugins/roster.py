@@ -28,11 +28,12 @@ class Member:
     process: tuple[str, int, float]  # Its machine's name, its id there, and when it started.
     sentence: str | None = None  # Why it is being restarted.
     gpu_fault: str | None = None
-    is_retiring: bool = False
+    is_retiring: bool = False  # An adaptive cluster may be about to close it.
+    is_closing: bool = False
 
     @property
     def diagnosis(self) -> Diagnosed:
-        fault = self.sentence or self.gpu_fault or (RETIRING if self.is_retiring else None)
+        fault = self.sentence or self.gpu_fault or (RETIRING if self.is_retiring or self.is_closing else None)
         return Diagnosed(self.worker.address, fault)
 
 
@@ -77,9 +78,17 @@ class Roster:
         self._tell(member.diagnosis)
         return True
 
+    def is_condemned(self, address: str) -> bool:
+        return address in self.members and self.members[address].sentence is not None
+
     def set_retiring(self, address: str, is_retiring: bool) -> None:
         if (member := self.members.get(address)) and member.is_retiring != is_retiring:
             member.is_retiring = is_retiring
+            self._tell(member.diagnosis)
+
+    def set_closing(self, address: str, is_closing: bool) -> None:
+        if (member := self.members.get(address)) and member.is_closing != is_closing:
+            member.is_closing = is_closing
             self._tell(member.diagnosis)
 
     async def settled(self) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from distributed import Worker
 from distributed.comm import Comm
+from distributed.core import Status
 
 from gpuboost.cluster.examiner import Examiner
 from gpuboost.cluster.link import WatchedLink
@@ -76,6 +77,9 @@ async def _speak(rank: Rank, comm: Comm) -> None:
     try:
         while True:
             note = await rank.outbox.get()
+            if note["op"] == Op.RAISED and rank.worker.status in (Status.closing, Status.closed):
+                comm.abort()  # The error is likely the closing's doing, so it counts as the worker's loss.
+                return
             await comm.write(note, on_error="raise")
             if note["op"] == Op.LEFT:
                 return

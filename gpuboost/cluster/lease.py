@@ -28,6 +28,7 @@ class Lease:
     def __init__(self, client: Client, survives: tuple[Setback, ...] = ()) -> None:
         self.client = client
         self.grant: Grant
+        self.is_abandoned = False
         self._channel = Channel(client)
         self._survivable = [survives] if survives else []
         self._renewing = threading.Lock()
@@ -49,12 +50,12 @@ class Lease:
         finally:
             self._survivable.remove(setbacks)
             if not self._survivable and self.grant.setback:
-                self._channel.close()
+                self.abandon()
 
     def renew(self, lost: Grant, on_wait: OnWait | None) -> None:
-        """Wait for new workers, unless another thread has already got them."""
+        """Wait for new workers, unless another thread has already tried."""
         with self._renewing:
-            if self.grant is not lost:
+            if self.grant is not lost or self.is_abandoned:
                 return
             try:
                 answer = self._await_answer(self._ask_again(), on_wait)
@@ -63,14 +64,15 @@ class Lease:
                     Op.REFUSED, reason="it was released." if lost.released else f"{DISCONNECTED}."
                 )
             except BaseException:
-                self._channel.close()
+                self.abandon()
                 raise
             if answer["op"] != Op.GRANTED:
-                self._channel.close()
+                self.abandon()
                 ending = f"Reservation {lost.id} has ended: {lost.reason}"
                 raise ReservationLost(f"{ending}. The job could not go on: {answer['reason']}")
 
     def abandon(self) -> None:
+        self.is_abandoned = True
         self._channel.close()
 
     def release(self) -> None:

@@ -12,13 +12,16 @@ from distributed.utils_comm import gather_from_workers
 
 from gpuboost.cluster.graph import Maker, Recipe
 from gpuboost.cluster.rank import Rank, RankContext
-from gpuboost.errors import DataError
+from gpuboost.errors import GPUBoostError
 
 _FETCH_ATTEMPTS = 3
 
 
-class PartitionLost(DataError):
-    """Its holder went away between staging and fetching. Staging again may bring it back."""
+class PartitionLost(GPUBoostError):
+    """Its holder went away between staging and fetching. Staging again may bring it back.
+
+    It is no `DataError`, since those are replaced on their way by ones that name a place.
+    """
 
 
 @dataclass(frozen=True)

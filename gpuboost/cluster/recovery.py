@@ -41,7 +41,7 @@ def persevere(
             try:
                 return work(attempt)
             except ReservationLost as error:
-                if grant.setback is None:
+                if grant.setback is None or lease.is_abandoned or grant.released:
                     raise
                 if grant.setback == "fault":
                     faults.count(error)

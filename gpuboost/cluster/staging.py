@@ -16,6 +16,8 @@ from scheduler_plugins import protocol
 from scheduler_plugins.internals import is_lost_with_reservation, until_done
 
 _NEWS_SECONDS = 0.02
+# Each check walks the graph, so they grow rarer.
+_FIRST_CHECK_SECONDS, _CHECK_SECONDS = 0.5, 30.0
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ def stage(grant: Grant, inputs: Sequence[Partitions]) -> Staged:
 
 def _locate_when_made(grant: Grant, keys: Sequence[Key], futures: Sequence[Future]) -> Mapping[str, Any]:
     while True:
+        grant.wait_on(_wait_unless_stuck(grant, keys, futures))
         failed = wait_for_all(grant, futures)
         found = grant.wait_on(_call(grant, protocol.LOCATE, keys, patient=failed is None))
         if found is None:
@@ -70,6 +73,22 @@ def _locate_when_made(grant: Grant, keys: Sequence[Key], futures: Sequence[Futur
             return found
         # The scheduler is making a partition again, and this client has yet to hear that it was lost.
         grant.wait_on(asyncio.sleep(_NEWS_SECONDS))
+
+
+async def _wait_unless_stuck(grant: Grant, keys: Sequence[Key], futures: Sequence[Future]) -> None:
+    """Dask would wait for ever for a worker that has died, if a task is pinned to it."""
+    waiting, pause = asyncio.create_task(_first_failure(futures)), _FIRST_CHECK_SECONDS
+    try:
+        while not (await asyncio.wait([waiting], timeout=pause))[0]:
+            if stuck := await _call(grant, protocol.CLAIM, keys):
+                raise DataError(
+                    f"The data cannot be recomputed: its task {stuck['key']} may run only on workers that "
+                    f"have left the cluster (the first is {stuck['workers'][0]}). "
+                    "Persist it without `workers=`, or with `allow_other_workers=True`."
+                )
+            pause = min(2 * pause, _CHECK_SECONDS)
+    finally:
+        waiting.cancel()
 
 
 def _submit(client: Client, graphs: Sequence[Graph]) -> list[Future]:

@@ -8,6 +8,7 @@ TIMEOUTS = ("idle_timeout", "no_workers_timeout")
 _ATTRIBUTES = (
     "_create_taskstate_from_graph",
     "_reschedule",
+    "_track_retire_worker",
     "client_releases_keys",
     "decide_worker_non_rootish",
     "gather_on_worker",

@@ -45,6 +45,7 @@ class Gate:
     def __init__(self, scheduler: Scheduler, rules: Rules) -> None:
         check_compatible(scheduler)
         self.origin = Origin()  # Of the graph that is arriving.
+        self.on_status: Callable[[str], None] = lambda address: None  # Told of each that Dask changes.
         self._scheduler = scheduler
         self._rules = rules
         self._closed: dict[str, Status] = {}  # The status that each would otherwise have.
@@ -52,6 +53,7 @@ class Gate:
         self._set_status = scheduler.handle_worker_status_change
         wrap(scheduler, "_create_taskstate_from_graph", self._on_graph)
         wrap(scheduler, "handle_worker_status_change", self._on_status)
+        wrap(scheduler, "_track_retire_worker", self._retire)
         wrap(scheduler, "is_rootish", self._is_rootish)
         wrap(scheduler, "decide_worker_non_rootish", self._decide)
         wrap(scheduler, "valid_workers", self._valid_workers)
@@ -132,6 +134,15 @@ class Gate:
             if status == Status.running:  # Its memory has fallen, or its retirement was called off.
                 status = Status.paused
         usual(status, worker, stimulus_id)
+        self.on_status(address)
+
+    def _retire(
+        self, usual: Callable, worker: WorkerState, *args: Any, prev_status: Status, **options: Any
+    ) -> Any:
+        # If that is called off, the worker is told its former status, and would then really be paused.
+        if worker.address in self._closed and prev_status == Status.paused:
+            prev_status = Status.running
+        return usual(worker, *args, prev_status=prev_status, **options)
 
     def _is_rootish(self, usual: Callable, task: TaskState) -> bool:
         # Root tasks are queued for whichever open worker comes free.

@@ -48,6 +48,13 @@ class Tasks:
     def unplaced(self) -> list[TaskState]:
         return list(self._scheduler.unrunnable)
 
+    def is_pinned_to_the_dead(self, task: TaskState) -> bool:
+        """Whether it may run only on workers that have left. A shuffle frees its own tasks of that."""
+        addresses = task.worker_restrictions
+        if task.state != "no-worker" or not addresses or task.loose_restrictions or task.host_restrictions:
+            return False
+        return self._scheduler.workers.keys().isdisjoint(addresses) and not is_shuffle_output(task)
+
     def cancel(self, tasks: Collection[TaskState], clients: Iterable[str], reason: str) -> None:
         """These clients stop wanting the tasks. Dask's own `cancel` recurses, and tells every client."""
         for client in filter(None, map(self._scheduler.clients.get, [*clients, "fire-and-forget"])):
