@@ -15,6 +15,7 @@ from scheduler_plugins.policy import WHOLE, Settings, Team
 Reader = Callable[[str, Any], Any]  # From a setting's full name and its value.
 
 _CLIENTS_OWN = ("checkpoint-interval", "max-restarts")
+_TOO_LARGE = 1e12
 
 
 class InvalidConfig(ValueError):
@@ -84,7 +85,7 @@ def _name(name: str, value: object) -> str:
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < 1e12
+    return type(value) in (int, float) and abs(value) < _TOO_LARGE
 
 
 def _weight(name: str, value: Any) -> float:
@@ -111,7 +112,7 @@ def _seconds(least: float) -> Reader:
         if isinstance(value, str):
             with suppress(ValueError, KeyError, IndexError, OverflowError):
                 seconds = parse_timedelta(value)
-        if not least <= seconds < math.inf:
+        if not least <= seconds < _TOO_LARGE:
             raise _wrong(name, f"a duration such as 90s or 2h, of {least:g} s or more", value)
         return float(seconds)
 
@@ -129,7 +130,10 @@ def _flag(name: str, value: object) -> bool:
 def _path(name: str, value: object) -> Path:
     if not isinstance(value, str | Path) or not value:
         raise _wrong(name, "a file's path", value)
-    return Path(value).expanduser()
+    try:
+        return Path(value).expanduser()
+    except RuntimeError:
+        raise _wrong(name, "a path whose home directory is known", value) from None
 
 
 def _wrong(name: str, wanted: str, value: object) -> InvalidConfig:

@@ -11,6 +11,8 @@ MAX_COUNT = 100_000
 MAX_PRIORITY = 1_000_000
 MAX_TEXT = 256
 MIN_FRACTION = 0.01
+# So that the end of a whole queue of them is still a date that can be shown.
+MAX_YEARS = 10
 
 
 class InvalidRequest(ValueError):
@@ -48,8 +50,11 @@ def parse_request(id: str, raw: object, *, adaptive: bool = False) -> Request:
     memory = amount("min_gpu_memory", asked.min_gpu_memory, 0)
     if memory and kind == "cpu":
         raise InvalidRequest("min_gpu_memory applies to n_gpus, not to n_workers.")
-    if asked.time_limit == 0:
-        raise InvalidRequest("time_limit must be above 0. For no limit, leave it out.")
+    time_limit = amount("time_limit", asked.time_limit, math.inf)
+    if time_limit == 0 or MAX_YEARS * 365.25 * 86400 < time_limit < math.inf:
+        raise InvalidRequest(
+            f"time_limit must be above 0, and at most {MAX_YEARS} years. For no limit, leave it out."
+        )
     labels = frozenset(texts("worker_labels", asked.worker_labels))
     return Request(
         id=id,
@@ -62,7 +67,7 @@ def parse_request(id: str, raw: object, *, adaptive: bool = False) -> Request:
         name=None if asked.name is None else text("name", asked.name),
         priority=_whole_number("priority", asked.priority, -MAX_PRIORITY, MAX_PRIORITY),
         preemptible=_flag("preemptible", asked.preemptible, False),
-        time_limit=amount("time_limit", asked.time_limit, math.inf),
+        time_limit=time_limit,
         timeout=amount("timeout", asked.timeout, math.inf),
         wait_for_workers=_flag("wait_for_workers", asked.wait_for_workers, adaptive),
         inside=texts("inside", asked.inside),

@@ -45,6 +45,8 @@ def test_what_is_left_empty_has_its_default():
         ({"half-life": "0s"}, "of 1 s or more"),
         ({"stop_grace": "soon"}, "gpuboost.stop-grace must be a duration"),
         ({"stop-grace": ""}, "must be a duration"),
+        ({"half-life": "1e30s"}, "must be a duration"),
+        ({"state-path": "~no such user/state"}, "home directory"),
         ({"strict-quotas": "no"}, "true or false"),
     ],
 )

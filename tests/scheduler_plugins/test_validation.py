@@ -30,6 +30,7 @@ def test_what_is_asked_for(raw, kind, count):
         ({"n_gpus": 1.5}, "whole number"),
         ({"n_workers": 0.5}, "whole number"),
         ({"time_limit": 0}, "above 0"),
+        ({"time_limit": 2**63 - 1}, "at most 10 years"),
         ({"priority": "high"}, "whole number"),
         ({"preemptible": 1}, "True, False"),
         ({"n_gpus": 0}, "whole number"),
