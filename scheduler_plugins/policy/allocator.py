@@ -9,13 +9,17 @@ from scheduler_plugins.policy.agenda import Agenda
 from scheduler_plugins.policy.cluster import PATIENCE_SECONDS, Cluster
 from scheduler_plugins.policy.cycle import Cycle
 from scheduler_plugins.policy.explainer import Explainer
+from scheduler_plugins.policy.forecast import MOST_RANKED
+from scheduler_plugins.policy.nesting import would_deadlock
 from scheduler_plugins.policy.placement import Load
 from scheduler_plugins.policy.queue import Pending
-from scheduler_plugins.policy.reasons import unknown_workers, why_impossible
+from scheduler_plugins.policy.reasons import unknown_workers, why_deadlocked, why_impossible
 from scheduler_plugins.policy.settings import Settings
 from scheduler_plugins.policy.state import Holding, Request, Setback, Worker
 
 MOST_WAITING_PER_USER = 10_000
+# A forecast of a long queue costs ten events, so requests that give up this close together share one.
+_FORECAST_SECONDS = 1.0
 
 
 class Allocator:
@@ -27,6 +31,7 @@ class Allocator:
         self._clock = clock
         self._load = load
         self._agenda = Agenda()
+        self._explainer = Explainer(self.cluster, -inf)
 
     def handle(self, *events: e.Event) -> list[e.Decision]:
         """Events that come together are all applied before anything is granted."""
@@ -77,7 +82,20 @@ class Allocator:
                 cluster.settings = settings
                 for holding in cluster.holdings.values():
                     self._watch_holding(holding, now)
+                return self._refuse_the_forbidden()
         return []
+
+    def _refuse_the_forbidden(self) -> list[e.Decision]:
+        objections: dict[tuple[str, str, int], str | None] = {}
+        decisions: list[e.Decision] = []
+        for pending in list(self.cluster.queue.pending.values()):
+            request = pending.request
+            if (asker := (request.team, request.user, request.priority)) not in objections:
+                objections[asker] = self.cluster.settings.objection_to(request)
+            if objection := objections[asker]:
+                self._withdraw(pending)
+                decisions.append(e.Refuse(request.id, objection))
+        return decisions
 
     def _admit(self, request: Request, now: float) -> list[e.Decision]:
         cluster = self.cluster
@@ -87,12 +105,13 @@ class Allocator:
         if cluster.queue.waiting_by_user.get(request.user, 0) >= MOST_WAITING_PER_USER:
             reason = f"A user may have {MOST_WAITING_PER_USER:,} waiting requests, and {request.user!r} has."
             return [e.Refuse(request.id, reason)]
-        is_over_limit = shape.gpus and shape.gpus > cluster.idle_tally(request).under_limit(request.team)
         may_wait = request.wait_for_workers or request.after is not None
-        if not shape.possible and (is_over_limit or not may_wait):
+        if not shape.possible and (shape.over_limit or not may_wait):
             return [e.Refuse(request.id, why_impossible(shape, cluster))]
         if not may_wait and (unknown := unknown_workers(request, cluster)):
             return [e.Refuse(request.id, f"Of `workers`, {unknown}. Correct the name, or leave it out.")]
+        if not may_wait and request.inside and would_deadlock(shape, cluster):
+            return [e.Refuse(request.id, why_deadlocked(shape))]
         self._watch_pending(cluster.queue.add(request, shape, now), now)
         return []
 
@@ -120,13 +139,15 @@ class Allocator:
             holding.ended_at = now
         self.cluster.refile(holding)
         self._watch_holding(holding, now)
-        if was_running and self.cluster.queue.nested:
+        if was_running and any(
+            holding.request.id in each.request.inside for each in self.cluster.queue.nested
+        ):
             self._reassess(now)
 
     def _reassess(self, now: float) -> None:
-        before = {shape: shape.possible for shape in self.cluster.queue.shapes.values()}
+        before = {shape: (shape.possible, shape.over_limit) for shape in self.cluster.queue.shapes.values()}
         self.cluster.reassess(now)
-        if changed := {shape for shape, possible in before.items() if shape.possible != possible}:
+        if changed := {shape for shape, was in before.items() if (shape.possible, shape.over_limit) != was}:
             for pending in self.cluster.queue.pending.values():
                 if pending.shape in changed:
                     self._watch_pending(pending, now)
@@ -141,7 +162,7 @@ class Allocator:
 
     def _watch_pending(self, pending: Pending, now: float) -> None:
         request = pending.request
-        if pending.shape.possible or request.wait_for_workers:
+        if pending.shape.possible or (request.wait_for_workers and not pending.shape.over_limit):
             pending.short_since = None
         elif pending.short_since is None:
             pending.short_since = now
@@ -176,15 +197,21 @@ class Allocator:
                 decisions.append(self._revoke(holding, reason, None, now))
         return decisions
 
+    def _was_lately_forecast(self, pending: Pending, now: float) -> bool:
+        is_recent = pending.since < self._explainer.now and now < self._explainer.now + _FORECAST_SECONDS
+        return is_recent and len(self.cluster.queue.pending) > MOST_RANKED
+
     def _dismiss_overdue(self, now: float) -> list[e.Decision]:
         cluster, explainer = self.cluster, Explainer(self.cluster, now)
         decisions: list[e.Decision] = []
         for pending in filter(None, map(cluster.queue.pending.get, self._agenda.due(now))):
             request = pending.request
             if now >= pending.since + request.timeout:
-                decisions.append(e.Expire(request.id, explainer.why_it_gave_up(pending)))
+                if not self._was_lately_forecast(pending, now):
+                    self._explainer = explainer
+                decisions.append(e.Expire(request.id, self._explainer.why_it_gave_up(pending)))
             elif pending.short_since is not None and now >= pending.short_since + PATIENCE_SECONDS:
-                decisions.append(e.Refuse(request.id, why_impossible(pending.shape, cluster)))
+                decisions.append(e.Refuse(request.id, why_impossible(cluster.shape_of(request), cluster)))
             else:
                 self._watch_pending(pending, now)
         for decision in decisions:

@@ -1,6 +1,6 @@
 """All that the policy knows, and the few changes that keep its parts in step."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from scheduler_plugins.policy.inventory import Inventory
 from scheduler_plugins.policy.ledger import Ledger
@@ -11,6 +11,7 @@ from scheduler_plugins.policy.state import WHOLE, Holding, Request, Selector, Un
 
 # A request that fitted when it came outlasts the restart of a worker.
 PATIENCE_SECONDS = 60.0
+_ANY_GPU = Selector("gpu")
 
 
 class Cluster:
@@ -26,11 +27,8 @@ class Cluster:
 
     def reassess(self, now: float) -> None:
         """After a change to the workers or the settings."""
-        usable = len(self.inventory.pool(Selector("gpu")).usable)
-        self.ledger.set_capacity(usable, now)
-        self.tally = Tally(self.settings, usable * WHOLE)
-        for holding in self.holdings.values():
-            self.tally.change(holding.request, holding.gpus)
+        self.ledger.set_capacity(len(self.inventory.pool(_ANY_GPU).usable), now)
+        self.tally = self.tally_of(self.holdings.values(), all_sound=False)
         for shape in self.queue.shapes.values():
             self.fit(shape)
 
@@ -40,13 +38,14 @@ class Cluster:
     def fit(self, shape: Shape) -> Shape:
         request = shape.example
         shape.pool = pool = self.inventory.pool(request.selector)
+        shape.size = self.queue.size_of(request, pool)
         own = self.units_of_caller(request)
         shape.usable = pool.usable - own if own else pool.usable
         shape.gpus = pool.gpus_among(request.count) * request.share
         has_units = len(pool.workers) - len(own & pool.workers.keys()) >= request.count
-        most, most_today = (
-            self.idle_tally(request, all_sound).allowance(request) for all_sound in (True, False)
-        )
+        idle, idle_today = (self.idle_tally(request, all_sound) for all_sound in (True, False))
+        most, most_today = idle.allowance(request), idle_today.allowance(request)
+        shape.over_limit = shape.gpus > max(0, idle.under_limit(request.team))
         shape.possible = has_units and shape.gpus <= most
         shape.servable = len(shape.usable) >= request.count and shape.gpus <= most_today
         return shape
@@ -56,17 +55,26 @@ class Cluster:
 
     def units_of_caller(self, request: Request) -> set[Unit]:
         """The units that have no room for the request while its caller holds what it does."""
+        return {
+            unit for unit, left in self.room_beside(self.enclosing(request)).items() if left < request.share
+        }
+
+    @staticmethod
+    def room_beside(holdings: Iterable[Holding]) -> dict[Unit, int]:
         left: dict[Unit, int] = {}
-        for holding in self.enclosing(request):
+        for holding in holdings:
             for unit in holding.held:
                 left[unit] = left.get(unit, WHOLE) - holding.request.share
-        return {unit for unit, room in left.items() if room < request.share}
+        return left
 
     def idle_tally(self, request: Request, all_sound: bool = True) -> Tally:
         """As it would be if nobody held anything but the request's caller."""
-        gpus = self.inventory.pool(Selector("gpu"))
+        return self.tally_of(self.enclosing(request), all_sound)
+
+    def tally_of(self, holdings: Iterable[Holding], all_sound: bool) -> Tally:
+        gpus = self.inventory.pool(_ANY_GPU)
         tally = Tally(self.settings, len(gpus.workers if all_sound else gpus.usable) * WHOLE)
-        for holding in self.enclosing(request):
+        for holding in holdings:
             tally.change(holding.request, holding.gpus)
         return tally
 

@@ -2,18 +2,22 @@
 
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
+from functools import cached_property
 from math import inf
 
 from scheduler_plugins.policy.cluster import PATIENCE_SECONDS, Cluster
 from scheduler_plugins.policy.events import Decision, Grant, Notice
+from scheduler_plugins.policy.nesting import Standstill
 from scheduler_plugins.policy.order import Windows, in_order
 from scheduler_plugins.policy.placement import Load, place
-from scheduler_plugins.policy.preemption import Outlook, choose_victims
+from scheduler_plugins.policy.preemption import Outlook, choose_victims, within_reach
 from scheduler_plugins.policy.queue import Pending
 from scheduler_plugins.policy.state import WHOLE, Holding, Unit
 from scheduler_plugins.policy.timeline import Timeline
 
 _CLOSED = -1.0
+# Each promise is weighed against all before it. Past this many, a blocked request just keeps its units.
+_MOST_PROMISES = 16
 
 
 @dataclass(frozen=True)
@@ -36,12 +40,15 @@ class Cycle:
         # Each unit answers to the first blocked request that could use it, and each cap likewise.
         self._awaited_units: set[Unit] = set()
         self._awaited_caps: set[str | None] = set()  # A team's limit, or None for what no quota covers.
+        self._kept_units: set[Unit] = set()  # For blocked requests that have no promise.
         self._started: list[Pending] = []
         self._decisions: list[Decision] = []
 
     def run(self) -> list[Decision]:
-        ledger = self._cluster.ledger
-        for pending in in_order(self._cluster, self._windows, lambda *who: ledger.burden(who, self._now)):
+        def burden(team: str, user: str | None) -> float:
+            return self._cluster.ledger.burden((team, user), self._now)
+
+        for pending in in_order(self._cluster, self._windows, burden, self._outlook.claimed):
             self._consider(pending)
         for pending in self._started:
             self._cluster.queue.remove(pending)
@@ -52,8 +59,12 @@ class Cycle:
         if not shape.servable:
             self._pass_over(pending)
             return
-        binding = self._binding(pending)
         unused = self._room.fitting(request.share, shape.usable)
+        if not request.inside:
+            unused -= self._kept_units
+        if self._close_if_hopeless(pending, unused):
+            return
+        binding = self._binding(pending)
         units = unused.difference(*(promise.units for promise in binding))
         allowance = self._cluster.tally.allowance(request, _ahead(pending, binding))
         if len(units) >= request.count and allowance >= shape.gpus:
@@ -61,11 +72,19 @@ class Cycle:
             return
         shorter = max((promise.window for promise in binding), default=_CLOSED)
         if len(units) < request.count and shape.usable <= self._awaited_units:
-            self._windows[shape.size] = shorter if len(unused) >= request.count else _CLOSED
+            self._windows[shape.size] = shorter
         elif allowance < shape.gpus and self._cap_on(pending, binding) in self._awaited_caps:
             self._windows[shape] = shorter
         elif not self._count_on_leavers(pending, binding):
             self._promise(pending, binding, units, allowance)
+            self._close_if_hopeless(pending, unused)
+
+    def _close_if_hopeless(self, pending: Pending, unused: Set[Unit]) -> bool:
+        """Whatever its time limit, a request of this size can neither start nor claim anything."""
+        is_hopeless = len(unused) < pending.request.count and pending.shape.usable <= self._awaited_units
+        if is_hopeless:
+            self._windows[pending.shape.size] = _CLOSED
+        return is_hopeless
 
     def _pass_over(self, pending: Pending) -> None:
         """It blocks nobody, but a running job keeps its other workers while a lost one restarts."""
@@ -80,15 +99,14 @@ class Cycle:
         binding = [promise for promise in self._promises if pending.request.time_limit > promise.window]
         if not pending.request.inside:
             return binding
-        # Waiting behind a request that itself waits for this caller would be a deadlock.
-        own = {unit for holding in self._cluster.enclosing(pending.request) for unit in holding.held}
-        tally = self._cluster.idle_tally(pending.request, all_sound=False)
-        return [
-            promise
-            for promise in binding
-            if len(promise.pending.shape.usable - own) >= promise.pending.request.count
-            and tally.allowance(promise.pending.request) >= promise.pending.shape.gpus
-        ]
+        # Waiting behind a request that itself waits for callers that wait would be a deadlock.
+        return [promise for promise in binding if self._standstill.admits(promise.pending.shape)]
+
+    @cached_property
+    def _standstill(self) -> Standstill:
+        return Standstill(
+            self._cluster, {pending.shape for pending in self._cluster.queue.nested}, all_sound=False
+        )
 
     def _start(self, pending: Pending, units: Set[Unit], allowance: float) -> None:
         request, pool, cluster = pending.request, pending.shape.pool, self._cluster
@@ -111,13 +129,11 @@ class Cycle:
 
     def _keep_the_places_of_those_passed_by(self, holding: Holding) -> None:
         """The use of a backfilled job must not cost the blocked one its turn."""
-        queue, tally = self._cluster.queue, self._cluster.tally
+        passed = self._cluster.queue.passed
         for blocked in (promise.pending for promise in self._promises if not promise.in_outlook):
-            if blocked not in queue.passed and not blocked.shape.usable.isdisjoint(holding.held):
-                taken = holding.gpus if holding.request.team == blocked.request.team else 0
-                queue.passed[blocked] = (
-                    0 < blocked.shape.gpus <= tally.unused_quota(blocked.request.team) + taken
-                )
+            if not blocked.shape.usable.isdisjoint(holding.held):
+                own = [holding] if holding.request.team == blocked.request.team else []
+                passed[blocked] = [earlier for earlier in passed.get(blocked, ()) if earlier.held] + own
 
     def _cap_on(self, pending: Pending, binding: Sequence[Promise]) -> str | None:
         team = pending.request.team
@@ -160,8 +176,15 @@ class Cycle:
         self, pending: Pending, binding: Sequence[Promise], unused: Set[Unit], allowance: float
     ) -> None:
         shape = pending.shape
-        among = shape.usable.difference(*(promise.units for promise in self._promises))
-        start, chosen = Timeline.of(self._cluster).earliest(pending, among)
+        if allowance >= shape.gpus and len(self._promises) >= _MOST_PROMISES:
+            self._kept_units |= shape.usable - self._awaited_units
+            self._awaited_units |= shape.usable
+            return
+        among = shape.usable.difference(self._kept_units, *(promise.units for promise in self._promises))
+        sooner = within_reach(pending, among, self._outlook, self._cluster, self._now)
+        start, chosen = Timeline.of(self._cluster).earliest(pending, among, sooner)
+        if not {unit for holding in sooner for unit in holding.held}.isdisjoint(chosen):
+            chosen = ()  # Any unit that comes free spares a victim.
         if allowance >= shape.gpus:
             units = set(chosen or shape.usable) - self._awaited_units
             self._awaited_units |= shape.usable

@@ -1,11 +1,11 @@
 """Answers for many waiting requests from one look at the cluster."""
 
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 from scheduler_plugins.policy.cluster import Cluster
 from scheduler_plugins.policy.forecast import Prospect, forecast
 from scheduler_plugins.policy.queue import Pending, Shape
-from scheduler_plugins.policy.reasons import obstacle_to, why_waiting
+from scheduler_plugins.policy.reasons import largest_holders, obstacle_to, why_waiting
 
 
 class Explainer:
@@ -13,6 +13,7 @@ class Explainer:
         self.now = now
         self._cluster = cluster
         self._obstacles: dict[Shape, str] = {}
+        self._holders_of = cache(partial(largest_holders, cluster))
 
     @cached_property
     def prospects(self) -> dict[str, Prospect]:
@@ -21,7 +22,7 @@ class Explainer:
     def reason(self, pending: Pending) -> str:
         shape = pending.shape
         if shape not in self._obstacles:
-            self._obstacles[shape] = obstacle_to(shape, self._cluster)
+            self._obstacles[shape] = obstacle_to(shape, self._cluster, self._holders_of)
         return why_waiting(
             pending.request, shape, self.prospects.get(pending.request.id), self._obstacles[shape]
         )

@@ -33,7 +33,7 @@ def forecast(cluster: Cluster, now: float) -> dict[str, Prospect]:
     def burden(team: str, user: str | None) -> float:
         return cluster.ledger.burden((team, user), now, more_gpus=served[team, user])
 
-    for pending in islice(in_order(cluster, Windows(), burden), MOST_RANKED):
+    for pending in islice(in_order(cluster, Windows(), burden, Counter()), MOST_RANKED):
         request, shape = pending.request, pending.shape
         ahead = sum(count for pool, count in rivals.items() if not pool.usable.isdisjoint(shape.usable))
         start = inf

@@ -2,14 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import inf
 
 from scheduler_plugins.policy.room import Room
 from scheduler_plugins.policy.state import WHOLE, Holding, Kind, Selector, Unit, Worker
 
-_MOST_KEPT_POOLS = 1024
+_MOST_KEPT_POOLS = 4096
+_MORE_THAN_ANY = 2**80
 # Not a fault, though it keeps a worker out of grants as one does.
 RETIRING = "it is being retired"
 
@@ -43,10 +44,12 @@ class Inventory:
         self.drains: Mapping[str, str] = {}
         self.drained: dict[Unit, str] = {}
         self._pools: dict[Selector, Pool] = {}
+        self._memories: set[int] = set()  # Of every GPU that has been here.
 
     def add(self, worker: Worker) -> None:
         self.workers[worker.address] = worker
         self.on.setdefault(worker.unit, []).append(worker)
+        self._memories.add((worker.gpu and worker.gpu.memory) or 0)
         self._workers_changed([worker.unit])
 
     def remove(self, worker: Worker) -> None:
@@ -84,7 +87,8 @@ class Inventory:
         if selector not in self._pools:
             if len(self._pools) >= _MOST_KEPT_POOLS:
                 self._pools.clear()
-            self._pools[selector] = self._match(selector)
+            alike = replace(selector, min_gpu_memory=self._next_memory(selector.min_gpu_memory))
+            self._pools[selector] = self._match(selector) if alike == selector else self.pool(alike)
         return self._pools[selector]
 
     def occupy(self, holding: Holding) -> None:
@@ -121,6 +125,10 @@ class Inventory:
             for name in (name for worker in self.on.get(unit, ()) for name in _drain_names(worker)):
                 if name in self.drains:
                     self.drained[unit] = self.drains[name]
+
+    def _next_memory(self, least: int) -> int:
+        """Rounded up to a size that there is, so that requests which each work out their own share a pool."""
+        return least and min((size for size in self._memories if size >= least), default=_MORE_THAN_ANY)
 
     def _match(self, selector: Selector) -> Pool:
         kind = selector.kind

@@ -1,5 +1,6 @@
 """The order in which waiting requests are considered."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from heapq import heapify, heappop, heapreplace, merge
@@ -21,16 +22,17 @@ class Windows(dict[Size | Shape, float]):
         return min(self.get(shape.size, inf), self.get(shape, inf))
 
 
-def in_order(cluster: Cluster, windows: Windows, burden: Burden) -> Iterator[Pending]:
+def in_order(cluster: Cluster, windows: Windows, burden: Burden, claimed: Counter[str]) -> Iterator[Pending]:
     """Replacements for lost workers; then those within their quota; then the rest.
 
     In the last two, by priority; then those that others were backfilled around; then the team with the
     least burden for its weight; then that team's user; then by arrival. The order is lazy: it follows the
     burdens as they grow, and never visits the requests that `windows` has come to rule out.
+    `claimed` is what each team is about to get, which counts against its quota.
     """
     yield from (seen := dict.fromkeys(cluster.queue.replacing.values()))
     for owed_only in (True, False):
-        for pending in _Round(cluster, windows, burden, owed_only).requests():
+        for pending in _Round(cluster, windows, burden, claimed, owed_only).requests():
             if pending not in seen:
                 seen[pending] = None
                 yield pending
@@ -41,25 +43,36 @@ class _Round:
     cluster: Cluster
     windows: Windows
     burden: Burden
+    claimed: Counter[str]
     owed_only: bool  # Whether it is only for requests within their team's quota.
 
     def requests(self) -> Iterator[Pending]:
-        queue, tally, settings = self.cluster.queue, self.cluster.tally, self.cluster.settings
-        passed = list(queue.passed.items())
-        for priority, teams in sorted(queue.lines.items(), reverse=True):
-            for pending, was_owed in passed:
-                is_due = not self.owed_only or was_owed or tally.is_within_quota(pending)
-                if is_due and pending.request.priority == priority:
+        queue, settings = self.cluster.queue, self.cluster.settings
+        passed = defaultdict(list)
+        for pending, backfilled in queue.passed.items():
+            passed[pending.request.priority].append((pending, backfilled))
+        # A shape that has closed stays so, and is dropped: there may be as many priorities as requests.
+        shapes = {
+            team: set(of_team)
+            for team, of_team in queue.shapes_of_team.items()
+            if not self.owed_only or self._owed(team) > 0
+        }
+        for priority in sorted(queue.lines, reverse=True):
+            for pending, backfilled in passed.pop(priority, ()):
+                lent = sum(holding.gpus for holding in backfilled)
+                if not self.owed_only or 0 < pending.shape.gpus <= self._owed(pending.request.team) + lent:
                     yield pending
+            if not passed and not any(shapes.values()):
+                return
             streams = {
-                team: self._of_team(team, users)
-                for team, users in teams.items()
-                if not self.owed_only or tally.unused_quota(team) > 0
+                team: self._of_team(team, users, shapes[team])
+                for team, users in queue.lines[priority].items()
+                if shapes.get(team)
             }
             yield from _by_turns(streams, lambda team: self.burden(team, None) / settings.team(team).weight)
 
-    def _of_team(self, team: str, users: Mapping[str, Lines]) -> Iterator[Pending]:
-        shapes = set(filter(self._is_open, self.cluster.queue.shapes_of_team[team]))
+    def _of_team(self, team: str, users: Mapping[str, Lines], shapes: set[Shape]) -> Iterator[Pending]:
+        shapes -= {shape for shape in shapes if not self._is_open(shape)}
         weight_of = self.cluster.settings.team(team).weight_of
         streams = {
             user: self._of_user(lines, shapes)
@@ -87,7 +100,10 @@ class _Round:
         windows = self.windows
         if shape.shortest > windows.get(shape.size, inf) or shape.shortest > windows.get(shape, inf):
             return False
-        return not self.owed_only or 0 < shape.gpus <= self.cluster.tally.unused_quota(shape.example.team)
+        return not self.owed_only or 0 < shape.gpus <= self._owed(shape.example.team)
+
+    def _owed(self, team: str) -> int:
+        return self.cluster.tally.unused_quota(team) - self.claimed.get(team, 0)
 
 
 def _by_turns(streams: Mapping[str, Iterator[Pending]], score: Callable[[str], float]) -> Iterator[Pending]:

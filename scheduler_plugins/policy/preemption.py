@@ -1,14 +1,14 @@
 """Who must yield to a request."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 
 from scheduler_plugins.policy.cluster import Cluster
 from scheduler_plugins.policy.queue import Pending
 from scheduler_plugins.policy.quotas import Tally
 from scheduler_plugins.policy.room import Room
-from scheduler_plugins.policy.state import Holding, Unit
+from scheduler_plugins.policy.state import Holding, Request, Unit
 
 
 @dataclass
@@ -61,36 +61,100 @@ def choose_victims(
     now: float,
 ) -> list[Holding]:
     """Holders whose leaving admits the request, none of them spare; or nobody. `outlook` loses them."""
-    request = pending.request
+    reclaims, least = outlook.tally.is_within_quota(pending), cluster.settings.least_run_time
+    candidates = [held for held in _candidates(pending, among, outlook, cluster) if now >= held.since + least]
+    while victims := _fewest(candidates, pending, among, ahead, outlook):
+        # One that its team's quota has room for would ask again, and go ahead of the request.
+        owed = {
+            held
+            for held in victims
+            if held.request.team != pending.request.team
+            and 0 < held.gpus <= outlook.tally.unused_quota(held.request.team)
+        }
+        if reclaims or not owed:
+            return victims
+        for holding in victims:
+            outlook.hold(holding)
+        candidates = [holding for holding in candidates if holding not in owed]
+    return []
+
+
+def within_reach(
+    pending: Pending, among: Set[Unit], outlook: Outlook, cluster: Cluster, now: float
+) -> dict[Holding, float]:
+    """The holders that the request can have out before their ends, each with the soonest time."""
+    if not (candidates := _candidates(pending, among, outlook, cluster)):
+        return {}
+    trial = Outlook(outlook.room.copy(), outlook.tally.copy(), outlook.claimed)
+    return {
+        holding: soonest
+        for lot in _release_in_turn(candidates, pending.request, trial)
+        for holding in lot
+        if (soonest := max(now, holding.since + cluster.settings.least_run_time)) < holding.ends
+    }
+
+
+def _candidates(pending: Pending, among: Set[Unit], outlook: Outlook, cluster: Cluster) -> list[Holding]:
+    """Those that it has a right to, however long they have run: the lowest priority, then the newest."""
+    team, priority, inside = pending.request.team, pending.request.priority, pending.request.inside
     reclaims = outlook.tally.is_within_quota(pending)
-
-    def has_a_right_to(holding: Holding) -> bool:
-        outranks = holding.request.priority < request.priority
-        if holding.request.team == request.team:
-            return outranks
-        return (outranks or reclaims) and not among.isdisjoint(holding.held)
-
     candidates = [
         holding
-        for holding in cluster.preemptible.values()
-        if has_a_right_to(holding)
-        and now >= holding.since + cluster.settings.least_run_time
-        and holding.request.id not in request.inside
+        for holding in reversed(cluster.preemptible.values())  # Also those of one instant have an order.
+        if (holding.request.priority < priority or (reclaims and holding.request.team != team))
+        and (
+            holding.request.team == team
+            or (outlook.is_borrower(holding) and not among.isdisjoint(holding.held))
+        )
+        and holding.request.id not in inside
     ]
-    candidates.reverse()  # The last granted comes first, also among those of one instant.
-    candidates.sort(key=lambda holding: (holding.request.priority, -holding.since))
-    victims: dict[Holding, None] = {}
-    # A team stops being a borrower as its holders are taken, so each is judged in its turn.
-    for is_fair in (outlook.is_borrower, lambda holding: holding.request.team == request.team):
-        for holding in candidates:
-            if holding not in victims and is_fair(holding):
-                victims[holding] = None
-                outlook.release(holding)
-                if outlook.admits(pending, among, ahead):
-                    return _without_spares(list(victims), pending, among, ahead, outlook)
+    return sorted(candidates, key=lambda holding: holding.request.priority)
+
+
+def _fewest(
+    candidates: list[Holding], pending: Pending, among: Set[Unit], ahead: Sequence[Pending], outlook: Outlook
+) -> list[Holding]:
+    victims: list[Holding] = []
+    for lot in _release_in_turn(candidates, pending.request, outlook):
+        victims += lot
+        if outlook.admits(pending, among, ahead):
+            return _without_spares(victims, pending, among, ahead, outlook)
     for holding in victims:
         outlook.hold(holding)
     return []
+
+
+def _release_in_turn(
+    candidates: list[Holding], request: Request, outlook: Outlook
+) -> Iterator[list[Holding]]:
+    lots = _in_lots(candidates, request, outlook.room)
+    released: set[Holding] = set()
+    # A team stops being a borrower as its holders are taken, so each lot is judged in its turn.
+    for is_fair in (outlook.is_borrower, lambda holding: holding.request.team == request.team):
+        for lot in lots:
+            if taken := [holding for holding in lot if holding not in released and is_fair(holding)]:
+                released.update(taken)
+                for holding in taken:
+                    outlook.release(holding)
+                yield taken
+
+
+def _in_lots(candidates: list[Holding], request: Request, room: Room) -> list[list[Holding]]:
+    """Fractions too small to make room alone go with their neighbours, at the turn of the last of them.
+
+    Taken here and there, they would use up what their team borrows and clear no GPU.
+    """
+    lots: dict[Unit | Holding, list[Holding]] = {}
+    for holding in candidates:
+        key = next(iter(holding.held)) if holding.request.share < request.share else holding
+        lots[key] = [*lots.pop(key, ()), holding]
+
+    def is_in_vain(key: Unit | Holding) -> bool:
+        if isinstance(key, Holding):
+            return False
+        return room.left_on(key) + sum(holding.request.share for holding in lots[key]) < request.share
+
+    return [lots[key] for key in sorted(lots, key=is_in_vain)]
 
 
 def _without_spares(

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 from sortedcontainers import SortedList
 
 from scheduler_plugins.policy.inventory import Pool
-from scheduler_plugins.policy.state import Request, Unit
+from scheduler_plugins.policy.state import Holding, Request, Unit
 
 
 class Size:
@@ -30,6 +30,7 @@ class Shape:
     gpus: int = 0
     servable: bool = True  # Whether it could start once all holders had gone.
     possible: bool = True  # The same, were no GPU drained or faulty.
+    over_limit: bool = False  # Then more workers would not help it.
 
 
 @dataclass(eq=False, slots=True)
@@ -51,9 +52,9 @@ class Queue:
         self.pending: dict[str, Pending] = {}
         self.lines: dict[int, dict[str, dict[str, Lines]]] = {}  # By priority, team and user.
         self.replacing: Line = {}  # Running jobs that lost a worker.
-        # Those that others were backfilled around, each with whether it was within its quota then.
-        self.passed: dict[Pending, bool] = {}
-        self.shapes: WeakValueDictionary[Hashable, Shape] = WeakValueDictionary()
+        # Those that others were backfilled around, each with the ones of its own team among them.
+        self.passed: dict[Pending, list[Holding]] = {}
+        self.shapes: dict[Hashable, Shape] = {}
         self.nested: set[Pending] = set()  # Those whose callers hold something.
         self.shapes_of_team: dict[str, dict[Shape, None]] = {}
         self.waiting_by_user: dict[str, int] = {}
@@ -61,9 +62,7 @@ class Queue:
         self._arrivals = count(1)
 
     def add(self, request: Request, shape: Shape, now: float) -> Pending:
-        wanted = request.selector, request.count, request.share, request.inside
-        shape.size = self._sizes.setdefault(wanted, shape.size)
-        shape = self.shapes.setdefault((wanted, request.team, request.preemptible), shape)
+        shape = self.shapes.setdefault(_likeness(request), shape)
         # A job that has run before goes ahead of its user's others.
         arrival = 0 if request.after else next(self._arrivals)
         pending = self.pending[request.id] = Pending(request, now, shape, arrival)
@@ -83,8 +82,11 @@ class Queue:
         self.waiting_by_user[request.user] = self.waiting_by_user.get(request.user, 0) + 1
         return pending
 
+    def size_of(self, request: Request, pool: Pool) -> Size:
+        return self._sizes.setdefault((pool, request.count, request.share, request.inside), Size())
+
     def waiting_shapes(self) -> list[Shape]:
-        return [shape for shapes in self.shapes_of_team.values() for shape in shapes]
+        return list(self.shapes.values())
 
     def remove(self, pending: Pending) -> None:
         request, shape = pending.request, pending.shape
@@ -98,9 +100,14 @@ class Queue:
             shape.shortest = shape.time_limits[0]
         else:
             _delete(self.shapes_of_team, request.team, shape)
+            del self.shapes[_likeness(request)]
         self.waiting_by_user[request.user] -= 1
         if not self.waiting_by_user[request.user]:
             del self.waiting_by_user[request.user]
+
+
+def _likeness(request: Request) -> Hashable:
+    return request.selector, request.count, request.share, request.inside, request.team, request.preemptible
 
 
 def _delete(tree: dict, key: Hashable, *deeper: Hashable) -> None:

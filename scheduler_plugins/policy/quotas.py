@@ -20,7 +20,7 @@ class Tally:
         self.uncovered = max(0, gpus - settings.guaranteed) if settings.guaranteed else inf
         self._settings = settings
         self._firm: Counter[str] = Counter()  # What cannot be preempted.
-        self._firm_beyond_quotas = 0
+        self.firm_beyond_quotas = 0
 
     def copy(self) -> "Tally":
         other = copy(self)
@@ -33,7 +33,7 @@ class Tally:
         if not request.preemptible:
             beyond = self._firm[team] - self._settings.team(team).quota
             self._firm[team] += by
-            self._firm_beyond_quotas += max(0, beyond + by) - max(0, beyond)
+            self.firm_beyond_quotas += max(0, beyond + by) - max(0, beyond)
 
     def unused_quota(self, team: str) -> int:
         """Negative while the team borrows."""
@@ -52,7 +52,7 @@ class Tally:
         most = self.under_limit(request.team)
         if not request.preemptible:
             own = max(0, self._settings.team(request.team).quota - self._firm[request.team])
-            most = min(most, own + max(0, self.uncovered - self._firm_beyond_quotas))
+            most = min(most, own + max(0, self.uncovered - self.firm_beyond_quotas))
         for other in ahead:
             self.change(other.request, -other.shape.gpus)
         return max(0, most)

@@ -1,12 +1,13 @@
 """Why a request is not granted, in plain words."""
 
 from collections import Counter
+from collections.abc import Callable
 
 from scheduler_plugins.policy.cluster import Cluster
 from scheduler_plugins.policy.forecast import MOST_RANKED, Prospect
 from scheduler_plugins.policy.queue import Shape
 from scheduler_plugins.policy.settings import DEFAULT_TEAM
-from scheduler_plugins.policy.state import WHOLE, Holding, Request, Selector
+from scheduler_plugins.policy.state import WHOLE, Holding, Request, Selector, Unit
 
 _NOUNS = {"gpu": "GPU", "cpu": "CPU worker", "any": "worker"}
 
@@ -23,8 +24,11 @@ def why_waiting(request: Request, shape: Shape, prospect: Prospect | None, obsta
     )
 
 
-def obstacle_to(shape: Shape, cluster: Cluster) -> str:
+def obstacle_to(shape: Shape, cluster: Cluster, holders_of: Callable[[frozenset[Unit]], list[str]]) -> str:
+    """`holders_of` is `largest_holders`, which many shapes share."""
     request = shape.example
+    if shape.over_limit:
+        return _shortfall(shape, cluster)
     if not shape.possible:
         return f"{_shortfall(shape, cluster)}; waiting for workers to join"
     if not shape.servable:
@@ -36,13 +40,16 @@ def obstacle_to(shape: Shape, cluster: Cluster) -> str:
     free = len(cluster.inventory.room.fitting(request.share, shape.usable))
     if free >= request.count and cluster.tally.allowance(request) < shape.gpus:
         return "the free GPUs are kept for other teams' quotas, and lent only with preemptible=True"
+    return ", ".join([f"{free} of {len(shape.usable)} {_is(free)} free", *holders_of(shape.usable)])
+
+
+def largest_holders(cluster: Cluster, units: frozenset[Unit]) -> list[str]:
     holders: Counter[str] = Counter()
-    for unit in shape.usable & cluster.inventory.holders.keys():
-        for holding in cluster.inventory.holders[unit]:
+    for unit in units:
+        for holding in cluster.inventory.holders.get(unit, ()):
             holders[_holder(holding)] += holding.request.share
     largest = sorted(holders.items(), key=lambda item: (-item[1], item[0]))[:3]
-    parts = [f"{free} of {len(shape.usable)} {_is(free)} free"]
-    return ", ".join(parts + [f"{holder} holds {share / WHOLE:g}" for holder, share in largest])
+    return [f"{holder} holds {share / WHOLE:g}" for holder, share in largest]
 
 
 def why_impossible(shape: Shape, cluster: Cluster) -> str:
@@ -60,6 +67,13 @@ def why_impossible(shape: Shape, cluster: Cluster) -> str:
     return f"{_asked(request, shape)}; {_shortfall(shape, cluster)}. {advice}"
 
 
+def why_deadlocked(shape: Shape) -> str:
+    return (
+        f"{_asked(shape.example, shape)}; it and other requests from inside reservations would wait for each "
+        "other for ever. Reserve all that is needed at once, or leave the enclosing `with` block first."
+    )
+
+
 def unknown_workers(request: Request, cluster: Cluster) -> str:
     if not request.selector.workers:
         return ""
@@ -71,7 +85,7 @@ def unknown_workers(request: Request, cluster: Cluster) -> str:
 def _shortfall(shape: Shape, cluster: Cluster) -> str:
     request, tally = shape.example, cluster.idle_tally(shape.example)
     serving = len(shape.pool.workers.keys() - cluster.units_of_caller(request))
-    if shape.gpus > tally.under_limit(request.team):
+    if shape.over_limit:
         return f"team {request.team!r} has a limit of {_gpus(cluster.settings.team(request.team).limit)}"
     if serving >= request.count:
         most = _gpus(tally.allowance(request))

@@ -1,14 +1,17 @@
 """When a request could start, if every holder stays to the end of its time limit."""
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from math import inf
 from operator import attrgetter
+from types import MappingProxyType
 
 from scheduler_plugins.policy.cluster import Cluster
 from scheduler_plugins.policy.queue import Pending
 from scheduler_plugins.policy.quotas import Tally
 from scheduler_plugins.policy.state import WHOLE, Holding, Unit
+
+Ends = Callable[[Holding], float]
 
 
 @dataclass
@@ -25,20 +28,28 @@ class Timeline:
     def copy(self) -> "Timeline":
         return Timeline(dict(self.free_at), dict(self.holders), dict(self.holdings), self.tally.copy())
 
-    def earliest(self, pending: Pending, among: Set[Unit]) -> tuple[float, Sequence[Unit]]:
+    def earliest(
+        self, pending: Pending, among: Set[Unit], sooner: Mapping[Holding, float] = MappingProxyType({})
+    ) -> tuple[float, Sequence[Unit]]:
         """The start and the units that it rests on; infinity and none, if it cannot be known.
 
         Of the units that are ready by then, these are the last to come free, which spares the idle ones.
+        `sooner` has the holders that can be made to leave before their ends, and when.
         """
         request = pending.request
         units = [unit for unit in pending.shape.pool.workers if unit in among]
         if len(units) < request.count:
             return inf, ()
-        ready: Mapping[Unit, float] = self.free_at
+        ends = (lambda holding: sooner.get(holding, holding.ends)) if sooner else attrgetter("ends")
+        ready = self.free_at
         if request.share < WHOLE:
-            ready = {unit: _has_room_at(self.holders.get(unit, ()), request.share) for unit in units}
+            ready = {unit: _has_room_at(self.holders.get(unit, ()), request.share, ends) for unit in units}
+        elif sooner:
+            ready = ready | {
+                unit: max(map(ends, self.holders[unit])) for held in sooner for unit in held.held
+            }
         units.sort(key=ready.__getitem__)
-        start = max(ready[units[request.count - 1]], self._allowed_at(pending))
+        start = max(ready[units[request.count - 1]], self._allowed_at(pending, ends))
         if start == inf:
             return inf, ()
         return start, [unit for unit in units if ready[unit] <= start][-request.count :]
@@ -51,7 +62,7 @@ class Timeline:
             self.holders[unit] = [*self.holders.get(unit, ()), holding]
             self.free_at[unit] = max(self.free_at[unit], holding.ends)
 
-    def _allowed_at(self, pending: Pending) -> float:
+    def _allowed_at(self, pending: Pending, ends: Ends) -> float:
         request, gpus = pending.request, pending.shape.gpus
         if self.tally.allowance(request) >= gpus:
             return -inf
@@ -59,18 +70,18 @@ class Timeline:
         holdings: Iterable[Holding] = self.holdings.values()
         if request.preemptible or tally.uncovered == inf:
             holdings = [holding for holding in holdings if holding.request.team == request.team]
-        for holding in sorted(holdings, key=attrgetter("ends")):
-            if holding.ends == inf:
+        for holding in sorted(holdings, key=ends):
+            if ends(holding) == inf:
                 break
             tally.change(holding.request, -holding.gpus)
             if tally.allowance(request) >= gpus:
-                return holding.ends
+                return ends(holding)
         return inf
 
 
-def _has_room_at(holders: Sequence[Holding], share: int) -> float:
+def _has_room_at(holders: Sequence[Holding], share: int, ends: Ends) -> float:
     room, when = WHOLE - sum(holder.request.share for holder in holders), -inf
-    for holder in sorted(holders, key=attrgetter("ends")):
+    for holder in sorted(holders, key=ends):
         if room < share:
-            room, when = room + holder.request.share, holder.ends
+            room, when = room + holder.request.share, ends(holder)
     return when

@@ -88,3 +88,10 @@ def test_a_timeout_says_how_long_it_would_have_taken():
     policy.ask("holder", team="vision", time_limit=100), policy.ask("r", timeout=10)
     (expiry,) = policy.wait(10)
     assert expiry.reason.endswith("team 'vision' holds 1. Gave up after 10 s; it could have started in 90 s.")
+
+
+def test_a_backfilled_job_does_not_cost_a_request_of_its_team_the_right_of_its_quota():
+    policy = Policy(*gpus(5), teams={"a": team(quota=5)}, strict_quotas=False)
+    policy.ask("holder", 3, time_limit=100), policy.ask("large", 5, team="a")
+    assert list(granted(policy.ask("small", team="a", time_limit=50))) == ["small"]
+    assert policy.ask("rival", priority=1) == []

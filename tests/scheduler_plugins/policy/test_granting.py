@@ -14,7 +14,7 @@ from scheduler_plugins.policy import (
     allocator,
 )
 from scheduler_plugins.policy.cluster import PATIENCE_SECONDS
-from tests.scheduler_plugins.policy.driver import Policy, cpu, gpu, gpus, granted
+from tests.scheduler_plugins.policy.driver import Policy, cpu, gpu, gpus, granted, team
 
 
 def test_a_grant_is_whole_and_a_small_request_does_not_overtake():
@@ -195,3 +195,33 @@ def test_one_user_cannot_fill_the_queue_without_end(monkeypatch):
     answers = [policy.ask(id, user="ada") for id in "wxyz"]
     assert "may have 2 waiting requests" in answers[-1][0].reason
     assert policy.ask("other") == answers[1] == answers[2] == []
+
+
+def test_nested_requests_do_not_wait_behind_one_that_needs_either_of_their_callers_to_end():
+    policy = Policy(*gpus(4))
+    policy.ask("x"), policy.ask("y"), policy.ask("rival", 3)
+    assert policy.ask("in x", inside=("x",)) == []
+    assert list(granted(policy.ask("in y", inside=("y",)))) == ["in x", "in y"]
+
+
+@pytest.mark.parametrize(("size", "teams"), [(2, {}), (9, {"default": team(limit=2)})])
+def test_of_two_callers_that_would_wait_for_each_other_the_later_is_refused(size, teams):
+    policy = Policy(*gpus(size), teams=teams)
+    policy.ask("x"), policy.ask("y")
+    assert policy.ask("in x", inside=("x",)) == []
+    (refusal,) = policy.ask("in y", inside=("y",))
+    assert "wait for each other" in refusal.reason
+    assert list(granted(policy.release("y"))) == ["in x"]
+
+
+def test_callers_that_can_be_served_one_after_the_other_both_wait():
+    policy = Policy(*gpus(3))
+    policy.ask("x"), policy.ask("y"), policy.ask("other")
+    assert policy.ask("in x", inside=("x",)) == policy.ask("in y", 2, inside=("y",)) == []
+    assert list(granted(policy.release("other"))) == ["in x"]
+
+
+def test_a_nested_request_may_have_its_callers_gpu_once_that_has_ended():
+    policy = Policy(*gpus(2))
+    policy.ask("outer"), policy.ask("other"), policy.ask("inner", inside=("outer",))
+    assert list(granted(policy.release("outer"))) == ["inner"]

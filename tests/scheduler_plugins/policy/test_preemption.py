@@ -1,7 +1,7 @@
 import pytest
 
-from scheduler_plugins.policy import Ended, Revoke, Vacated
-from tests.scheduler_plugins.policy.driver import Policy, cpu, gpu, gpus, granted, noticed, team
+from scheduler_plugins.policy import Ended, Requested, Revoke, Vacated
+from tests.scheduler_plugins.policy.driver import Policy, cpu, gpu, gpus, granted, noticed, request, team
 
 TEAMS = {"a": team(quota=2), "b": team(quota=2), "c": team()}
 
@@ -105,3 +105,105 @@ def test_a_holder_that_is_slow_to_stop_is_not_counted_on_for_ever():
     policy.tell(Ended("slow"))
     assert policy.ask("high", priority=1) == policy.wait(29) == []
     assert noticed(policy.wait(1)) == ["soft"]
+
+
+def test_backfill_does_not_take_what_a_request_needs_once_it_may_preempt():
+    policy = Policy(*gpus(4), least_run_time=60)
+    policy.ask("young", 3, preemptible=True, time_limit=9000), policy.ask("high", 4, priority=1)
+    assert policy.ask("long", time_limit=5000) == []
+    assert list(granted(policy.ask("short", time_limit=60))) == ["short"]
+    policy.wait(59)
+    assert policy.release("short") == []
+    assert noticed(policy.wait(1)) == ["young"]
+
+
+def test_nor_what_it_needs_once_a_firm_holder_has_left():
+    policy = Policy(*gpus(4))
+    holding(policy, soft={"count": 2, "time_limit": 9000}, firm={"preemptible": False, "time_limit": 200})
+    assert policy.ask("high", 4, priority=1) == policy.ask("long", time_limit=5000) == []
+    assert noticed(policy.release("firm")) == ["soft"]
+
+
+def test_nor_an_idle_gpu_that_spares_a_victim():
+    policy = Policy(*gpus(3))
+    policy.ask("old", preemptible=True, time_limit=9000), policy.ask("new", preemptible=True, time_limit=9000)
+    assert policy.ask("high", 2, priority=1) == policy.ask("long") == []
+    assert noticed(policy.wait(60)) == ["new"]
+
+
+def test_teams_reclaim_their_quotas_at_the_same_time():
+    policy = Policy(*gpus(4), teams=TEAMS)
+    for id in "wxyz":
+        policy.ask(id, team="c", preemptible=True)
+    for id in ("a1", "a2", "a3", "b1", "b2"):
+        policy.ask(id, team=id[0], user=id[0], preemptible=True)
+    assert sorted(noticed(policy.wait(60))) == list("wxyz")
+
+
+def test_a_request_whose_quota_has_since_been_used_does_not_keep_another_team_from_its_own():
+    policy = Policy(*gpus(4), teams=TEAMS)
+    policy.ask("borrower", 3, team="c", preemptible=True, time_limit=9000)
+    policy.ask("passed", 2, team="a", preemptible=True)
+    assert list(granted(policy.ask("brief", team="c", preemptible=True, time_limit=5))) == ["brief"]
+    policy.release("brief")
+    assert list(granted(policy.ask("urgent", team="a", priority=1))) == ["urgent"]
+    policy.ask("owed", 2, team="b")
+    assert noticed(policy.wait(60)) == ["borrower"]
+    assert list(granted(policy.release("borrower"))) == ["owed"]
+
+
+@pytest.mark.parametrize(("gone", "victims"), [("x", {"y", "z"}), ("xy", {"z"})])
+def test_a_quota_is_reclaimed_from_fractions_a_gpu_at_a_time(gone, victims):
+    half = {"count": 0.5, "team": "b"}
+    policy = Policy(*gpus(2), teams={"a": team(quota=1), "b": team(quota=1)})
+    holding(policy, w=half, x=half, y=half, z=half)
+    policy.release("x")
+    holding(policy, v=half)
+    if "y" in gone:
+        policy.release("y")
+    assert set(noticed(policy.ask("owed", team="a"))) == victims
+
+
+def test_priority_takes_no_holder_that_its_quota_would_bring_straight_back():
+    policy = holding(
+        Policy(*gpus(4), teams={"b": team(quota=2), "c": team()}), large={"team": "b", "count": 3}
+    )
+    holding(policy, small={"team": "b"})
+    assert policy.ask("all", 4, team="c", priority=1, preemptible=True) == []
+    assert noticed(policy.ask("most", 3, team="c", priority=2, preemptible=True)) == ["large"]
+
+
+def test_a_fraction_beside_a_firm_one_does_not_use_up_what_can_be_reclaimed():
+    policy = holding(
+        Policy(*gpus(2), teams={"a": team(quota=1), "b": team(quota=1)}),
+        alone={"count": 0.25, "team": "b"},
+        filler={"count": 0.75, "team": "b"},
+        firm={"count": 0.5, "team": "b", "preemptible": False},
+        beside={"count": 0.5, "team": "b"},
+    )
+    policy.release("filler")
+    assert noticed(policy.ask("owed", team="a")) == ["alone"]
+
+
+def test_a_gpu_that_was_just_granted_is_not_counted_on_and_the_victim_is_in_the_accounts():
+    policy = holding(Policy(*gpus(2)), soft={})
+    grant, notice = policy.allocator.handle(*(Requested(request(id, priority=1)) for id in "xy"))
+    assert (list(granted([grant])), noticed([notice])) == (["x"], ["soft"])
+    assert policy.cluster.ledger.collect(policy.now)[0]["default", "soft"].preemptions == 1
+
+
+def test_a_request_does_not_preempt_its_own_caller():
+    policy = holding(
+        Policy(*gpus(3), teams={"default": team(limit=2)}), outer={}, firm={"preemptible": False}
+    )
+    assert policy.ask("inner", priority=1, inside=("outer",)) == []
+
+
+def test_a_preempted_job_goes_ahead_of_its_users_others():
+    policy = Policy(*gpus(2))
+    (
+        policy.ask("holder", 2),
+        policy.ask("new", 1, user="ada"),
+        policy.ask("again", 2, user="ada", after="preemption"),
+    )
+    assert list(granted(policy.release("holder"))) == ["again"]

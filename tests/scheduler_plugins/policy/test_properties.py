@@ -22,6 +22,7 @@ from scheduler_plugins.policy import (
     WorkerJoined,
     WorkerLeft,
 )
+from scheduler_plugins.policy.order import Windows
 from tests.scheduler_plugins.policy.driver import Policy, gpus, team
 
 QUOTAS, LIMITS = {"a": 2, "b": 1, "c": 0}, {"a": inf, "b": 3, "c": 4}
@@ -39,6 +40,7 @@ class Storm:
         self.workers, self.faulty, self.drained = {}, set(), set()
         self.waiting = set()
         self.seen = Counter()
+        self.told = []
         self.made = 0
         self._tell, self.policy.tell = self.policy.tell, self.tell
         for _ in range(8):
@@ -46,6 +48,7 @@ class Storm:
 
     def tell(self, event):
         decisions = self._tell(event)
+        self.told.append(decisions)
         for decision in decisions:
             self.seen[type(decision)] += 1
             if isinstance(decision, Notice):
@@ -163,6 +166,13 @@ class Storm:
     def wait(self):
         self.policy.wait(self.rng.choice([1, 5, 20]))
 
+    def rage(self, length):
+        steps = {self.ask: 10, self.end: 4, self.vacate: 8, self.wait: 5, self.explain: 1}
+        steps |= {self.join: 1, self.disturb: 1.5}
+        for step in self.rng.choices(list(steps), steps.values(), k=length):
+            step()
+        return self
+
     def explain(self):
         for id in sorted(self.waiting)[:3]:
             assert self.policy.reason(id).startswith("asked for ")
@@ -172,11 +182,7 @@ class Storm:
 def test_no_gpu_is_held_twice_no_grant_is_partial_no_limit_is_passed_and_all_that_fits_is_granted():
     seen = Counter()
     for seed in range(150):
-        storm = Storm(seed)
-        steps = {storm.ask: 10, storm.end: 4, storm.vacate: 8, storm.wait: 5, storm.explain: 1}
-        steps |= {storm.join: 1, storm.disturb: 1.5}
-        for step in storm.rng.choices(list(steps), steps.values(), k=200):
-            step()
+        storm = Storm(seed).rage(200)
         storm.policy.wait(60)
         while storm.holdings:
             storm.policy.release(next(iter(storm.holdings)))
@@ -184,6 +190,12 @@ def test_no_gpu_is_held_twice_no_grant_is_partial_no_limit_is_passed_and_all_tha
         assert set(storm.policy.cluster.inventory.fenced().values()) <= {""}
         seen += storm.seen
     assert min(seen[kind] for kind in (Grant, Notice, Revoke, Refuse)) > 100
+
+
+def test_the_requests_that_a_cycle_skips_would_have_changed_nothing(monkeypatch):
+    skipping = [Storm(seed).rage(150).told for seed in range(20)]
+    monkeypatch.setattr(Windows, "__setitem__", lambda *_: None)
+    assert [Storm(seed).rage(150).told for seed in range(20)] == skipping
 
 
 def busy_day(seed, users, **settings):
@@ -240,6 +252,41 @@ def test_a_job_that_others_were_backfilled_around_starts_in_time_whatever_fair_s
                 promised.setdefault(pending.request.id, latest_start(pending.request, policy))
         promises += len(promised)
     assert promises > 100
+
+
+def test_a_team_gets_its_quota_promptly_whatever_the_others_do():
+    teams = {"a": team(quota=3), "b": team(quota=2), "c": team(), "owed": team(quota=3)}
+    waits = []
+    for seed in range(5):
+        rng, policy = (
+            random.Random(seed),
+            Policy(*gpus(10), teams=teams, least_run_time=6, preemption_grace=2),
+        )
+        holdings, waiting = policy.cluster.holdings, policy.cluster.queue.pending
+        for second in range(200):
+            name = rng.choice("abc")
+            fields = {"priority": rng.choice([0, 0, 1]), "preemptible": rng.random() < 0.7}
+            limit = rng.choice([inf, 5, 20, 90])
+            policy.ask(
+                str(second),
+                rng.choice([1, 1, 2, 4]),
+                team=name,
+                user=name,
+                time_limit=limit,
+                timeout=30,
+                **fields,
+            )
+            if second % 40 == 20:
+                policy.ask("owed", rng.randint(1, 3), team="owed")
+            policy.wait(1)
+            for id in [id for id, held in holdings.items() if held.ended or rng.random() < 0.03]:
+                if id != "owed" and id in holdings:
+                    policy.release(id)
+            if "owed" in holdings:
+                waits.append(second % 40 - 20)
+                policy.release("owed")
+            assert "owed" not in waiting or policy.now <= waiting["owed"].since + 2 * (6 + 2), seed
+    assert max(waits) >= 6
 
 
 def latest_start(request, policy):

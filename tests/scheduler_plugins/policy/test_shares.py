@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from scheduler_plugins.policy import Configured, Refuse, Settings
+from scheduler_plugins.policy import Configured, Drained, Refuse, Settings
 from tests.scheduler_plugins.policy.driver import Policy, cpu, gpus, granted, team
 
 HOUR = 3600
@@ -128,3 +128,43 @@ def test_new_settings_apply_to_those_who_wait_and_spare_those_who_run():
     assert policy.tell(Configured(Settings({"a": team(limit=1)}))) == []
     assert [(type(decision), decision.id) for decision in policy.wait(HOUR)] == [(Refuse, "third")]
     assert list(policy.cluster.holdings) == ["first", "second"]
+
+
+@pytest.mark.parametrize(
+    ("teams", "complaint"),
+    [
+        ({"a": team(members={"bob": 1})}, "'ada' is not a member"),
+        ({"a": team(max_priority=0)}, "priorities up to 0"),
+        ({"b": team()}, "There is no team 'a'"),
+        ({"a": team(limit=1)}, "has a limit of 1 GPU"),
+    ],
+)
+def test_a_waiting_request_that_new_settings_forbid_is_refused(teams, complaint):
+    policy = Policy(*gpus(1), teams={"a": team()})
+    policy.ask("ada", 2, team="a", priority=1, wait_for_workers=True)
+    (refusal,) = policy.tell(Configured(Settings(teams))) + policy.wait(HOUR)
+    assert complaint in refusal.reason
+    assert not policy.cluster.queue.pending
+
+
+def test_a_range_that_goes_first_for_its_quota_takes_no_more_while_others_wait():
+    policy = Policy(*gpus(4), teams={"a": team(quota=2)})
+    policy.ask("holder", 4, preemptible=True), policy.ask("rival", 2), policy.ask("range", extra=3, team="a")
+    assert {id: len(ranks) for id, ranks in granted(policy.release("holder")).items()} == {
+        "range": 2,
+        "rival": 2,
+    }
+
+
+def test_uncovered_gpus_are_kept_for_the_firm_request_that_waits_for_them_but_quotas_are_still_lent():
+    policy = Policy(*gpus(6), teams={"a": team(quota=2)})
+    policy.ask("holder", 3), policy.ask("firm", 4)
+    assert list(granted(policy.ask("lent", 2, preemptible=True))) == ["lent"]
+    assert policy.ask("kept", preemptible=True) == []
+
+
+def test_a_request_that_a_drain_leaves_no_room_for_beside_the_quotas_holds_up_nobody():
+    policy = Policy(*gpus(4), teams={"a": team(quota=2)})
+    policy.tell(Drained({"h0": ""}))
+    assert policy.ask("two", 2) == []
+    assert list(granted(policy.ask("one"))) == ["one"]

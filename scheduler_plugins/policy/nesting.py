@@ -1,0 +1,33 @@
+"""Requests whose callers hold workers while they wait, and so could wait for ever."""
+
+from collections.abc import Iterable, Set
+
+from scheduler_plugins.policy.cluster import Cluster
+from scheduler_plugins.policy.queue import Shape
+from scheduler_plugins.policy.state import Unit
+
+
+class Standstill:
+    """The cluster as it would be if all had left but the callers of these requests."""
+
+    def __init__(self, cluster: Cluster, shapes: Iterable[Shape], all_sound: bool) -> None:
+        callers = {holding for shape in shapes for holding in cluster.enclosing(shape.example)}
+        self._all_sound = all_sound
+        self._left = cluster.room_beside(callers)
+        self._tally = cluster.tally_of(callers, all_sound)
+
+    def admits(self, shape: Shape) -> bool:
+        request = shape.example
+        units: Set[Unit] = shape.pool.workers.keys() if self._all_sound else shape.usable
+        full = sum(left < request.share and unit in units for unit, left in self._left.items())
+        return len(units) - full >= request.count and self._tally.allowance(request) >= shape.gpus
+
+
+def would_deadlock(shape: Shape, cluster: Cluster) -> bool:
+    """Whether it still cannot start after every other nested request that can has had its turn."""
+    stuck = {pending.shape for pending in cluster.queue.nested if pending.shape.possible}
+    while not (standstill := Standstill(cluster, [shape, *stuck], all_sound=True)).admits(shape):
+        if not (served := set(filter(standstill.admits, stuck))):
+            return True
+        stuck -= served
+    return False

@@ -1,0 +1,55 @@
+"""Queues that could make one event slow, judged by counting calls."""
+
+from unittest.mock import patch
+
+from scheduler_plugins.policy import Requested, Tick, WorkerJoined, cycle, explainer, order
+from scheduler_plugins.policy.inventory import Inventory
+from scheduler_plugins.policy.timeline import Timeline
+from tests.scheduler_plugins.policy.driver import Policy, cpu, gpus, granted, request
+
+
+def full(size, requests):
+    policy = Policy(*gpus(size))
+    policy.ask("holder", size, time_limit=1000)
+    policy.allocator.handle(*map(Requested, requests))
+    return policy
+
+
+def spy(owner, name):
+    return patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+
+def test_lower_priorities_are_not_visited_once_nothing_can_start():
+    policy = full(2, [request("large", 2, priority=1), *(request(str(i), priority=-i) for i in range(100))])
+    with spy(order._Round, "_of_team") as visits:
+        policy.tell(Tick())
+    assert visits.call_count <= 3
+
+
+def test_memory_sizes_that_the_same_gpus_meet_are_matched_and_considered_once():
+    policy = full(2, [request(str(size), user="ada", min_gpu_memory=size) for size in range(1, 17)])
+    with spy(Inventory, "_match") as matches, spy(cycle.Cycle, "_consider") as looks:
+        policy.tell(WorkerJoined(cpu("c")))
+    assert (matches.call_count, looks.call_count) == (2, 1)
+
+
+def test_requests_for_many_different_workers_keep_them_without_a_forecast_each():
+    policy = full(60, [request(str(i), 2, workers=(f"h{i}", f"h{i + 30}")) for i in range(30)])
+    with spy(Timeline, "earliest") as forecasts:
+        policy.tell(Tick())
+    assert forecasts.call_count == cycle._MOST_PROMISES
+    assert len(granted(policy.release("holder"))) == 30
+
+
+def test_a_request_without_a_promise_is_not_overtaken(monkeypatch):
+    monkeypatch.setattr(cycle, "_MOST_PROMISES", 0)
+    policy = Policy(*gpus(2))
+    policy.ask("holder", time_limit=100), policy.ask("large", 2)
+    assert policy.ask("small") == []
+
+
+def test_timeouts_in_a_long_queue_share_a_forecast():
+    policy = full(2, [request(str(i), user="ada", timeout=5 + i / 100) for i in range(600)])
+    with spy(explainer, "forecast") as forecasts:
+        assert len(policy.wait(5.5)) == 51
+    assert forecasts.call_count == 1
