@@ -10,7 +10,7 @@ from distributed.scheduler import WorkerState
 
 from scheduler_plugins.desk import Desk
 from scheduler_plugins.internals import wrap_handler
-from scheduler_plugins.policy import WHOLE, Cluster
+from scheduler_plugins.policy import WHOLE, Cluster, Request
 
 # A cluster counts as adaptive this long after it last asked how many workers it should have.
 _ADAPTIVE_SECONDS = 60.0
@@ -90,4 +90,18 @@ def _awaited(cluster: Cluster) -> int:
         gpus[request.team] += shape.gpus * waiting
         others += (request.count - shape.gpus // request.share) * waiting
     allowed = sum(min(wanted, max(0, cluster.tally.under_limit(team))) for team, wanted in gpus.items())
-    return others + math.ceil(allowed / WHOLE)
+    return others + math.ceil(max(allowed, _lacking_beside_quotas(cluster)) / WHOLE)
+
+
+def _lacking_beside_quotas(cluster: Cluster) -> float:
+    """What cannot be preempted may exceed its team's quota only once there are GPUs for every quota."""
+    firm: Counter[str] = Counter()
+    for shape in cluster.queue.waiting_shapes():
+        if not shape.example.preemptible:
+            firm[shape.example.team] += shape.gpus * len(shape.time_limits)
+    tally = cluster.tally.copy()
+    for team, wanted in firm.items():
+        tally.change(Request("", team=team), int(min(wanted, max(0, tally.under_limit(team)))))
+    if not cluster.settings.guaranteed or tally.firm_beyond_quotas == cluster.tally.firm_beyond_quotas:
+        return 0
+    return cluster.settings.guaranteed + tally.firm_beyond_quotas - cluster.tally.held.total()
