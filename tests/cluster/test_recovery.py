@@ -18,6 +18,7 @@ from distributed.core import Status
 import gpuboost as gb
 from gpuboost.cluster import lease, loading, persevere, reserve_for_job, run_job
 from gpuboost.cluster.operating import ask_scheduler
+from gpuboost.cluster.reservation import lease_of
 from scheduler_plugins import gang, protocol
 from scheduler_plugins import lease as scheduler_lease
 from tests.cluster.test_faults import IN_PROCESS
@@ -118,6 +119,33 @@ def test_a_job_can_be_cancelled_while_its_ranks_are_slow_to_stop(client, latch):
             result()
         with pytest.raises(gb.ReservationLost, match=r"^(?!.*scheduler).*Reserve again"):
             resuming(held)()
+
+
+def test_two_jobs_on_one_reservation_share_its_renewal(client, latch):
+    with gb.reserve(client, n_workers=2) as held:
+        id, job = held.id, resuming(held, partial(until_aborted, latch))
+        with in_background(job) as one, in_background(job) as another:
+            eventually(lambda: len(lease_of(held)._survivable) == 2)
+            latch.await_arrivals(2)
+            remove(client, held.workers[0])
+            assert (one(), another(), held.id) == (held.workers, held.workers, f"{id}.1")
+
+
+@pytest.mark.parametrize("ending", ["release", "restart", "close"])
+def test_a_wait_for_a_replacement_can_be_ended_and_leaves_nothing(client, latch, caplog, ending):
+    desk = plugin_of(client)._desk
+    with Client(client.cluster, set_as_default=False) as own:
+        held = gb.reserve(own, n_workers=3)
+        with in_background(resuming(held, partial(until_aborted, latch))) as result:
+            latch.await_arrivals(3)
+            remove(client, held.workers[0])
+            eventually(lambda: gb.status(client)["pending"])
+            restart = partial(client.restart, wait_for_workers=False)
+            {"release": held.release, "restart": restart, "close": own.close}[ending]()
+            with pytest.raises(gb.ReservationLost, match=rf"could not go on.*{ending}"):
+                result()
+    eventually(lambda: not (desk.leases or desk.fence.tenants or desk.fence.fenced))
+    assert not [record for record in caplog.records if record.name.startswith("scheduler_plugins")]
 
 
 def test_a_job_resumes_if_its_ranks_learn_of_a_death_long_before_the_scheduler(client, latch, monkeypatch):
