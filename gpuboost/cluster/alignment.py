@@ -17,21 +17,24 @@ from distributed import Future, futures_of
 
 from gpuboost.cluster.graph import Graph, as_tasks
 from gpuboost.cluster.partitions import Partitions, fresh_keys
-from gpuboost.cluster.recutting import concatenate, lengths_differ, recut
+from gpuboost.cluster.recutting import recut
+from gpuboost.data.pairing import concatenate, lengths_differ
 from gpuboost.errors import DataError
 
 _SHUFFLE_METHOD = "dataframe.shuffle.method"
 
 
-def partitions_of(*collections: Any) -> Partitions:
+def partitions_of(*collections: Any, may_be_uneven: bool = False) -> Partitions:
     """Partition i is the tuple of each Dask DataFrame's, Series' or Array's i-th block of rows.
 
     Call it before reserving: like `optimize`, it may compute, say the divisions of a `set_index`.
+    With `may_be_uneven`, blocks whose lengths turn out to differ are left for the ranks to pair.
     """
     aligned = _aligned(collections)
     # A shuffle through one machine's disk is Dask's choice when it sees no cluster.
     method = get_default_shuffle_method().replace("disk", "tasks")
-    return replace(_build(aligned, method), without_p2p=partial(_build, aligned, "tasks"))
+    build = partial(_build, aligned, may_be_uneven)
+    return replace(build(method), without_p2p=partial(build, "tasks"))
 
 
 def _aligned(collections: Sequence[Any]) -> list[Any]:
@@ -73,14 +76,14 @@ def _align_frame(frame: Any, first: Any) -> Any:
     return frame.repartition(divisions=first.divisions)
 
 
-def _build(collections: Sequence[Any], shuffle_method: str) -> Partitions:
+def _build(collections: Sequence[Any], may_be_uneven: bool, shuffle_method: str) -> Partitions:
     raw, blocks = _lower_all(collections, shuffle_method)
     tasks, outputs = as_tasks(raw), fresh_keys(len(blocks[0]))
     for position, own in enumerate(blocks):
         if len(own) != len(outputs):
             blocks[position] = recut(own, blocks[0], tasks)
     for index, (key, *pieces) in enumerate(zip(outputs, *blocks, strict=True)):
-        tasks[key] = Task(key, _assemble, index, *pieces)
+        tasks[key] = Task(key, _pack, *pieces) if may_be_uneven else Task(key, _assemble, index, *pieces)
     futures = futures_of([*raw.values(), *_delayed_inputs(list(filter(_is_frame, collections)))])
     return Partitions(Graph(tasks, outputs), futures={future.key: future for future in futures})
 
@@ -141,8 +144,7 @@ def _assemble(index: int, *blocks: Any) -> tuple[Any, ...]:
     if len(set(lengths)) > 1:
         raise DataError(
             f"The inputs are not aligned: in partition {index} they have "
-            f"{' and '.join(map(str, lengths))} rows. If they do hold the same rows, put the label in "
-            "one partition (`repartition(npartitions=1)`, `rechunk(-1)`): it is then cut like the features."
+            f"{' and '.join(map(str, lengths))} rows. Cut them alike."
         )
     return blocks
 

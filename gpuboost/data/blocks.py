@@ -18,7 +18,7 @@ from gpuboost.data.labels import (
     encode_weights,
     survey_labels,
 )
-from gpuboost.data.partitions import Partition, Roles, read_partition
+from gpuboost.data.partitions import Partition, Roles, read_partitions
 from gpuboost.data.schema import Feature, Schema
 from gpuboost.data.survey import merge, survey
 from gpuboost.data.tables import Matrix
@@ -62,21 +62,16 @@ class RawRows:
         self, partitions: Iterable[tuple[int, Sequence[Any]]], roles: Roles, comm: Communicator
     ) -> None:
         self.label_name = _called("label", roles.label)
-        self.partitions: list[Partition] = []
+        self.partitions = read_partitions(partitions, roles, comm)
         self._roles, self._comm = roles, comm
-        for index, pieces in partitions:
-            comm.raise_if_aborted()
-            partition = read_partition(index, pieces, roles)
-            # An empty partition's types are often only a guess.
-            if partition.features.rows:
-                self.partitions.append(partition)
         self._first_rows, self.total_rows = self._count_rows()
         self.labels: LabelSurvey = survey_labels(self.partitions, self.label_name, comm)
         if roles.weight is not None:
             check_weights(self.partitions, _called("weight", roles.weight), comm)
 
     def find_schema(self) -> Schema:
-        merged = merge(self._comm.allgather(merge(survey(partition) for partition in self.partitions)))
+        mine = merge(survey(partition, self._comm.raise_if_aborted) for partition in self.partitions)
+        merged = merge(self._comm.allgather(mine))
         assert merged is not None
         return merged.schema()
 
@@ -133,7 +128,7 @@ class RawRows:
             rows = slice(begin, begin + step)
             yield Block(
                 self._first_rows[partition.index] + begin,
-                schema.encode(table.slice(rows.start, rows.stop)),
+                schema.encode(table.slice(rows.start, rows.stop), self._comm.raise_if_aborted),
                 label[rows],
                 None if weight is None else weight[rows],
             )

@@ -1,13 +1,15 @@
-"""Splits one partition of a user's data into features, labels and weights."""
+"""Splits each partition of a user's data into features, labels and weights."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from gpuboost.collective import Communicator
 from gpuboost.data.files import Part, Wanted
+from gpuboost.data.pairing import cut_alike, outline_of
 from gpuboost.data.places import Place, naming
 from gpuboost.data.precision import is_wide, sampled_rows
 from gpuboost.data.schema import Schema
@@ -66,21 +68,65 @@ class Partition:
     exact_rows: np.ndarray | None  # Of an array that `features` holds rounded: its `sampled_rows`.
 
 
-def read_partition(index: int, pieces: Sequence[Any], roles: Roles) -> Partition:
+@dataclass(frozen=True)
+class _Unpaired:
+    """A partition whose label and weight may yet prove to be those of other rows."""
+
+    place: Place
+    features: Table
+    exact_rows: np.ndarray | None
+    outline: Any
+    given: dict[str | int, Any]  # By role: a column that is read, or a piece as it came.
+
+
+def read_partitions(
+    partitions: Iterable[tuple[int, Sequence[Any]]], roles: Roles, comm: Communicator
+) -> list[Partition]:
+    """This rank's that have rows: an empty one's types are often only a guess."""
+    found = {index: _read_features(index, pieces, roles, comm) for index, pieces in partitions}
+    if not roles.places:  # Dask did the cutting, perhaps at other rows for the label than for the features.
+        outlines = {index: one.outline for index, one in found.items()}
+        for role in (role for role in (roles.label, roles.weight) if isinstance(role, int)):
+            blocks = {index: one.given[role] for index, one in found.items()}
+            for index, block in cut_alike(blocks, outlines, comm).items():
+                found[index].given[role] = block
+    paired = (_pair(index, one, roles, comm) for index, one in found.items())
+    return [partition for partition in paired if partition.features.rows]
+
+
+def _read_features(index: int, pieces: Sequence[Any], roles: Roles, comm: Communicator) -> _Unpaired:
+    comm.raise_if_aborted()
     place = roles.places[index] if roles.places else Place(index)
-    if isinstance(pieces[0], Part):
-        pieces = (_read_part(pieces[0], roles),)
+    source = _read_part(pieces[0], roles) if isinstance(pieces[0], Part) else pieces[0]
     with place.naming():
-        source = pieces[0]
         if not is_frame(source) and roles.named_columns:
             raise DataError("An array has no column names. Pass `(X, y)`, or a frame.")
-        features = read_table(source, _feature_names(source, roles) if is_frame(source) else None)
-        label = _read_role(pieces, roles.label, "label")
-        weight = None if roles.weight is None else _read_role(pieces, roles.weight, "weight")
+        names = _feature_names(source, roles) if is_frame(source) else None
+        features = read_table(source, names, comm.raise_if_aborted)
+        given = {
+            role: pieces[role] if isinstance(role, int) else _read_column(source, role)
+            for role in (roles.label, roles.weight)
+            if role is not None
+        }
     exact_rows = None
     if is_wide(source):
         exact_rows = np.asarray(np.ma.filled(source[sampled_rows(features.rows, index)], 0))
-    return Partition(index, place, features, label, weight, exact_rows)
+    return _Unpaired(place, features, exact_rows, outline_of(source), given)
+
+
+def _pair(index: int, found: _Unpaired, roles: Roles, comm: Communicator) -> Partition:
+    def read(role: str | int, called: str) -> Vector:
+        if isinstance(role, str):
+            return found.given[role]
+        comm.raise_if_aborted()
+        vector = read_vector(found.given[role], called)
+        require_aligned(found.outline, found.given[role], called)
+        return vector
+
+    with found.place.naming():
+        label = read(roles.label, "label")
+        weight = None if roles.weight is None else read(roles.weight, "weight")
+    return Partition(index, found.place, found.features, label, weight, found.exact_rows)
 
 
 def naming_evaluation_set(name: str) -> AbstractContextManager[None]:
@@ -110,11 +156,7 @@ def _feature_names(frame: Any, roles: Roles) -> Sequence[str]:
     return [name for name in column_names(frame) if name not in roles.named_columns]
 
 
-def _read_role(pieces: Sequence[Any], place: str | int, role: str) -> Vector:
-    if isinstance(place, int):
-        vector = read_vector(pieces[place], role)
-        require_aligned(pieces[0], pieces[place], role)
-        return vector
-    table = read_table(pieces[0], [place])
+def _read_column(frame: Any, name: str) -> Vector:
+    table = read_table(frame, [name])
     assert isinstance(table, Frame)
-    return table.columns[place]
+    return table.columns[name]

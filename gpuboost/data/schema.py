@@ -1,6 +1,7 @@
 """What a model's features are, and how any table becomes the float32 matrix that trees see."""
 
 import unicodedata
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -120,7 +121,7 @@ class Schema:
         """`encode` for a user's frame or array."""
         return self.encode(read_table(source, self.names if self.has_names and is_frame(source) else None))
 
-    def encode(self, table: Table) -> Array:
+    def encode(self, table: Table, meanwhile: Callable[[], None] = lambda: None) -> Array:
         """Return float32 `[rows, features]`."""
         if isinstance(table, Matrix):
             self._require_width(table)
@@ -128,6 +129,7 @@ class Schema:
             return table.values
         values = np.empty((table.rows, len(self.features)), np.float32, order="F")
         for position, (feature, column) in enumerate(zip(self.features, self._matched(table), strict=True)):
+            meanwhile()
             with np.errstate(over="ignore"):  # Beyond float32's range is infinite, which trees can split.
                 values[:, position] = feature.encode(column)
         return values

@@ -1,6 +1,6 @@
 """Finds the one schema that fits every partition on every rank."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -68,7 +68,7 @@ class Survey:
             )
 
 
-def survey(partition: Partition) -> Survey:
+def survey(partition: Partition, meanwhile: Callable[[], None]) -> Survey:
     table, place = partition.features, partition.place
     if table.width > MOST_LANES:
         raise DataError(f"The data has {table.width:,} features, and the limit is {MOST_LANES:,}. Use fewer.")
@@ -76,8 +76,11 @@ def survey(partition: Partition) -> Survey:
         names = tuple(f"f{position}" for position in range(table.width))
         return Survey(partition.index, place, names, False, {})
     _require_storable(list(table.columns))
+    findings = {}
     with place.naming():
-        findings = {name: _examine(column, name, place) for name, column in table.columns.items()}
+        for name, column in table.columns.items():
+            meanwhile()
+            findings[name] = _examine(column, name, place)
     present = {name: found for name, found in findings.items() if found}
     return Survey(partition.index, place, tuple(findings), True, present)
 

@@ -1,7 +1,7 @@
 """One way in for every kind of frame, array and series."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any, TypeAlias
@@ -18,6 +18,8 @@ from gpuboost.runtime.arrays import Array, namespace_of
 
 # A value a row: an Arrow column, or a numeric array on either device.
 Vector: TypeAlias = Column | Array
+
+_SLAB_CELLS = 1 << 22  # Of a host array, converted at once.
 
 
 @dataclass(frozen=True)
@@ -66,15 +68,23 @@ def column_names(frame: Any) -> list[str]:
     return list(_names(frame))
 
 
-def read_table(source: Any, names: Sequence[str] | None = None) -> Table:
-    """Read a frame or a 2-D array. `names` picks a frame's columns; the others are never touched."""
+def read_table(
+    source: Any, names: Sequence[str] | None = None, meanwhile: Callable[[], None] = lambda: None
+) -> Table:
+    """Read a frame or a 2-D array. `names` picks a frame's columns; the others are never touched.
+
+    `meanwhile` is called between columns or slabs of rows, and may raise to stop the work.
+    """
     if not is_frame(source):
-        return Matrix(_read_matrix(source))
+        return Matrix(_read_matrix(source, meanwhile))
     originals = _names(source)
     require_columns(names or (), list(originals))
     frame = nw.from_native(source, eager_only=True)
-    wanted = originals if names is None else names
-    return Frame({name: _to_arrow(frame.get_column(originals[name]), name) for name in wanted}, len(frame))
+    columns = {}
+    for name in originals if names is None else names:
+        meanwhile()
+        columns[name] = _to_arrow(frame.get_column(originals[name]), name)
+    return Frame(columns, len(frame))
 
 
 def read_vector(source: Any, role: str) -> Vector:
@@ -157,7 +167,7 @@ def _series_to_arrow(series: nw.Series[Any]) -> pa.Array | Column:
     return series.to_arrow()
 
 
-def _read_matrix(source: Any) -> Array:
+def _read_matrix(source: Any, meanwhile: Callable[[], None]) -> Array:
     if type(source).__module__.startswith(("scipy.sparse", "cupyx.scipy.sparse")):
         raise DataError("Sparse matrices are not supported. Pass a dense array, with NaN for absent entries.")
     array = _unmasked(source)
@@ -167,12 +177,22 @@ def _read_matrix(source: Any) -> Array:
     try:
         if array.dtype.kind in "biufO":
             with np.errstate(over="ignore"):  # Beyond float32's range is infinite, which trees can split.
-                return array.astype(np.float32, copy=False)
+                return _as_float32(array, meanwhile)
     except (TypeError, ValueError):
         pass
     raise DataError(
         f"An array of features must hold numbers, not {array.dtype}. Pass text and dates in a frame."
     )
+
+
+def _as_float32(array: Array, meanwhile: Callable[[], None]) -> Array:
+    if array.dtype == np.float32 or not isinstance(array, np.ndarray):
+        return array.astype(np.float32, copy=False)
+    narrow, step = np.empty_like(array, np.float32), max(_SLAB_CELLS // max(array.shape[1], 1), 1)
+    for begin in range(0, len(array), step):
+        meanwhile()
+        narrow[begin : begin + step] = array[begin : begin + step]
+    return narrow
 
 
 def _unmasked(source: Any) -> Array:

@@ -1,8 +1,10 @@
+import numpy as np
+import pandas as pd
 import pytest
 
 import gpuboost as gb
 from gpuboost.collective import Aborted
-from gpuboost.data import digest
+from gpuboost.data import digest, schema, survey, tables
 from gpuboost.data.partitions import Roles
 from gpuboost.engine.cpu import binning, exact, histograms, routing, splits, waves
 from gpuboost.engine.fit import Host, Job, fit
@@ -56,3 +58,39 @@ def test_a_single_rank_that_is_aborted_stops_within_a_kernel(comm, monkeypatch, 
     items = ROWS[0].shape[name in ("collect_distinct", "find_splits")]
     assert len(done) == 1
     assert done[0] <= items / 2
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(tables, "_to_arrow"), (survey, "_examine"), (schema.Feature, "encode")]
+)
+def test_a_rank_that_is_aborted_while_it_reads_a_frame_stops_at_the_next_column(
+    comm, monkeypatch, owner, name
+):
+    step, done = getattr(owner, name), []
+
+    def abort_meanwhile(*args):
+        comm.abort("enough")
+        done.append(args)
+        return step(*args)
+
+    monkeypatch.setattr(owner, name, abort_meanwhile)
+    inputs = [[(0, (pd.DataFrame(ROWS[0]), ROWS[1]))]]
+    with pytest.raises(Aborted, match="enough"):
+        fit(Job(Params(), 1, None, (Roles(1),), {}), inputs, Host("cpu", 1, comm), print)
+    assert len(done) == 1
+
+
+def test_a_rank_that_is_aborted_while_it_converts_an_array_stops_at_the_next_slab(comm, monkeypatch):
+    done = []
+
+    class Aborting:
+        def __float__(self):
+            comm.abort("enough")
+            done.append(self)
+            return 0.0
+
+    monkeypatch.setattr(tables, "_SLAB_CELLS", 20)
+    inputs = [[(0, (np.full((100, 2), Aborting()), np.zeros(100)))]]
+    with pytest.raises(Aborted, match="enough"):
+        fit(Job(Params(), 1, None, (Roles(1),), {}), inputs, Host("cpu", 1, comm), print)
+    assert len(done) == 20

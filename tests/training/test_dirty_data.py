@@ -45,6 +45,11 @@ def where(request, cluster):
         yield workers
 
 
+@pytest.fixture(scope="module")
+def clean():
+    return fit(None, FRAME)
+
+
 def lazy(rows, parts):
     return dd.from_pandas(rows, npartitions=parts)
 
@@ -65,6 +70,9 @@ SAME = {
     "X and y divided differently": (lazy(X, 3), lazy(Y, 5)),
     "X and y of unknown divisions": (lazy(X, 3).clear_divisions(), lazy(Y, 5).clear_divisions()),
     "X and y from different files": (as_files(X, 100, 100, 350), as_files(Y, 7)),
+    "as many partitions, cut elsewhere": (as_files(X, 9, 109, 109), as_files(Y, 99, 199, 600)),
+    "cut elsewhere, with one index": (in_parts(X[:9], X[9:99], X[99:]), in_parts(Y[:0], Y[:90], Y[90:])),
+    "weights cut elsewhere": gb.Dataset(lazy(FRAME, 2), label="price", weight=da.ones(600, chunks=400)),
     "y in one partition": (as_files(X, 100), as_files(Y, 7).repartition(npartitions=1)),
     "y an array": (lazy(X, 4), da.from_array(Y.to_numpy(), chunks=250)),
     "columns swapped in a partition": in_parts(FRAME[:300], FRAME[300:][FRAME.columns[::-1]]),
@@ -91,8 +99,8 @@ SAME = {
 
 
 @pytest.mark.parametrize("data", SAME.values(), ids=SAME)
-def test_it_gives_the_clean_frames_model(where, data):
-    assert fit(where, data).fingerprint == fit(None, FRAME).fingerprint
+def test_it_gives_the_clean_frames_model(where, data, clean):
+    assert fit(where, data).fingerprint == clean.fingerprint
 
 
 ODD = {
@@ -161,10 +169,8 @@ REFUSED = {
     "only empty partitions": (in_parts(FRAME[:0], FRAME[:0]), "no rows"),
     "lengths": ((X, Y[1:]), "^The features have 600 rows but the label has 599"),
     "lengths in Dask": ((as_files(X, 9, 99), as_files(Y[1:], 9)), "600 and 599 rows"),
-    "as many partitions, cut elsewhere": (
-        (as_files(X, 9), as_files(Y, 99)),
-        "(9 and 99|591 and 501) rows.*npartitions=1",
-    ),
+    "lengths in as many partitions": ((as_files(X, 9), as_files(Y[1:], 9)), "600 and 599 rows"),
+    "indexes, cut elsewhere": ((lazy(X, 2), in_parts(Y[99:], Y[:99])), "Partition .: .*different indexes"),
     "indexes": ((X, Y[::-1]), "different indexes"),
     "indexes in Dask": ((lazy(X, 3), in_parts(Y[300:], Y[:300])), "Partition .: .*different indexes"),
     "duplicate names": (in_parts(FRAME, FRAME[[*FRAME, "size"]]), "Partition 1: More than one .* 'size'"),

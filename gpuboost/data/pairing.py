@@ -1,0 +1,82 @@
+"""Cuts a column's blocks of rows like a table's."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuboost.collective import Communicator
+from gpuboost.errors import DataError
+
+
+class Shape(NamedTuple):
+    rows: int
+    counts_from_zero: bool  # Its index is only the rows' positions.
+
+
+class Joined(NamedTuple):
+    values: Any
+    bounds: list[int]
+    drops_index: bool
+
+
+def cut_alike(column: dict[int, Any], table: dict[int, Any], comm: Communicator) -> dict[int, Any]:
+    """Both are this rank's blocks, by partition. Nothing moves unless some pair differs in length."""
+    if all(comm.allgather(all(len(column[index]) == len(block) for index, block in table.items()))):
+        return column
+    mine = [(index, column[index], shape_of(block)) for index, block in table.items()]
+    found = sorted((one for of_rank in comm.allgather(mine) for one in of_rank), key=lambda one: one[0])
+    _, blocks, shapes = zip(*found, strict=True)
+    joined = join(list(blocks), shapes)
+    return {index: block_of(joined, index) for index in table}
+
+
+def outline_of(block: Any) -> Any:
+    """Its length and its index, without its values."""
+    return block.iloc[:, :0].copy() if hasattr(block, "iloc") else range(len(block))
+
+
+def shape_of(block: Any) -> Shape:
+    if not hasattr(block, "iloc"):
+        return Shape(len(block), counts_from_zero=True)
+    return Shape(len(block), block.index.equals(block.reset_index(drop=True).index))
+
+
+def join(blocks: list[Any], shapes: Sequence[Shape]) -> Joined:
+    bounds, rows = [0, *accumulate(shape.rows for shape in shapes)], sum(len(block) for block in blocks)
+    if rows != bounds[-1]:
+        raise lengths_differ(bounds[-1], rows)
+    # An empty block's type is often only a guess.
+    blocks = [block for block in blocks if len(block)] or blocks[:1]
+    if not hasattr(blocks[0], "iloc"):
+        return Joined(concatenate(blocks, 0), bounds, drops_index=False)
+    from dask.dataframe.dispatch import concat
+
+    values = concat(blocks)
+    # Each file that Dask reads has its rows numbered afresh. Such indexes say nothing about pairs.
+    is_positional = all(shape.counts_from_zero for shape in shapes) and _only_counts(values.index.to_numpy())
+    return Joined(values, bounds, is_positional)
+
+
+def block_of(joined: Joined, index: int) -> Any:
+    rows = slice(*joined.bounds[index : index + 2])
+    block = (joined.values.iloc[rows] if hasattr(joined.values, "iloc") else joined.values[rows]).copy()
+    return block.reset_index(drop=True) if joined.drops_index else block
+
+
+def lengths_differ(first: int, other: int) -> DataError:
+    return DataError(
+        f"The inputs cannot be aligned: they have {first:,} and {other:,} rows. Give them the same rows."
+    )
+
+
+def concatenate(parts: list[Any], axis: int) -> Any:
+    from dask.array.dispatch import concatenate_lookup
+
+    return concatenate_lookup.dispatch(type(parts[0]))(parts, axis=axis)
+
+
+def _only_counts(index: np.ndarray) -> bool:
+    """Whether it is runs of 0, 1, 2..."""
+    return index.dtype.kind == "i" and bool(((index == 0) | (np.diff(index, prepend=-1) == 1)).all())
