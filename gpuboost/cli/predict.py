@@ -40,11 +40,15 @@ def predict(
 ) -> None:
     """Write MODEL's prediction for each row of FILE, in order."""
     from gpuboost.data.files import check_writable, write_table
+    from gpuboost.data.files.listing import list_files, resolve
     from gpuboost.model.model import load, predictor_of
     from gpuboost.training.prediction import predict_files
 
     check_writable(out)
-    refuse_to_overwrite(out, file)
+    inputs, (fs, target) = list_files(file), resolve(out)
+    if any((each.fs, each.path) == (fs, target) for each in inputs):
+        raise click.UsageError(f"--out {out} is also an input. Choose another name.")
+    refuse_to_overwrite(out, *(each.path for each in inputs))  # Also by way of a link.
     predictor = predictor_of(load(model), output)
     names = [f"prediction_{label}" for label in predictor.columns] if predictor.columns else ["prediction"]
     if clash := set(names) & set(keep):

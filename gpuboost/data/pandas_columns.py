@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+_TEMPORAL = {"dates": datetime.date, "durations": datetime.timedelta, "times of day": datetime.time}
+
 
 def plain_series(series: Any) -> Any:
     import pandas as pd
@@ -41,10 +43,10 @@ def _plain_objects(series: Any) -> Any:
     if inferred == "integer" and -(2**63) <= present.min() <= present.max() < 2**63:
         return series
     types = set(map(type, present))
-    is_date = {issubclass(each, datetime.date) for each in types}
-    if is_date == {True, False}:
-        raise TypeError("it mixes dates with other values")
-    if is_date == {True} and len(types) > 1:
+    for called, family in _TEMPORAL.items():
+        if {issubclass(each, family) for each in types} == {True, False}:
+            raise TypeError(f"it mixes {called} with other values")
+    if len(types) > 1 and all(issubclass(each, datetime.date) for each in types):
         return pd.to_datetime(series, utc=True)
     if types and all(issubclass(each, Number) for each in types) and not types & {complex, bool}:
         return _plain_numbers(series.where(series.notna(), np.nan))

@@ -103,11 +103,13 @@ def read_vector(source: Any, role: str) -> Vector:
         array = array[:, 0]
     if array.ndim != 1:
         raise DataError(f"The {role} must have one value a row; its shape is {array.shape}.")
-    return (
-        array
-        if array.dtype.kind in "biuf"
-        else _to_arrow(source if isinstance(source, list | tuple) else array, role)
-    )
+    if array.dtype.kind == "O":
+        import pandas as pd
+
+        return read_vector(pd.Series(array, dtype=object), role)
+    if array.dtype.kind in "biuf":
+        return array
+    return _to_arrow(source if isinstance(source, list | tuple) else array, role)
 
 
 def select_columns(frame: Any, names: Sequence[str]) -> Any:
@@ -191,13 +193,18 @@ def _as_float32(array: Array, meanwhile: Callable[[], None]) -> Array:
     narrow, step = np.empty_like(array, np.float32), max(_SLAB_CELLS // max(array.shape[1], 1), 1)
     for begin in range(0, len(array), step):
         meanwhile()
-        narrow[begin : begin + step] = array[begin : begin + step]
+        slab = array[begin : begin + step]
+        if slab.dtype.kind == "O":  # Nullable columns' `to_numpy` gives pandas' NA.
+            import pandas as pd
+
+            slab = np.where(pd.isna(slab), np.nan, slab)
+        narrow[begin : begin + step] = slab
     return narrow
 
 
 def _unmasked(source: Any) -> Array:
     if isinstance(source, np.ma.MaskedArray):
-        return np.ma.filled(source.astype(np.float64), np.nan)
+        return np.ma.filled(source.astype(np.float64 if source.dtype.kind in "biuf" else object), np.nan)
     try:
         return namespace_of(source).asarray(source)
     except ValueError as error:

@@ -13,6 +13,7 @@ from gpuboost.data.blocks import RawRows, Rows
 from gpuboost.data.cuts import find_cuts
 from gpuboost.data.digest import digest_rows
 from gpuboost.data.lanes import Lanes, lay_out
+from gpuboost.data.lookalikes import lookalike_warnings
 from gpuboost.data.pages import Binned, bin_pages
 from gpuboost.data.partitions import Roles, naming_evaluation_set
 from gpuboost.data.schema import Schema
@@ -84,7 +85,7 @@ def fit(job: Job, inputs: Sequence[Pieces], host: Host, send: Callable[[Delta], 
     run.end_phase("loading")
     own_rows = loaded.rows[0].own_rows
     if job.resumption and not job.resumption.earlier:
-        return Fitted(None, own_rows, run.seconds | {"binning": 0.0, "training": 0.0})
+        return Fitted(None, own_rows, run.seconds | {"binning": 0.0, "training": 0.0}, run.warnings)
     with open_device(host.device, host.comm, threads) as device:
         rest = run.train(loaded, device, send if is_first else lambda delta: None)
     run.end_phase("training")  # Freeing its graph and buffers is part of its cost.
@@ -123,7 +124,10 @@ class _Run:
         job, comm = self._job, self._comm
         raw = RawRows(inputs[0], job.roles[0], comm)
         schema, problem = raw.find_schema(), define_problem(raw, job.params, comm)
-        self.warnings = raw.precision_warnings(schema, problem.classes)
+        self.warnings = (
+            *raw.precision_warnings(schema, problem.classes),
+            *lookalike_warnings(schema, raw.label_name, problem.classes),
+        )
         rows = [raw.encode(schema, problem.objective.task, problem.classes)]
         names = {index: name for name, index in job.evals.items()}
         for index in range(1, len(inputs)):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from uuid import uuid4
 
+from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from gpuboost.data.files.atomic import check_destination, draft_of
@@ -69,11 +70,21 @@ class CheckpointFile:
         draft = _name_beside(self._path)
         try:
             self._fs.pipe_file(draft, data)
-            self._fs.mv(draft, self._path)
+            self._move(draft)
         except BaseException:
             with suppress(Exception):
                 self._fs.rm_file(draft)
             raise
+
+    def _move(self, draft: str) -> None:
+        if type(self._fs).mv is AbstractFileSystem.mv:  # It would take a folder such as run[1] for a pattern.
+            self._fs.cp_file(draft, self._path)
+            self._fs.rm_file(draft)
+            return
+        self._fs.mv(draft, self._path)
+        self._fs.invalidate_cache()
+        if self._fs.exists(draft):  # fsspec does not pass on WebHDFS's answer.
+            raise OSError("its file system does not rename one file over another")
 
     def _head(self) -> bytes | None:
         self._fs.invalidate_cache()

@@ -1,7 +1,7 @@
 """Turns each kind of `data` into partitions, and says how to read them."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -33,20 +33,34 @@ def as_dataset(data: Any, label: Any) -> Dataset:
     dataset = data if isinstance(data, Dataset) else Dataset(data)
     if dataset.label is None and label is None:
         raise DataError("Name the column to learn with `label=`, or pass the pair `(X, y)`.")
-    return replace(dataset, label=label) if dataset.label is None else dataset
+    label = label if dataset.label is None else dataset.label
+    return replace(dataset, label=label, features=_feature_names(dataset.features))
+
+
+def _feature_names(given: Any) -> tuple[str, ...] | None:
+    if given is None:
+        return None
+    names = list(map(str, given)) if isinstance(given, Iterable) and not isinstance(given, str) else []
+    if not names or len(set(names)) < len(names):
+        raise DataError(f"features must be a list of different column names; got {given!r}.")
+    # Their order decides ties between splits, and a set's differs from process to process.
+    return tuple(sorted(names) if isinstance(given, set | frozenset) else names)
 
 
 def require_label_apart(dataset: Dataset) -> None:
     """After `label=frame["y"]`, the trees would learn `y` from itself."""
     frame, label = dataset.source, dataset.label
-    name = getattr(label, "name", None)
+    has_columns = hasattr(label, "columns") and getattr(label, "ndim", 2) == 2  # A Dask series has them too.
+    name = next(iter(label.columns), None) if has_columns else getattr(label, "name", None)
     if not isinstance(name, str) or name not in (dataset.features or [name]):
         return
+    key = [name] if has_columns else name
     if dask.is_dask_collection(frame):
-        is_same = name in getattr(frame, "columns", ()) and tokenize(frame[name]) == tokenize(label)
+        is_same = name in getattr(frame, "columns", ()) and tokenize(frame[key]) == tokenize(label)
     else:
         is_comparable = hasattr(label, "equals") and is_frame(frame) and name in column_names(frame)
-        is_same = is_comparable and type(frame[name]) is type(label) and label.equals(frame[name])
+        kind = type(frame if has_columns else frame[name]) if is_comparable else None
+        is_same = kind is type(label) and label.equals(frame[key])
     if is_same:
         raise DataError(
             f"The label {name!r} is also among the features. Pass `label={name!r}`, or drop that column."
@@ -79,9 +93,7 @@ def _roles_and_pieces(dataset: Dataset) -> tuple[Roles, list[Any]]:
     roles = Roles(place(dataset.label), None if dataset.weight is None else place(dataset.weight))
     if dataset.features is None:
         return roles, pieces
-    features = () if isinstance(dataset.features, str) else tuple(map(str, dataset.features))
-    if not features or len(set(features)) < len(features):
-        raise DataError(f"features must be a list of different column names; got {dataset.features!r}.")
+    features = tuple(map(str, dataset.features))
     if roles.label in features:
         raise DataError(f"The label {roles.label!r} is also among the features. Leave it out of them.")
     return replace(roles, features=features), pieces

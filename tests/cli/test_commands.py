@@ -110,6 +110,7 @@ def test_a_file_without_rows_gives_one_without_predictions(tmp_path):
         ("predict absent.json rows.csv --out out.csv", 1, "absent.json"),
         ("predict rows.csv rows.csv --out out.csv", 1, "is not JSON"),
         ("predict m.json rows.csv --out ./rows.csv", 2, "also an input"),
+        ("predict m.json *.csv --out rows.csv", 2, "also an input"),
     ],
 )
 def test_a_mistake_gets_a_message_and_writes_nothing(command, exit_code, message, tmp_path):

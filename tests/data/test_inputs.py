@@ -188,6 +188,12 @@ def test_labels_come_back_as_they_went_in(labels, objective, classes):
         (FRAME, FRAME["price"], "'price' is also among the features"),
         ((LAZY, LAZY["price"]), None, "'price' is also among the features"),
         ((POLAR, POLAR["price"]), None, "'price' is also among the features"),
+        ((FRAME, FRAME[["price"]]), None, "'price' is also among the features"),
+        ((LAZY, LAZY[["price"]]), None, "'price' is also among the features"),
+        (gb.Dataset(FRAME, label="price", features=3), None, "features must be a list"),
+        ((X, np.ma.masked_equal(["a", "b", "c"] * 200, "c")), None, "label is missing .* 200 rows"),
+        (FRAME.assign(wait=[datetime.timedelta(1), 5] * 750), "price", "'wait' .*mixes durations"),
+        (FRAME.assign(at=[datetime.time(1), 5] * 750), "price", "'at' .*mixes times of day"),
         ((X, Y[:-1]), None, "600 rows but the label has 599"),
         ((X, X), None, "one value a row"),
         ((Y, Y), None, "2-D array"),
@@ -266,3 +272,32 @@ def test_a_column_of_ids_is_refused(monkeypatch):
     monkeypatch.setattr(survey, "MOST_CATEGORIES", 1000)
     with pytest.raises(gb.DataError, match="'id' has more than 1,000 different values"):
         fit(FRAME.assign(id=FRAME.index.astype(str)), "price")
+
+
+@pytest.mark.parametrize("kind", [set, pd.Index, np.array, iter])
+def test_features_may_be_any_collection_and_a_set_has_one_order(kind):
+    names = sorted(FEATURES)
+    model = fit(gb.Dataset(FRAME, label=FRAME["price"], features=kind(names)))
+    assert list(model.encode(FRAME[:1])) == names
+
+
+def test_arrays_of_objects_are_read_like_the_frames_they_came_from():
+    frame = pd.DataFrame(X).convert_dtypes().mask(X > 1)
+    label = np.array([decimal.Decimal(float(v)) if row % 2 else float(v) for row, v in enumerate(Y)])
+    assert fit((frame.to_numpy(), label)).fingerprint == fit((frame, Y)).fingerprint
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "named"),
+    [
+        ("cost", lambda n: decimal.Decimal(n) / 4, "column 'cost'"),
+        ("born", lambda n: datetime.date(2024, 1, 1 + n), "column 'born'"),
+        ("price", lambda n: decimal.Decimal(n) / 4, "the label 'price'"),
+    ],
+)
+def test_objects_that_dask_turns_into_text_are_not_categories_in_silence(column, value, named):
+    frame = FRAME[:50].assign(
+        code=FRAME.index[:50].astype(str), **{column: [value(n // 2) for n in range(50)]}
+    )
+    with pytest.warns(UserWarning, match=f"values of {named} look like numbers or dates"):
+        fit(dd.from_pandas(frame, npartitions=1), "price", max_depth=1)

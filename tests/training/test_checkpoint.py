@@ -287,7 +287,7 @@ def test_a_checkpoint_of_format_1_still_resumes(path):
 
 
 def test_a_url_works_and_a_failed_upload_keeps_the_old_checkpoint_and_the_model(monkeypatch):
-    folder, store = f"memory://{uuid4().hex}", fsspec.filesystem("memory")
+    folder, store = f"memory://{uuid4().hex}[1]", fsspec.filesystem("memory")
     url = f"{folder}/job"
     train(url, 2)
     before, upload = store.cat_file(url), MemoryFileSystem.pipe_file
@@ -301,9 +301,15 @@ def test_a_url_works_and_a_failed_upload_keeps_the_old_checkpoint_and_the_model(
         patch.setattr(MemoryFileSystem, "pipe_file", break_off)
         with pytest.warns(UserWarning, match="not saved.*ConnectionResetError"):
             assert train(url).num_boosted_rounds == 6
-    assert list(store.cat(store.find(folder)).values()) == [before]
+    assert list(map(store.cat_file, store.find(folder))) == [before]
     assert everything_in(train(url)) == everything_in(train(None))
     assert len(from_bytes(store.cat_file(url)).whole.rounds) == 6
+
+
+def test_a_store_that_ignores_a_rename_does_not_lose_rounds_in_silence(monkeypatch):
+    monkeypatch.setattr(MemoryFileSystem, "mv", lambda fs, draft, target: None)
+    with pytest.warns(UserWarning, match="not saved.*does not rename"):
+        train(f"memory://{uuid4().hex}/job", 1)
 
 
 @pytest.mark.parametrize(

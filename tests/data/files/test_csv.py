@@ -43,6 +43,7 @@ REFUSED = {
     "utf-8, then latin-1": (CLEAN.encode() + "4,5,Köln\n".encode("latin-1"), "line 5: .*mixes two"),
     "latin-1, then utf-8": (CLEAN.encode("latin-1") + "4,5,Köln\n".encode(), "mixes two"),
     "bare utf-16": ("a\n1\n".encode("utf-16-le"), "UTF-16"),
+    "a title with a comma": ("Report, 2024\na,b,y\n1,2,3\n3,4,5\n", "If line 1 is a title"),
     "ragged": (CLEAN + "4,5\n", "line 5: the header has 3 columns, but '4,5' has 2"),
     "open quote": ('a,b\n1,"x\n2,"y"\n3,z\n', "line 2: the quote"),
     "duplicate names": ("a,a\n1,2\n", "2 columns named 'a'"),

@@ -159,10 +159,12 @@ def _refuse_total(layout: Layout, first_column: pa.Array) -> None:
 def _ragged_row_error(layout: Layout, block: Block, error: Exception) -> DataError:
     for row in split_rows(block.data.decode(layout.encoding), layout.delimiter):
         if len(row.cells) != len(layout.header):
+            line = block.line + row.line - 1
+            title = f" If line {line - 1} is a title, remove that instead." if line == layout.line else ""
             return DataError(
-                f"{layout.file.path}, line {block.line + row.line - 1}: the header has {len(layout.header)} "
+                f"{layout.file.path}, line {line}: the header has {len(layout.header)} "
                 f"columns, but {layout.delimiter.join(row.cells)[:80]!r} has {len(row.cells)}. Complete or "
-                f"remove the line, and put quotes round any value that holds {layout.delimiter!r}."
+                f"remove the line, and put quotes round any value that holds {layout.delimiter!r}.{title}"
             )
     return DataError(f"{layout.file.path}: {error}. Remove any spaces before opening quotes.")
 
