@@ -196,16 +196,14 @@ def test_a_refusal_names_the_file_and_counts_within_it(where, tmp_path):
 
 
 @pytest.mark.parametrize("nothing", [pa.nulls(600), pa.array([np.nan] * 600)])
-def test_a_column_that_training_never_saw_may_hold_anything_later(where, nothing, tmp_path):
+def test_a_column_that_training_never_saw_may_hold_anything_later(where, nothing, clean, tmp_path):
     later = FRAME.assign(notes=[*map(str, range(599)), "late"])
     later.to_csv(tmp_path / "later.csv", index=False)
     evals = {"frame": later, "file": tmp_path / "later.csv", "clean": FRAME.assign(notes=None)}
     model = fit(where, pa.table(FRAME).append_column("notes", nothing), evals=evals)
     assert model.history["frame"] == model.history["file"] == model.history["clean"]
     model.save(tmp_path / "model.json")
-    np.testing.assert_array_equal(
-        gb.load(tmp_path / "model.json").predict(later), fit(None, FRAME).predict(X)
-    )
+    np.testing.assert_array_equal(gb.load(tmp_path / "model.json").predict(later), clean.predict(X))
 
 
 @pytest.mark.parametrize(
@@ -244,8 +242,8 @@ def test_a_warning_of_merged_ids_reaches_the_callers_own_line_once(where, ids):
     assert warning.filename == __file__
 
 
-def test_columns_are_kept_beside_their_predictions(cluster, where, tmp_path):
-    fit(None, FRAME).save(tmp_path / "m.json")
+def test_columns_are_kept_beside_their_predictions(cluster, where, clean, tmp_path):
+    clean.save(tmp_path / "m.json")
     FRAME.assign(id=[f"{row:04}" for row in ROW]).to_csv(tmp_path / "t.csv", index=False)
     command = (
         f"predict {tmp_path}/m.json {tmp_path}/t.csv --out {tmp_path}/out.parquet --keep id --keep floor"
@@ -254,4 +252,4 @@ def test_columns_are_kept_beside_their_predictions(cluster, where, tmp_path):
     assert done.exit_code == 0, done.output
     written = pd.read_parquet(tmp_path / "out.parquet")
     assert (written["id"][7], written["floor"].tolist()) == ("0007", X["floor"].astype(str).tolist())
-    np.testing.assert_array_equal(written["prediction"], fit(None, FRAME).predict(X))
+    np.testing.assert_array_equal(written["prediction"], clean.predict(X))
