@@ -74,11 +74,8 @@ class Adaptivity:
         self._desk.roster.set_retiring(address, True)
 
     def _take_back(self, address: str) -> None:
-        if self._desk.fence.gate.is_closing(address):
-            self._keep_from_grants(address)
-        else:
-            del self._offered[address]
-            self._desk.roster.set_retiring(address, False)
+        del self._offered[address]
+        self._desk.roster.set_retiring(address, False)
 
 
 def _awaited(cluster: Cluster) -> int:

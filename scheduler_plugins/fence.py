@@ -68,6 +68,8 @@ class Fence:
     def move_to(self, fenced: Mapping[str, str]) -> None:
         """Fence exactly these workers. One that passes between holders is never open in between."""
         before, self.fenced = self.fenced, fenced
+        if before is fenced:
+            return
         changed = [address for address, holder in fenced.items() if before.get(address) != holder]
         for address in changed:
             self.gate.close(address)

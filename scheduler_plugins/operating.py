@@ -39,10 +39,10 @@ class Operating:
             if mismatch := protocol.version_mismatch(version, "The client", "the scheduler"):
                 raise InvalidRequest(mismatch)
             self._desk.config.check()
-            await self._desk.roster.settled()
-            answer = await self._commands[command](
-                {**fields, "by": certified_user(comm) or text("user", user)}
-            )
+            by = certified_user(comm) or text("user", user)
+            if command != "cancel":  # It needs no count of workers, and must not wait for one.
+                await self._desk.roster.settled()
+            answer = await self._commands[command]({**fields, "by": by})
         except (InvalidRequest, InvalidConfig) as error:
             return message(Op.REFUSED, reason=str(error))
         return message(Op.DONE, answer=answer, problems=self._problems())
@@ -67,7 +67,6 @@ class Operating:
         with self._desk.together():
             for lease in leases:
                 lease.force(f"it was cancelled by {fields['by']!r}")
-                lease.setback = None  # Also one that was about to ask again.
         return {"cancelled": list(jobs)}
 
     def _job_called(self, name: str) -> str:

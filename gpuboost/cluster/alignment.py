@@ -24,16 +24,16 @@ from gpuboost.errors import DataError
 _SHUFFLE_METHOD = "dataframe.shuffle.method"
 
 
-def partitions_of(*collections: Any, may_be_uneven: bool = False) -> Partitions:
+def partitions_of(*collections: Any) -> Partitions:
     """Partition i is the tuple of each Dask DataFrame's, Series' or Array's i-th block of rows.
 
     Call it before reserving: like `optimize`, it may compute, say the divisions of a `set_index`.
-    With `may_be_uneven`, blocks whose lengths turn out to differ are left for the ranks to pair.
+    Blocks whose lengths turn out to differ are left for the ranks to pair.
     """
     aligned = _aligned(collections)
     # A shuffle through one machine's disk is Dask's choice when it sees no cluster.
     method = get_default_shuffle_method().replace("disk", "tasks")
-    build = partial(_build, aligned, may_be_uneven)
+    build = partial(_build, aligned)
     return replace(build(method), without_p2p=partial(build, "tasks"))
 
 
@@ -76,14 +76,14 @@ def _align_frame(frame: Any, first: Any) -> Any:
     return frame.repartition(divisions=first.divisions)
 
 
-def _build(collections: Sequence[Any], may_be_uneven: bool, shuffle_method: str) -> Partitions:
+def _build(collections: Sequence[Any], shuffle_method: str) -> Partitions:
     raw, blocks = _lower_all(collections, shuffle_method)
     tasks, outputs = as_tasks(raw), fresh_keys(len(blocks[0]))
     for position, own in enumerate(blocks):
         if len(own) != len(outputs):
             blocks[position] = recut(own, blocks[0], tasks)
-    for index, (key, *pieces) in enumerate(zip(outputs, *blocks, strict=True)):
-        tasks[key] = Task(key, _pack, *pieces) if may_be_uneven else Task(key, _assemble, index, *pieces)
+    for key, *pieces in zip(outputs, *blocks, strict=True):
+        tasks[key] = Task(key, _pack, *pieces)
     futures = futures_of([*raw.values(), *_delayed_inputs(list(filter(_is_frame, collections)))])
     return Partitions(Graph(tasks, outputs), futures={future.key: future for future in futures})
 
@@ -136,16 +136,6 @@ def _row_block(array: Any, position: tuple[int, ...]) -> Any:
 
 
 def _pack(*blocks: Any) -> tuple[Any, ...]:
-    return blocks
-
-
-def _assemble(index: int, *blocks: Any) -> tuple[Any, ...]:
-    lengths = [block.shape[0] for block in blocks]
-    if len(set(lengths)) > 1:
-        raise DataError(
-            f"The inputs are not aligned: in partition {index} they have "
-            f"{' and '.join(map(str, lengths))} rows. Cut them alike."
-        )
     return blocks
 
 

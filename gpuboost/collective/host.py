@@ -18,6 +18,7 @@ from distributed.security import Security
 from gpuboost.collective.attendance import Attendance
 from gpuboost.collective.transport import REDUCTIONS, Aborted
 from gpuboost.errors import GPUBoostError
+from scheduler_plugins.internals import outwait_slow_reader
 
 T = TypeVar("T")
 
@@ -146,6 +147,7 @@ class HostTransport:
 
     def _add_peer(self, rank: int, comm: Any) -> None:
         comm.deserialize, comm.allow_offload = True, False
+        outwait_slow_reader(comm)  # A rank reads only while it is in a collective.
         self._peers[rank] = comm
         if len(self._peers) == self.size - 1:
             self._complete.set()

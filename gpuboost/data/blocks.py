@@ -62,7 +62,7 @@ class RawRows:
         self, partitions: Iterable[tuple[int, Sequence[Any]]], roles: Roles, comm: Communicator
     ) -> None:
         self.label_name = _called("label", roles.label)
-        self.partitions = read_partitions(partitions, roles, comm)
+        self.partitions, self.bytes_moved = read_partitions(partitions, roles, comm)
         self._roles, self._comm = roles, comm
         self._first_rows, self.total_rows = self._count_rows()
         self.labels: LabelSurvey = survey_labels(self.partitions, self.label_name, comm)

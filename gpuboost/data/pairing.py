@@ -5,6 +5,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
+from dask.sizeof import sizeof
 
 from gpuboost.collective import Communicator
 from gpuboost.errors import DataError
@@ -21,15 +22,21 @@ class Joined(NamedTuple):
     drops_index: bool
 
 
-def cut_alike(column: dict[int, Any], table: dict[int, Any], comm: Communicator) -> dict[int, Any]:
-    """Both are this rank's blocks, by partition. Nothing moves unless some pair differs in length."""
+def cut_alike(
+    column: dict[int, Any], table: dict[int, Any], comm: Communicator
+) -> tuple[dict[int, Any], int]:
+    """Both are this rank's blocks, by partition. Also returns the bytes that came from other ranks.
+
+    Nothing moves unless some pair differs in length.
+    """
     if all(comm.allgather(all(len(column[index]) == len(block) for index, block in table.items()))):
-        return column
+        return column, 0
     mine = [(index, column[index], shape_of(block)) for index, block in table.items()]
     found = sorted((one for of_rank in comm.allgather(mine) for one in of_rank), key=lambda one: one[0])
     _, blocks, shapes = zip(*found, strict=True)
     joined = join(list(blocks), shapes)
-    return {index: block_of(joined, index) for index in table}
+    received = sum(sizeof(block) for index, block, _ in found if index not in table)
+    return {index: block_of(joined, index) for index in table}, received
 
 
 def outline_of(block: Any) -> Any:

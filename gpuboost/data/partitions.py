@@ -81,17 +81,20 @@ class _Unpaired:
 
 def read_partitions(
     partitions: Iterable[tuple[int, Sequence[Any]]], roles: Roles, comm: Communicator
-) -> list[Partition]:
-    """This rank's that have rows: an empty one's types are often only a guess."""
+) -> tuple[list[Partition], int]:
+    """This rank's that have rows (an empty one's types are only a guess), and the bytes moved for them."""
+    bytes_moved = 0
     found = {index: _read_features(index, pieces, roles, comm) for index, pieces in partitions}
     if not roles.places:  # Dask did the cutting, perhaps at other rows for the label than for the features.
         outlines = {index: one.outline for index, one in found.items()}
         for role in (role for role in (roles.label, roles.weight) if isinstance(role, int)):
             blocks = {index: one.given[role] for index, one in found.items()}
-            for index, block in cut_alike(blocks, outlines, comm).items():
+            blocks, received = cut_alike(blocks, outlines, comm)
+            bytes_moved += received
+            for index, block in blocks.items():
                 found[index].given[role] = block
     paired = (_pair(index, one, roles, comm) for index, one in found.items())
-    return [partition for partition in paired if partition.features.rows]
+    return [partition for partition in paired if partition.features.rows], bytes_moved
 
 
 def _read_features(index: int, pieces: Sequence[Any], roles: Roles, comm: Communicator) -> _Unpaired:

@@ -70,6 +70,7 @@ class Fitted:
     rows: int
     seconds: dict[str, float]
     warnings: tuple[str, ...] = ()  # For the caller's process to raise.
+    bytes_moved: int = 0  # To this rank, in pairing labels with their rows.
 
 
 def fit(job: Job, inputs: Sequence[Pieces], host: Host, send: Callable[[Delta], None]) -> Fitted:
@@ -85,11 +86,13 @@ def fit(job: Job, inputs: Sequence[Pieces], host: Host, send: Callable[[Delta], 
     run.end_phase("loading")
     own_rows = loaded.rows[0].own_rows
     if job.resumption and not job.resumption.earlier:
-        return Fitted(None, own_rows, run.seconds | {"binning": 0.0, "training": 0.0}, run.warnings)
+        return Fitted(
+            None, own_rows, run.seconds | {"binning": 0.0, "training": 0.0}, run.warnings, run.bytes_moved
+        )
     with open_device(host.device, host.comm, threads) as device:
         rest = run.train(loaded, device, send if is_first else lambda delta: None)
     run.end_phase("training")  # Freeing its graph and buffers is part of its cost.
-    return Fitted(rest if is_first else None, own_rows, run.seconds, run.warnings)
+    return Fitted(rest if is_first else None, own_rows, run.seconds, run.warnings, run.bytes_moved)
 
 
 def open_device(name: str, comm: Communicator, threads: int) -> AbstractContextManager[Device]:
@@ -112,6 +115,7 @@ class _Run:
     def __init__(self, job: Job, comm: Communicator, threads: Waves) -> None:
         self.seconds: dict[str, float] = {}
         self.warnings: tuple[str, ...] = ()
+        self.bytes_moved = 0
         self._job, self._comm, self._threads = job, comm, threads
         self._earlier = job.resumption.earlier if job.resumption else None
         self._phase_start = time.perf_counter()
@@ -129,11 +133,13 @@ class _Run:
             *lookalike_warnings(schema, raw.label_name, problem.classes),
         )
         rows = [raw.encode(schema, problem.objective.task, problem.classes)]
+        self.bytes_moved = raw.bytes_moved
         names = {index: name for name, index in job.evals.items()}
         for index in range(1, len(inputs)):
             with naming_evaluation_set(names[index]):
                 raw = RawRows(inputs[index], job.roles[index].choosing(schema, problem.classes), comm)
                 rows.append(raw.encode(schema, problem.objective.task, problem.classes))
+            self.bytes_moved += raw.bytes_moved
         digests = self._digests(rows) if job.is_resumable else None
         if job.resumption:
             require_same_data(job.resumption.basis, schema, problem, digests)

@@ -10,7 +10,14 @@ import numpy as np
 import pyarrow as pa
 from distributed import Client
 
-from gpuboost.cluster import RankContext, holds_gpus, partitions_from_calls, reserve_for_job, run_job
+from gpuboost.cluster import (
+    RankContext,
+    holds_gpus,
+    partitions_from_calls,
+    persevere,
+    reserve_for_job,
+    run_job,
+)
 from gpuboost.data.files import Part, Wanted, open_table
 from gpuboost.data.files.csv.forms import MISSING
 from gpuboost.data.schema import Schema
@@ -47,8 +54,9 @@ def predict_files(
         yield from (predict(on_gpu, available_cores(), part()) for part in parts)
         return
     partitions = partitions_from_calls(parts)
-    with reserve_for_job(client, n_gpus, None, near=[], **request) as held:
-        done = run_job(held, partial(_predict_on_rank, partial(predict, holds_gpus(held))), [partitions])
+    with reserve_for_job(client, n_gpus, None, near=[], resumes=True, **request) as held:
+        work = partial(_predict_on_rank, partial(predict, holds_gpus(held)))
+        done = persevere(held, lambda attempt: run_job(held, work, [partitions]), lambda: 0, None)
     by_part = {index: results for of_rank in done.results for index, results in of_rank.items()}
     yield from (by_part[index] for index in range(len(parts)))
 

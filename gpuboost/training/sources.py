@@ -128,7 +128,7 @@ def _from_dask(roles: Roles, pieces: list[Any]) -> Source:
     _check_columns(source._meta if hasattr(type(source), "columns") else source, roles)
     if needed := roles.needed_columns:
         source = select_columns(source, needed)
-    return Source(roles, partitions_of(source, *pieces[1:], may_be_uneven=True))
+    return Source(roles, partitions_of(source, *pieces[1:]))
 
 
 def _from_memory(roles: Roles, pieces: list[Any], ranks: int) -> Source:

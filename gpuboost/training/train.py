@@ -177,7 +177,8 @@ class _Plan:
         inputs = [source.partitions for source in self.sources]
         done = run_job(reservation, work, inputs, on_message=partial(self._keep, bar))
         seconds = {"reserving": waited + attempt.seconds_waited}
-        report = Report(done.workers, [], done.bytes_moved, device, seconds, attempt.restarts)
+        bytes_moved = done.bytes_moved + sum(rank.bytes_moved for rank in done.results)
+        report = Report(done.workers, [], bytes_moved, device, seconds, attempt.restarts)
         return self._finish(done.results, report, bar)
 
     def _keep(self, bar: Bar | None, delta: Delta | None) -> None:

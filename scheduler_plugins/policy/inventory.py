@@ -44,6 +44,7 @@ class Inventory:
         self.drains: Mapping[str, str] = {}
         self.drained: dict[Unit, str] = {}
         self._pools: dict[Selector, Pool] = {}
+        self._fenced: dict[str, str] | None = None
         self._memories: set[int] = set()  # Of every GPU that has been here.
 
     def add(self, worker: Worker) -> None:
@@ -103,6 +104,7 @@ class Inventory:
         self.recount([unit])
 
     def recount(self, units: Iterable[Unit]) -> None:
+        self._fenced = None
         for unit in units:
             holders = self.holders.get(unit, ())
             if holders or unit in self.on:
@@ -114,8 +116,14 @@ class Inventory:
 
     def fenced(self) -> dict[str, str]:
         """What keeps ordinary tasks off each worker, by address: its first holder, or "" for a drain."""
-        why = dict.fromkeys(self.drained, "") | {unit: on[0].request.id for unit, on in self.holders.items()}
-        return {worker.address: id for unit, id in why.items() for worker in self.on.get(unit, ())}
+        if self._fenced is None:
+            why = dict.fromkeys(self.drained, "") | {
+                unit: on[0].request.id for unit, on in self.holders.items()
+            }
+            self._fenced = {
+                worker.address: id for unit, id in why.items() for worker in self.on.get(unit, ())
+            }
+        return self._fenced
 
     def _workers_changed(self, units: Iterable[Unit]) -> None:
         self._pools.clear()

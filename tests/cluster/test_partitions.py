@@ -76,7 +76,6 @@ def test_frames_and_arrays_mix_in_any_order():
     [
         ((da.ones(6), da.ones(7)), "6 and 7 rows"),
         ((dd.from_pandas(TABLE, npartitions=3), da.ones(61, chunks=31)), "60 and 61 rows"),
-        ((dd.from_pandas(TABLE, npartitions=2), da.ones(60, chunks=40)), "partition 0 they have 30 and 40"),
         ((dd.from_pandas(TABLE, npartitions=2), dd.from_pandas(TABLE.y[:9], npartitions=2)), "indexes span"),
         ((da.ones(6), np.ones(6)), "got ndarray"),
     ],

@@ -10,7 +10,7 @@ def cluster():
     """Three labelled workers that their nannies restart."""
     env = {
         "DASK_DISTRIBUTED__COMM__TIMEOUTS__TCP": "11s",  # The least that Dask allows.
-        "DASK_DISTRIBUTED__ADMIN__LOW_LEVEL_LOG_LENGTH": "0",  # Its last 1,000 messages would pass for a leak.
+        "DASK_DISTRIBUTED__ADMIN__LOW_LEVEL_LOG_LENGTH": "0",  # Its last messages would pass for a leak.
     }
     with start_cluster(0, env=env) as cluster:
         cluster.add_workers(["GPU=1"] * 3, nanny=True)

@@ -16,15 +16,17 @@ from tests.clusters import configure, eventually
 from tests.faults.test_workers import FRAME, OPTIONS
 
 USER = """
-import ctypes, sys
+import ctypes, sys, time
 import numpy as np
 import gpuboost as gb
 from distributed import Client
 from gpuboost.cluster import run_job
 
-def chatter(rank):
-    for _ in range(40):  # More than the connection's buffers hold.
+def chatter(rank, seconds=int(sys.argv[2])):
+    for _ in range(40):  # More than a connection's buffers hold.
         rank.send(np.ones(2**17))
+    time.sleep(seconds * (rank.comm.rank == 1))
+    rank.comm.broadcast(np.ones(40 * 2**17))
 
 def hold_the_gil_once(message, seconds=[int(sys.argv[2])]):
     ctypes.PyDLL(None).sleep(seconds.pop() if seconds else 0)
@@ -63,7 +65,7 @@ def test_a_frozen_client_loses_its_workers_and_is_told_when_it_wakes(cluster, cl
         assert "gave no sign of life for 3 s (gpuboost.lease)" in frozen.communicate("\n")[0]
 
 
-def test_a_client_that_holds_its_gil_past_the_connections_timeout_loses_nothing(cluster, client):
+def test_a_client_that_holds_its_gil_and_a_slow_rank_outlast_the_connections_timeout(cluster, client):
     with user(cluster, gil_seconds=15) as busy:
         assert busy.communicate("\n")[0] == "3\n"
 

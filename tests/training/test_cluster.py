@@ -4,6 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -14,7 +15,7 @@ from distributed import get_task_stream, wait
 import gpuboost as gb
 from gpuboost.cli import main
 from tests.clusters import bytes_sent, eventually, start_cluster
-from tests.samples import FEATURES, LABELS, mixed_frame, with_label
+from tests.samples import FEATURES, LABELS, mixed_frame, numeric_rows, with_label
 
 CPU = {"device": "cpu"}
 # Sorted, so that the workers' shares are unalike.
@@ -205,3 +206,14 @@ def test_the_commands_work_through_a_scheduler(cluster, tmp_path):
         assert CliRunner().invoke(main, list(map(str, arguments))).exit_code == 0
     predictions = pd.read_parquet(tmp_path / "out.parquet")["prediction"]
     np.testing.assert_array_equal(predictions, gb.load(saved).predict(pd.read_parquet(rows)))
+
+
+def test_labels_that_are_exchanged_to_meet_their_rows_count_as_moved(client):
+    values, label = numeric_rows(1000, 3)
+    frame = dd.from_pandas(pd.DataFrame(values), npartitions=2)
+    models = [
+        gb.train(client, (frame, da.from_array(label, chunks=(cuts,))), 2, params=CPU, num_boost_round=1)
+        for cuts in ((500, 500), (900, 100))
+    ]
+    assert [model.report.bytes_moved for model in models] == [0, label.nbytes]
+    assert models[0].fingerprint == models[1].fingerprint
