@@ -104,7 +104,7 @@ class Simulation:
     def _tell(self, event):
         start = time.perf_counter()
         decisions = self.allocator.handle(event)
-        self.allocator.cluster.inventory.fenced()  # The plugin asks for it after every event.
+        self.allocator.cluster.inventory.take_fence_changes()  # As the plugin does after every event.
         self.costs.append(time.perf_counter() - start)
         for decision in decisions:
             job = self._jobs[decision.id]

@@ -54,7 +54,7 @@ class Desk:
                     self._carry_out(decision)
         finally:
             self._events = None
-        self.fence.move_to(self.cluster.inventory.fenced())
+        self.fence.move(self.cluster.inventory.take_fence_changes())
         self._set_alarm()
 
     def explainer(self, since: float) -> policy.Explainer:

@@ -38,7 +38,7 @@ class Tenant:
 class Fence:
     def __init__(self, scheduler: Scheduler) -> None:
         self.tenants: dict[str, Tenant] = {}
-        self.fenced: Mapping[str, str] = {}  # Reservation by worker address.
+        self.fenced: dict[str, str] = {}  # Reservation by worker address; "" for a drain.
         self.gate = Gate(scheduler, self)
         self._scheduler = scheduler
         self._owners: WeakKeyDictionary[TaskState, tuple[str, ...]] = WeakKeyDictionary()
@@ -65,15 +65,16 @@ class Fence:
             departure.force(loss, seceded=True)
         return departure
 
-    def move_to(self, fenced: Mapping[str, str]) -> None:
-        """Fence exactly these workers. One that passes between holders is never open in between."""
-        before, self.fenced = self.fenced, fenced
-        if before is fenced:
-            return
-        changed = [address for address, holder in fenced.items() if before.get(address) != holder]
+    def move(self, holders: Mapping[str, str | None]) -> None:
+        """Give these workers to these holders. One that passes between two is never open in between."""
+        changed = [at for at, holder in holders.items() if holder not in (None, self.fenced.get(at))]
+        opened = [
+            at for at, holder in holders.items() if holder is None and self.fenced.pop(at, None) is not None
+        ]
+        self.fenced.update((at, holder) for at, holder in holders.items() if holder is not None)
         for address in changed:
             self.gate.close(address)
-        for address in before.keys() - fenced.keys():
+        for address in opened:
             self.gate.open(address)
         if changed:
             self._adopt_stranded_work()
@@ -219,7 +220,8 @@ class Fence:
     def _adopt_stranded_work(self) -> None:
         """A holder would wait for ever on earlier work of its own that no open worker can take."""
         for id, tenant in self.tenants.items():
-            self._adopt(self._stranded(self._tasks(set().union(*tenant.claims))), (id,))
+            if tenant.claims:
+                self._adopt(self._stranded(self._tasks(set().union(*tenant.claims))), (id,))
         for client in {tenant.client for tenant in self.tenants.values() if tenant.captures}:
             if state := self._scheduler.clients.get(client):
                 self._adopt(self._stranded(state.wants_what), self._capturing(client))

@@ -80,6 +80,7 @@ class ReservationPlugin(SchedulerPlugin):
             lease.occupation.worker_left(worker)
         self._desk.fence.forget_worker(worker)
         self._desk.roster.remove(worker)
+        self._desk.fence.move({worker: None})
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
         leases = self._desk.leases.values()

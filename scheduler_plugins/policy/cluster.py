@@ -105,7 +105,7 @@ class Cluster:
         request, before = holding.request, holding.gpus
         freed = [worker for worker in holding.held.values() if worker.address in addresses]
         for worker in freed:
-            del holding.held[worker.unit]
+            holding.give_up(worker)
             self.inventory.vacate(holding, worker.unit)
         self.tally.change(request, holding.gpus - before)
         self.ledger.change(request, freed, -1, now)

@@ -27,7 +27,6 @@ class Promise:
     pending: Pending
     units: Set[Unit]
     window: float
-    in_outlook: bool = False
 
 
 class Cycle:
@@ -35,6 +34,9 @@ class Cycle:
         self._cluster, self._now, self._load = cluster, now, load
         self._room = cluster.inventory.room
         self._outlook = Outlook.of(cluster)
+        # What requests are sure to get from those who are leaving is closed to all later ones.
+        self._claimed_units: set[Unit] = set()
+        self._tally = cluster.tally.copy()  # With those claims.
         self._windows = Windows()
         self._promises: list[Promise] = []
         # Each unit answers to the first blocked request that could use it, and each cap likewise.
@@ -59,14 +61,14 @@ class Cycle:
         if not shape.servable:
             self._pass_over(pending)
             return
-        unused = self._room.fitting(request.share, shape.usable)
+        unused = self._room.fitting(request.share, shape.usable) - self._claimed_units
         if not request.inside:
             unused -= self._kept_units
         if self._close_if_hopeless(pending, unused):
             return
         binding = self._binding(pending)
         units = unused.difference(*(promise.units for promise in binding))
-        allowance = self._cluster.tally.allowance(request, _ahead(pending, binding))
+        allowance = self._tally.allowance(request, _ahead(pending, binding))
         if len(units) >= request.count and allowance >= shape.gpus:
             self._start(pending, units, allowance)
             return
@@ -120,6 +122,7 @@ class Cycle:
             pending, place(request, count, units, pool, self._room, self._load), self._now
         )
         self._outlook.hold(holding)
+        self._tally.change(request, holding.gpus)
         self._started.append(pending)
         self._decisions.append(Grant(request.id, holding.ranks))
         self._keep_the_places_of_those_passed_by(holding)
@@ -130,7 +133,7 @@ class Cycle:
     def _keep_the_places_of_those_passed_by(self, holding: Holding) -> None:
         """The use of a backfilled job must not cost the blocked one its turn."""
         passed = self._cluster.queue.passed
-        for blocked in (promise.pending for promise in self._promises if not promise.in_outlook):
+        for blocked in (promise.pending for promise in self._promises):
             if not blocked.shape.usable.isdisjoint(holding.held):
                 own = [holding] if holding.request.team == blocked.request.team else []
                 passed[blocked] = [earlier for earlier in passed.get(blocked, ()) if earlier.held] + own
@@ -138,15 +141,15 @@ class Cycle:
     def _cap_on(self, pending: Pending, binding: Sequence[Promise]) -> str | None:
         team = pending.request.team
         promised = sum(other.shape.gpus for other in _ahead(pending, binding) if other.request.team == team)
-        return team if self._cluster.tally.under_limit(team) - promised < pending.shape.gpus else None
+        return team if self._tally.under_limit(team) - promised < pending.shape.gpus else None
 
     def _count_on_leavers(self, pending: Pending, binding: Sequence[Promise]) -> bool:
         """Claim units that will soon be free, giving notice to their holders if need be."""
         request, outlook = pending.request, self._outlook
         if not self._cluster.leaving and not self._cluster.preemptible:
             return False
-        among = pending.shape.usable - self._awaited_units
-        ahead = _ahead(pending, [promise for promise in binding if not promise.in_outlook])
+        usable, ahead = pending.shape.usable, _ahead(pending, binding)
+        among = usable - self._awaited_units if self._awaited_units else usable
         if not outlook.admits(pending, among, ahead):
             if self._now >= pending.since + request.timeout:
                 return False
@@ -155,11 +158,19 @@ class Cycle:
                 return False
             for victim in victims:
                 self._give_notice(victim, pending)
-        soon = outlook.room.fitting(request.share, among)
-        units = sorted(soon, key=lambda unit: (-self._room.left_on(unit), outlook.room.left_on(unit), unit))
-        outlook.claim(pending, units[: request.count])
-        self._promises.append(Promise(pending, set(units[: request.count]), _CLOSED, in_outlook=True))
+        self._claim(pending, outlook.room.fitting(request.share, among))
         return True
+
+    def _claim(self, pending: Pending, soon: Set[Unit]) -> None:
+        """Idle units first, so that no later request takes them; for a fraction, the tightest fit."""
+        request, room = pending.request, self._outlook.room
+        if request.share < WHOLE and (shared := room.parts.keys() & soon):
+            units = [min(sorted(shared), key=room.left_on)]
+        else:
+            units = [*sorted(soon & self._room.whole), *sorted(soon - self._room.whole)][: request.count]
+        self._outlook.claim(pending, units)
+        self._claimed_units.update(units)
+        self._tally.change(request, pending.shape.gpus)
 
     def _give_notice(self, victim: Holding, pending: Pending) -> None:
         winner, cluster = pending.request, self._cluster
@@ -180,7 +191,8 @@ class Cycle:
             self._kept_units |= shape.usable - self._awaited_units
             self._awaited_units |= shape.usable
             return
-        among = shape.usable.difference(self._kept_units, *(promise.units for promise in self._promises))
+        promised = (promise.units for promise in self._promises)
+        among = shape.usable.difference(self._kept_units, self._claimed_units, *promised)
         sooner = within_reach(pending, among, self._outlook, self._cluster, self._now)
         start, chosen = Timeline.of(self._cluster).earliest(pending, among, sooner)
         if not {unit for holding in sooner for unit in holding.held}.isdisjoint(chosen):

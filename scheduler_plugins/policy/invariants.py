@@ -13,7 +13,9 @@ def check_invariants(cluster: Cluster) -> None:
     for holding in cluster.holdings.values():
         _check_holding(holding, cluster)
         used.update(dict.fromkeys(holding.held, holding.request.share))
-        by_team[holding.request.team] += holding.gpus
+        by_team[holding.request.team] += holding.request.share * sum(
+            bool(w.gpu) for w in holding.held.values()
+        )
     inventory = cluster.inventory
     assert max(used.values(), default=0) <= WHOLE, "a GPU is held twice"
     assert used.keys() == inventory.holders.keys(), "a holder or a holding is orphaned"

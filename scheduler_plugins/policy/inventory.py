@@ -44,7 +44,7 @@ class Inventory:
         self.drains: Mapping[str, str] = {}
         self.drained: dict[Unit, str] = {}
         self._pools: dict[Selector, Pool] = {}
-        self._fenced: dict[str, str] | None = None
+        self._recounted: set[Unit] = set()
         self._memories: set[int] = set()  # Of every GPU that has been here.
 
     def add(self, worker: Worker) -> None:
@@ -104,8 +104,8 @@ class Inventory:
         self.recount([unit])
 
     def recount(self, units: Iterable[Unit]) -> None:
-        self._fenced = None
         for unit in units:
+            self._recounted.add(unit)
             holders = self.holders.get(unit, ())
             if holders or unit in self.on:
                 self.room.set(unit, WHOLE - sum(holder.request.share for holder in holders))
@@ -114,16 +114,17 @@ class Inventory:
                 self.room.set(unit, 0)
                 self.free_at.pop(unit, None)
 
-    def fenced(self) -> dict[str, str]:
-        """What keeps ordinary tasks off each worker, by address: its first holder, or "" for a drain."""
-        if self._fenced is None:
-            why = dict.fromkeys(self.drained, "") | {
-                unit: on[0].request.id for unit, on in self.holders.items()
-            }
-            self._fenced = {
-                worker.address: id for unit, id in why.items() for worker in self.on.get(unit, ())
-            }
-        return self._fenced
+    def take_fence_changes(self) -> dict[str, str | None]:
+        """For the workers whose units have changed since the last call, what now keeps ordinary tasks off:
+        the first holder's id, "" for a drain, or None.
+        """
+        changes: dict[str, str | None] = {}
+        for unit in self._recounted:
+            holders = self.holders.get(unit)
+            why = holders[0].request.id if holders else "" if unit in self.drained else None
+            changes.update((worker.address, why) for worker in self.on.get(unit, ()))
+        self._recounted.clear()
+        return changes
 
     def _workers_changed(self, units: Iterable[Unit]) -> None:
         self._pools.clear()

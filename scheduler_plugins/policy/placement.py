@@ -46,9 +46,12 @@ class _Placer:
 
     def choose(self, seats: list[Worker], count: int) -> list[Worker]:
         """`seats` come in order of preference."""
+        if len(seats) == count:
+            return seats
         models = _grouped(seats, _model)
         alike = [group for group in models if len(group) >= count] if count > 1 and len(models) > 1 else []
-        compact = min((self._on_few_hosts(group, count) for group in [seats, *alike]), key=self._spread)
+        options = [self._on_few_hosts(group, count) for group in [seats, *alike]]
+        compact = min(options, key=self._spread) if alike else options[0]
         holders = [seat for seat in seats[:count] if self._data([seat])]
         near = [*holders, *(seat for seat in compact if seat not in holders)][:count] if holders else compact
         gain = self._data(near) - self._data(compact)
@@ -61,7 +64,10 @@ class _Placer:
             chosen += hosts.pop(0)
         rest = count - len(chosen)
         roomy = [host for host in hosts if len(host) >= rest]
-        likely = nsmallest(_HOSTS_COMPARED, roomy, key=lambda host: self._waste(host, rest))
+        # One GPU has no links to compare.
+        likely = nsmallest(
+            _HOSTS_COMPARED if rest > 1 else 1, roomy, key=lambda host: self._waste(host, rest)
+        )
         return chosen + min((_best_linked(host, rest) for host in likely), key=lambda group: -_links(group))
 
     def _waste(self, host: list[Worker], count: int) -> tuple[Any, ...]:

@@ -39,10 +39,12 @@ class Outlook:
         self.tally.change(pending.request, pending.shape.gpus)
         self.claimed[pending.request.team] += pending.shape.gpus
 
+    def borrows(self, team: str) -> bool:
+        return self.tally.unused_quota(team) + self.claimed.get(team, 0) < 0
+
     def is_borrower(self, holding: Holding) -> bool:
         """Quotas cover no CPU workers."""
-        team = holding.request.team
-        return self.tally.unused_quota(team) + self.claimed[team] < 0 or not holding.gpus
+        return self.borrows(holding.request.team) or not holding.gpus
 
     def admits(self, pending: Pending, among: Set[Unit], ahead: Sequence[Pending]) -> bool:
         request = pending.request
@@ -98,13 +100,16 @@ def _candidates(pending: Pending, among: Set[Unit], outlook: Outlook, cluster: C
     """Those that it has a right to, however long they have run: the lowest priority, then the newest."""
     team, priority, inside = pending.request.team, pending.request.priority, pending.request.inside
     reclaims = outlook.tally.is_within_quota(pending)
+    borrowing = set(filter(outlook.borrows, outlook.tally.held))
     candidates = [
         holding
         for holding in reversed(cluster.preemptible.values())  # Also those of one instant have an order.
         if (holding.request.priority < priority or (reclaims and holding.request.team != team))
         and (
             holding.request.team == team
-            or (outlook.is_borrower(holding) and not among.isdisjoint(holding.held))
+            or (
+                (holding.request.team in borrowing or not holding.gpus) and not among.isdisjoint(holding.held)
+            )
         )
         and holding.request.id not in inside
     ]

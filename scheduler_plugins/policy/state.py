@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import inf
 from typing import Literal, TypeAlias
 
@@ -36,7 +37,7 @@ class Worker:
     host_has_gpu: bool = False
     nanny: str | None = None  # Its address outlasts a restart of the worker.
 
-    @property
+    @cached_property
     def unit(self) -> Unit:
         return f"{self.host}/{self.gpu.uuid}" if self.gpu and self.gpu.uuid else self.address
 
@@ -87,6 +88,7 @@ class Holding:
     since: float
     # An ended holding keeps each unit until the holder's code has left it.
     held: dict[Unit, Worker] = field(init=False)
+    gpus: int = field(init=False)  # Among those.
     ended_at: float | None = None
     notice: str = ""  # Why it is being preempted, if it is.
     yields_at: float = inf  # The end of its grace period.
@@ -95,6 +97,11 @@ class Holding:
 
     def __post_init__(self) -> None:
         self.held = {worker.unit: worker for worker in self.ranks}
+        self.gpus = self.request.share * sum(worker.gpu is not None for worker in self.ranks)
+
+    def give_up(self, worker: Worker) -> None:
+        del self.held[worker.unit]
+        self.gpus -= self.request.share if worker.gpu else 0
 
     @property
     def ended(self) -> bool:
@@ -111,7 +118,3 @@ class Holding:
         if self.ended_at is None:
             return self.deadline
         return self.ended_at if self.revoked or not self.lingers else self.deadline
-
-    @property
-    def gpus(self) -> int:
-        return self.request.share * sum(worker.gpu is not None for worker in self.held.values())

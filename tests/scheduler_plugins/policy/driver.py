@@ -46,7 +46,7 @@ def request(id, count=1, kind="gpu", workers=(), labels=(), min_gpu_memory=0, **
 
 class Policy:
     def __init__(self, *workers, load=None, **settings):
-        self.now = 0.0
+        self.now, self.fenced = 0.0, {}
         self.allocator = Allocator(lambda: self.now, lambda at: (load or {}).get(at, 0), Settings(**settings))
         self.cluster = self.allocator.cluster
         for worker in workers:
@@ -55,6 +55,9 @@ class Policy:
     def tell(self, event):
         decisions = self.allocator.handle(event)
         check_invariants(self.cluster)
+        known = self.fenced | self.cluster.inventory.take_fence_changes()
+        workers = self.cluster.inventory.workers
+        self.fenced = {at: holder for at, holder in known.items() if holder is not None and at in workers}
         return decisions
 
     def ask(self, *args, **fields):

@@ -39,7 +39,7 @@ def test_workers_on_one_gpu_count_once_and_are_fenced_together():
     (refusal,) = policy.ask("three", 3)
     assert "asked for 3 GPUs; the cluster has 2 GPUs and 0 CPU workers" in refusal.reason
     assert granted(policy.ask("one", 1, workers=("b",))) == {"one": ["b"]}
-    assert policy.cluster.inventory.fenced() == {"a": "one", "b": "one"}
+    assert policy.fenced == {"a": "one", "b": "one"}
     assert policy.tell(WorkerLeft("a")) == []
 
 
@@ -87,7 +87,7 @@ def test_a_worker_is_granted_again_only_once_vacated():
     policy.ask("new", 1)
     assert policy.tell(Ended("old")) == []
     assert granted(policy.tell(Vacated("old", ["b"]))) == {"new": ["b"]}
-    assert policy.cluster.inventory.fenced() == {"a": "old", "b": "new"}
+    assert policy.fenced == {"a": "old", "b": "new"}
 
 
 def test_losing_a_rank_revokes_once_and_a_waiter_outlasts_a_restart():
@@ -161,7 +161,7 @@ def test_a_drained_gpu_finishes_its_job_and_stays_out_across_a_restart():
     assert granted(policy.release("holder")) == {"one": ["b"]}
     policy.release("one"), policy.tell(WorkerLeft("a"))
     assert policy.tell(WorkerJoined(gpu("a2", "X"))) == policy.wait(10 * PATIENCE_SECONDS) == []
-    assert policy.cluster.inventory.fenced() == {"a2": ""}
+    assert policy.fenced == {"a2": ""}
     assert granted(policy.tell(Drained({}))) == {"both": ["a2", "b"]}
 
 

@@ -187,7 +187,7 @@ def test_no_gpu_is_held_twice_no_grant_is_partial_no_limit_is_passed_and_all_tha
         while storm.holdings:
             storm.policy.release(next(iter(storm.holdings)))
         assert not any(storm.fits(p.request) for p in storm.policy.cluster.queue.pending.values()), seed
-        assert set(storm.policy.cluster.inventory.fenced().values()) <= {""}
+        assert set(storm.policy.fenced.values()) <= {""}
         seen += storm.seen
     assert min(seen[kind] for kind in (Grant, Notice, Revoke, Refuse)) > 100
 
