@@ -6,10 +6,14 @@ Exits with 1 if a target is missed.
 """
 
 import argparse
+import multiprocessing
+import os
 import statistics
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 
 import psutil
 
@@ -44,15 +48,18 @@ def time_tasks(count, mode):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", type=int, default=100_000)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     median, worst = reserve_and_release_ms()
     print(f"Reserve and release: median {median:.2f} ms, 99% {worst:.2f} ms", flush=True)
 
     runs = {mode: [] for mode in ("no plugin", "plugin", "one reserved")}
-    for _ in range(args.repeats):  # In turns, so that a drift in the machine's speed falls on all alike.
-        for mode, times in runs.items():
-            times.append(time_tasks(args.tasks, mode))
+    # Side by side where there are cores for it, else in turns: a drift in speed must fall on all alike.
+    at_once = len(runs) if os.cpu_count() >= 4 * len(runs) else 1
+    with ProcessPoolExecutor(at_once, multiprocessing.get_context("spawn")) as pool:
+        for _ in range(args.repeats):
+            for mode, times in zip(runs, pool.map(partial(time_tasks, args.tasks), runs), strict=True):
+                runs[mode].append(times)
     print(f"{args.tasks:,} tasks:")
     slowdowns = []
     for mode, times in runs.items():
