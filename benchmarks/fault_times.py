@@ -43,7 +43,8 @@ try:
     options = {"params": {"device": "cpu", "max_depth": 10}, "num_boost_round": rounds, "name": "job"}
     model = gb.train(Client(sys.argv[1]), numeric_rows(rows, 20), 2, **options)
     print(model.num_boosted_rounds, model.report.restarts, flush=True)
-except (KeyboardInterrupt, gb.ReservationLost):
+except (KeyboardInterrupt, gb.ReservationLost) as error:
+    print(repr(error), flush=True)
     sys.stdin.readline()  # It lives on, so that its exit is not what frees the workers.
 """
 
@@ -74,6 +75,14 @@ def client_signalled(number):
             return until_free(client, lambda: trainer.send_signal(number))
 
     return case
+
+
+def client_frozen(cluster, client):
+    with training(cluster) as trainer:
+        seconds = until_free(client, lambda: trainer.send_signal(signal.SIGSTOP))
+        trainer.send_signal(signal.SIGCONT)
+        assert "gpuboost.lease" in (told := trainer.stdout.readline()), f"{told}\n{cluster.log()}"
+        return seconds
 
 
 def cancelled(cluster, client):
@@ -135,7 +144,7 @@ CASES = {
     "cancel": (cancelled, 1),
     "worker-killed": (worker_signalled(signal.SIGKILL), 2),
     "worker-frozen": (worker_signalled(signal.SIGSTOP), 15),
-    "client-frozen": (client_signalled(signal.SIGSTOP), 120),
+    "client-frozen": (client_frozen, 120),
     "gil-held": (gil_held, 0),
     "host-vanished": (host_vanished, 60),
 }

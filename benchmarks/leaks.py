@@ -42,8 +42,11 @@ def main():
     parser.add_argument("--gpu", action="store_true")
     on_gpu = parser.parse_args().gpu
     frame = with_label(mixed_frame(50_000), "price")
-    lazy, params = dd.from_pandas(frame, 4), {"device": "cuda" if on_gpu else "cpu"}
+    params = {"device": "cuda" if on_gpu else "cpu"}
     with start_cluster(0 if on_gpu else 2) as cluster, cluster.client() as client:
+        # From files, since Dask logs its last 1,000 messages, with any rows that a graph holds.
+        dd.from_pandas(frame, 4).to_parquet(cluster.directory / "rows", compute_kwargs={"scheduler": "sync"})
+        lazy, frame = dd.read_parquet(cluster.directory / "rows"), frame.astype({"shop": int})
         if on_gpu:
             cluster.add_dask_cuda_workers(2)
 

@@ -60,6 +60,7 @@ def main():
         for _ in range(args.repeats):
             for mode, times in zip(runs, pool.map(partial(time_tasks, args.tasks), runs), strict=True):
                 runs[mode].append(times)
+                print(f"  {mode}: {times[0]:.1f} s, scheduler {times[1]:.1f} s", flush=True)
     print(f"{args.tasks:,} tasks:")
     slowdowns = []
     for mode, times in runs.items():
@@ -67,8 +68,7 @@ def main():
             map(statistics.median, zip(*each, strict=True)) for each in (times, runs["no plugin"])
         )
         slowdowns.append(clock / base - 1)
-        every = " ".join(f"{seconds:.1f}" for seconds, _ in times)
-        print(f"{mode}: {clock:.1f} s ({slowdowns[-1]:+.1%}; {every}), scheduler {cpu:.1f} s")
+        print(f"{mode}: {clock:.1f} s ({slowdowns[-1]:+.1%}), scheduler {cpu:.1f} s")
     sys.exit(0 if median < 5 and max(slowdowns) < 0.03 else 1)
 
 
