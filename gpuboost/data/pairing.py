@@ -5,7 +5,6 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
-from dask.sizeof import sizeof
 
 from gpuboost.collective import Communicator
 from gpuboost.errors import DataError
@@ -31,6 +30,8 @@ def cut_alike(
     """
     if all(comm.allgather(all(len(column[index]) == len(block) for index, block in table.items()))):
         return column, 0
+    from dask.sizeof import sizeof
+
     mine = [(index, column[index], shape_of(block)) for index, block in table.items()]
     found = sorted((one for of_rank in comm.allgather(mine) for one in of_rank), key=lambda one: one[0])
     _, blocks, shapes = zip(*found, strict=True)
