@@ -1,15 +1,19 @@
 """Memory, threads and sockets of every process, over 100 fits and predictions on two workers.
 
-    python -m benchmarks.leaks [--gpu]
+    python -m benchmarks.leaks [--gpu] [--log-length N]
 
 With `--gpu` the workers are dask-cuda's, and the fits alternate between two GPUs and a fraction of one.
 Exits with 1 if anything grows.
+
+Dask logs the last 1,000 messages of each connection, and a lazy prediction's hold its model. So that the
+warm-up fills that log, it is cut to `--log-length` messages.
 """
 
 import argparse
 import gc
 import sys
 
+import dask.config
 import dask.dataframe as dd
 import psutil
 
@@ -18,7 +22,7 @@ from tests.clusters import eventually, start_cluster
 from tests.samples import mixed_frame, with_label
 
 WARM_UP, FITS = 30, 100
-# Dask's own logs of tasks and transitions fill up to their limits, and allocators keep some slack.
+# Allocators keep some slack.
 MOST_GROWTH = {"host MB": 15, "GPU MB": 0, "threads": 1, "sockets": 2}
 
 
@@ -40,11 +44,14 @@ def measure():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpu", action="store_true")
-    on_gpu = parser.parse_args().gpu
+    parser.add_argument("--log-length", type=int, default=20)
+    args = parser.parse_args()
+    on_gpu, env = args.gpu, {"DASK_DISTRIBUTED__ADMIN__LOW_LEVEL_LOG_LENGTH": str(args.log_length)}
+    dask.config.set({"distributed.admin.low-level-log-length": args.log_length})
     frame = with_label(mixed_frame(50_000), "price")
     params = {"device": "cuda" if on_gpu else "cpu"}
-    with start_cluster(0 if on_gpu else 2) as cluster, cluster.client() as client:
-        # From files, since Dask logs its last 1,000 messages, with any rows that a graph holds.
+    with start_cluster(0 if on_gpu else 2, env=env) as cluster, cluster.client() as client:
+        # From files, so that no graph holds the rows.
         dd.from_pandas(frame, 4).to_parquet(cluster.directory / "rows", compute_kwargs={"scheduler": "sync"})
         lazy, frame = dd.read_parquet(cluster.directory / "rows"), frame.astype({"shop": int})
         if on_gpu:

@@ -90,6 +90,10 @@ class Lease:
 
     def forbid_renewal(self, reason: str) -> None:
         self.setback, self.veto = None, reason
+        self.forget_once_vacated()  # Its conversation may wait for ever on a frozen client.
+
+    def forget_once_vacated(self) -> None:
+        self.vacated.add_done_callback(lambda _: self._desk.leases.pop(self.id, None))
 
     async def clear_for_successor(self) -> None:
         """Returns once the workers that are kept are clear, or have had their time. Then call `let_go`."""

@@ -99,7 +99,7 @@ class _Conversation:
             if not is_renewed:
                 lease.setback = None
                 lease.let_go()
-            lease.vacated.add_done_callback(lambda _: self._desk.leases.pop(lease.id))
+            lease.forget_once_vacated()
         return lease
 
     def _following(self, earlier: Lease) -> Request:

@@ -131,6 +131,17 @@ def test_two_jobs_on_one_reservation_share_its_renewal(client, latch):
             assert (one(), another(), held.id) == (held.workers, held.workers, f"{id}.1")
 
 
+def test_a_holder_that_never_asks_again_is_forgotten_once_it_may_not(client):
+    desk = plugin_of(client)._desk
+    with gb.reserve(client, n_workers=2) as held, lease_of(held).surviving("fault"):
+        remove(client, held.workers[0])
+        eventually(lambda: lease_of(held).grant.setback)
+        ask_scheduler(client, "cancel", jobs=[held.id])
+        eventually(lambda: not desk.leases, seconds=10)
+        with pytest.raises(gb.ReservationLost, match="could not go on: it was cancelled"):
+            lease_of(held).renew(lease_of(held).grant, None)
+
+
 @pytest.mark.parametrize("ending", ["release", "restart", "close"])
 def test_a_wait_for_a_replacement_can_be_ended_and_leaves_nothing(client, latch, caplog, ending):
     desk = plugin_of(client)._desk

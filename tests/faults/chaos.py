@@ -136,7 +136,9 @@ def run(jobs, seed, *, workers=4, clients=4, jobs_between_harms=3):
         eventually(lambda: not (seen := gb.status(observer))["running"] and not seen["pending"], seconds=60)
         with gb.reserve(observer, workers, timeout=120, wait_for_workers=True) as everything:
             everything.run(lambda comm: comm.barrier())
-        eventually(lambda: observer.run_on_scheduler(_is_clean))
+        with suppress(AssertionError):
+            eventually(lambda: not observer.run_on_scheduler(_leftovers))
+        wrong += observer.run_on_scheduler(_leftovers)
         outcomes = chaos.outcomes()
         wrong += [str(outcome) for outcome in outcomes if outcome.get("fingerprint") != expected]
         wrong += [line for line in cluster.log().splitlines() if "/scheduler_plugins/" in line][:20]
@@ -146,10 +148,11 @@ def run(jobs, seed, *, workers=4, clients=4, jobs_between_harms=3):
     return wrong, {"jobs": len(outcomes), "restarts": restarts, **chaos.harms}
 
 
-def _is_clean(dask_scheduler):
+def _leftovers(dask_scheduler):
     desk = dask_scheduler.plugins["gpuboost"]._desk
-    is_open = len(dask_scheduler.running) == len(dask_scheduler.workers)
-    return is_open and not (desk.leases or desk.fence.tenants or desk.fence.fenced)
+    closed = set(dask_scheduler.workers.values()) - dask_scheduler.running
+    leases = [(id, lease.ended, lease.setback, lease.veto) for id, lease in desk.leases.items()]
+    return [f"left over: {each}" for each in (*leases, *desk.fence.tenants, *desk.fence.fenced, *closed)]
 
 
 def main():
