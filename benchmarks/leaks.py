@@ -32,8 +32,9 @@ def measure():
     if "gpuboost.engine.cuda.device" in sys.modules:
         free, total = sys.modules["cupy"].cuda.runtime.memGetInfo()
         gpu = total - free
+    memory = process.memory_info()  # Libraries' pages come and go, and could hide a leak.
     figures = (
-        process.memory_info().rss / 1e6,
+        (memory.rss - memory.shared) / 1e6,
         gpu / 1e6,
         process.num_threads(),
         len(process.net_connections("all")),
