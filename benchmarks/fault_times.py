@@ -11,7 +11,6 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
 
 import psutil
 
@@ -49,17 +48,9 @@ except (KeyboardInterrupt, gb.ReservationLost) as error:
 """
 
 
-@contextmanager
 def training(cluster, *, gil_seconds=0, prefix=(), address=None):
     command = [*prefix, sys.executable, "-c", TRAINER, address or cluster.address, str(gil_seconds)]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=cluster.env
-    ) as process:
-        try:
-            assert process.stdout.readline() == "training\n"
-            yield process
-        finally:
-            process.kill()
+    return cluster.user_process(command, "training")
 
 
 def until_free(client, harm):

@@ -93,6 +93,18 @@ class Cluster:
             environment = {**self.env, **(env or {})}
             self.processes.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
 
+    @contextmanager
+    def user_process(self, command: Sequence[str], greeting: str) -> Iterator[subprocess.Popen]:
+        """A client's process, from when it has printed the greeting. It is killed afterwards."""
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=self.env
+        ) as process:
+            try:
+                assert process.stdout.readline() == f"{greeting}\n"
+                yield process
+            finally:
+                process.kill()
+
     def log(self) -> str:
         return (self.directory / "cluster.log").read_text()
 

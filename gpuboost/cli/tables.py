@@ -1,6 +1,5 @@
 """The scheduler's answers as tables for a terminal."""
 
-import time
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import Any
@@ -8,6 +7,8 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from gpuboost.cluster import clock_time
 
 Row = Mapping[str, Any]
 Columns = Mapping[str, str | Callable[[Row], object]]  # A field's name, or how to work the cell out.
@@ -55,11 +56,7 @@ def _duration(seconds: float) -> timedelta:
 
 
 def _clock(when: float | None) -> str | None:
-    if when is None:
-        return None
-    return time.strftime(
-        "%H:%M:%S" if when < time.time() + 20 * 3600 else "%Y-%m-%d %H:%M", time.localtime(when)
-    )
+    return None if when is None else clock_time(when)
 
 
 _GPUS: Columns = {

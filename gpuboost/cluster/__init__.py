@@ -4,7 +4,7 @@ from gpuboost.cluster.alignment import partitions_of
 from gpuboost.cluster.awaiting import awaitable
 from gpuboost.cluster.job import JobResult, reserve_for_job, run_job
 from gpuboost.cluster.lease import OnWait
-from gpuboost.cluster.operating import status
+from gpuboost.cluster.operating import clock_time, status
 from gpuboost.cluster.partitions import Partitions, partitions_from_calls, partitions_from_values
 from gpuboost.cluster.rank import RankContext
 from gpuboost.cluster.recovery import Attempt, persevere
@@ -20,6 +20,7 @@ __all__ = [
     "RankContext",
     "Reservation",
     "awaitable",
+    "clock_time",
     "holds_gpus",
     "partitions_from_calls",
     "partitions_from_values",

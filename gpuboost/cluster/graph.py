@@ -79,6 +79,11 @@ def as_tasks(graph: Mapping[Key, Any]) -> dict[Key, GraphNode]:
     return convert_legacy_graph(graph)
 
 
+def unchanged(value: Any) -> Any:
+    """For a task that only gives a value a key of its own."""
+    return value
+
+
 class Maker:
     """Follows recipes, keeping each value only until its last use by any of them."""
 

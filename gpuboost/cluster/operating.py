@@ -1,5 +1,6 @@
 """`status`, and the other questions and orders that the scheduler's plugin takes."""
 
+import time
 import warnings
 from typing import Any
 
@@ -35,6 +36,12 @@ def ask_scheduler(client: Client, command: str, **fields: Any) -> tuple[dict[str
     if reply["op"] == Op.REFUSED:
         raise ReservationError(reply["reason"])
     return _with_lists(reply["answer"]), list(reply["problems"])
+
+
+def clock_time(when: float) -> str:
+    """An expected start or end, with its date only where the time of day could mislead."""
+    form = "%H:%M:%S" if when < time.time() + 20 * 3600 else "%Y-%m-%d %H:%M"
+    return time.strftime(form, time.localtime(when))
 
 
 def _with_lists(value: Any) -> Any:

@@ -13,6 +13,7 @@ from dask.utils import key_split
 from distributed import Client, Future
 
 from gpuboost.cluster import scope
+from gpuboost.cluster.graph import unchanged
 from gpuboost.cluster.lease import Lease
 from gpuboost.cluster.staging import wait_for_all
 from gpuboost.errors import DataError, ReservationError
@@ -47,13 +48,9 @@ def _under_new_keys(client: Client, persisted: Any) -> tuple[Any, list[Future]]:
     keys: list[Key] = list(flatten(persisted.__dask_keys__()))
     rename = {name: f"{key_split(name)}-{uuid4().hex}" for name in set(map(get_name_from_key, keys))}
     sources = {replace_name_in_key(key, rename): key for key in keys}
-    copies = {key: Task(key, _same, TaskRef(source)) for key, source in sources.items()}
+    copies = {key: Task(key, unchanged, TaskRef(source)) for key, source in sources.items()}
     futures = client.get({**persisted.__dask_graph__(), **copies}, list(copies), sync=False)
     rebuild, args = persisted.__dask_postpersist__()
     # A DataFrame takes whichever keys it is given.
     options = {"rename": rename} if "rename" in inspect.signature(rebuild).parameters else {}
     return rebuild(dict(zip(copies, futures, strict=True)), *args, **options), futures
-
-
-def _same(partition: Any) -> Any:
-    return partition

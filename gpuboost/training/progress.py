@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column
 
+from gpuboost.cluster import clock_time
 from gpuboost.engine.stopping import Metrics
 
 logger = logging.getLogger("gpuboost")
@@ -32,8 +33,7 @@ class WaitLog:
 def _news(reason: str, seconds: float | None) -> str:
     if seconds is None:
         return f"{reason}."
-    form = "%H:%M:%S" if seconds < 20 * 3600 else "%Y-%m-%d %H:%M"
-    return f"{reason}. Expected to start by {time.strftime(form, time.localtime(time.time() + seconds))}."
+    return f"{reason}. Expected to start by {clock_time(time.time() + seconds)}."
 
 
 class Bar:

@@ -2,9 +2,7 @@
 
 import asyncio
 import gc
-import subprocess
 import sys
-from contextlib import contextmanager
 
 import dask.dataframe as dd
 import psutil
@@ -41,17 +39,9 @@ with gb.reserve(Client(sys.argv[1]), 3) as held:
 """
 
 
-@contextmanager
 def user(cluster, gil_seconds=0):
     command = [sys.executable, "-c", USER, cluster.address, str(gil_seconds)]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=cluster.env
-    ) as process:
-        try:
-            assert process.stdout.readline() == "holding\n"
-            yield process
-        finally:
-            process.kill()
+    return cluster.user_process(command, "holding")
 
 
 def test_a_frozen_client_loses_its_workers_and_is_told_when_it_wakes(cluster, client):

@@ -1,18 +1,12 @@
 import pytest
 
 from gpuboost import status
-from tests.cluster.conftest import latch, other  # noqa: F401
-from tests.clusters import configure, eventually, start_cluster
-
-
-@pytest.fixture(scope="package")
-def cluster():
-    with start_cluster(4, 1) as cluster:
-        yield cluster
+from tests.cluster.conftest import cluster, latch, other  # noqa: F401
+from tests.clusters import configure, eventually
 
 
 @pytest.fixture
-def client(cluster):
+def client(cluster):  # noqa: F811
     with cluster.client() as client:
         configure(client, least_run_time=0)
         yield client
