@@ -59,8 +59,14 @@ class RawRows:
     """This rank's partitions, held as they came until the ranks have agreed on what they mean."""
 
     def __init__(
-        self, partitions: Iterable[tuple[int, Sequence[Any]]], roles: Roles, comm: Communicator
+        self,
+        partitions: Iterable[tuple[int, Sequence[Any]]],
+        roles: Roles,
+        comm: Communicator,
+        is_interval: bool = False,
     ) -> None:
+        """The labels of an interval are two columns, and the upper may be infinite."""
+        self.has_groups = False
         self.label_name = _called("label", roles.label)
         self.partitions, self.bytes_moved = read_partitions(partitions, roles, comm)
         self._roles, self._comm = roles, comm

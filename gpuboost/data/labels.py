@@ -29,6 +29,7 @@ class LabelSurvey:
     kinds: frozenset[str] = frozenset()  # Of "number", "bool", "text" and "category" (of numbers).
     least: float = np.inf
     most: float = -np.inf
+    columns: int = 1
 
     @property
     def names_classes(self) -> bool:

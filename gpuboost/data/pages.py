@@ -18,12 +18,20 @@ PAGE_ROWS = 1 << 30
 @dataclass(frozen=True)
 class Page:
     bins: Any  # In the device's own layout.
-    label: Array
-    weight: Array | None
+    labels: Array  # float32 [columns, rows]
+    weight: Array | None  # The same throughout a query group.
+    # int64 [runs, 2], on the host: where each run of adjacent rows starts, in this page and among all rows.
+    runs: np.ndarray
+    base_margin: Array | None = None  # float32 [columns, rows]
+    group_starts: np.ndarray | None = None  # int64 [groups + 1], on the host. A query group is in one page.
+
+    @property
+    def label(self) -> Array:
+        return self.labels[0]
 
     @property
     def rows(self) -> int:
-        return len(self.label)
+        return self.labels.shape[1]
 
     @property
     def weight_or_one(self) -> Array | float:
@@ -47,9 +55,8 @@ def bin_pages(
     for first in range(0, own_rows, PAGE_ROWS):
         size = min(PAGE_ROWS, own_rows - first)
         weight = xp.empty(size, np.float32) if rows.is_weighted else None
-        pages.append(
-            Page(device.new_bins(size, lanes.count_, for_histograms), xp.empty(size, np.float32), weight)
-        )
+        bins = device.new_bins(size, lanes.count_, for_histograms)
+        pages.append(Page(bins, xp.empty((1, size), np.float32), weight, _runs(rows, first, size)))
     filled = 0
     while rows.blocks:
         comm.raise_if_aborted()
@@ -65,3 +72,18 @@ def bin_pages(
             begin, filled = begin + count, filled + count
         device.wait()  # The block's memory may belong to another stream, which could reuse it at once.
     return Binned(pages, rows.total_rows)
+
+
+def _runs(rows: Rows, first: int, size: int) -> np.ndarray:
+    runs: list[tuple[int, int]] = []
+    begin = -first
+    for block in rows.blocks:
+        skipped = max(-begin, 0)
+        if (
+            skipped < block.rows
+            and begin < size
+            and not (runs and runs[-1][1] - runs[-1][0] == block.first_row - begin)
+        ):
+            runs.append((begin + skipped, block.first_row + skipped))
+        begin += block.rows
+    return np.array(runs, np.int64)

@@ -9,12 +9,16 @@ import numpy as np
 
 from gpuboost.collective import Communicator
 from gpuboost.data.lanes import Lanes
+from gpuboost.data.schema import Schema
 from gpuboost.engine.device import Device, as_records
+from gpuboost.engine.evaluation import start_meters
 from gpuboost.engine.exact import LIMBS
+from gpuboost.engine.gradients import start_gradients
 from gpuboost.engine.grower import Grower
 from gpuboost.engine.params import Params
 from gpuboost.engine.problem import Problem
-from gpuboost.engine.scores import Evaluation, Scored, ScoredPage, total_weight
+from gpuboost.engine.scores import Scored
+from gpuboost.engine.steps import Setting
 from gpuboost.engine.stopping import Metrics
 from gpuboost.engine.structures import MASK_WORDS, NODE, RULE, Tree
 from gpuboost.errors import TrainingError
@@ -28,6 +32,7 @@ _MOST_BATCH_NODES = 1 << 20
 
 @dataclass(frozen=True)
 class TrainingSet:
+    schema: Schema
     lanes: Lanes
     trained: Scored
     evals: Mapping[str, Scored]  # `trained` itself may be among them.
@@ -40,14 +45,13 @@ class Round:
 
 
 class _Results(NamedTuple):
-    """What a round leaves on the device. The first five have a row an output."""
+    """What a round leaves on the device. Each has a row an output."""
 
     nodes: Array
     rules: Array
     masks: Array
     level_starts: Array
     units: Array
-    losses: Array  # int64 [evals, metrics, LIMBS]
 
     def tree(self, output: int) -> Tree:
         return Tree(self.nodes[output], self.rules[output], self.masks[output], self.level_starts[output])
@@ -55,13 +59,24 @@ class _Results(NamedTuple):
 
 class Booster:
     def __init__(
-        self, rows: TrainingSet, problem: Problem, params: Params, device: Device, comm: Communicator
+        self,
+        rows: TrainingSet,
+        problem: Problem,
+        params: Params,
+        device: Device,
+        comm: Communicator,
+        first_round: int,
     ) -> None:
+        """`first_round` is how many rounds the model had before this job, whose own are counted from 0."""
         self._rows, self._problem, self._device, self._comm = rows, problem, device, comm
         self._grower = Grower(rows.trained.data, rows.lanes, params, device, comm)
         self._trained = rows.trained.pages
-        self._held_out: list[ScoredPage] = []
-        self._evaluations = {name: self._start_evaluation(scored) for name, scored in rows.evals.items()}
+        self._held_out = [p for s in rows.evals.values() if s is not rows.trained for p in s.pages]
+        self._meters = {n: start_meters(Setting(s, problem, device, comm)) for n, s in rows.evals.items()}
+        self._all_meters = [meter for meters in self._meters.values() for meter in meters.values()]
+        self._objective = start_gradients(Setting(rows.trained, problem, device, comm))
+        self._first_round, self._seed = first_round, params.seed
+        self._round_key = device.zeros((1,), np.int64)
         self._gradients = [
             device.xp.empty((problem.outputs, scored.page.rows, 2), np.float32) for scored in self._trained
         ]
@@ -83,7 +98,14 @@ class Booster:
                 meanwhile()
             for index in range(rounds):
                 self._comm.raise_if_aborted()
+                self._round_key.fill(zlib.crc32(b"%d %d" % (self._seed, self._first_round + first + index)))
+                if not self._objective.is_recordable:
+                    self._objective.compute(self._gradients, self._round_key)
                 run_round()
+                for meter in self._all_meters:
+                    if not meter.is_recordable:
+                        meter.measure()
+                    meter.keep()
                 for kept, array in zip(batch, self._results, strict=True):
                     kept[index] = array
             if has_queue:
@@ -91,9 +113,10 @@ class Booster:
             done = _Results(*(self._device.download(kept[:rounds]) for kept in batch))
             done = done._replace(nodes=as_records(done.nodes, NODE), rules=as_records(done.rules, RULE))
             self._require_same_leaves(done)
-            self._comm.reduce_in_place(done.losses)
+            values = {n: {m: meter.collect() for m, meter in of.items()} for n, of in self._meters.items()}
             for index in range(rounds):
-                yield self._read(_Results(*(array[index] for array in done)), first + index)
+                metrics = {n: {m: v[index] for m, v in of.items()} for n, of in values.items()}
+                yield Round(self._read(_Results(*(array[index] for array in done)), first + index), metrics)
 
     def _round(self) -> None:
         device, results = self._device, self._results
@@ -106,19 +129,16 @@ class Booster:
             )
             for scored in self._held_out:
                 device.add_leaves(scored.page.bins, None, tree, scored.margins[output])
-        if self._evaluations:
-            results.losses.fill(0)
-        for evaluation, limbs in zip(self._evaluations.values(), results.losses, strict=True):
-            evaluation.add_losses(limbs)
+        for meter in self._all_meters:
+            if meter.is_recordable:
+                meter.measure()
 
     def _compute_gradients(self) -> None:
-        device, objective = self._device, self._problem.objective
+        device = self._device
+        if self._objective.is_recordable:
+            self._objective.compute(self._gradients, self._round_key)
         self._magnitudes.fill(0)
-        for scored, gradients in zip(self._trained, self._gradients, strict=True):
-            context = objective.link.row_context(device.apply, scored.margins, scored.scratch)
-            for output, (margin, pairs) in enumerate(zip(scored.margins, gradients, strict=True)):
-                inputs = (margin, scored.page.label, scored.page.weight_or_one, float(output), *context)
-                device.apply(objective.gradient_pair, inputs, (pairs[:, 0], pairs[:, 1]))
+        for gradients in self._gradients:
             device.add_exactly(gradients, self._magnitudes, absolute=True)
         self._comm.reduce_in_place(self._magnitudes)
         device.choose_units(self._magnitudes, self._rows.trained.data.total_rows, self._results.units)
@@ -135,7 +155,7 @@ class Booster:
         if self._device.download(total)[0] != checksum * self._comm.size:
             raise TrainingError(DIVERGED)
 
-    def _read(self, results: _Results, number: int) -> Round:
+    def _read(self, results: _Results, number: int) -> list[Tree]:
         trees = []
         for output, size in enumerate(results.level_starts[:, -1]):
             whole = results.tree(output)
@@ -147,14 +167,7 @@ class Booster:
                 f"The gradients overflowed float32 in round {number}. "
                 "Scale the labels or weights down, or lower eta."
             )
-        evaluations = zip(self._evaluations.items(), results.losses, strict=True)
-        return Round(trees, {name: evaluation.finish(limbs) for (name, evaluation), limbs in evaluations})
-
-    def _start_evaluation(self, scored: Scored) -> Evaluation:
-        if scored is not self._rows.trained:
-            self._held_out += scored.pages
-        weight = total_weight(scored.data, self._device, self._comm)
-        return Evaluation(scored.pages, weight, self._problem, self._device)
+        return trees
 
     def _allocate_results(self) -> _Results:
         device, outputs, shape = self._device, self._problem.outputs, self._grower.shape
@@ -166,7 +179,6 @@ class Booster:
             masks=device.zeros((outputs, shape.nodes, MASK_WORDS), np.uint32),
             level_starts=device.upload(level_starts),
             units=device.zeros((outputs, 2), np.float64),
-            losses=device.zeros((len(self._evaluations), len(self._problem.metrics), LIMBS), np.int64),
         )
 
     def _batch_rounds(self) -> int:

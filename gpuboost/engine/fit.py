@@ -6,8 +6,6 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from gpuboost.collective import Communicator
 from gpuboost.data.blocks import RawRows, Rows
 from gpuboost.data.cuts import find_cuts
@@ -18,6 +16,7 @@ from gpuboost.data.pages import Binned, bin_pages
 from gpuboost.data.partitions import Roles, naming_evaluation_set
 from gpuboost.data.schema import Schema
 from gpuboost.engine.assembly import assemble
+from gpuboost.engine.base_score import find_base_score
 from gpuboost.engine.basis import Basis, Digests, require_same_data
 from gpuboost.engine.boosting import DIVERGED, Booster, TrainingSet
 from gpuboost.engine.cpu.device import CpuDevice
@@ -26,7 +25,7 @@ from gpuboost.engine.deltas import Delta, Relay, join
 from gpuboost.engine.device import Device
 from gpuboost.engine.params import Params
 from gpuboost.engine.problem import Problem, define_problem
-from gpuboost.engine.scores import margins_under, mean_targets, start_scores
+from gpuboost.engine.scores import margins_under, start_scores
 from gpuboost.engine.stopping import Watch
 from gpuboost.errors import TrainingError
 from gpuboost.model.contents import Contents
@@ -126,7 +125,8 @@ class _Run:
 
     def load(self, inputs: Sequence[Pieces]) -> _Loaded:
         job, comm = self._job, self._comm
-        raw = RawRows(inputs[0], job.roles[0], comm)
+        is_interval = job.params.objective == "survival:aft"
+        raw = RawRows(inputs[0], job.roles[0], comm, is_interval)
         schema, problem = raw.find_schema(), define_problem(raw, job.params, comm)
         self.warnings = (
             *raw.precision_warnings(schema, problem.classes),
@@ -137,7 +137,9 @@ class _Run:
         names = {index: name for name, index in job.evals.items()}
         for index in range(1, len(inputs)):
             with naming_evaluation_set(names[index]):
-                raw = RawRows(inputs[index], job.roles[index].choosing(schema, problem.classes), comm)
+                raw = RawRows(
+                    inputs[index], job.roles[index].choosing(schema, problem.classes), comm, is_interval
+                )
                 rows.append(raw.encode(schema, problem.objective.task, problem.classes))
             self.bytes_moved += raw.bytes_moved
         digests = self._digests(rows) if job.is_resumable else None
@@ -148,7 +150,7 @@ class _Run:
     def train(self, loaded: _Loaded, device: Device, send: Callable[[Delta], None]) -> Delta:
         job, earlier = self._job, self._earlier
         basis, rows = self._prepare(loaded, device)
-        booster = Booster(rows, loaded.problem, job.params, device, self._comm)
+        booster = Booster(rows, loaded.problem, job.params, device, self._comm, first_round=0)
         numbers = range(earlier.rounds.stop if earlier else 0, job.rounds)
         watch = Watch(job.patience, earlier.history if earlier else {})
         relay = Relay(basis, rows.lanes, numbers.start, send)
@@ -189,7 +191,7 @@ class _Run:
             starts = [device.upload(base_margin[:, None])] * len(binned)
         scored = [start_scores(one, problem, starts.pop(0), device) for one in binned]
         return basis, TrainingSet(
-            lanes, scored[0], {name: scored[index] for name, index in job.evals.items()}
+            loaded.schema, lanes, scored[0], {name: scored[index] for name, index in job.evals.items()}
         )
 
     def _bin(self, schema: Schema, rows: list[Rows], device: Device) -> tuple[Lanes, list[Binned]]:
@@ -200,8 +202,9 @@ class _Run:
         ]
 
     def _first_basis(self, loaded: _Loaded, lanes: Lanes, data: Binned, device: Device) -> Basis:
-        objective, given = loaded.problem.objective, self._job.params.base_score
-        means = mean_targets(data, loaded.problem, device, self._comm)
-        base_score = objective.link.base_score(means) if given is None else np.full_like(means, given)
-        ensemble = Ensemble(assemble([], lanes), objective.name, base_score)
+        objective, params = loaded.problem.objective, self._job.params
+        base_score = find_base_score(data, loaded.problem, params, device, self._comm)
+        ensemble = Ensemble(
+            assemble([], lanes), objective.name, base_score, objective.settings, params.num_parallel_tree
+        )
         return Basis(Contents(ensemble, loaded.schema, loaded.problem.classes, {}, None), loaded.digests)

@@ -1,106 +1,133 @@
 """Training parameters, under XGBoost's names, aliases and defaults."""
 
-import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from difflib import get_close_matches
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
+import numpy as np
+
+from gpuboost.checks import Check, flag, number, one_of, share, whole_number
 from gpuboost.data.labels import MOST_CLASSES
 from gpuboost.data.lanes import PER_LANE
+from gpuboost.engine.constraints import Directions, Groups, check_directions, check_groups
 from gpuboost.engine.structures import SplitParams
 from gpuboost.errors import DataError
-from gpuboost.losses import METRICS, OBJECTIVES
+from gpuboost.losses import LossSettings, check_metrics, check_objective, settings
 
-MOST_DEPTH = 24
 MOST_BINS = 65_536
 MOST_THREADS = 4096
-_LARGEST_NUMBER = 3.4e38  # Kernels work in float32.
+MOST_PARALLEL_TREES = 65_536
+_MOST_INT32 = 2**31 - 1
 
 
 @dataclass(frozen=True)
 class Params:
-    objective: str | None = None
+    objective: Any = None  # A name, or the user's function.
     num_class: int | None = None
-    eval_metric: tuple[str, ...] = ()
-    base_score: float | None = None
-    eta: float = 0.3
-    max_depth: int = 6
+    num_target: int | None = None
+    eval_metric: tuple[Any, ...] = ()  # Likewise.
+    disable_default_eval_metric: bool = False
+    base_score: float | tuple[float, ...] | None = None  # A tuple has one for each output.
+    boost_from_average: bool = True
+    loss: LossSettings = field(default_factory=LossSettings)
+    eta: float | tuple[float, ...] = 0.3  # A tuple has one for each round.
+    seed: int = 0
+    num_parallel_tree: int = 1
+    max_depth: int = 6  # 0 is no limit, here and next.
+    max_leaves: int = 0
+    grow_policy: str = "depthwise"
     max_bin: int = 256
     min_child_weight: float = 1.0
     reg_lambda: float = 1.0
     reg_alpha: float = 0.0
     gamma: float = 0.0
+    max_cat_to_onehot: int = 4
     max_cat_threshold: int = 64
+    subsample: float = 1.0
+    sampling_method: str = "uniform"
+    colsample_bytree: float = 1.0
+    colsample_bylevel: float = 1.0
+    colsample_bynode: float = 1.0
+    monotone_constraints: Directions = ()
+    interaction_constraints: Groups = ()
+    rate_drop: float = 0.0
+    skip_drop: float = 0.0
+    one_drop: bool = False
+    sample_type: str = "uniform"
+    normalize_type: str = "tree"
     device: str | None = None
     nthread: int = 0  # All that the process may use, unless positive.
+
+    def eta_in(self, round_number: int) -> float:
+        return self.eta[round_number] if isinstance(self.eta, tuple) else self.eta
 
     @property
     def for_splits(self) -> SplitParams:
         most_categories = min(self.max_cat_threshold, PER_LANE)
         return SplitParams(
-            self.eta, self.reg_lambda, self.reg_alpha, self.gamma, self.min_child_weight, most_categories
+            self.eta_in(0),
+            self.reg_lambda,
+            self.reg_alpha,
+            self.gamma,
+            self.min_child_weight,
+            most_categories,
         )
 
 
-def whole_number(least: float, most: float = math.inf) -> Callable[[str, Any], int]:
-    def check(name: str, value: Any) -> int:
-        # Search libraries hand out whole numbers as floats.
-        is_whole = isinstance(value, Integral) or (isinstance(value, Real) and float(value).is_integer())
-        if isinstance(value, bool) or not is_whole or not least <= int(value) <= most:
-            span = f"from {least:,} to {most:,}" if most < math.inf else f"of at least {least}"
-            raise DataError(f"{name} must be a whole number {span}; got {value!r}.")
-        return int(value)
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) or np.ndim(value) == 1
+
+
+def _numbers(least: float) -> Check:
+    def check(name: str, value: Any) -> float | tuple[float, ...]:
+        one = number(least)
+        return tuple(one(name, item) for item in value) if _is_list(value) else one(name, value)
 
     return check
-
-
-def _number(least: float = -_LARGEST_NUMBER) -> Callable[[str, Any], float]:
-    def check(name: str, value: Any) -> float:
-        is_number = isinstance(value, Real) and not isinstance(value, bool)
-        # As a Python number, since NumPy would round the bounds to the value's own type.
-        if not (is_number and least <= getattr(value, "item", lambda: value)() <= _LARGEST_NUMBER):
-            span = f" of at least {least}" if least > -_LARGEST_NUMBER else ""
-            raise DataError(f"{name} must be a finite number{span}, within float32's range; got {value!r}.")
-        return float(value)
-
-    return check
-
-
-def _one_of(*choices: str) -> Callable[[str, Any], str]:
-    def check(name: str, value: Any) -> str:
-        if not isinstance(value, str) or value not in choices:
-            raise DataError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
-        return value
-
-    return check
-
-
-def _metrics(name: str, value: Any) -> tuple[str, ...]:
-    names = value if isinstance(value, list | tuple) else [value]
-    return tuple(dict.fromkeys(_one_of(*METRICS)(name, one) for one in names))
 
 
 def _device(name: str, value: Any) -> str:
-    return "cpu" if _one_of("cpu", "cuda", "cuda:0", "gpu")(name, value) == "cpu" else "cuda"
+    return "cpu" if one_of("cpu", "cuda", "cuda:0", "gpu")(name, value) == "cpu" else "cuda"
 
 
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "objective": _one_of(*OBJECTIVES),
+_CHECKS: dict[str, Check] = {
+    "objective": check_objective,
     "num_class": whole_number(2, MOST_CLASSES),
-    "eval_metric": _metrics,
-    "base_score": _number(),
-    "eta": _number(0),
-    "max_depth": whole_number(1, MOST_DEPTH),
+    "num_target": whole_number(1, MOST_CLASSES),
+    "eval_metric": check_metrics,
+    "disable_default_eval_metric": flag,
+    "base_score": _numbers(-3.4e38),
+    "boost_from_average": flag,
+    "eta": _numbers(0),
+    "seed": whole_number(-(2**63), 2**64 - 1),
+    "num_parallel_tree": whole_number(1, MOST_PARALLEL_TREES),
+    "max_depth": whole_number(0, _MOST_INT32),
+    "max_leaves": whole_number(0, _MOST_INT32),
+    "grow_policy": one_of("depthwise", "lossguide"),
     "max_bin": whole_number(2, MOST_BINS),
-    "min_child_weight": _number(0),
-    "reg_lambda": _number(0),
-    "reg_alpha": _number(0),
-    "gamma": _number(0),
-    "max_cat_threshold": whole_number(1),
+    "min_child_weight": number(0),
+    "reg_lambda": number(0),
+    "reg_alpha": number(0),
+    "gamma": number(0),
+    "max_cat_to_onehot": whole_number(1, _MOST_INT32),
+    "max_cat_threshold": whole_number(1, _MOST_INT32),
+    "subsample": share(allows_zero=False),
+    "sampling_method": one_of("uniform", "gradient_based"),
+    "colsample_bytree": share(allows_zero=False),
+    "colsample_bylevel": share(allows_zero=False),
+    "colsample_bynode": share(allows_zero=False),
+    "monotone_constraints": check_directions,
+    "interaction_constraints": check_groups,
+    "rate_drop": share(allows_zero=True),
+    "skip_drop": share(allows_zero=True),
+    "one_drop": flag,
+    "sample_type": one_of("uniform", "weighted"),
+    "normalize_type": one_of("tree", "forest"),
     "device": _device,
     "nthread": whole_number(-1, MOST_THREADS),
+    **settings.CHECKS,
 }
 _ALIASES = {
     "learning_rate": "eta",
@@ -108,47 +135,49 @@ _ALIASES = {
     "alpha": "reg_alpha",
     "min_split_loss": "gamma",
     "n_jobs": "nthread",
+    "random_state": "seed",
 }
-# Nothing in training is random yet, and nothing is logged.
-_WITHOUT_EFFECT = ("seed", "random_state", "verbosity", "validate_parameters")
+# These tune XGBoost's own machinery, and cannot change a model.
+_WITHOUT_EFFECT = (
+    "verbosity",
+    "validate_parameters",
+    "seed_per_iteration",
+    "max_cached_hist_node",
+    "sparse_threshold",
+    "debug_synchronize",
+    "fail_on_invalid_gpu_id",
+    "use_rmm",
+    "use_cuda_async_pool",
+)
 # XGBoost's other parameters, with the values that describe what we do.
 _FIXED: dict[str, tuple[Any, ...]] = {
-    "booster": ("gbtree",),
+    "booster": ("gbtree", "dart"),
     "tree_method": ("hist", "auto"),
-    "grow_policy": ("depthwise",),
-    "sampling_method": ("uniform",),
-    "subsample": (1,),
-    "colsample_bytree": (1,),
-    "colsample_bylevel": (1,),
-    "colsample_bynode": (1,),
-    "scale_pos_weight": (1,),
-    "num_parallel_tree": (1,),
-    "max_leaves": (0,),
-    "max_delta_step": (0,),
     "enable_categorical": (True,),
     "process_type": ("default",),
     "multi_strategy": ("one_output_per_tree",),
-    "max_cat_to_onehot": (),
-    "monotone_constraints": (),
-    "interaction_constraints": (),
-    "missing": (),
-    "updater": (),
-    "rate_drop": (),
-    "skip_drop": (),
-    "huber_slope": (),
-    "quantile_alpha": (),
-    "tweedie_variance_power": (),
+    "updater": ("grow_quantile_histmaker", "grow_gpu_hist"),
+    "refresh_leaf": (1,),
+    "missing": (np.nan,),
+    "feature_weights": (),
+    "default_direction": ("learn",),
+    "opt_dense_col": (),
+    "feature_selector": (),
+    "top_k": (),
 }
 _ARGUMENTS_OF_TRAIN = {
     "n_estimators": "num_boost_round",
     "num_boost_round": "num_boost_round",
     "early_stopping_rounds": "early_stopping_rounds",
+    "callbacks": "callbacks",
+    "maximize": "maximize",
+    "xgb_model": "init_model",
     "n_gpus": "n_gpus",
 }
 
 
-def parse_params(given: Mapping[str, Any] | None) -> Params:
-    """A value of `None` leaves the default."""
+def parse_params(given: Mapping[str, Any] | None, rounds: int = 0) -> Params:
+    """A value of `None` leaves the default. A schedule of `eta` is written out for the `rounds`."""
     if not isinstance(given, Mapping | None):
         raise DataError(f"params must be a dict; got a {type(given).__name__}.")
     values: dict[str, Any] = {}
@@ -157,17 +186,27 @@ def parse_params(given: Mapping[str, Any] | None) -> Params:
         if name not in _CHECKS:
             _require_harmless(name, value)
         elif value is not None:
-            checked = _CHECKS[name](spelling, value)
+            checked = _CHECKS[name](spelling, _scheduled(value, rounds) if name == "eta" else value)
             if values.setdefault(name, checked) != checked:
                 raise DataError(
                     f"{spelling} is given under two names, as {values[name]!r} and {checked!r}. Keep one."
                 )
-    return Params(**values)
+    loss = LossSettings(**{name: values.pop(name) for name in settings.CHECKS if name in values})
+    return Params(loss=loss, **values)
+
+
+def _scheduled(eta: Any, rounds: int) -> Any:
+    if callable(eta):
+        return [eta(number) for number in range(rounds)]
+    if _is_list(eta) and len(eta) < rounds:
+        raise DataError(f"eta lists {len(eta):,} steps for {rounds:,} rounds. Give one for each round.")
+    return list(eta)[:rounds] if _is_list(eta) else eta
 
 
 def _require_harmless(name: str, value: Any) -> None:
     if name in _FIXED:
-        if value is not None and not (isinstance(value, str | Real) and value in _FIXED[name]):
+        is_plain = isinstance(value, str | Real | np.bool_)
+        if value is not None and not (is_plain and (np.nan if value != value else value) in _FIXED[name]):
             allowed = f", or set it to {_FIXED[name][0]!r}" if _FIXED[name] else ""
             raise DataError(f"{name}={value!r} is not supported. Leave it out{allowed}.")
     elif name in _ARGUMENTS_OF_TRAIN:

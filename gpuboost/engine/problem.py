@@ -10,7 +10,7 @@ from gpuboost.data.labels import Classes, distinct_labels
 from gpuboost.data.tables import listed
 from gpuboost.engine.params import Params
 from gpuboost.errors import DataError
-from gpuboost.losses import METRICS, OBJECTIVES, Metric, Objective
+from gpuboost.losses import METRICS, OBJECTIVES, Metric, Objective, objective_for
 from gpuboost.losses.objectives import Task
 from gpuboost.model.ensemble import is_probability
 
@@ -35,7 +35,7 @@ def define_problem(raw: RawRows, params: Params, comm: Communicator) -> Problem:
             f"num_class has no meaning for {objective.name}. Leave it out, or use multi:softprob."
         )
     if objective.task in (Task.BINARY, Task.PROBABILITY) and not (
-        params.base_score is None or is_probability(np.float32(params.base_score))
+        params.base_score is None or is_probability(np.array(params.base_score, np.float32))
     ):
         raise DataError(
             f"base_score must lie between 0 and 1, also in float32, for {objective.name}; "
@@ -48,7 +48,7 @@ def define_problem(raw: RawRows, params: Params, comm: Communicator) -> Problem:
                 name for name, other in METRICS.items() if other.is_multiclass == is_multiclass
             )
             raise DataError(f"eval_metric {metric.name} does not fit {objective.name}. Use one of {fitting}.")
-    return Problem(objective, classes, metrics)
+    return Problem(objective_for(objective.name, params.loss), classes, metrics)
 
 
 def _objective_and_classes(

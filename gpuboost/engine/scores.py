@@ -11,7 +11,6 @@ from gpuboost.engine import exact
 from gpuboost.engine.device import Device
 from gpuboost.engine.problem import Problem
 from gpuboost.errors import DataError
-from gpuboost.losses import metrics
 from gpuboost.model.ensemble import Ensemble
 from gpuboost.runtime.arrays import Array
 from gpuboost.runtime.threads import Threads
@@ -75,45 +74,3 @@ def total_weight(data: Binned, device: Device, comm: Communicator) -> float:
     if not 0 < total < np.inf:
         raise DataError(f"The weights add up to {total:g}. Their sum must be positive, and each below 1e37.")
     return total
-
-
-def mean_targets(data: Binned, problem: Problem, device: Device, comm: Communicator) -> np.ndarray:
-    limbs = device.zeros((problem.outputs, 1, exact.LIMBS), np.int64)
-    for page in data.pages:
-        weighted = device.xp.empty(page.rows, np.float32)
-        for output in range(problem.outputs):
-            device.apply(
-                problem.objective.weighted_target,
-                (page.label, page.weight_or_one, float(output)),
-                (weighted,),
-            )
-            device.add_exactly(weighted.reshape(1, -1, 1), limbs[output : output + 1])
-    sums = [exact.total(one[0]) for one in comm.allreduce(device.download(limbs))]
-    return (np.array(sums) / total_weight(data, device, comm)).astype(np.float32)
-
-
-class Evaluation:
-    """The metrics of one evaluation set."""
-
-    def __init__(self, pages: list[ScoredPage], weight: float, problem: Problem, device: Device) -> None:
-        self._pages, self._weight, self._problem, self._device = pages, weight, problem, device
-        rows = max((scored.page.rows for scored in pages), default=0)
-        self._predictions = device.xp.empty((problem.outputs, rows), np.float32)
-        self._scratch = device.xp.empty((metrics.SCRATCH_ROWS, rows), np.float32)
-
-    def add_losses(self, limbs: Array) -> None:
-        """Add this rank's rows to int64 `[metrics, LIMBS]`."""
-        apply = self._device.apply
-        for scored in self._pages:
-            page = scored.page
-            predictions, scratch = self._predictions[:, : page.rows], self._scratch[:, : page.rows]
-            self._problem.objective.link.predict(apply, scored.margins, scored.scratch, predictions)
-            for metric, sums in zip(self._problem.metrics, limbs, strict=True):
-                reading, losses = metric.reading(apply, predictions, page.label, scratch), scratch[-1]
-                apply(metric.weighted_loss, (reading, page.label, page.weight_or_one), (losses,))
-                self._device.add_exactly(losses.reshape(1, -1, 1), sums.reshape(1, 1, -1))
-
-    def finish(self, limbs: np.ndarray) -> dict[str, float]:
-        """From the sums of all ranks."""
-        pairs = zip(self._problem.metrics, limbs, strict=True)
-        return {metric.name: metric.finish(exact.total(sums) / self._weight) for metric, sums in pairs}

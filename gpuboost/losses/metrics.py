@@ -3,9 +3,11 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from gpuboost.checks import one_of
 from gpuboost.losses.elementary import log
 from gpuboost.runtime.arrays import Array
 from gpuboost.runtime.formulas import Apply, Formula
@@ -87,3 +89,13 @@ METRICS = {
         Metric("merror", _wrong_class, _likeliest_class),
     )
 }
+
+
+def check_metrics(name: str, value: Any) -> tuple[Any, ...]:
+    names = value if isinstance(value, list | tuple) else [value]
+    return tuple(dict.fromkeys(one_of(*METRICS)(name, one) for one in names))
+
+
+def higher_is_better(metric: str) -> bool:
+    """By a metric's name in a history."""
+    return False

@@ -1,11 +1,14 @@
 """The table of objectives, under XGBoost's names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import Enum
+from typing import Any
 
 import numpy as np
 
+from gpuboost.checks import one_of
 from gpuboost.losses.links import IDENTITY, LOGISTIC, SOFTMAX, Link
+from gpuboost.losses.settings import LossSettings
 from gpuboost.runtime.arrays import Array
 from gpuboost.runtime.formulas import Formula
 
@@ -19,6 +22,8 @@ class Task(Enum):
     PROBABILITY = "numbers from 0 to 1"
     BINARY = "two classes, or numbers from 0 to 1"
     MULTICLASS = "classes"
+    RANKING = "grades of relevance"
+    INTERVAL = "a lower and an upper bound"
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,12 @@ class Objective:
     derivatives: Formula  # (prediction, target) -> the loss's gradient and hessian by the margin
     default_metric: str
     predicts_class: bool = False  # Its value is the likeliest class's number, not the probabilities.
+    settings: LossSettings = field(default_factory=LossSettings)
+
+    @property
+    def largest_step(self) -> float:
+        """The bound on a leaf before `eta`; 0 for none."""
+        return self.settings.max_delta_step or 0.0
 
     def gradient_pair(
         self, margin: Array, label: Array, weight: Array, output: Array, *context: Array
@@ -65,3 +76,11 @@ OBJECTIVES = {
         Objective("multi:softmax", Task.MULTICLASS, SOFTMAX, _cross_entropy, "mlogloss", predicts_class=True),
     )
 }
+
+
+def objective_for(name: str, settings: LossSettings) -> Objective:
+    return replace(OBJECTIVES[name], settings=settings)
+
+
+def check_objective(name: str, value: Any) -> Any:
+    return one_of(*OBJECTIVES)(name, value)

@@ -1,12 +1,12 @@
 """The arithmetic of a model: from encoded features to margins and predictions."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 import numpy as np
 
-from gpuboost.losses import OBJECTIVES, Objective
+from gpuboost.losses import LossSettings, Objective, objective_for
 from gpuboost.model.packing import Packed, pack
 from gpuboost.model.trees import LEAF, Trees
 from gpuboost.model.walking import add_margins_on_cpu, add_margins_on_gpu
@@ -22,13 +22,15 @@ def is_probability(base_score: np.ndarray | np.float32) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Ensemble:
-    trees: Trees  # Round by round, one an output.
+    trees: Trees  # Round by round, and within a round output by output.
     objective_name: str
     base_score: np.ndarray  # float32 [outputs]
+    settings: LossSettings = field(default_factory=LossSettings)
+    parallel_trees: int = 1  # For each output, in each round.
 
     @property
     def objective(self) -> Objective:
-        return OBJECTIVES[self.objective_name]
+        return objective_for(self.objective_name, self.settings)
 
     @property
     def outputs(self) -> int:
@@ -36,7 +38,7 @@ class Ensemble:
 
     @property
     def rounds(self) -> int:
-        return len(self.trees) // self.outputs
+        return len(self.trees) // (self.outputs * self.parallel_trees)
 
     @cached_property
     def fingerprint(self) -> str:

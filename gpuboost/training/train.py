@@ -13,6 +13,7 @@ from typing import Any
 
 from distributed import Client
 
+from gpuboost.checks import whole_number
 from gpuboost.cluster import (
     Attempt,
     Count,
@@ -32,7 +33,7 @@ from gpuboost.data.notices import warn
 from gpuboost.data.partitions import naming_evaluation_set
 from gpuboost.engine.deltas import Delta
 from gpuboost.engine.fit import Fitted, Host, Job, fit
-from gpuboost.engine.params import parse_params, whole_number
+from gpuboost.engine.params import parse_params
 from gpuboost.errors import DataError, GPUBoostError, ReservationError
 from gpuboost.model import Model
 from gpuboost.model.report import Report
@@ -101,8 +102,8 @@ def train(
             f"train got `{unused}=`, which it cannot use here: it reserves only through a Client."
         )
     datasets, eval_inputs = _datasets(data, label, evals)
-    parsed = parse_params(params)
     rounds = whole_number(0)("num_boost_round", num_boost_round)
+    parsed = parse_params(params, rounds)
     patience = _patience(early_stopping_rounds, eval_inputs)
     sources = _open(datasets, eval_inputs, _expected_ranks(client, n_gpus or n_workers, request))
     # Without workers to lose or a checkpoint, nothing could resume, so the data need not be hashed.
