@@ -1,6 +1,7 @@
 """All that a model file holds."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeAlias
 
 from gpuboost.data.labels import Classes
@@ -17,3 +18,10 @@ class Contents:
     classes: Classes | None
     history: History
     best_iteration: int | None
+
+    @cached_property
+    def coded_features(self) -> list[str]:
+        """Those that XGBoost split as categories without storing their names. Their values are codes."""
+        trees, features = self.ensemble.trees, self.schema.features
+        split = sorted(set(trees.feature[trees.is_categorical].tolist()))
+        return [features[position].name for position in split if not features[position].categories]

@@ -9,7 +9,7 @@ import numpy as np
 from gpuboost.losses import LossSettings, Objective, objective_for
 from gpuboost.model.packing import Packed, pack
 from gpuboost.model.trees import LEAF, Trees
-from gpuboost.model.walking import add_margins_on_cpu, add_margins_on_gpu
+from gpuboost.model.walking import add_margins, find_leaves
 from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of
 from gpuboost.runtime.formulas import apply_on_cpu, apply_on_gpu
 from gpuboost.runtime.threads import Threads
@@ -37,13 +37,26 @@ class Ensemble:
         return len(self.base_score)
 
     @property
+    def trees_per_round(self) -> int:
+        return self.outputs * self.parallel_trees
+
+    @property
     def rounds(self) -> int:
-        return len(self.trees) // (self.outputs * self.parallel_trees)
+        return len(self.trees) // self.trees_per_round
+
+    @property
+    def output_of_trees(self) -> np.ndarray:
+        return np.arange(len(self.trees)) // self.parallel_trees % self.outputs
+
+    def trees_of(self, rounds: range) -> range:
+        return range(rounds.start * self.trees_per_round, rounds.stop * self.trees_per_round)
 
     @cached_property
     def fingerprint(self) -> str:
         """Covers all that decides a margin, and nothing else."""
         trees, digest = self.trees, hashlib.sha256(self.objective_name.encode())
+        if self.parallel_trees > 1:
+            digest.update(f" x{self.parallel_trees}".encode())
         for array in (
             trees.starts,
             trees.left,
@@ -61,16 +74,26 @@ class Ensemble:
             digest.update((array.astype("<f4") + np.float32(0)).tobytes())  # The sum makes -0 into 0.
         return digest.hexdigest()[:32]
 
-    def margins(self, values: Array, rounds: range, threads: Threads) -> Array:
-        """float32 `[outputs, rows]`, on the device that holds `values`."""
+    def starting_margins(self, values: Array, base_margin: Array | None = None) -> Array:
+        """float32 `[outputs, rows]`, on the device of `values`. `base_margin` replaces `base_score`."""
         xp = namespace_of(values)
+        if base_margin is None:
+            base_margin = self.objective.link.base_margin(self.base_score)[:, None]
         margins = xp.empty((self.outputs, len(values)), np.float32)
-        margins[:] = xp.asarray(self.objective.link.base_margin(self.base_score)[:, None])
-        if is_on_gpu(values):
-            add_margins_on_gpu(values, self._packed, rounds, margins)
-        else:
-            add_margins_on_cpu(values, self._packed, rounds, margins, threads)
+        margins[:] = xp.asarray(base_margin)
         return margins
+
+    def margins(
+        self, values: Array, rounds: range, threads: Threads, base_margin: Array | None = None
+    ) -> Array:
+        """`starting_margins` with the leaves of `rounds` added."""
+        margins = self.starting_margins(values, base_margin)
+        add_margins(values, self.packed, self.trees_of(rounds), self.parallel_trees, margins, threads)
+        return margins
+
+    def leaves(self, values: Array, rounds: range, threads: Threads) -> Array:
+        """int32 `[rows, trees]`: the number, within each tree, of the node that a row ends in."""
+        return find_leaves(values, self.packed, self.trees_of(rounds), threads)
 
     def predictions(self, margins: Array, threads: Threads) -> Array:
         """Overwrites `margins`."""
@@ -82,5 +105,5 @@ class Ensemble:
         return margins
 
     @cached_property
-    def _packed(self) -> Packed:
+    def packed(self) -> Packed:
         return pack(self.trees)

@@ -1,8 +1,7 @@
-"""Reads the document that `to_xgboost` writes, and refuses one that does not hold together."""
+"""Reads XGBoost's document, whoever wrote it, and refuses one that does not hold together."""
 
 import json
-from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,30 +10,65 @@ from gpuboost.data.columns import MOST_CATEGORIES, Category, Kind
 from gpuboost.data.labels import MOST_CLASSES, Classes
 from gpuboost.data.lanes import MOST_LANES
 from gpuboost.data.schema import Feature, Schema
-from gpuboost.errors import DataError
-from gpuboost.losses import OBJECTIVES
+from gpuboost.losses import OBJECTIVES, Objective
 from gpuboost.losses.objectives import Task
+from gpuboost.losses.xgboost_config import from_config
 from gpuboost.model.contents import Contents, History
-from gpuboost.model.ensemble import Ensemble, is_probability
+from gpuboost.model.ensemble import Ensemble
 from gpuboost.model.to_xgboost import ATTRIBUTE, FORMAT_VERSION
+from gpuboost.model.tree_reading import read_array, read_integers, read_trees
 from gpuboost.model.trees import LEAF, Trees, require
 
 _MOST_ORIGIN = 2**62
+_UNSIGNED_BITS = {12: 16, 14: 32}  # By XGBoost's number for the type. UBJSON stores these as signed.
+_FIRST_WITH_WHOLE_NAMES = [3, 3]  # Before it, XGBoost measured a category's name in characters, not bytes.
 
 
 def from_document(document: Any) -> Contents:
     learner = document["learner"]
-    if ATTRIBUTE not in learner["attributes"]:
-        raise DataError("gpuboost did not write it")
-    ours = json.loads(learner["attributes"][ATTRIBUTE])
-    _check_version(ours["format_version"])
-    ensemble = _ensemble(learner)
-    schema = _schema(learner, ours, ensemble.trees)
+    is_ours = ATTRIBUTE in learner["attributes"]
+    ours = json.loads(learner["attributes"][ATTRIBUTE]) if is_ours else {}
+    if is_ours:
+        _check_version(ours["format_version"])
+    booster = _booster(learner["gradient_booster"])
+    ensemble, encodings = _ensemble(learner, booster), booster.get("cats", {"enc": []})["enc"]
+    if not is_ours:
+        _check_whole_names(encodings, document["version"])
+        ours = _stand_in_for_our_part(learner["attributes"], ensemble)
+    schema = _schema(learner, encodings, ours, ensemble.trees)
     ensemble.trees.check(np.array([len(feature.categories) for feature in schema.features]))
-    # If XGBoost has trained it further, the model no longer ends at its best round.
-    last = ensemble.rounds - 1
-    best = last if ours["best_iteration"] == last >= 0 else None
-    return Contents(ensemble, schema, _classes(ours["classes"], ensemble), _history(ours["history"]), best)
+    classes, history = _classes(ours["classes"], ensemble), _history(ours["history"])
+    return Contents(ensemble, schema, classes, history, _best_iteration(ours, ensemble.rounds))
+
+
+def _stand_in_for_our_part(attributes: Any, ensemble: Ensemble) -> dict[str, Any]:
+    best = attributes.get("best_iteration")
+    return {
+        "classes": list(range(_class_count(ensemble))),
+        "date_origins": {},
+        "history": {},
+        "best_iteration": None if best is None else int(best),
+        "rounds": ensemble.rounds,
+    }
+
+
+def _best_iteration(ours: Any, rounds: int) -> int | None:
+    best = ours["best_iteration"]
+    if type(best) is not int or not 0 <= best < rounds:
+        return None
+    # If XGBoost has trained it further since we wrote it, the best round is no longer known.
+    return best if ours.get("rounds", best + 1) == rounds else None
+
+
+def _check_whole_names(encodings: Any, version: Any) -> None:
+    if read_integers(version) < _FIRST_WITH_WHOLE_NAMES:
+        require(
+            all(
+                min(read_integers(each["values"]), default=0) >= 0 for each in encodings if "offsets" in each
+            ),
+            "the XGBoost that trained it cut short the names of categories that are not ASCII. "
+            "Train it with XGBoost 3.4 or later",
+        )
 
 
 def _check_version(version: Any) -> None:
@@ -45,14 +79,14 @@ def _check_version(version: Any) -> None:
     )
 
 
-def _schema(learner: Any, ours: Any, trees: Trees) -> Schema:
+def _schema(learner: Any, encodings: Any, ours: Any, trees: Trees) -> Schema:
     count = int(learner["learner_model_param"]["num_feature"])
     require(0 < count <= MOST_LANES, f"it has {count} features")
-    stored_names, origins = learner["feature_names"], ours["date_origins"]
+    stored_names, origins = learner.get("feature_names", []), ours["date_origins"]
     require(_are_all(stored_names, str), "a feature's name is not text")
     names = stored_names or [f"f{position}" for position in range(count)]
-    encodings = learner["gradient_booster"]["model"]["cats"]["enc"] or [None] * count
-    types = learner["feature_types"] or ["float"] * count
+    encodings, stored_types = encodings or [None] * count, learner.get("feature_types")
+    types = stored_types or ["float"] * count
     require(
         len(set(names)) == len(names) == len(encodings) == len(types) == count,
         "its lists of features disagree",
@@ -66,8 +100,11 @@ def _schema(learner: Any, ours: Any, trees: Trees) -> Schema:
         _feature(name, _categories(encoding), origins.get(name), name in empty)
         for name, encoding in zip(names, encodings, strict=True)
     )
+    # A categorical feature whose categories have no names stays a number: its code.
+    is_marked = np.array([kind == "c" for kind in types])
     require(
-        [kind == "c" for kind in types] == [feature.kind == Kind.CATEGORY for feature in features],
+        all(is_marked[at] for at, feature in enumerate(features) if feature.categories)
+        and (not stored_types or is_marked[trees.feature[trees.is_categorical]].all()),
         "its features' types and categories disagree",
     )
     return Schema(features, has_names=bool(stored_names))
@@ -85,90 +122,76 @@ def _categories(encoding: Any) -> tuple[Category, ...]:
     if encoding is None:
         return ()
     if "offsets" in encoding:
-        text, offsets = _array(encoding["values"], np.int8).tobytes(), encoding["offsets"] or [0]
+        text, offsets = (
+            read_array(encoding["values"], np.int8).tobytes(),
+            read_integers(encoding["offsets"]) or [0],
+        )
         # Spans that overlapped could make a small file's names fill the memory.
         in_order = offsets == sorted(offsets) and (offsets[0], offsets[-1]) == (0, len(text))
         require(in_order, "the names of its categories are out of order")
-        categories = [text[begin:end].decode() for begin, end in pairwise(offsets)]
+        categories: list[Any] = [text[begin:end].decode() for begin, end in pairwise(offsets)]
     else:
-        categories = _array(encoding["values"], np.int64).tolist()
+        categories = read_integers(encoding["values"])
+        if bits := _UNSIGNED_BITS.get(encoding["type"]):
+            categories = [category % 2**bits for category in categories]
     require(len(categories) <= MOST_CATEGORIES, f"a feature has more than {MOST_CATEGORIES:,} categories")
     require(len(set(categories)) == len(categories), "a feature has a category twice")
     return tuple(categories)
 
 
-def _ensemble(learner: Any) -> Ensemble:
-    name, booster = learner["objective"]["name"], learner["gradient_booster"]["model"]
+def _booster(stored: Any) -> Any:
+    """Up to XGBoost 3.2, DART wraps the trees and keeps its weights outside."""
+    if stored["name"] == "dart":
+        return stored["gbtree"]["model"] | {"weight_drop": stored["weight_drop"]}
+    require(stored["name"] == "gbtree", f"its booster is {stored['name']}, and gpuboost has only trees")
+    return stored["model"]
+
+
+def _ensemble(learner: Any, booster: Any) -> Ensemble:
+    name = learner["objective"]["name"]
     require(name in OBJECTIVES, f"its objective {name!r} is unknown to this release")
-    require(learner["gradient_booster"]["name"] == "gbtree", "its booster is not gbtree")
-    base_score = _base_score(learner["learner_model_param"], OBJECTIVES[name].task)
-    trees, sizes = booster["trees"], booster["gbtree_model_param"]
-    in_turn = list(range(len(base_score))) * (len(trees) // len(base_score))
+    name, settings = from_config(learner["objective"])
+    base_score = _base_score(learner["learner_model_param"], OBJECTIVES[name])
+    trees = read_trees(booster["trees"], booster.get("weight_drop", []))
+    return Ensemble(trees, name, base_score, settings, _parallel_trees(booster, len(base_score)))
+
+
+def _parallel_trees(booster: Any, outputs: int) -> int:
+    count, sizes = len(booster["trees"]), booster["gbtree_model_param"]
+    output_of = read_integers(booster["tree_info"])
+    require(count == len(output_of) == int(sizes["num_trees"]), "its rounds are incomplete")
+    parallel = int(sizes.get("num_parallel_tree", 1))
+    require(1 <= parallel < 2**31, "its num_parallel_tree is out of range")
+    round_starts = list(range(0, count + 1, outputs * parallel))
     require(
-        booster["tree_info"] == in_turn
-        and len(in_turn) == len(trees) == int(sizes["num_trees"])
-        and booster["iteration_indptr"] == list(range(0, len(trees) + 1, len(base_score))),
-        "its rounds are incomplete",
+        round_starts[-1] == count
+        and read_integers(booster.get("iteration_indptr", round_starts)) == round_starts
+        and output_of == [tree // parallel % outputs for tree in range(count)],
+        "its rounds do not all have the same number of trees for each output",
     )
-    return Ensemble(_trees(trees), name, base_score)
+    return parallel
 
 
-def _base_score(settings: Any, task: Task) -> np.ndarray:
-    base_score, classes = _array(json.loads(settings["base_score"]), np.float32), int(settings["num_class"])
-    require(classes <= MOST_CLASSES, f"it has more than {MOST_CLASSES:,} classes")
-    fits = len(base_score) == classes >= 2 if task == Task.MULTICLASS else len(base_score) == 1
-    require(fits and int(settings["num_target"]) == 1, "its outputs and classes disagree")
-    in_range = (
-        is_probability(base_score) if task in (Task.BINARY, Task.PROBABILITY) else np.isfinite(base_score)
-    )
-    require(in_range, "its base_score is out of range")
-    return base_score
+def _base_score(settings: Any, objective: Objective) -> np.ndarray:
+    classes, targets = int(settings["num_class"]), int(settings.get("num_target", 1))
+    outputs = max(classes, targets)
+    require(outputs <= MOST_CLASSES, f"it has more than {MOST_CLASSES:,} classes or targets")
+    stored = json.loads(settings["base_score"])  # One number for all outputs, before XGBoost 3.1.
+    base_score = read_array(stored if type(stored) is list else [stored], np.float32)
+    fits = classes >= 2 and targets == 1 if objective.task == Task.MULTICLASS else targets >= 1
+    require(fits and len(base_score) in (1, outputs), "its outputs and classes disagree")
+    with np.errstate(all="ignore"):
+        require(np.isfinite(objective.link.base_margin(base_score)), "its base_score is out of range")
+    return np.resize(base_score, outputs)
 
 
-def _trees(trees: Sequence[Any]) -> Trees:
-    sizes = [int(tree["tree_param"]["num_nodes"]) for tree in trees]
-    require([tree["id"] for tree in trees] == list(range(len(trees))), "its trees are out of order")
-
-    def joined(key: str, dtype: type) -> np.ndarray:
-        require([len(tree[key]) for tree in trees] == sizes, f"a tree's {key} has the wrong length")
-        return _array([item for tree in trees for item in tree[key]], dtype)
-
-    left, conditions = joined("left_children", np.int32), joined("split_conditions", np.float32)
-    is_categorical = joined("split_type", np.int32) != 0
-    sets = [found for tree in trees for found in _category_sets(tree)]
-    category_counts = np.zeros(len(left), np.int64)
-    category_counts[is_categorical] = [len(found) for found in sets]
-    return Trees(
-        starts=np.cumulative_sum(sizes, dtype=np.int64, include_initial=True),
-        left=left,
-        right=joined("right_children", np.int32),
-        feature=joined("split_indices", np.int32),
-        threshold=np.where((left == LEAF) | is_categorical, 0, conditions),
-        missing_left=joined("default_left", np.int32) != 0,
-        value=np.where(left == LEAF, conditions, joined("base_weights", np.float32)),
-        gain=joined("loss_changes", np.float32),
-        cover=joined("sum_hessian", np.float32),
-        category_starts=np.cumulative_sum(category_counts, include_initial=True),
-        categories=_array([category for found in sets for category in found], np.int32),
-    )
-
-
-def _category_sets(tree: Any) -> list[list[int]]:
-    nodes = [node for node, kind in enumerate(tree["split_type"]) if kind]
-    bounds = [0, *accumulate(tree["categories_sizes"])]
-    # Sets that overlapped could make a small file fill the memory.
-    require(
-        tree["categories_nodes"] == nodes
-        and tree["categories_segments"] == bounds[:-1] == sorted(set(bounds))[:-1]
-        and (len(bounds) - 1, bounds[-1]) == (len(nodes), len(tree["categories"])),
-        "a tree's categories disagree",
-    )
-    return [tree["categories"][begin:end] for begin, end in pairwise(bounds)]
+def _class_count(ensemble: Ensemble) -> int:
+    return {Task.BINARY: 2, Task.MULTICLASS: ensemble.outputs}.get(ensemble.objective.task, 0)
 
 
 def _classes(stored: Any, ensemble: Ensemble) -> Classes | None:
-    expected = {Task.BINARY: 2, Task.MULTICLASS: ensemble.outputs}.get(ensemble.objective.task, 0)
-    require(len(stored or ()) == expected, "its classes do not suit its objective")
+    may_lack = ensemble.objective.task == Task.BINARY and ensemble.outputs > 1 and stored is None
+    require(may_lack or len(stored or ()) == _class_count(ensemble), "its classes do not suit its objective")
     if not stored:
         return None
     are_integers = _are_all(stored, int) and all(-(2**63) <= label < 2**63 for label in stored)
@@ -189,11 +212,3 @@ def _are_all(items: Any, kind: type) -> bool:
     if kind is str:
         "".join(item for item in items if type(item) is str).encode()  # JSON can spell what UTF-8 cannot.
     return type(items) is list and all(type(item) is kind for item in items)
-
-
-def _array(items: Any, dtype: type) -> np.ndarray:
-    # NumPy would parse text, and cut 1.5 down to a child's number.
-    allowed = {int, float} if dtype is np.float32 else {int}
-    require(type(items) is list and set(map(type, items)) <= allowed, "a list of numbers is malformed")
-    with np.errstate(over="ignore"):  # What overflows is refused as not finite.
-        return np.array(items, dtype)

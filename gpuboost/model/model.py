@@ -11,7 +11,7 @@ from gpuboost.model.contents import Contents, History
 from gpuboost.model.encoding import encode
 from gpuboost.model.predictor import Predictor, class_array
 from gpuboost.model.report import Report
-from gpuboost.model.storage import read_model, write_model
+from gpuboost.model.storage import contents_of, write_model
 from gpuboost.runtime.threads import available_cores
 
 
@@ -74,7 +74,7 @@ class Model:
         return encode(X, self._contents.schema)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write XGBoost's JSON format."""
+        """Write XGBoost's format: JSON if `path` ends in `.json`, and binary if in `.ubj`."""
         write_model(self._contents, path)
 
     def __repr__(self) -> str:
@@ -82,9 +82,9 @@ class Model:
         return f"<gpuboost.Model: {ensemble.objective_name}, {ensemble.rounds} rounds, {features} features>"
 
 
-def load(path: str | os.PathLike[str]) -> Model:
-    """Read a file that `Model.save` wrote."""
-    return Model(read_model(path))
+def load(path: Any) -> Model:
+    """Read a `.json` or `.ubj` file of gpuboost's or XGBoost's, or take XGBoost's booster or estimator."""
+    return Model(contents_of(path))
 
 
 def predictor_of(model: Model, output: str, iteration_range: tuple[int, int] | None = None) -> Predictor:

@@ -24,7 +24,7 @@ class Packed(NamedTuple):
 
 
 def pack(trees: Trees) -> Packed:
-    is_categorical = np.diff(trees.category_starts) > 0
+    is_categorical = trees.is_categorical
     set_starts, sets = _bit_sets(trees, is_categorical)
     payload = np.where(trees.left == LEAF, trees.value, trees.threshold).view(np.int32)
     payload[is_categorical] = set_starts

@@ -27,17 +27,19 @@ class Predictor:
     def __post_init__(self) -> None:
         if self.output not in OUTPUTS:
             raise DataError(f"output must be one of {', '.join(OUTPUTS)}; got {self.output!r}.")
-        if self.output == "class" and self.classes is None:
+        if self.output == "class" and self.ensemble.objective.task not in (Task.BINARY, Task.MULTICLASS):
             raise DataError(
                 f'output="class" needs a classifier, and this model is {self.ensemble.objective_name}.'
             )
 
     @property
     def columns(self) -> Classes | None:
-        """The class that each column of the result is for; `None` if it is 1-D."""
-        objective = self.ensemble.objective
+        """The class or target that each column of the result is for; `None` if it is 1-D."""
+        objective, outputs = self.ensemble.objective, self.ensemble.outputs
+        if objective.task != Task.MULTICLASS:
+            return tuple(range(outputs)) if outputs > 1 else None
         is_flat = self.output == "class" or (self.output == "value" and objective.predicts_class)
-        return self.classes if objective.task == Task.MULTICLASS and not is_flat else None
+        return None if is_flat else self.classes
 
     def __call__(self, source: Any, threads: int) -> Array:
         return self.from_encoded(self.schema.read(source), threads)
@@ -45,20 +47,18 @@ class Predictor:
     def from_encoded(self, values: Array, threads: int) -> Array:
         xp, pool = namespace_of(values), Threads(threads)
         results = self.ensemble.margins(values, self.rounds, pool)
-        if self.output == "class" and self.classes:
-            labels, numbers = class_array(self.classes), _likeliest(results)
+        is_multiclass = self.ensemble.objective.task == Task.MULTICLASS
+        if self.output == "class":
+            results = results.argmax(axis=0)[None] if is_multiclass else (results > 0).astype(np.int64)
+            labels = class_array(self.classes or (0, 1))
             # A GPU cannot hold text.
-            return labels[to_host(numbers)] if labels.dtype == object else xp.asarray(labels)[numbers]
-        if self.output == "value":
-            if self.ensemble.objective.predicts_class:
-                return _likeliest(results).astype(np.float32)
+            results = labels[to_host(results)] if labels.dtype == object else xp.asarray(labels)[results]
+        elif self.output == "value" and is_multiclass and self.ensemble.objective.predicts_class:
+            results = results.argmax(axis=0)[None].astype(np.float32)
+        elif self.output == "value":
             results = self.ensemble.predictions(results, pool)
-        return xp.ascontiguousarray(results.T) if self.columns else results[0]
+        return namespace_of(results).ascontiguousarray(results.T) if self.columns else results[0]
 
 
 def class_array(classes: Classes) -> np.ndarray:
     return np.array(classes, dtype=object if isinstance(classes[0], str) else None)
-
-
-def _likeliest(margins: Array) -> Array:
-    return margins.argmax(axis=0) if len(margins) > 1 else (margins[0] > 0).astype(np.int64)

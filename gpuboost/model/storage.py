@@ -1,45 +1,94 @@
-"""Model files."""
+"""Model files, and the other forms in which a model may be given."""
 
 import json
 import os
+from typing import Any
 
 from gpuboost.data.files.atomic import check_destination, draft_of
 from gpuboost.data.files.listing import resolve
 from gpuboost.errors import DataError
+from gpuboost.model import ubjson
 from gpuboost.model.contents import Contents
 from gpuboost.model.from_xgboost import from_document
-from gpuboost.model.to_xgboost import to_document
+from gpuboost.model.to_xgboost import to_document, to_typed_document
 
 _HEAD_BYTES = 64
+_CHECKPOINT_MARK = b"gpuboost checkpoint "
 
 
 def check_model_path(path: str | os.PathLike[str]) -> None:
-    if not os.fspath(path).lower().endswith(".json"):  # XGBoost picks its parser by the suffix.
-        raise DataError(f"A model file's name must end in .json; got {os.fspath(path)!r}.")
+    if not os.fspath(path).lower().endswith((".json", ".ubj")):  # XGBoost picks its parser by the suffix.
+        raise DataError(f"A model file's name must end in .json or .ubj; got {os.fspath(path)!r}.")
     check_destination(path)
 
 
 def write_model(contents: Contents, path: str | os.PathLike[str]) -> None:
     """A failure leaves an earlier file at `path` whole."""
     check_model_path(path)
+    data = to_ubjson(contents) if os.fspath(path).lower().endswith(".ubj") else _to_json(contents)
+    with draft_of(path) as draft:
+        draft.write_bytes(data)
+
+
+def to_ubjson(contents: Contents) -> bytes:
+    return ubjson.dumps(to_typed_document(contents))
+
+
+def _to_json(contents: Contents) -> bytes:
     # XGBoost's reader does not undo \u escapes.
     text = json.dumps(to_document(contents), ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-    with draft_of(path) as draft:
-        draft.write_text(text, encoding="utf-8")
+    return text.encode()
 
 
 def read_model(path: str | os.PathLike[str]) -> Contents:
     fs, target = resolve(path)
     with fs.open(target) as stream:
         data = stream.read(_HEAD_BYTES)
+        if data.startswith(_CHECKPOINT_MARK):
+            raise DataError(
+                f"{os.fspath(path)!r} is a checkpoint, not a model. "
+                "Pass it to train as checkpoint=, and save the model that comes back."
+            )
         if b"{" in data:  # Spares reading a data set given by mistake.
             data += stream.read()
+    return from_bytes(data, f"the model {os.fspath(path)!r}")
+
+
+def from_bytes(data: bytes, name: str) -> Contents:
     try:
-        return from_document(json.loads(data))
+        return from_document(ubjson.loads(data) if ubjson.is_ubjson(data) else json.loads(data))
     except DataError as error:
         fault = str(error)
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-        fault = f"it is cut short, or is not JSON ({error})"
+    except (json.JSONDecodeError, ubjson.Malformed, UnicodeDecodeError, RecursionError) as error:
+        fault = f"it is cut short, or is not JSON or UBJSON ({error})"
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         fault = f"a part of it is absent or malformed ({repr(error)[:200]})"
-    raise DataError(f"Cannot load the model {os.fspath(path)!r}: {fault}.")
+    raise DataError(f"Cannot load {name}: {fault}.")
+
+
+def contents_of(source: Any) -> Contents:
+    """Of a `Model`, a path, an `xgboost.Booster`, or a fitted estimator of XGBoost's."""
+    if isinstance(source, str | os.PathLike):
+        return read_model(source)
+    if isinstance(contents := getattr(source, "_contents", None), Contents):
+        return contents
+    booster = _booster_of(source) if hasattr(source, "get_booster") else source
+    if not hasattr(booster, "save_raw"):
+        raise DataError(
+            "A model must be a gpuboost.Model, the path of a .json or .ubj file, or XGBoost's Booster or "
+            f"estimator; got a {type(source).__name__}."
+        )
+    return from_bytes(bytes(booster.save_raw("ubj")), "XGBoost's model")
+
+
+def _booster_of(estimator: Any) -> Any:
+    missing = getattr(estimator, "missing", None)
+    if missing is not None and missing == missing:
+        raise DataError(
+            f"This {type(estimator).__name__} takes {missing} for a missing value, and gpuboost takes NaN. "
+            "Replace such values by NaN, and pass its get_booster()."
+        )
+    try:
+        return estimator.get_booster()
+    except (ValueError, AttributeError) as error:  # scikit-learn's NotFittedError is both.
+        raise DataError(f"This {type(estimator).__name__} has no model yet. Fit it first.") from error

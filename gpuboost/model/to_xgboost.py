@@ -1,4 +1,4 @@
-"""Writes a model as XGBoost's JSON document. What is ours alone goes in one of its attributes."""
+"""Writes a model as XGBoost's document. What is ours alone goes in one of its attributes."""
 
 import json
 from itertools import accumulate
@@ -9,12 +9,14 @@ import numpy as np
 from gpuboost.data.columns import Kind
 from gpuboost.data.schema import Feature, Schema
 from gpuboost.losses.objectives import Task
+from gpuboost.losses.xgboost_config import to_config
 from gpuboost.model.contents import Contents
 from gpuboost.model.ensemble import Ensemble
 from gpuboost.model.trees import LEAF, Trees
 
 ATTRIBUTE = "gpuboost"
 FORMAT_VERSION = 1
+DELETED = 2**31 - 1  # In place of a pruned node's feature.
 
 _XGBOOST_VERSION = [3, 2, 0]  # The oldest that is tested to read the file; a newer number makes it warn.
 _NO_PARENT = 2**31 - 1
@@ -22,29 +24,32 @@ _INT64_TYPE = 15  # XGBoost's number for it.
 
 
 def to_document(contents: Contents) -> dict[str, Any]:
+    """For JSON."""
+    return _with_lists(to_typed_document(contents))
+
+
+def to_typed_document(contents: Contents) -> dict[str, Any]:
+    """For UBJSON, where XGBoost insists on each array's type."""
     ensemble, schema = contents.ensemble, contents.schema
     classes = ensemble.outputs if ensemble.objective.task == Task.MULTICLASS else 0
-    types = ["c" if feature.kind == Kind.CATEGORY else "float" for feature in schema.features]
-    settings = {"softmax_multiclass_param": {"num_class": str(classes)}} if classes else _REGRESSION_SETTINGS
+    coded = contents.coded_features
+    types = ["c" if f.kind == Kind.CATEGORY or f.name in coded else "float" for f in schema.features]
     best = {} if contents.best_iteration is None else {"best_iteration": str(contents.best_iteration)}
     learner = {
         "attributes": {ATTRIBUTE: json.dumps(_our_part(contents)), **best},
         "feature_names": schema.names if schema.has_names else [],
-        "feature_types": types if schema.has_names else [],
+        "feature_types": types if schema.has_names or "c" in types else [],
         "gradient_booster": {"name": "gbtree", "model": _booster(ensemble, schema)},
         "learner_model_param": {
             "base_score": json.dumps(_floats(ensemble.base_score), separators=(",", ":")),
             "boost_from_average": "0",
             "num_class": str(classes),
             "num_feature": str(len(schema.features)),
-            "num_target": "1",
+            "num_target": str(1 if classes else ensemble.outputs),
         },
-        "objective": {"name": ensemble.objective_name, **settings},
+        "objective": to_config(ensemble.objective, ensemble.outputs),
     }
     return {"learner": learner, "version": _XGBOOST_VERSION}
-
-
-_REGRESSION_SETTINGS = {"reg_loss_param": {"scale_pos_weight": "1"}}
 
 
 def _our_part(contents: Contents) -> dict[str, Any]:
@@ -55,36 +60,37 @@ def _our_part(contents: Contents) -> dict[str, Any]:
         "empty_features": [f.name for f in contents.schema.features if f.kind == Kind.EMPTY],
         "history": contents.history,
         "best_iteration": contents.best_iteration,
+        "rounds": contents.ensemble.rounds,
     }
 
 
 def _booster(ensemble: Ensemble, schema: Schema) -> dict[str, Any]:
-    trees = ensemble.trees
+    trees, parallel, is_pruned = ensemble.trees, ensemble.parallel_trees, ensemble.trees.is_pruned
     return {
         "cats": _categories(schema),
-        "gbtree_model_param": {"num_parallel_tree": "1", "num_trees": str(len(trees))},
-        "iteration_indptr": list(range(0, len(trees) + 1, ensemble.outputs)),
-        "tree_info": [index % ensemble.outputs for index in range(len(trees))],
-        "trees": [_tree(trees, index, len(schema.features)) for index in range(len(trees))],
+        "gbtree_model_param": {"num_parallel_tree": str(parallel), "num_trees": str(len(trees))},
+        "iteration_indptr": list(range(0, len(trees) + 1, ensemble.trees_per_round)),
+        "tree_info": ensemble.output_of_trees.tolist(),
+        "trees": [_tree(trees, index, len(schema.features), is_pruned) for index in range(len(trees))],
     }
 
 
 def _categories(schema: Schema) -> dict[str, Any]:
-    if not any(feature.categories for feature in schema.features):
-        return {"enc": [], "feature_segments": [], "sorted_idx": []}
+    features = schema.features if any(feature.categories for feature in schema.features) else ()
+    segments = [0, *accumulate(len(feature.categories) for feature in features)] if features else []
     return {
-        "enc": [_category_names(feature) for feature in schema.features],
-        "feature_segments": [0, *accumulate(len(feature.categories) for feature in schema.features)],
-        "sorted_idx": [code for feature in schema.features for code in _search_order(feature)],
+        "enc": [_category_names(feature) for feature in features],
+        "feature_segments": np.array(segments, np.int32),
+        "sorted_idx": np.array([code for feature in features for code in _search_order(feature)], np.int32),
     }
 
 
 def _category_names(feature: Feature) -> dict[str, Any]:
     if feature.categories and isinstance(feature.categories[0], int):
-        return {"type": _INT64_TYPE, "values": list(feature.categories)}
+        return {"type": _INT64_TYPE, "values": np.array(feature.categories, np.int64)}
     names = [str(category).encode() for category in feature.categories]
     offsets = [0, *accumulate(map(len, names))] if names else []
-    return {"offsets": offsets, "values": np.frombuffer(b"".join(names), np.int8).tolist()}
+    return {"offsets": np.array(offsets, np.int32), "values": np.frombuffer(b"".join(names), np.int8)}
 
 
 def _search_order(feature: Feature) -> list[int]:
@@ -95,38 +101,47 @@ def _search_order(feature: Feature) -> list[int]:
     return sorted(range(len(keys)), key=keys.__getitem__)
 
 
-def _tree(trees: Trees, index: int, features: int) -> dict[str, Any]:
+def _tree(trees: Trees, index: int, features: int, is_pruned: np.ndarray) -> dict[str, Any]:
     begin, end = trees.starts[index : index + 2]
     nodes = slice(begin, end)
-    left, right = trees.left[nodes], trees.right[nodes]
+    left, right, pruned = trees.left[nodes], trees.right[nodes], is_pruned[nodes]
     splits = np.flatnonzero(left != LEAF)
-    parents = np.full(len(left), _NO_PARENT)
+    parents = np.where(pruned, 0, _NO_PARENT)
     parents[left[splits]] = parents[right[splits]] = splits
     category_starts = trees.category_starts[begin : end + 1]
     sizes = np.diff(category_starts)
+    conditions = np.where(left == LEAF, trees.value[nodes], trees.threshold[nodes])
     return {
         "id": index,
         "tree_param": {
-            "num_deleted": "0",
+            "num_deleted": str(pruned.sum()),
             "num_feature": str(features),
             "num_nodes": str(len(left)),
             "size_leaf_vector": "1",
         },
-        "left_children": left.tolist(),
-        "right_children": right.tolist(),
-        "parents": parents.tolist(),
-        "split_indices": trees.feature[nodes].tolist(),
-        "split_conditions": _floats(np.where(left == LEAF, trees.value[nodes], trees.threshold[nodes])),
-        "split_type": (sizes > 0).astype(int).tolist(),
-        "default_left": trees.missing_left[nodes].astype(int).tolist(),
-        "base_weights": _floats(trees.value[nodes]),
-        "loss_changes": _floats(trees.gain[nodes]),
-        "sum_hessian": _floats(trees.cover[nodes]),
-        "categories": trees.categories[category_starts[0] : category_starts[-1]].tolist(),
-        "categories_nodes": np.flatnonzero(sizes).tolist(),
-        "categories_segments": (category_starts[:-1] - category_starts[0])[sizes > 0].tolist(),
-        "categories_sizes": sizes[sizes > 0].tolist(),
+        "left_children": left.astype(np.int32),
+        "right_children": right.astype(np.int32),
+        "parents": parents.astype(np.int32),
+        "split_indices": np.where(pruned, DELETED, trees.feature[nodes]).astype(np.int32),
+        "split_conditions": conditions.astype(np.float32),
+        "split_type": (sizes > 0).astype(np.uint8),
+        "default_left": (trees.missing_left[nodes] | pruned).astype(np.uint8),
+        "base_weights": trees.value[nodes].astype(np.float32),
+        "loss_changes": trees.gain[nodes].astype(np.float32),
+        "sum_hessian": trees.cover[nodes].astype(np.float32),
+        "categories": trees.categories[category_starts[0] : category_starts[-1]].astype(np.int32),
+        "categories_nodes": np.flatnonzero(sizes).astype(np.int32),
+        "categories_segments": (category_starts[:-1] - category_starts[0])[sizes > 0].astype(np.int64),
+        "categories_sizes": sizes[sizes > 0].astype(np.int64),
     }
+
+
+def _with_lists(part: Any) -> Any:
+    if isinstance(part, dict):
+        return {key: _with_lists(item) for key, item in part.items()}
+    if isinstance(part, np.ndarray):
+        return _floats(part) if part.dtype.kind == "f" else part.tolist()
+    return [_with_lists(item) for item in part] if isinstance(part, list) else part
 
 
 def _floats(values: np.ndarray) -> list[float]:

@@ -11,6 +11,7 @@ LEAF = -1  # In place of a child.
 LOWEST_VALUE = np.finfo(np.float32).min
 # A set of ours spans at most 9 words. XGBoost's, if it trained the model further, can span thousands.
 _SPARE_SET_WORDS, _WORDS_PER_CATEGORY = 1 << 24, 16
+MOST_CODES = 1 << 24  # float32 tells this many categories apart.
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,7 +19,8 @@ class Trees:
     """The nodes of all trees, one tree after the other; children are numbered within their tree.
 
     A row goes right at a node with categories if it has one of them, and at any other if its value is
-    not below the threshold. `starts` and `category_starts` end with their totals.
+    not below the threshold. `starts` and `category_starts` end with their totals. A model of XGBoost's may
+    have leaves that pruning cut off, which stay so that the other nodes keep their numbers.
     """
 
     starts: np.ndarray  # int64 [trees + 1]
@@ -41,9 +43,22 @@ class Trees:
         """For each node, where its tree starts."""
         return np.repeat(self.starts[:-1], np.diff(self.starts))
 
+    @property
+    def is_categorical(self) -> np.ndarray:
+        return np.diff(self.category_starts) > 0
+
+    @property
+    def is_pruned(self) -> np.ndarray:
+        return self._ways_in() == 0
+
+    def _ways_in(self) -> np.ndarray:
+        roots, is_split = self.roots, self.left != LEAF
+        entered = [self.starts[:-1], *((child + roots)[is_split] for child in (self.left, self.right))]
+        return np.bincount(np.concatenate(entered), minlength=len(roots))
+
     def word_spans(self) -> tuple[np.ndarray, np.ndarray]:
         """For each set of categories, as bits in words of 32: its first word, and how many it takes."""
-        firsts, words = self.category_starts[:-1][np.diff(self.category_starts) > 0], self.categories >> 5
+        firsts, words = self.category_starts[:-1][self.is_categorical], self.categories >> 5
         first_word = np.minimum.reduceat(words, firsts)
         return first_word, np.maximum.reduceat(words, firsts) - first_word + 1
 
@@ -58,15 +73,15 @@ class Trees:
             require(
                 ~is_split | ((child > own) & (child < size)), "a child is out of range or before its parent"
             )
-        children = np.concatenate([(child + self.roots)[is_split] for child in (self.left, self.right)])
-        require(np.bincount(children, minlength=len(own)) == (own > 0), "a node has no parent, or two")
+        ways_in = self._ways_in()
+        require((ways_in == 1) | ((ways_in == 0) & ~is_split), "a node has no parent, or two")
         require((self.feature >= 0) & (self.feature < len(category_counts)), "a split names no feature")
         require(np.isfinite([self.threshold, self.value, self.gain, self.cover]), "a number is not finite")
         listed, available = np.diff(self.category_starts), category_counts[self.feature]
-        require((listed > 0) == (is_split & (available > 0)), "a split does not suit its feature's type")
-        require(
-            (self.categories >= 0) & (self.categories < np.repeat(available, listed)), "a category is unknown"
-        )
+        suits = np.where(is_split, (listed > 0) | (available == 0), listed == 0)
+        require(suits, "a split does not suit its feature's type")
+        bounds = np.repeat(np.where(available > 0, available, MOST_CODES), listed)
+        require((self.categories >= 0) & (self.categories < bounds), "a category is unknown")
         # Two categories far apart take many words, so a small file could ask for any amount of memory.
         most = min(_SPARE_SET_WORDS + _WORDS_PER_CATEGORY * len(self.categories), np.iinfo(np.int32).max)
         require(bool((self.word_spans()[1] + 2).sum() <= most), "its sets of categories are too large")

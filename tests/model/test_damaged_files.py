@@ -95,7 +95,7 @@ def assert_kernels_stay_in_bounds(model):
     """Takes every path that `predict.cu` and its CPU twin can, which check no index themselves."""
     ensemble, features = model._contents.ensemble, model._contents.schema.features
     starts, nodes, sets = pack(ensemble.trees)
-    assert len(starts) == ensemble.rounds * ensemble.outputs + 1
+    assert len(starts) == ensemble.rounds * ensemble.trees_per_round + 1
     for tree in np.split(nodes, starts[1:])[:-1]:
         reachable = [0]
         for node in reachable:
@@ -104,7 +104,7 @@ def assert_kernels_stay_in_bounds(model):
             payload, word, left, right = tree[node].tolist()
             if left != LEAF:
                 feature = features[word & (MISSING_LEFT - 1)]
-                assert bool(word & CATEGORICAL) == (feature.kind == Kind.CATEGORY)
+                assert word & CATEGORICAL or feature.kind != Kind.CATEGORY
                 if word & CATEGORICAL:
                     assert 0 <= payload < payload + 2 + sets[payload + 1] <= len(sets)
                 reachable += [left, right]

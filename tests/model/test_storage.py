@@ -121,7 +121,7 @@ def put(key, index, value):
         (lambda learner: first_tree(learner)["sum_hessian"].pop(), "wrong length"),
         (lambda learner: learner["gradient_booster"]["model"]["trees"].pop(), "rounds are incomplete"),
         (lambda learner: learner["feature_names"].pop(), "features disagree"),
-        (lambda learner: learner["attributes"].clear(), "gpuboost did not write it"),
+        (lambda learner: learner["objective"].update(name="reg:new"), "unknown to this release"),
         (lambda learner: learner["attributes"].update(gpuboost='{"format_version": 2}'), "Upgrade gpuboost"),
     ],
 )
