@@ -1,5 +1,6 @@
 """The `comm` that every rank is handed."""
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -69,6 +70,11 @@ class Communicator:
     def barrier(self) -> None:
         """Return once every rank has called this."""
         self.allgather(None)
+
+    def exchange(self, items: Sequence[T]) -> list[T]:
+        """Send `items[rank]` to that rank alone, by the host. Return what each rank sent to this one."""
+        self.raise_if_aborted()
+        return self._transport.exchange(items)
 
     def reduce_in_place(self, array: Array, op: str = "sum") -> None:
         """`allreduce` into a C-contiguous array. On a GPU it only enqueues, so a graph can capture it."""

@@ -77,6 +77,9 @@ class HostTransport:
         parts = self._collective(self._gather(f"broadcast(root={root})", payload))
         return item if self.rank == root else pickle.loads(parts[root])
 
+    def exchange(self, items: Sequence[T]) -> list[T]:
+        return self._collective(self._exchange(items))
+
     def peer_returned(self, rank: int, calls: int) -> None:
         """Abort rather than wait for a rank that ended after `calls` collectives. Safe from any thread."""
         self.attendance.peer_returned(rank, calls)
@@ -193,6 +196,14 @@ class HostTransport:
                     "Every rank must make the same collective calls in the same order."
                 )
         return [data for _, data in entries]
+
+    async def _exchange(self, items: Sequence[T]) -> list[T]:
+        await self._gather("exchange", b"")
+        received = list(items)
+        for distance in range(1, self.size):
+            incoming = await self._shift(distance, _framed(dumps(items[self.rank - distance])))
+            received[(self.rank + distance) % self.size] = pickle.loads(incoming)
+        return received
 
     async def _reduce_large(self, call: str, flat: np.ndarray, op: str) -> None:
         await self._gather(call, b"")

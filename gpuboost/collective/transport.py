@@ -1,5 +1,6 @@
 """What a communicator needs from the layer that carries host data between ranks."""
 
+from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -28,6 +29,8 @@ class Transport(Protocol):
 
     def broadcast(self, item: T, root: int) -> T: ...
 
+    def exchange(self, items: Sequence[T]) -> list[T]: ...
+
     def abort(self, reason: str) -> None:
         """Make the current and every later call raise `Aborted`. Safe from any thread; never blocks."""
 
@@ -46,6 +49,9 @@ class SingleRank:
 
     def broadcast(self, item: T, root: int) -> T:
         return item
+
+    def exchange(self, items: Sequence[T]) -> list[T]:
+        return list(items)
 
     def abort(self, reason: str) -> None:
         pass

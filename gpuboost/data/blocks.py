@@ -3,28 +3,29 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from gpuboost.collective import Communicator
-from gpuboost.data import precision
+from gpuboost.data import precision, vectors
+from gpuboost.data.groups import Span, find_groups
 from gpuboost.data.labels import (
     Classes,
     LabelSurvey,
+    check_base_margins,
     check_weights,
     encode_labels,
-    encode_weights,
     survey_labels,
 )
-from gpuboost.data.partitions import Partition, Roles, read_partitions
+from gpuboost.data.partitions import Partition, Role, Roles, names_in, read_partitions
 from gpuboost.data.schema import Feature, Schema
 from gpuboost.data.survey import merge, survey
-from gpuboost.data.tables import Matrix
+from gpuboost.data.tables import Matrix, listed
 from gpuboost.errors import DataError
 from gpuboost.losses.objectives import Task
-from gpuboost.runtime.arrays import Array, is_on_gpu
+from gpuboost.runtime.arrays import Array, is_on_gpu, to_host
 
 # Host rows go to a GPU a block at a time.
 _HOST_BLOCK_CELLS = 1 << 26
@@ -34,19 +35,21 @@ _HOST_BLOCK_CELLS = 1 << 26
 class Block:
     first_row: int  # Among the rows of all ranks, in the data's own order.
     values: Array  # [rows, features]
-    label: Array
+    label: Array  # [columns, rows]; a lone column may be 1-D.
     weight: Array | None
+    base_margin: Array | None = None  # [columns, rows]
+    group_starts: np.ndarray | None = None  # On the host: the rows of it at which a query group begins.
 
     @property
     def rows(self) -> int:
-        return len(self.label)
+        return self.label.shape[-1]
 
 
 @dataclass(frozen=True)
 class Rows:
     """This rank's share of a data set."""
 
-    blocks: list[Block]
+    blocks: list[Block]  # By `first_row`. A query group is whole, but may span several.
     total_rows: int
     is_weighted: bool
 
@@ -66,14 +69,24 @@ class RawRows:
         is_interval: bool = False,
     ) -> None:
         """The labels of an interval are two columns, and the upper may be infinite."""
-        self.has_groups = False
         self.label_name = _called("label", roles.label)
         self.partitions, self.bytes_moved = read_partitions(partitions, roles, comm)
         self._roles, self._comm = roles, comm
         self._first_rows, self.total_rows = self._count_rows()
-        self.labels: LabelSurvey = survey_labels(self.partitions, self.label_name, comm)
+        self.labels: LabelSurvey = survey_labels(self.partitions, self.label_name, comm, is_interval)
         if roles.weight is not None:
             check_weights(self.partitions, _called("weight", roles.weight), comm)
+        self.base_margin_columns = 0
+        if roles.base_margin is not None:
+            name = _called("base_margin", roles.base_margin)
+            self.base_margin_columns = check_base_margins(self.partitions, name, comm)
+        self._groups = None
+        if roles.group is not None:
+            self._groups = find_groups(self.partitions, self._first_rows, _called("group", roles.group), comm)
+
+    @property
+    def has_groups(self) -> bool:
+        return self._groups is not None
 
     def find_schema(self) -> Schema:
         mine = merge(survey(partition, self._comm.raise_if_aborted) for partition in self.partitions)
@@ -90,8 +103,11 @@ class RawRows:
             for column, values in enumerate(_exact_samples(partition, schema, share, has_amounts)):
                 if values is not None:
                     samples[column].append(values)
-        names = [*(f"column {name!r}" for name in schema.names), f"the {self.label_name}"]
-        found = [names[column] for column in precision.blurred(samples, self._comm)]
+        names = [
+            *(f"column {name!r}" for name in schema.names),
+            *[f"the {self.label_name}"] * self.labels.columns,
+        ]
+        found = list(dict.fromkeys(names[column] for column in precision.blurred(samples, self._comm)))
         if not found:
             return ()
         shown = ", ".join(found[:8]) + (f" and {len(found) - 8:,} more" if len(found) > 8 else "")
@@ -101,13 +117,19 @@ class RawRows:
         )
 
     def encode(self, schema: Schema, task: Task, classes: Classes | None) -> Rows:
-        """Lets go of each partition as soon as it is encoded."""
-        blocks: list[Block] = []
+        """Lets go of each partition as soon as it is encoded. Adds to `bytes_moved`."""
+        by_rank: list[list[Block]] = [[] for _ in range(self._comm.size)]
         while self.partitions:
             self._comm.raise_if_aborted()
             partition = self.partitions.pop(0)
             with partition.place.naming():
-                blocks += self._encode_partition(partition, schema, task, classes)
+                for rank, block in self._encode_partition(partition, schema, task, classes):
+                    by_rank[rank].append(block if rank == self._comm.rank else _on_host(block))
+        blocks, by_rank[self._comm.rank] = by_rank[self._comm.rank], []
+        if self._groups:
+            received = [block for of_rank in self._comm.exchange(by_rank) for block in of_rank]
+            self.bytes_moved += sum(map(_bytes_of_rows, received))
+            blocks = sorted(blocks + received, key=lambda block: block.first_row)
         return Rows(blocks, self.total_rows, self._roles.weight is not None)
 
     def _count_rows(self) -> tuple[dict[int, int], int]:
@@ -122,28 +144,55 @@ class RawRows:
 
     def _encode_partition(
         self, partition: Partition, schema: Schema, task: Task, classes: Classes | None
-    ) -> Iterable[Block]:
-        table, weight = partition.features, partition.weight
-        label = encode_labels(partition.label, self.labels, task, classes, self.label_name)
-        if weight is not None:
-            weight = encode_weights(weight)
+    ) -> Iterator[tuple[int, Block]]:
+        """Yield blocks, each with the rank that is to hold it."""
+        table = partition.features
+        labels = encode_labels(partition.labels.values(), self.labels, task, classes, self.label_name)
+        weight = None if partition.weight is None else vectors.float32_of(partition.weight)
+        margins = [vectors.float32_of(margin) for margin in partition.base_margins.values()]
+        base_margin = vectors.stacked(margins) if margins else None
+        starts = self._groups.starts[partition.index] if self._groups else None
+        for begin, end, rank in self._spans_of_blocks(partition):
+            self._comm.raise_if_aborted()
+            block = Block(
+                self._first_rows[partition.index] + begin,
+                schema.encode(table.slice(begin, end), self._comm.raise_if_aborted),
+                labels[:, begin:end],
+                None if weight is None else weight[begin:end],
+                None if base_margin is None else base_margin[:, begin:end],
+                None if starts is None else starts[slice(*starts.searchsorted([begin, end]))] - begin,
+            )
+            yield rank, block
+
+    def _spans_of_blocks(self, partition: Partition) -> Iterator[Span]:
+        table = partition.features
         on_gpu = isinstance(table, Matrix) and is_on_gpu(table.values)
         step = table.rows if on_gpu else max(1, _HOST_BLOCK_CELLS // max(table.width, 1))
-        for begin in range(0, table.rows, step):
-            self._comm.raise_if_aborted()
-            rows = slice(begin, begin + step)
-            yield Block(
-                self._first_rows[partition.index] + begin,
-                schema.encode(table.slice(rows.start, rows.stop), self._comm.raise_if_aborted),
-                label[rows],
-                None if weight is None else weight[rows],
-            )
+        spans = (
+            self._groups.spans[partition.index] if self._groups else [Span(0, table.rows, self._comm.rank)]
+        )
+        for first, end, rank in spans:
+            yield from (Span(begin, min(begin + step, end), rank) for begin in range(first, end, step))
+
+
+def _arrays_by_row(block: Block) -> dict[str, Array]:
+    arrays = {name: getattr(block, name) for name in ("values", "label", "weight", "base_margin")}
+    return {name: array for name, array in arrays.items() if array is not None}
+
+
+def _on_host(block: Block) -> Block:
+    copies: dict[str, Array] = {name: to_host(array) for name, array in _arrays_by_row(block).items()}
+    return replace(block, **copies)
+
+
+def _bytes_of_rows(block: Block) -> int:
+    return sum(array.nbytes for array in _arrays_by_row(block).values())
 
 
 def _exact_samples(
     partition: Partition, schema: Schema, size: int, with_label: bool
 ) -> Iterator[np.ndarray | None]:
-    """Yield a sample of each feature, then of the label, as they are before float32."""
+    """Yield a sample of each feature, then of each label, as they are before float32."""
     table, exact = partition.features, partition.exact_rows
     rows = precision.sampled_rows(table.rows, partition.index)[:size]
     for position, feature in enumerate(schema.features):
@@ -152,8 +201,9 @@ def _exact_samples(
         else:
             yield precision.exact_values(table.columns[feature.name], rows, feature)
     if with_label:
-        yield precision.exact_values(partition.label, rows, Feature("label"))
+        for label in partition.labels.values():
+            yield precision.exact_values(label, rows, Feature("label"))
 
 
-def _called(role: str, place: str | int | None) -> str:
-    return f"{role} {place!r}" if isinstance(place, str) else role
+def _called(called: str, role: Role) -> str:
+    return f"{called} {listed(names_in(role))}".rstrip()

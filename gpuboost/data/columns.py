@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpuboost.errors import DataError
+from gpuboost.runtime.arrays import Array
 
 Column: TypeAlias = pa.ChunkedArray
 Category: TypeAlias = int | str
@@ -25,6 +26,10 @@ class Kind(StrEnum):
     CATEGORY = "category"
     DATE = "date"
     EMPTY = "empty"  # Training saw no value of it, so no tree reads it.
+
+
+def is_column(vector: object) -> bool:
+    return isinstance(vector, pa.ChunkedArray)
 
 
 def names_without_index(schema: pa.Schema) -> list[str]:
@@ -97,6 +102,21 @@ def as_numbers(column: Column) -> np.ndarray:
     if column.null_count or not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
         column = column.cast(pa.float64(), safe=False)
     return column.to_numpy()
+
+
+def as_float32(numbers: Array) -> Array:
+    with np.errstate(over="ignore"):  # Beyond float32's range is infinite.
+        return numbers.astype(np.float32, copy=False)
+
+
+def missing_rows(column: Column) -> Array | None:
+    return column.is_null().to_numpy() if column.null_count else None
+
+
+def text_codes(column: Column) -> tuple[Array, pa.Array]:
+    """For text without gaps: each row's position among the different values, and those."""
+    encoded = column.cast(pa.large_string()).combine_chunks().dictionary_encode()
+    return encoded.indices.to_numpy(), encoded.dictionary
 
 
 def seconds_since(column: Column, origin: int) -> np.ndarray:

@@ -9,12 +9,27 @@ from typing import Any
 class Dataset:
     """Rows to train or evaluate on.
 
-    `source` is a frame, a 2-D array, or a Parquet or CSV path or glob. `label` and `weight` each name one
-    of its columns or give a value a row. `features` names the columns to learn from; by default, all others.
+    Parameters
+    ----------
+    source
+        A frame, a 2-D array, a sparse matrix, or a Parquet or CSV path or glob.
+    label
+        The name of a column, or a value for each row. For several targets, or the two bounds of an
+        interval: a list of names, a frame or a 2-D array.
+    weight
+        The name of a column, or a value for each row. With groups, it is the same throughout a group.
+    group
+        The name of a column, or each row's query id. A group's rows must be adjacent.
+    base_margin
+        The margins that boosting starts from, given like `label`, with a column for each output.
+    features
+        The columns to learn from; by default, all that have no other role.
     """
 
     source: Any
     _: KW_ONLY
     label: Any = None
     weight: Any = None
+    group: Any = None
+    base_margin: Any = None
     features: Sequence[Hashable] | None = None

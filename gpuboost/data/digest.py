@@ -19,6 +19,8 @@ from gpuboost.runtime.threads import Threads, kernel
 
 _MODULUS = 2**64
 _FIRST_COLUMN_KEY = 2**62  # Beyond any row's position.
+# Odd, so that what is hashed along with the labels cannot pass for them.
+_BASE_MARGIN_KEY, _GROUP_KEY = 0xD6E8FEB86659FD93, 0xA0761D6478BD642F
 _HOST_BATCH_ROWS = 2048  # Their keys stay in cache.
 _GPU_CHUNK_CELLS = 1 << 24  # Bounds the working memory, at 16 bytes a cell and 24 a row.
 _INFINITY_BITS, _SMALLEST_NORMAL_BITS = 0x7F800000, 0x00800000
@@ -28,23 +30,31 @@ _INFINITY_BITS, _SMALLEST_NORMAL_BITS = 0x7F800000, 0x00800000
 class Digest:
     rows: int
     features: int
-    labels: int
+    labels: int  # With the base margins and the bounds of query groups.
     weights: int | None
 
 
 def digest_rows(rows: Rows, threads: Threads, comm: Communicator) -> Digest:
     """Each block is read where it lies. Values count as `order_key` sees them, so all NaNs are alike."""
+
+    def sum_of(array: Array | None, first_row: int) -> int:
+        comm.raise_if_aborted()
+        if array is None:
+            return 0
+        values = array if array.ndim == 2 else array[:, None]
+        if is_on_gpu(values):
+            return sum_with_arrays(values, first_row, apply_on_gpu)
+        return sum_on_host(values, first_row, threads)
+
     sums = [0, 0, 0]
     for block in rows.blocks:
-        for part, array in enumerate((block.values, block.label, block.weight)):
-            comm.raise_if_aborted()
-            if array is not None:
-                values = array if array.ndim == 2 else array[:, None]
-                sums[part] += (
-                    sum_with_arrays(values, block.first_row, apply_on_gpu)
-                    if is_on_gpu(values)
-                    else sum_on_host(values, block.first_row, threads)
-                )
+        sums[0] += sum_of(block.values, block.first_row)
+        sums[1] += sum_of(block.label.T, block.first_row)
+        sums[2] += sum_of(block.weight, block.first_row)
+        if block.base_margin is not None:
+            sums[1] += _BASE_MARGIN_KEY * sum_of(block.base_margin.T, block.first_row)
+        if block.group_starts is not None:
+            sums[1] += _GROUP_KEY * int(_key((block.group_starts + block.first_row).view(np.uint64)).sum())
     features, labels, weights = (sum(part) % _MODULUS for part in zip(*comm.allgather(sums), strict=True))
     return Digest(rows.total_rows, features, labels, weights if rows.is_weighted else None)
 

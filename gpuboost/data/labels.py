@@ -1,17 +1,17 @@
-"""Checks labels and weights, and numbers a classifier's classes."""
+"""Checks labels, weights and base margins, and numbers a classifier's classes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, TypeAlias
 
 import numpy as np
-import pyarrow as pa
 
 from gpuboost.collective import Communicator
-from gpuboost.data import columns
+from gpuboost.data import columns, vectors
 from gpuboost.data.partitions import Partition
-from gpuboost.data.places import Place
 from gpuboost.data.tables import Vector, listed
+from gpuboost.data.wrong_rows import refuse_rows
 from gpuboost.errors import DataError
 from gpuboost.losses.objectives import Task
 from gpuboost.runtime.arrays import Array, namespace_of, to_host
@@ -19,7 +19,7 @@ from gpuboost.runtime.arrays import Array, namespace_of, to_host
 Classes: TypeAlias = tuple[bool | int | str, ...]
 
 MOST_CLASSES = 4096
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_FINITE_CURE = "Drop or fill them; beyond 3.4e38 is infinite."
 
 
 @dataclass(frozen=True)
@@ -41,43 +41,56 @@ class LabelSurvey:
 
 
 @dataclass(frozen=True)
-class _WrongRows:
-    """Those of one partition."""
+class _ColumnSurvey:
+    """Of one label column in one partition."""
 
-    partition: int
-    place: Place
-    count: int
-    first: int
-
-    @classmethod
-    def of(cls, partition: Partition, wrong: np.ndarray) -> "_WrongRows":
-        return cls(partition.index, partition.place, int(wrong.sum()), int(wrong.argmax()))
+    kind: str
+    least: float
+    most: float
+    is_finite: bool
 
 
-def survey_labels(partitions: Sequence[Partition], name: str, comm: Communicator) -> LabelSurvey:
-    """Refuses missing and infinite labels."""
-    found = [one for of_rank in comm.allgather([_survey(p, name) for p in partitions]) for one in of_rank]
-    wrong = [one for one in found if isinstance(one, _WrongRows)]
-    _refuse(wrong, f"The {name} is missing or infinite", "Drop or fill them; beyond 3.4e38 is infinite.")
-    surveys = [one for one in found if isinstance(one, LabelSurvey)]
-    kinds = frozenset().union(*(one.kinds for one in surveys))
+def survey_labels(
+    partitions: Sequence[Partition], name: str, comm: Communicator, is_interval: bool = False
+) -> LabelSurvey:
+    """Refuses missing and infinite labels. Only an interval's upper bound may be infinite."""
+    width = _common_width((partition.labels for partition in partitions), name, comm)
+    mine = [_survey(label, name) for partition in partitions for label in partition.labels.values()]
+    surveys = [one for of_rank in comm.allgather(mine) for one in of_rank]
+    kinds = frozenset(one.kind for one in surveys)
+    if "text" in kinds and width > 1:
+        raise DataError(f"The {name} has text among its {width} columns. Give it numbers or booleans.")
+    if is_interval:
+        _check_intervals(partitions, width, name, comm)
+    elif any(not one.is_finite for one in surveys):
+        masks = ((partition, _not_finite(partition.labels.values())) for partition in partitions)
+        refuse_rows(masks, f"The {name} is missing or infinite", _FINITE_CURE, comm)
     if "text" in kinds and len(kinds) > 1:
         raise DataError(f"The {name} is text in some partitions and not in others. Give it one type.")
-    return LabelSurvey(kinds, min(one.least for one in surveys), max(one.most for one in surveys))
+    return LabelSurvey(kinds, min(one.least for one in surveys), max(one.most for one in surveys), width)
 
 
 def check_weights(partitions: Sequence[Partition], name: str, comm: Communicator) -> None:
-    mine = [wrong for partition in partitions if (wrong := _wrong_weights(partition, name))]
-    wrong_rows = [one for of_rank in comm.allgather(mine) for one in of_rank]
-    _refuse(wrong_rows, f"The {name} is negative, missing or infinite", "Drop or mend them.")
+    _require_numbers((partition.weight for partition in partitions), name)
+    masks = ((partition, vectors.outside(partition.weight, least=0)) for partition in partitions)
+    refuse_rows(masks, f"The {name} is negative, missing or infinite", "Drop or mend them.", comm)
+
+
+def check_base_margins(partitions: Sequence[Partition], name: str, comm: Communicator) -> int:
+    """Returns how many columns they have."""
+    width = _common_width((partition.base_margins for partition in partitions), name, comm)
+    _require_numbers((one for partition in partitions for one in partition.base_margins.values()), name)
+    masks = ((partition, _not_finite(partition.base_margins.values())) for partition in partitions)
+    refuse_rows(masks, f"The {name} is missing or infinite", _FINITE_CURE, comm)
+    return width
 
 
 def distinct_labels(
     partitions: Sequence[Partition], found: LabelSurvey, name: str, comm: Communicator
 ) -> Classes:
     mine: set[Any] = set()
-    for partition in partitions:
-        mine |= _distinct(partition.label)
+    for label in (label for partition in partitions for label in partition.labels.values()):
+        mine |= _distinct(label)
         _require_few(mine, name)
     values = set().union(*comm.allgather(mine))
     _require_few(values, name)
@@ -92,19 +105,30 @@ def distinct_labels(
     return tuple(sorted(map(bool if found.kinds == {"bool"} else int, values)))
 
 
-def encode_labels(label: Vector, found: LabelSurvey, task: Task, classes: Classes | None, name: str) -> Array:
-    """float32 targets: a class's number in `classes`, or the label itself."""
-    if classes is not None and _kind(label) == "text":
+def encode_labels(
+    labels: Iterable[Vector], found: LabelSurvey, task: Task, classes: Classes | None, name: str
+) -> Array:
+    """float32 `[columns, rows]`."""
+    if found.columns > 1 and task in (Task.MULTICLASS, Task.RANKING):
+        raise DataError(
+            f"The {name} has {found.columns} columns, but the objective needs one column of {task.value}."
+        )
+    return vectors.stacked([_encode(label, found, task, classes, name) for label in labels])
+
+
+def _encode(label: Vector, found: LabelSurvey, task: Task, classes: Classes | None, name: str) -> Array:
+    """A class's number in `classes`, or the label itself."""
+    if classes is not None and vectors.kind_of(label) == "text":
         return _require_known(columns.look_up(label, {c: i for i, c in enumerate(classes)}, str), label, name)
-    if _kind(label) == "text":
+    if vectors.kind_of(label) == "text":
         raise DataError(f"The {name} is text, but the objective needs {task.value}.")
-    numbers = _numbers(label)
+    numbers = vectors.numbers_of(label)
     xp = namespace_of(numbers)
     if classes is None or (task == Task.BINARY and classes == (0, 1)):
-        if task != Task.REGRESSION and not found.within_unit_range:
+        if task in (Task.PROBABILITY, Task.BINARY) and not found.within_unit_range:
             span = f"{found.least:g} to {found.most:g}"
             raise DataError(f"The {name} runs from {span}, but the objective needs {task.value}.")
-        return numbers.astype(np.float32, copy=False)
+        return columns.as_float32(numbers)
     if isinstance(classes[0], str):
         raise DataError(f"The {name} holds numbers, but in training it was text.")
     known = xp.asarray(np.array(classes, np.int64))
@@ -112,53 +136,62 @@ def encode_labels(label: Vector, found: LabelSurvey, task: Task, classes: Classe
     return _require_known(xp.where(known[places] == numbers, places, np.nan).astype(np.float32), label, name)
 
 
-def encode_weights(weight: Vector) -> Array:
-    return _numbers(weight).astype(np.float32, copy=False)
+def _common_width(tables: Iterable[dict[str, Vector]], name: str, comm: Communicator) -> int:
+    """A lone column may have any name."""
+    mine = {tuple(table) if len(table) > 1 else ("",) for table in tables}
+    first, *others = sorted(set().union(*comm.allgather(mine)))
+    if others:
+        shown = [listed(names) if len(names) > 1 else "one column" for names in (first, others[0])]
+        raise DataError(
+            f"The {name} has {shown[0]} in some partitions, and {shown[1]} in others. "
+            "Give them all the same columns, in one order."
+        )
+    return len(first)
 
 
-def _wrong_weights(partition: Partition, name: str) -> _WrongRows | None:
-    if _kind(partition.weight, name) == "text":
-        raise DataError(f"The {name} is text; it must hold numbers.")
-    numbers = _numbers(partition.weight)
-    if 0 <= float(numbers.min()) <= float(numbers.max()) <= _FLOAT32_MAX:
-        return None
-    return _WrongRows.of(partition, ~(to_host(numbers >= 0) & to_host(numbers <= _FLOAT32_MAX)))
-
-
-def _survey(partition: Partition, name: str) -> LabelSurvey | _WrongRows:
-    label, kind = partition.label, _kind(partition.label, name)
+def _survey(label: Vector, name: str) -> _ColumnSurvey:
+    kind = vectors.kind_of(label, name)
     if kind == "text":
-        least, most = np.inf, -np.inf
-        wrong = label.is_null().to_numpy() if label.null_count else None
-    else:
-        numbers = _numbers(label)
-        least, most = float(numbers.min()), float(numbers.max())
-        finite = -_FLOAT32_MAX <= least <= most <= _FLOAT32_MAX
-        wrong = None if finite else ~(np.abs(to_host(numbers)) <= _FLOAT32_MAX)
-    return LabelSurvey(frozenset([kind]), least, most) if wrong is None else _WrongRows.of(partition, wrong)
+        return _ColumnSurvey(kind, np.inf, -np.inf, is_finite=not label.null_count)
+    numbers = vectors.numbers_of(label)
+    least, most = float(numbers.min()), float(numbers.max())
+    return _ColumnSurvey(kind, least, most, -vectors.FLOAT32_MAX <= least <= most <= vectors.FLOAT32_MAX)
 
 
-def _kind(vector: Vector, name: str = "label") -> str:
-    if not isinstance(vector, pa.ChunkedArray):
-        return "bool" if vector.dtype == bool else "number"
-    dtype = columns.value_type(vector.type)
-    if columns.is_text(dtype):
-        return "text"
-    if not (columns.is_numeric(dtype) or pa.types.is_null(dtype)):
-        raise DataError(f"The {name} cannot be of type {dtype}. Convert it to numbers or text.")
-    if pa.types.is_boolean(dtype):
-        return "bool"
-    return "category" if pa.types.is_dictionary(vector.type) else "number"
+def _check_intervals(partitions: Sequence[Partition], width: int, name: str, comm: Communicator) -> None:
+    if width != 2:
+        raise DataError(
+            f"The objective needs two label columns, a lower and an upper bound, but the {name} has {width}. "
+            'Pass `label=["lower", "upper"]`.'
+        )
+    refuse_rows(
+        ((partition, _no_interval(*partition.labels.values())) for partition in partitions),
+        f"The {name} is no interval",
+        "The lower bound must be finite and not negative, and the upper not below it; "
+        "write an unknown upper bound as infinity.",
+        comm,
+    )
 
 
-def _numbers(vector: Vector) -> Array:
-    return columns.as_numbers(vector) if isinstance(vector, pa.ChunkedArray) else vector
+def _no_interval(*bounds: Vector) -> Array:
+    lower, upper = vectors.stacked([vectors.numbers_of(bound).astype(np.float64) for bound in bounds])
+    return ~((lower >= 0) & (lower <= vectors.FLOAT32_MAX) & (lower <= upper))
+
+
+def _not_finite(given: Iterable[Vector]) -> np.ndarray | None:
+    masks = [to_host(mask) for mask in map(vectors.outside, given) if mask is not None]
+    return reduce(np.logical_or, masks) if masks else None
+
+
+def _require_numbers(given: Iterable[Vector], name: str) -> None:
+    if any(vectors.kind_of(vector, name) == "text" for vector in given):
+        raise DataError(f"The {name} is text; it must hold numbers.")
 
 
 def _distinct(label: Vector) -> set[Any]:
-    if _kind(label) == "text":
+    if vectors.kind_of(label) == "text":
         return columns.distinct_values(label, MOST_CLASSES + 1)
-    numbers = _numbers(label)
+    numbers = vectors.numbers_of(label)
     return set(namespace_of(numbers).unique(numbers)[: MOST_CLASSES + 1].tolist())
 
 
@@ -174,17 +207,6 @@ def _require_known(codes: Array, label: Vector, name: str) -> Array:
     unknown = namespace_of(codes).isnan(codes)
     if unknown.any():
         value = label[int(unknown.argmax())]
-        shown = listed([value.as_py() if isinstance(label, pa.ChunkedArray) else value.item()])
+        shown = listed([value.as_py() if columns.is_column(label) else value.item()])
         raise DataError(f"The {name} holds {shown}, which is not a class of the training rows.")
     return codes
-
-
-def _refuse(wrong: Sequence[_WrongRows], fault: str, cure: str) -> None:
-    """Count within the first frame, file or Dask partition that has any, however many ranks share it."""
-    if not wrong:
-        return
-    first = min(wrong, key=lambda one: one.partition)
-    count = sum(one.count for one in wrong if one.place.holder == first.place.holder)
-    row = first.place.first_row + first.first
-    with first.place.naming():
-        raise DataError(f"{fault} in {count:,} row{'s' * (count > 1)} (first: row {row:,}). {cure}")

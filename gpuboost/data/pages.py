@@ -1,14 +1,17 @@
 """Binned rows, in pages."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from gpuboost.collective import Communicator
-from gpuboost.data.blocks import Rows
+from gpuboost.data.blocks import Block, Rows
 from gpuboost.data.kernels import BinningDevice
 from gpuboost.data.lanes import LaneTables
+from gpuboost.errors import DataError
 from gpuboost.runtime.arrays import Array
 
 # Kernels number a page's rows in 32 bits.
@@ -50,28 +53,65 @@ def bin_pages(
     rows: Rows, lanes: LaneTables, device: BinningDevice, comm: Communicator, for_histograms: bool
 ) -> Binned:
     """Empties `rows`, so that each block is freed once it is binned."""
-    xp, own_rows = device.xp, rows.own_rows
-    pages = []
-    for first in range(0, own_rows, PAGE_ROWS):
-        size = min(PAGE_ROWS, own_rows - first)
-        weight = xp.empty(size, np.float32) if rows.is_weighted else None
-        bins = device.new_bins(size, lanes.count_, for_histograms)
-        pages.append(Page(bins, xp.empty((1, size), np.float32), weight, _runs(rows, first, size)))
-    filled = 0
+    pages = list(_empty_pages(rows, lanes, device, for_histograms))
+    number = offset = 0
     while rows.blocks:
         comm.raise_if_aborted()
         block, begin = rows.blocks.pop(0), 0
         while begin < block.rows:
-            page, offset = pages[filled // PAGE_ROWS], filled % PAGE_ROWS
+            page = pages[number]
             count = min(block.rows - begin, page.rows - offset)
-            source, target = slice(begin, begin + count), slice(offset, offset + count)
-            device.bin_rows(device.upload(block.values[source]), lanes, page.bins, offset)
-            page.label[target] = device.upload(block.label[source])
-            if page.weight is not None and block.weight is not None:
-                page.weight[target] = device.upload(block.weight[source])
-            begin, filled = begin + count, filled + count
+            device.bin_rows(device.upload(block.values[begin : begin + count]), lanes, page.bins, offset)
+            _copy_columns(block, slice(begin, begin + count), page, slice(offset, offset + count), device)
+            begin, offset = begin + count, offset + count
+            if offset == page.rows:
+                number, offset = number + 1, 0
         device.wait()  # The block's memory may belong to another stream, which could reuse it at once.
     return Binned(pages, rows.total_rows)
+
+
+def _empty_pages(
+    rows: Rows, lanes: LaneTables, device: BinningDevice, for_histograms: bool
+) -> Iterator[Page]:
+    xp, own_rows, bounds = device.xp, rows.own_rows, _group_bounds(rows)
+    first = 0
+    while first < own_rows:
+        size, group_starts = min(PAGE_ROWS, own_rows - first), None
+        if bounds is not None:
+            group_starts = bounds[(bounds >= first) & (bounds <= first + size)] - first
+            if not (size := int(group_starts[-1])):
+                raise DataError(f"A query group has more than {PAGE_ROWS:,} rows. Split it.")
+        label, margin = rows.blocks[0].label, rows.blocks[0].base_margin
+        yield Page(
+            device.new_bins(size, lanes.count_, for_histograms),
+            xp.empty((len(label) if label.ndim == 2 else 1, size), np.float32),
+            xp.empty(size, np.float32) if rows.is_weighted else None,
+            _runs(rows, first, size),
+            None if margin is None else xp.empty((len(margin), size), np.float32),
+            group_starts,
+        )
+        first += size
+
+
+def _group_bounds(rows: Rows) -> np.ndarray | None:
+    """Among this rank's rows, with their end."""
+    firsts = [0, *accumulate(block.rows for block in rows.blocks)]
+    starts = [
+        first + block.group_starts
+        for first, block in zip(firsts, rows.blocks, strict=False)
+        if block.group_starts is not None
+    ]
+    return np.concatenate([*starts, firsts[-1:]]) if starts else None
+
+
+def _copy_columns(block: Block, source: slice, page: Page, target: slice, device: BinningDevice) -> None:
+    for own, given in (
+        (page.labels, block.label),
+        (page.weight, block.weight),
+        (page.base_margin, block.base_margin),
+    ):
+        if own is not None and given is not None:
+            own[..., target] = device.upload(given[..., source])
 
 
 def _runs(rows: Rows, first: int, size: int) -> np.ndarray:

@@ -1,9 +1,9 @@
-"""Splits each partition of a user's data into features, labels and weights."""
+"""Splits each partition of a user's data into features and the columns that have other roles."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -21,29 +21,42 @@ from gpuboost.data.tables import (
     is_frame,
     read_table,
     read_vector,
+    read_vectors,
     require_columns,
 )
 from gpuboost.errors import DataError
 
+# The name of a column of a partition's first piece, several such names, or the position of another piece.
+Role: TypeAlias = str | tuple[str, ...] | int
+ROLE_NAMES = ("label", "weight", "group", "base_margin")
+
 
 @dataclass(frozen=True)
 class Roles:
-    """How to read a partition: a tuple of pieces, of which the first holds the features.
+    """How to read a partition: a tuple of pieces, of which the first holds the features."""
 
-    `label` and `weight` are each the name of a column of the first piece, or the position of another piece.
-    """
-
-    label: str | int
-    weight: str | int | None = None
+    label: Role
+    weight: Role | None = None
     features: tuple[str, ...] | None = None
+    group: Role | None = None
+    base_margin: Role | None = None
     # For a first piece that is a `Part`, still unread: the columns that were text in training.
     texts: Mapping[str, Collection[Any]] = field(default_factory=dict, compare=False, repr=False)
     # By partition, where we did the cutting. Only messages depend on it.
     places: tuple[Place, ...] = field(default=(), compare=False, repr=False)
 
     @property
+    def given(self) -> dict[str, Role]:
+        """By the name of `Dataset`'s keyword."""
+        return {called: role for called in ROLE_NAMES if (role := getattr(self, called)) is not None}
+
+    @property
+    def pieces(self) -> dict[str, int]:
+        return {called: role for called, role in self.given.items() if isinstance(role, int)}
+
+    @property
     def named_columns(self) -> list[str]:
-        return [role for role in (self.label, self.weight) if isinstance(role, str)]
+        return [name for role in self.given.values() for name in names_in(role)]
 
     @property
     def needed_columns(self) -> list[str] | None:
@@ -58,25 +71,31 @@ class Roles:
         return replace(self, texts=texts, features=tuple(schema.names) if schema.has_names else self.features)
 
 
+def names_in(role: Role) -> tuple[str, ...]:
+    return () if isinstance(role, int) else (role,) if isinstance(role, str) else role
+
+
 @dataclass(frozen=True)
 class Partition:
     index: int
     place: Place
     features: Table
-    label: Vector
+    labels: dict[str, Vector]
     weight: Vector | None
+    group: Vector | None
+    base_margins: dict[str, Vector]
     exact_rows: np.ndarray | None  # Of an array that `features` holds rounded: its `sampled_rows`.
 
 
 @dataclass(frozen=True)
 class _Unpaired:
-    """A partition whose label and weight may yet prove to be those of other rows."""
+    """A partition whose other pieces may yet prove to be those of other rows."""
 
     place: Place
     features: Table
     exact_rows: np.ndarray | None
     outline: Any
-    given: dict[str | int, Any]  # By role: a column that is read, or a piece as it came.
+    given: dict[str, Any]  # By role: columns that are read, or a piece as it came.
 
 
 def read_partitions(
@@ -87,7 +106,7 @@ def read_partitions(
     found = {index: _read_features(index, pieces, roles, comm) for index, pieces in partitions}
     if not roles.places:  # Dask did the cutting, perhaps at other rows for the label than for the features.
         outlines = {index: one.outline for index, one in found.items()}
-        for role in (role for role in (roles.label, roles.weight) if isinstance(role, int)):
+        for role in roles.pieces:
             blocks = {index: one.given[role] for index, one in found.items()}
             blocks, received = cut_alike(blocks, outlines, comm)
             bytes_moved += received
@@ -107,9 +126,8 @@ def _read_features(index: int, pieces: Sequence[Any], roles: Roles, comm: Commun
         names = _feature_names(source, roles) if is_frame(source) else None
         features = read_table(source, names, comm.raise_if_aborted)
         given = {
-            role: pieces[role] if isinstance(role, int) else _read_column(source, role)
-            for role in (roles.label, roles.weight)
-            if role is not None
+            called: pieces[role] if isinstance(role, int) else _read_columns(source, names_in(role))
+            for called, role in roles.given.items()
         }
     exact_rows = None
     if is_wide(source):
@@ -118,18 +136,20 @@ def _read_features(index: int, pieces: Sequence[Any], roles: Roles, comm: Commun
 
 
 def _pair(index: int, found: _Unpaired, roles: Roles, comm: Communicator) -> Partition:
-    def read(role: str | int, called: str) -> Vector:
-        if isinstance(role, str):
-            return found.given[role]
+    def read(called: str) -> dict[str, Vector]:
+        if called not in roles.pieces:
+            return found.given.get(called, {})
         comm.raise_if_aborted()
-        vector = read_vector(found.given[role], called)
-        require_aligned(found.outline, found.given[role], called)
-        return vector
+        piece = found.given[called]
+        is_single = called in ("weight", "group")
+        vectors = {called: read_vector(piece, called)} if is_single else read_vectors(piece, called)
+        require_aligned(found.outline, piece, called)
+        return vectors
 
     with found.place.naming():
-        label = read(roles.label, "label")
-        weight = None if roles.weight is None else read(roles.weight, "weight")
-    return Partition(index, found.place, found.features, label, weight, found.exact_rows)
+        labels, weights, groups, margins = map(read, ROLE_NAMES)
+    weight, group = (next(iter(one.values()), None) for one in (weights, groups))
+    return Partition(index, found.place, found.features, labels, weight, group, margins, found.exact_rows)
 
 
 def naming_evaluation_set(name: str) -> AbstractContextManager[None]:
@@ -139,7 +159,10 @@ def naming_evaluation_set(name: str) -> AbstractContextManager[None]:
 def require_aligned(features: Any, values: Any, role: str) -> None:
     """Rows are paired by position, so indexes that disagree mean that the pairs are wrong."""
     if len(values) != len(features):
-        raise DataError(f"The features have {len(features):,} rows but the {role} has {len(values):,}.")
+        raise DataError(
+            f"The features have {len(features):,} rows but the {role} has {len(values):,}. "
+            f"Give {'a query id' if role == 'group' else 'a value'} for each row."
+        )
     if hasattr(features, "iloc") and hasattr(values, "iloc") and not features.index.equals(values.index):
         raise DataError(
             f"The features and the {role} have different indexes. Put them in one order, "
@@ -156,10 +179,11 @@ def _read_part(part: Part, roles: Roles) -> Any:
 def _feature_names(frame: Any, roles: Roles) -> Sequence[str]:
     if roles.features is not None:
         return roles.features
-    return [name for name in column_names(frame) if name not in roles.named_columns]
+    taken = set(roles.named_columns)
+    return [name for name in column_names(frame) if name not in taken]
 
 
-def _read_column(frame: Any, name: str) -> Vector:
-    table = read_table(frame, [name])
+def _read_columns(frame: Any, names: Sequence[str]) -> dict[str, Vector]:
+    table = read_table(frame, names)
     assert isinstance(table, Frame)
-    return table.columns[name]
+    return table.columns

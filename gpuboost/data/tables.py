@@ -112,6 +112,27 @@ def read_vector(source: Any, role: str) -> Vector:
     return _to_arrow(source if isinstance(source, list | tuple) else array, role)
 
 
+def read_vectors(source: Any, role: str) -> dict[str, Vector]:
+    """Like `read_vector`, but there may be several columns. Those of an array are named by position."""
+    if is_frame(source):
+        table = read_table(source)
+        assert isinstance(table, Frame)
+        found = table.columns
+    elif _is_two_dimensional(source):
+        found = {str(position): read_vector(line, role) for position, line in enumerate(_unmasked(source).T)}
+    else:
+        found = {role: read_vector(source, role)}
+    if not found:
+        raise DataError(f"The {role} has no columns.")
+    return found
+
+
+def _is_two_dimensional(source: Any) -> bool:
+    if isinstance(source, list | tuple):
+        return bool(source) and np.ndim(source[0]) == 1
+    return getattr(source, "ndim", 1) == 2
+
+
 def select_columns(frame: Any, names: Sequence[str]) -> Any:
     """Narrow a Dask frame, so that Dask reads no other columns."""
     originals = _names(frame)

@@ -195,7 +195,7 @@ def test_labels_come_back_as_they_went_in(labels, objective, classes):
         (FRAME.assign(wait=[datetime.timedelta(1), 5] * 750), "price", "'wait' .*mixes durations"),
         (FRAME.assign(at=[datetime.time(1), 5] * 750), "price", "'at' .*mixes times of day"),
         ((X, Y[:-1]), None, "600 rows but the label has 599"),
-        ((X, X), None, "one value a row"),
+        ((X, X[:, :, None]), None, "one value a row"),
         ((Y, Y), None, "2-D array"),
         ((X, Y), "price", "given twice"),
         ((X.astype(str), Y), None, "must hold numbers"),
