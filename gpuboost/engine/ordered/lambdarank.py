@@ -1,0 +1,119 @@
+"""LambdaMART: a logistic loss on pairs of a query's rows, weighted by what swapping them is worth."""
+
+import numpy as np
+
+from gpuboost.engine.ordered import relevance
+from gpuboost.engine.ordered.kernels import MAP, NDCG, Lambdas, Pairing, Swaps
+from gpuboost.engine.ordered.lists import ONE, Lists, fixed
+from gpuboost.engine.ordered.rows import (
+    group_shares,
+    group_starts,
+    has_groups,
+    positions_of,
+    refuse_row_weights,
+    widened,
+)
+from gpuboost.engine.scores import ScoredPage
+from gpuboost.engine.steps import Setting
+from gpuboost.errors import DataError
+from gpuboost.runtime.arrays import Array
+
+# A swap is worth at most 1, and dividing by the distance multiplies that by at most 100.
+_UNITS_FOR_ALL_PAIRS = 2.0**62 / 100
+
+
+class LambdaRank:
+    def __init__(self, setting: Setting, kind: int) -> None:
+        _check(setting, kind)
+        self.is_recordable = kind != MAP  # Whose running sums allocate.
+        shares = group_shares(setting)
+        groups = sum(setting.comm.allgather(sum(map(len, shares))))
+        self._pages = [
+            _Queries(scored, share * float(groups), kind, setting)
+            for scored, share in zip(setting.scored.pages, shares, strict=True)
+        ]
+
+    def compute(self, pairs: list[Array], round_key: Array) -> None:
+        for queries, of_page in zip(self._pages, pairs, strict=True):
+            queries.compute(of_page[0], round_key)
+
+
+def _check(setting: Setting, kind: int) -> None:
+    objective = setting.problem.objective
+    if objective.settings.lambdarank_unbiased:
+        raise DataError(
+            "lambdarank_unbiased is not supported: its estimates of position bias are not kept with the "
+            "trees, so an interrupted job would end with another model. Leave it out."
+        )
+    if not has_groups(setting):
+        refuse_row_weights(setting, objective.name)
+        if sum(setting.comm.allgather(len(setting.scored.pages))) > 1:
+            raise DataError(
+                f"{objective.name} compares the rows of a query, and these rows have no query groups. "
+                "Pass Dataset(group=)."
+            )
+    if kind == NDCG:
+        relevance.require_grades(setting, objective.name)
+    elif kind == MAP:
+        relevance.require_binary(setting, objective.name)
+
+
+class _Queries:
+    """The query groups of one page."""
+
+    def __init__(self, scored: ScoredPage, weights: Array, kind: int, setting: Setting) -> None:
+        self._page, self._margins, self._device = scored.page, scored.margins[0], setting.device
+        self._settings = settings = setting.problem.objective.settings
+        self._draws = settings.lambdarank_pair_method == "mean"
+        self._count = settings.lambdarank_num_pair_per_sample or (1 if self._draws else relevance.DEFAULT_TOP)
+        self._lists = Lists(group_starts(scored.page), setting.device)
+        self._swaps, self._pairing = self._plan_swaps(kind), self._plan_pairs()
+        self._lambdas = self._allocate_lambdas()
+        self._damps = int(settings.lambdarank_normalization and not self._draws)
+        self._weights = (
+            weights / self._count if settings.lambdarank_normalization and self._draws else weights
+        )
+
+    def compute(self, out: Array, round_key: Array) -> None:
+        lists, lambdas, swaps = self._lists, self._lambdas, self._swaps
+        rows = lists.sort(self._margins)
+        if swaps.kind == MAP:
+            relevant = swaps.gains[rows]
+            swaps = swaps._replace(
+                hits=lists.running(relevant.astype(np.int64)).astype(np.float64),
+                reciprocals=lists.running(fixed(relevant / (lists.places() + 1))) / ONE,
+            )
+        for sums in (lambdas.gradients, lambdas.hessians, lambdas.pulls):
+            sums.fill(0)
+        kernels, layout, ranking = lists.kernels, lists.layout, lists.ranking
+        kernels.add_pairs(layout, ranking, self._margins, swaps, self._pairing, round_key, lambdas)
+        kernels.write_pairs(layout, ranking, lambdas, self._weights, self._damps, out)
+
+    def _plan_swaps(self, kind: int) -> Swaps:
+        label, unused = self._page.label, self._device.xp.empty(0, np.float64)
+        if kind != NDCG:
+            return Swaps(kind, widened(label, self._device), unused, unused, unused, unused)
+        top = relevance.WHOLE_LIST if self._draws else self._count
+        gains = relevance.gains_of(self._lists, label, top, self._settings.ndcg_exp_gain, self._device)
+        return Swaps(kind, *gains, unused, unused)
+
+    def _plan_pairs(self) -> Pairing:
+        xp, divides = self._device.xp, int(self._settings.lambdarank_score_normalization)
+        if not self._draws:
+            unused = xp.empty(0, np.int64)
+            return Pairing(self._count, divides, xp.empty(0, np.int32), unused, unused, unused)
+        by_label = self._lists.sort(self._page.label).copy()
+        return Pairing(
+            self._count, divides, by_label, *self._lists.ties(), positions_of(self._page, self._device)
+        )
+
+    def _allocate_lambdas(self) -> Lambdas:
+        """Each list takes the finest fixed point in which its sums cannot overflow."""
+        xp, lists = self._device.xp, self._lists
+        partners = self._count if self._draws else xp.minimum(lists.sizes, self._count)
+        scales = _UNITS_FOR_ALL_PAIRS / (lists.sizes * partners)
+        if self._swaps.kind == NDCG:  # Whose swaps are worth at most the inverse ideal.
+            scales /= xp.where(self._swaps.inverse_ideals > 0, self._swaps.inverse_ideals, 1.0)
+        return Lambdas(
+            scales, *(xp.empty(size, np.int64) for size in (*[lists.layout.rows] * 2, lists.count))
+        )

@@ -1,0 +1,91 @@
+"""NDCG, mean average precision and precision: weighted means over query groups."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuboost.engine.ordered import relevance
+from gpuboost.engine.ordered.lists import Lists, fixed
+from gpuboost.engine.ordered.meter import (
+    DeviceMeter,
+    Pool,
+    SummingMeter,
+    queries_of,
+    require_one_output,
+)
+from gpuboost.engine.ordered.rows import has_groups, refuse_row_weights
+from gpuboost.engine.steps import Meter, Setting
+from gpuboost.runtime.arrays import Array
+
+# From the row in each slot to each list's value.
+_Judge = Callable[[Array], Array]
+
+
+class _Cut(NamedTuple):
+    top: int
+    if_irrelevant: float  # The value of a list with no relevant row.
+
+    @classmethod
+    def of(cls, name: str, default_top: int = relevance.DEFAULT_TOP) -> "_Cut":
+        top = name.removesuffix("-").partition("@")[2]
+        return cls(min(int(top or default_top), relevance.WHOLE_LIST), float(not name.endswith("-")))
+
+
+def start_ndcg(setting: Setting, name: str) -> Meter:
+    relevance.require_grades(setting, name)
+    settings = setting.problem.objective.settings
+    draws = settings.lambdarank_pair_method == "mean"
+    top, if_irrelevant = _Cut.of(name, relevance.WHOLE_LIST if draws else relevance.DEFAULT_TOP)
+
+    def judge(lists: Lists, label: Array) -> _Judge:
+        gains = relevance.gains_of(lists, label, top, settings.ndcg_exp_gain, setting.device)
+        places = lists.places()
+        by_slot = gains.discounts[places] * (places < top) * lists.spread(gains.inverse_ideals)
+        empty = (gains.inverse_ideals == 0) * if_irrelevant
+        return lambda rows: lists.sums(gains.by_row[rows] * by_slot) + empty
+
+    return _mean_over_lists(setting, name, judge)
+
+
+def start_map(setting: Setting, name: str) -> Meter:
+    relevance.require_binary(setting, name)
+    top, if_irrelevant = _Cut.of(name)
+
+    def judge(lists: Lists, label: Array) -> _Judge:
+        relevant, places = label.astype(np.int64), lists.places()
+        possible = lists.xp.minimum(lists.totals(relevant), top)
+        by_slot = (places < top) / ((places + 1) * lists.spread(lists.xp.maximum(possible, 1)))
+        empty = (possible == 0) * if_irrelevant
+
+        def average_precision(rows: Array) -> Array:
+            hits = relevant[rows]
+            return lists.sums(lists.running(hits) * hits * by_slot) + empty
+
+        return average_precision
+
+    return _mean_over_lists(setting, name, judge)
+
+
+def start_precision(setting: Setting, name: str) -> Meter:
+    relevance.require_binary(setting, name)
+    top = _Cut.of(name).top
+
+    def judge(lists: Lists, label: Array) -> _Judge:
+        relevant, is_counted = label.astype(np.int64), lists.places() < top
+        return lambda rows: lists.totals(relevant[rows] * is_counted) / lists.xp.minimum(lists.sizes, top)
+
+    return _mean_over_lists(setting, name, judge)
+
+
+def _mean_over_lists(setting: Setting, name: str, judge: Callable[[Lists, Array], _Judge]) -> Meter:
+    require_one_output(setting, name)
+    if has_groups(setting):
+        pages = [(queries, judge(queries.lists, queries.label)) for queries in queries_of(setting)]
+        return SummingMeter(
+            setting, lambda: [fixed(value(q.lists.sort(q.scores())) * q.shares) for q, value in pages]
+        )
+    refuse_row_weights(setting, name)
+    pool = Pool(setting, name)
+    value = judge(pool.lists, pool.labels[0])
+    return DeviceMeter(setting, lambda: value(pool.lists.sort(pool.scores()(0))), np.ndarray.item)
