@@ -1,4 +1,6 @@
-"""The prediction before the first tree."""
+"""The prediction before the first tree, estimated as XGBoost does it, from exact sums."""
+
+from dataclasses import replace
 
 import numpy as np
 
@@ -6,32 +8,86 @@ from gpuboost.collective import Communicator
 from gpuboost.data.pages import Binned
 from gpuboost.engine import exact
 from gpuboost.engine.device import Device
+from gpuboost.engine.gradients import start_gradients
+from gpuboost.engine.label_quantiles import label_quantiles
 from gpuboost.engine.params import Params
 from gpuboost.engine.problem import Problem
-from gpuboost.engine.scores import total_weight
+from gpuboost.engine.scores import Scored, ScoredPage, total_weight
+from gpuboost.engine.steps import Setting
+from gpuboost.losses.derivatives import is_class
+from gpuboost.losses.objectives import UNESTIMATED_BASE_SCORE, Start, Task
+from gpuboost.losses.weighting import Weighted
+from gpuboost.runtime.arrays import Array
+
+_LEAST_HESSIAN_SUM = 1e-6
 
 
 def find_base_score(
     data: Binned, problem: Problem, params: Params, device: Device, comm: Communicator
 ) -> np.ndarray:
-    means = _mean_targets(data, problem, device, comm)
-    return (
-        problem.objective.link.base_score(means)
-        if params.base_score is None
-        else np.full_like(means, params.base_score)
-    )
+    weight, objective = total_weight(data, device, comm), problem.objective  # Refuses weights that are all 0.
+    start = objective.start
+    if params.base_score is not None:
+        return np.full(problem.outputs, params.base_score, np.float32)
+    if problem.own_objective or not params.boost_from_average:
+        start = UNESTIMATED_BASE_SCORE
+    elif "scale_pos_weight" in objective.reads and objective.settings.scale_pos_weight != 1:
+        start = Start.STEP_FROM_ZERO
+    if isinstance(start, float):
+        return np.full(problem.outputs, start, np.float32)
+    if start == Start.QUANTILE:
+        return label_quantiles(data, objective.levels or (), device, comm)
+    if start == Start.STEP_FROM_ZERO:
+        margins = _after_one_step(data, problem, np.zeros(problem.outputs, np.float32), device, comm)
+        return objective.link.base_score(objective.link.value(margins))
+    means = (_label_sums(data, problem, device, comm) / weight).astype(np.float32)
+    if start == Start.MEAN:
+        return objective.link.base_score(means)
+    if objective.levels:
+        steps = [
+            _after_one_step(data, _for_expectile(problem, one), means[:1], device, comm)
+            for one in objective.levels
+        ]
+        return np.maximum.accumulate(np.concatenate(steps))
+    return _after_one_step(data, problem, means, device, comm)
 
 
-def _mean_targets(data: Binned, problem: Problem, device: Device, comm: Communicator) -> np.ndarray:
+def _for_expectile(problem: Problem, level: float) -> Problem:
+    settings = replace(problem.objective.settings, expectile_alpha=(level,))
+    return replace(problem, objective=replace(problem.objective, settings=settings), targets=1)
+
+
+def _label_sums(data: Binned, problem: Problem, device: Device, comm: Communicator) -> np.ndarray:
+    """The weighted sum of what each output should be."""
     limbs = device.zeros((problem.outputs, 1, exact.LIMBS), np.int64)
     for page in data.pages:
         weighted = device.xp.empty(page.rows, np.float32)
         for output in range(problem.outputs):
-            device.apply(
-                problem.objective.weighted_target,
-                (page.label, page.weight_or_one, float(output)),
-                (weighted,),
-            )
+            if problem.objective.task == Task.MULTICLASS:
+                device.apply(Weighted(is_class), (page.weight_or_one, page.label, float(output)), (weighted,))
+            else:
+                device.apply(
+                    np.multiply, (page.weight_or_one, page.labels[output % len(page.labels)]), (weighted,)
+                )
             device.add_exactly(weighted.reshape(1, -1, 1), limbs[output : output + 1])
-    sums = [exact.total(one[0]) for one in comm.allreduce(device.download(limbs))]
-    return (np.array(sums) / total_weight(data, device, comm)).astype(np.float32)
+    return _totals(limbs, device, comm)[:, 0]
+
+
+def _after_one_step(
+    data: Binned, problem: Problem, start: np.ndarray, device: Device, comm: Communicator
+) -> np.ndarray:
+    """The margins that one Newton step for all rows leads to."""
+    xp, outputs, column = device.xp, problem.outputs, device.upload(start[:, None])
+    pages = [ScoredPage(page, xp.broadcast_to(column, (outputs, page.rows)), None) for page in data.pages]
+    pairs = [xp.empty((outputs, page.rows, 2), np.float32) for page in data.pages]
+    start_gradients(Setting(Scored(data, pages), problem, device, comm)).compute(pairs, None)
+    limbs = device.zeros((outputs, 2, exact.LIMBS), np.int64)
+    for of_page in pairs:
+        device.add_exactly(of_page, limbs)
+    gradient, hessian = _totals(limbs, device, comm).T
+    with np.errstate(all="ignore"):  # The first round reports an overflow.
+        return (start - gradient / np.maximum(hessian, _LEAST_HESSIAN_SUM)).astype(np.float32)
+
+
+def _totals(limbs: Array, device: Device, comm: Communicator) -> np.ndarray:
+    return np.array([[exact.total(one) for one in sums] for sums in comm.allreduce(device.download(limbs))])

@@ -1,24 +1,123 @@
 """Computes a round's gradients."""
 
-from gpuboost.engine import ordered
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from gpuboost.engine import exact, ordered
+from gpuboost.engine.own import OwnGradients
+from gpuboost.engine.scores import ScoredPage, total_weight
 from gpuboost.engine.steps import Gradients, Setting
+from gpuboost.losses import derivatives
+from gpuboost.losses.elementary import sigmoid
+from gpuboost.losses.objectives import Task
+from gpuboost.losses.weighting import Weighted
 from gpuboost.runtime.arrays import Array
+from gpuboost.runtime.formulas import Inputs, apply_each
 
 
 def start_gradients(setting: Setting) -> Gradients:
-    return ordered.GRADIENTS.get(setting.problem.objective.name, _ByFormula)(setting)
+    if setting.problem.own_objective:
+        return OwnGradients(setting, setting.problem.own_objective)
+    name = setting.problem.objective.name
+    return (ordered.GRADIENTS.get(name) or _BEYOND_ONE_FORMULA.get(name, _ByFormula))(setting)
+
+
+def row_inputs(scored: ScoredPage, scores: Array, task: Task) -> list[Inputs]:
+    """For each output: the weight, its row of `scores`, and its label or both bounds."""
+    page = scored.page
+    if task == Task.INTERVAL:
+        return [(page.weight_or_one, scores[0], *page.labels)]
+    return [(page.weight_or_one, one, page.labels[i % len(page.labels)]) for i, one in enumerate(scores)]
 
 
 class _ByFormula:
     is_recordable = True
 
     def __init__(self, setting: Setting) -> None:
+        self._setting, self._objective = setting, setting.problem.objective
+
+    def compute(self, pairs: list[Array], round_key: Array) -> None:
+        apply, objective = self._setting.device.apply, self._objective
+        for scored, of_page in zip(self._setting.scored.pages, pairs, strict=True):
+            rows = zip(row_inputs(scored, scored.margins, objective.task), self._context(scored), strict=True)
+            inputs = [(*row, *objective.constants(i), *context) for i, (row, context) in enumerate(rows)]
+            apply_each(apply, objective.weighted_derivatives, inputs, [(p[:, 0], p[:, 1]) for p in of_page])
+
+    def _context(self, scored: ScoredPage) -> Sequence[Inputs]:
+        """The formula's last inputs, for each output."""
+        context = self._objective.link.row_context(self._setting.device.apply, scored.margins, scored.scratch)
+        return [context] * len(scored.margins)
+
+
+class _Smoothed(_ByFormula):
+    """Losses with a corner, which is rounded by the scale of each output's residuals over all rows."""
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        device, outputs = setting.device, setting.problem.outputs
+        self._weight = total_weight(setting.scored.data, device, setting.comm)
+        self._limbs = device.zeros((outputs, 2, exact.LIMBS), np.int64)
+        self._scales = device.zeros((outputs,), np.float32)
+
+    def compute(self, pairs: list[Array], round_key: Array) -> None:
+        device = self._setting.device
+        self._limbs.fill(0)
+        for scored, of_page in zip(self._setting.scored.pages, pairs, strict=True):
+            # The pairs lend their room. What their second halves add up to is not used.
+            inputs, roots = (
+                row_inputs(scored, scored.margins, self._objective.task),
+                [(p[:, 0],) for p in of_page],
+            )
+            apply_each(device.apply, Weighted(derivatives.root_residual), inputs, roots)
+            device.add_exactly(of_page, self._limbs)
+        self._setting.comm.reduce_in_place(self._limbs)
+        device.apply(_squared_mean, (self._weight, *self._limbs[:, 0].T), (self._scales,))
+        super().compute(pairs, round_key)
+
+    def _context(self, scored: ScoredPage) -> Sequence[Inputs]:
+        by_row = self._setting.device.xp.broadcast_to(self._scales[:, None], scored.margins.shape)
+        return [(scale,) for scale in by_row]
+
+
+def _squared_mean(weight: Array, *limbs: Array) -> Array:
+    units = (2.0 ** (4 * index + exact.LOWEST_UNIT_EXPONENT) for index in range(exact.LIMBS))
+    mean = sum(limb.astype(np.float64) * unit for limb, unit in zip(limbs, units, strict=True)) / weight
+    return mean * mean
+
+
+class _Expectiles:
+    """A margin moves its own expectile and all above it, so their derivatives add up from the top down."""
+
+    is_recordable = True
+
+    def __init__(self, setting: Setting) -> None:
         self._setting = setting
+        self._sums = [setting.device.xp.empty((2, one.page.rows), np.float32) for one in setting.scored.pages]
 
     def compute(self, pairs: list[Array], round_key: Array) -> None:
         apply, objective = self._setting.device.apply, self._setting.problem.objective
-        for scored, of_page in zip(self._setting.scored.pages, pairs, strict=True):
-            context = objective.link.row_context(apply, scored.margins, scored.scratch)
-            for output, (margin, pair) in enumerate(zip(scored.margins, of_page, strict=True)):
-                inputs = (margin, scored.page.label, scored.page.weight_or_one, float(output), *context)
-                apply(objective.gradient_pair, inputs, (pair[:, 0], pair[:, 1]))
+        for scored, of_page, sums in zip(self._setting.scored.pages, pairs, self._sums, strict=True):
+            predictions = of_page[:, :, 0]
+            objective.link.predict(apply, scored.margins, scored.scratch, predictions)
+            above: Inputs = (0.0, 0.0)
+            for output, row in reversed(list(enumerate(row_inputs(scored, predictions, objective.task)))):
+                inputs = (*row, *objective.constants(output), scored.margins[output], float(output), *above)
+                above = tuple(sums)
+                apply(_add_expectile, inputs, (*of_page[output].T, *above))
+
+
+def _add_expectile(
+    weight: Array, prediction: Array, label: Array, level: Array, margin: Array, output: Array, *above: Array
+) -> tuple[Array, ...]:
+    own = derivatives.expectile(prediction, label, level)
+    gradient, hessian = above[0] + own[0] * weight, above[1] + own[1] * weight
+    slope = np.where(output == 0.0, 1.0, sigmoid(margin))
+    return slope * gradient, slope * slope * hessian, gradient, hessian
+
+
+_BEYOND_ONE_FORMULA: dict[str, Callable[[Setting], Gradients]] = {
+    "reg:absoluteerror": _Smoothed,
+    "reg:quantileerror": _Smoothed,
+    "reg:expectileerror": _Expectiles,
+}

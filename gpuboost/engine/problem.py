@@ -1,8 +1,6 @@
 """Settles what is to be learned, from the parameters and the labels of all ranks."""
 
-from dataclasses import dataclass
-
-import numpy as np
+from dataclasses import dataclass, fields
 
 from gpuboost.collective import Communicator
 from gpuboost.data.blocks import RawRows
@@ -10,55 +8,149 @@ from gpuboost.data.labels import Classes, distinct_labels
 from gpuboost.data.tables import listed
 from gpuboost.engine.params import Params
 from gpuboost.errors import DataError
-from gpuboost.losses import METRICS, OBJECTIVES, Metric, Objective, objective_for
+from gpuboost.losses import METRICS, OBJECTIVES, LossSettings, Metric, Objective, metric_for, objective_for
 from gpuboost.losses.objectives import Task
-from gpuboost.model.ensemble import is_probability
+from gpuboost.losses.own import OwnFunction
+from gpuboost.losses.spans import UNIT, Span
 
 
 @dataclass(frozen=True)
 class Problem:
-    objective: Objective
-    classes: Classes | None
-    metrics: tuple[Metric, ...]
+    objective: (
+        Objective  # With `own_objective`, the one that names the model and turns its margins into values.
+    )
+    classes: Classes | None  # With several binary targets, those of each.
+    metrics: tuple[Metric | OwnFunction, ...]
+    targets: int = 1  # Outputs that are no classes: a label's columns, quantiles or expectiles.
+    own_objective: OwnFunction | None = None
 
     @property
     def outputs(self) -> int:
         """How many trees a round grows."""
-        return len(self.classes or ()) if self.objective.task == Task.MULTICLASS else 1
+        return len(self.classes or ()) if self.objective.task == Task.MULTICLASS else self.targets
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """About settings that were changed, but that nothing reads."""
+        read = {"max_delta_step", *(() if self.own_objective else self.objective.reads)}
+        read.update(name for metric in self.metrics if isinstance(metric, Metric) for name in metric.reads)
+        return tuple(
+            f"{one.name} has no effect with the objective {(self.own_objective or self.objective).name}."
+            for one in fields(LossSettings)
+            if one.name not in read and getattr(self.objective.settings, one.name) != one.default
+        )
 
 
 def define_problem(raw: RawRows, params: Params, comm: Communicator) -> Problem:
-    objective, classes = _objective_and_classes(raw, params, comm)
-    is_multiclass = objective.task == Task.MULTICLASS
-    if params.num_class is not None and not is_multiclass:
+    named, classes = _objective_and_classes(raw, params, comm)
+    objective = objective_for(named.name, params.loss)
+    own = OwnFunction(params.objective) if callable(params.objective) else None
+    _require_fitting_rows(objective, raw, params)
+    targets = _targets(objective, raw, params)
+    problem = Problem(objective, classes, _metrics(objective, targets, raw, params), targets, own)
+    _require_fitting_base_score(problem, params)
+    return problem
+
+
+def require_labels_within(span: Span, least: float, most: float, label: str, user: str) -> None:
+    if least <= most and not span.holds([least, most]):
         raise DataError(
-            f"num_class has no meaning for {objective.name}. Leave it out, or use multi:softprob."
+            f"The {label} runs from {least:g} to {most:g}, but for {user} it must {span.wording}."
         )
-    if objective.task in (Task.BINARY, Task.PROBABILITY) and not (
-        params.base_score is None or is_probability(np.array(params.base_score, np.float32))
-    ):
+
+
+def _require_fitting_rows(objective: Objective, raw: RawRows, params: Params) -> None:
+    name, labels = objective.name, raw.labels
+    if params.num_class is not None and objective.task != Task.MULTICLASS:
+        raise DataError(f"num_class has no meaning for {name}. Leave it out, or use multi:softprob.")
+    if objective.task == Task.RANKING and not raw.has_groups:
         raise DataError(
-            f"base_score must lie between 0 and 1, also in float32, for {objective.name}; "
-            f"got {params.base_score}."
+            f"{name} orders the rows of each query. Say which those are, with Dataset(..., group=)."
         )
-    metrics = tuple(METRICS[name] for name in params.eval_metric or [objective.default_metric])
-    for metric in metrics:
-        if metric.is_multiclass != is_multiclass:
-            fitting = ", ".join(
-                name for name, other in METRICS.items() if other.is_multiclass == is_multiclass
+    if objective.task in (Task.REGRESSION, Task.RANKING):
+        require_labels_within(objective.labels, labels.least, labels.most, raw.label_name, name)
+    if objective.levels == ():
+        raise DataError(f"{name} needs {objective.reads[0]}: a number from 0 to 1, or a list of such.")
+
+
+def _target_columns(objective: Objective, raw: RawRows) -> int:
+    return 1 if objective.task == Task.INTERVAL else raw.labels.columns
+
+
+def _targets(objective: Objective, raw: RawRows, params: Params) -> int:
+    targets = len(objective.levels or ()) or _target_columns(objective, raw)
+    if params.num_target is None or params.num_target in (1, targets):  # 1 is XGBoost's default.
+        return targets
+    if callable(params.objective) and objective.task == Task.REGRESSION:
+        return params.num_target
+    raise DataError(
+        f"num_target is {params.num_target}, but {objective.name} and the {raw.label_name} "
+        f"give {targets}. Leave num_target out."
+    )
+
+
+def _require_fitting_base_score(problem: Problem, params: Params) -> None:
+    given, span = params.base_score, problem.objective.link.base_scores
+    if isinstance(given, tuple) and len(given) not in (1, problem.outputs):
+        raise DataError(
+            f"base_score lists {len(given)} numbers, and the model's outputs are {problem.outputs}. "
+            "Give one number, or one for each."
+        )
+    if given is not None and not span.holds(given):
+        raise DataError(
+            f"base_score must {span.wording}, also in float32, for {problem.objective.name}; got {given}."
+        )
+
+
+def _metrics(
+    objective: Objective, targets: int, raw: RawRows, params: Params
+) -> tuple[Metric | OwnFunction, ...]:
+    columns = _target_columns(objective, raw)
+    # With more outputs than labels, only the user's own metric can know what they stand for.
+    is_opaque = targets != columns and not objective.levels
+    has_default = not (params.disable_default_eval_metric or is_opaque)
+    by_name: dict[str, Metric | OwnFunction] = {}
+    for given in params.eval_metric or [objective.default_metric] * has_default:
+        metric = OwnFunction(given) if callable(given) else metric_for(given, params.loss)
+        if isinstance(metric, Metric):
+            _require_fitting_metric(metric, objective, targets, columns)
+        if by_name.setdefault(metric.name, metric) != metric:
+            raise DataError(
+                f"Two of eval_metric are named {metric.name}. Drop one, or change a function's __name__."
             )
-            raise DataError(f"eval_metric {metric.name} does not fit {objective.name}. Use one of {fitting}.")
-    return Problem(objective_for(objective.name, params.loss), classes, metrics)
+    return tuple(by_name.values())
+
+
+def _require_fitting_metric(metric: Metric, objective: Objective, targets: int, columns: int) -> None:
+    def fits(one: Metric) -> bool:
+        levels = len(objective.settings.levels(one.reads) or [None])
+        return (
+            objective.task in one.tasks
+            and (one.takes_targets or columns == 1)
+            and targets == columns * levels
+        )
+
+    if objective.settings.levels(metric.reads) == ():
+        raise DataError(f"eval_metric {metric.name} needs {metric.reads[0]}: a number from 0 to 1.")
+    if not fits(metric):
+        fitting = ", ".join(name for name, other in METRICS.items() if fits(other))
+        outputs = f" with {targets} output{'s' * (targets > 1)}" * (
+            targets > 1 or objective.task in metric.tasks
+        )
+        cure = f"one of {fitting}" if fitting else "a function"
+        raise DataError(f"eval_metric {metric.name} does not fit {objective.name}{outputs}. Use {cure}.")
 
 
 def _objective_and_classes(
     raw: RawRows, params: Params, comm: Communicator
 ) -> tuple[Objective, Classes | None]:
     labels = raw.labels
-    objective = OBJECTIVES[params.objective] if params.objective else None
+    objective = OBJECTIVES[params.objective] if isinstance(params.objective, str) else None
     if objective is None and not labels.names_classes and params.num_class is None:
         objective = OBJECTIVES["reg:squarederror"]
-    if objective is not None and objective.task in (Task.REGRESSION, Task.PROBABILITY):
+    if labels.columns > 1:
+        objective = _for_several_columns(objective, raw, params)
+    if objective is not None and objective.task not in (Task.BINARY, Task.MULTICLASS):
         return objective, None
     if objective is not None and objective.task == Task.BINARY and labels.within_unit_range:
         return objective, (False, True) if labels.kinds == {"bool"} else (0, 1)
@@ -92,3 +184,16 @@ def _with_absent_classes(found: Classes, raw: RawRows, params: Params) -> Classe
         f"num_class is {params.num_class}, but the {raw.label_name} has {len(found)} classes "
         f"({listed(found)}). Leave num_class out."
     )
+
+
+def _for_several_columns(objective: Objective | None, raw: RawRows, params: Params) -> Objective:
+    labels = raw.labels
+    if objective is None:
+        is_binary = labels.within_unit_range and "number" not in labels.kinds
+        by_labels = "binary:logistic" if is_binary else "reg:squarederror"
+        objective = OBJECTIVES["multi:softprob" if params.num_class else by_labels]
+    if not objective.takes_targets and objective.task != Task.INTERVAL:
+        raise DataError(f"The {raw.label_name} has {labels.columns} columns, but {objective.name} takes one.")
+    if objective.task == Task.BINARY:
+        require_labels_within(UNIT, labels.least, labels.most, raw.label_name, objective.name)
+    return objective

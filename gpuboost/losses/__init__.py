@@ -1,6 +1,6 @@
 """Objectives and metrics, each written once as formulas that run on both devices."""
 
-from gpuboost.losses.metrics import METRICS, Metric, check_metrics
+from gpuboost.losses.metrics import METRICS, Metric, check_metrics, higher_is_better, metric_for
 from gpuboost.losses.objectives import OBJECTIVES, Objective, check_objective, objective_for
 from gpuboost.losses.settings import LossSettings
 
@@ -12,5 +12,7 @@ __all__ = [
     "Objective",
     "check_metrics",
     "check_objective",
+    "higher_is_better",
+    "metric_for",
     "objective_for",
 ]

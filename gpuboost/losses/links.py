@@ -1,19 +1,23 @@
 """Links: how the trees' summed output, the margin, becomes a prediction."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from gpuboost.losses.elementary import exp, log
+from gpuboost.losses import spans
+from gpuboost.losses.elementary import exp, expm1, log, sigmoid, softplus
 from gpuboost.runtime.arrays import Array
-from gpuboost.runtime.formulas import Apply
+from gpuboost.runtime.formulas import Apply, apply_each, fold
 
-# Keeps the starting margin finite when a class is absent.
-_LEAST_PROBABILITY = 1e-6
+_LEAST_MEAN = 1e-6  # Keeps the starting margin finite when a class is absent, or every count is 0.
+_LEAST_GAP = 1e-6  # Between two expectiles.
 
 
 class Link:
     """The identity. Margins are `[outputs, rows]`."""
 
     scratch_rows = 0
+    base_scores = spans.ANY  # Those whose margin is finite.
 
     def row_context(self, apply: Apply, margins: Array, scratch: Array) -> tuple[Array, ...]:
         """What `value` must know of a row's other outputs, computed into `scratch`."""
@@ -22,32 +26,50 @@ class Link:
     def value(self, margin: Array, *context: Array) -> Array:
         return margin
 
-    def target(self, label: Array, output: Array) -> Array:
-        """The value that an output should take for a label."""
-        return label
-
-    def base_score(self, mean_targets: np.ndarray) -> np.ndarray:
-        """XGBoost's `base_score` for the best constant prediction."""
-        return mean_targets
+    def base_score(self, best_constant: np.ndarray) -> np.ndarray:
+        """XGBoost's `base_score` for a prediction."""
+        return best_constant
 
     def base_margin(self, base_score: np.ndarray) -> np.ndarray:
         return base_score
 
     def predict(self, apply: Apply, margins: Array, scratch: Array, values: Array) -> None:
+        """`values` may be `margins` itself."""
         context = self.row_context(apply, margins, scratch)
-        for margin, value in zip(margins, values, strict=True):
-            apply(self.value, (margin, *context), (value,))
+        apply_each(apply, self.value, [(one, *context) for one in margins], [(one,) for one in values])
 
 
 class Logistic(Link):
-    def value(self, margin: Array, *context: Array) -> Array:
-        return 1.0 / (1.0 + exp(-margin))
+    base_scores = spans.INSIDE_UNIT
 
-    def base_score(self, mean_targets: np.ndarray) -> np.ndarray:
-        return np.clip(mean_targets, _LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
+    def value(self, margin: Array, *context: Array) -> Array:
+        return sigmoid(margin)
+
+    def base_score(self, best_constant: np.ndarray) -> np.ndarray:
+        return np.clip(best_constant, _LEAST_MEAN, 1 - _LEAST_MEAN)
 
     def base_margin(self, base_score: np.ndarray) -> np.ndarray:
         return -log(1.0 / base_score - 1.0)
+
+
+class Exponential(Link):
+    base_scores = spans.POSITIVE
+
+    def value(self, margin: Array, *context: Array) -> Array:
+        return exp(margin)
+
+    def base_score(self, best_constant: np.ndarray) -> np.ndarray:
+        return np.where(best_constant < spans.POSITIVE.least, _LEAST_MEAN, best_constant)
+
+    def base_margin(self, base_score: np.ndarray) -> np.ndarray:
+        return log(base_score)
+
+
+class Step(Link):
+    """1 for a positive margin, and else 0. Its `base_score` is a margin, as in XGBoost."""
+
+    def value(self, margin: Array, *context: Array) -> Array:
+        return (margin > 0.0).astype(np.float32)
 
 
 class Softmax(Link):
@@ -57,25 +79,66 @@ class Softmax(Link):
 
     def row_context(self, apply: Apply, margins: Array, scratch: Array) -> tuple[Array, ...]:
         largest, total = scratch[0], scratch[1]
-        for output, margin in enumerate(margins):
-            apply(np.maximum, (margin, largest if output else margin), (largest,))
-        for output, margin in enumerate(margins):
-            apply(_add_exponential, (total if output else 0.0, margin, largest), (total,))
+        fold(apply, np.maximum, (margins[0],), [(margin,) for margin in margins], (largest,))
+        fold(apply, _add_exponential, (0.0,), [(margin, largest) for margin in margins], (total,))
         return largest, total
 
     def value(self, margin: Array, *context: Array) -> Array:
         largest, total = context
         return exp(margin - largest) / total
 
-    def target(self, label: Array, output: Array) -> Array:
-        return (label == output).astype(np.float32)
-
-    def base_score(self, mean_targets: np.ndarray) -> np.ndarray:
-        return log(np.maximum(mean_targets, _LEAST_PROBABILITY) * len(mean_targets))
+    def base_score(self, best_constant: np.ndarray) -> np.ndarray:
+        return log(np.maximum(best_constant, _LEAST_MEAN) * len(best_constant))
 
 
 def _add_exponential(total: Array, margin: Array, largest: Array) -> Array:
     return total + exp(margin - largest)
 
 
-IDENTITY, LOGISTIC, SOFTMAX = Link(), Logistic(), Softmax()
+class Sorted(Link):
+    """A row's margins in rising order, so that quantiles never cross."""
+
+    def predict(self, apply: Apply, margins: Array, scratch: Array, values: Array) -> None:
+        super().predict(apply, margins, scratch, values)
+        for stage in _merge_exchanges(len(values)):
+            pairs = [(values[low], values[high]) for low, high in stage]
+            apply_each(apply, _in_order, pairs, pairs)
+
+
+def _in_order(first: Array, second: Array) -> tuple[Array, Array]:
+    is_swapped = second < first
+    return np.where(is_swapped, second, first), np.where(is_swapped, first, second)
+
+
+def _merge_exchanges(count: int) -> Iterator[list[tuple[int, int]]]:
+    """Batcher's sorting network: stages of pairs that share no place."""
+    run = 1
+    while run < count:
+        distance = run
+        while distance:
+            lows = (low for low in range(count - distance) if bool(low & distance) == (distance < run))
+            yield [(low, low + distance) for low in lows if low // (2 * run) == (low + distance) // (2 * run)]
+            distance //= 2
+        run *= 2
+
+
+class Stacked(Link):
+    """Each margin but the first stands for a step up from the value before, so expectiles never cross."""
+
+    def base_margin(self, base_score: np.ndarray) -> np.ndarray:
+        steps = np.maximum(np.diff(base_score) - _LEAST_GAP, _LEAST_GAP)
+        with np.errstate(over="ignore"):  # In the branch that `expm1` does not take.
+            return np.concatenate([base_score[:1], steps + log(-expm1(-steps))])
+
+    def predict(self, apply: Apply, margins: Array, scratch: Array, values: Array) -> None:
+        apply(self.value, (margins[0],), (values[0],))
+        for output in range(1, len(margins)):
+            apply(_step_up, (values[output - 1], margins[output]), (values[output],))
+
+
+def _step_up(below: Array, margin: Array) -> Array:
+    return below + (_LEAST_GAP + softplus(margin))
+
+
+IDENTITY, LOGISTIC, EXPONENTIAL, STEP = Link(), Logistic(), Exponential(), Step()
+SOFTMAX, SORTED, STACKED = Softmax(), Sorted(), Stacked()

@@ -1,101 +1,162 @@
-"""The table of metrics, under XGBoost's names. Each is a weighted mean of a loss a row; lower is better."""
+"""The table of metrics, under XGBoost's names."""
 
 import math
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
-from gpuboost.checks import one_of
-from gpuboost.losses.elementary import log
+from gpuboost.checks import Check, number, share
+from gpuboost.errors import DataError
+from gpuboost.losses import row_losses, spans, survival
+from gpuboost.losses.objectives import AFT_SETTINGS, Task
+from gpuboost.losses.own import check_function
+from gpuboost.losses.settings import LossSettings, variance_power
+from gpuboost.losses.spans import Span
+from gpuboost.losses.weighting import Weighted
 from gpuboost.runtime.arrays import Array
 from gpuboost.runtime.formulas import Apply, Formula
 
-SCRATCH_ROWS = 2
-_LEAST_PROBABILITY = 1e-16
+READING_ROWS = 2
 
-# (apply, predictions [outputs, rows], label, scratch) -> the one number a row that a loss looks at
+# (apply, probabilities [classes, rows], label, scratch) -> the one number a row that a loss looks at
 Reading = Callable[[Apply, Array, Array, Array], Array]
 
-
-def _only_output(apply: Apply, predictions: Array, label: Array, scratch: Array) -> Array:
-    return predictions[0]
-
-
-def _probability_of_label(apply: Apply, predictions: Array, label: Array, scratch: Array) -> Array:
-    for output, probability in enumerate(predictions):
-        apply(_keep_if_label, (scratch[0], probability, label, float(output)), (scratch[0],))
-    return scratch[0]
-
-
-def _keep_if_label(kept: Array, probability: Array, label: Array, output: Array) -> Array:
-    return np.where(label == output, probability, kept)
-
-
-def _likeliest_class(apply: Apply, predictions: Array, label: Array, scratch: Array) -> Array:
-    best = (scratch[0], scratch[1])
-    for output, probability in enumerate(predictions):
-        apply(_keep_if_likelier, (*(best if output else (0.0, -1.0)), probability, float(output)), best)
-    return scratch[0]
-
-
-def _keep_if_likelier(best: Array, highest: Array, probability: Array, output: Array) -> tuple[Array, Array]:
-    return np.where(probability > highest, output, best), np.maximum(probability, highest)
+_ONE_NUMBER = frozenset(Task) - {Task.MULTICLASS, Task.INTERVAL}
+_CLASSES, _INTERVALS = frozenset([Task.MULTICLASS]), frozenset([Task.INTERVAL])
+_CUTOFF = re.compile(r"(@[1-9][0-9]{0,8})?-?")
 
 
 @dataclass(frozen=True)
 class Metric:
     name: str
-    loss: Formula  # (reading, label) -> the row's loss
-    reading: Reading = _only_output
+    loss: Formula | None = None  # Its weighted mean is the metric. None if the order of rows matters.
+    reads: tuple[str, ...] = ()  # Its settings.
+    labels: Span = spans.ANY
+    tasks: frozenset[Task] = _ONE_NUMBER
+    reading: Reading | None = None
     finish: Callable[[float], float] = float
+    is_maximised: bool = False
+    takes_targets: bool = True
+    takes_cutoff: bool = False  # `@k`, a trailing `-`, or both.
+    check_argument: Check | None = None  # For a number after `@`.
+    argument: float | None = None  # In the table, its default.
+    settings: LossSettings = field(default_factory=LossSettings)
 
     @property
-    def is_multiclass(self) -> bool:
-        return self.reading is not _only_output
+    def weighted_loss(self) -> Formula:
+        assert self.loss is not None
+        return Weighted(self.loss, self.settings.choices(self.reads))
 
-    def weighted_loss(self, reading: Array, label: Array, weight: Array) -> Array:
-        return self.loss(reading, label) * weight
-
-
-def _squared_error(prediction: Array, label: Array) -> Array:
-    return (prediction - label) * (prediction - label)
+    def constants(self, output: int) -> tuple[float, ...]:
+        """What `loss` takes after the label."""
+        return self.settings.numbers(self.reads, output) if self.argument is None else (self.argument,)
 
 
-def _surprise(probability: Array, label: Array = None) -> Array:
-    return -log(np.maximum(probability, _LEAST_PROBABILITY))
-
-
-def _binary_surprise(probability: Array, label: Array) -> Array:
-    return label * _surprise(probability) + (1.0 - label) * _surprise(1.0 - probability)
-
-
-def _binary_mistake(probability: Array, label: Array) -> Array:
-    return np.where(probability > 0.5, 1.0 - label, label)
-
-
-def _wrong_class(likeliest: Array, label: Array) -> Array:
-    return (likeliest != label).astype(np.float32)
+def _ranking(name: str) -> Metric:
+    return Metric(
+        name,
+        reads=("ndcg_exp_gain",) * (name == "ndcg"),
+        is_maximised=True,
+        takes_targets=False,
+        takes_cutoff=True,
+    )
 
 
 METRICS = {
     metric.name: metric
     for metric in (
-        Metric("rmse", _squared_error, finish=math.sqrt),
-        Metric("logloss", _binary_surprise),
-        Metric("error", _binary_mistake),
-        Metric("mlogloss", _surprise, _probability_of_label),
-        Metric("merror", _wrong_class, _likeliest_class),
+        Metric("rmse", row_losses.squared_error, finish=math.sqrt),
+        Metric("rmsle", row_losses.squared_log_error, labels=spans.ABOVE_MINUS_ONE, finish=math.sqrt),
+        Metric("mae", row_losses.absolute_error),
+        Metric("mape", row_losses.relative_error),
+        Metric("mphe", row_losses.pseudo_huber, ("huber_slope",)),
+        Metric("quantile", row_losses.pinball, ("quantile_alpha",)),
+        Metric("expectile", row_losses.tilted_squared_error, ("expectile_alpha",)),
+        Metric("poisson-nloglik", row_losses.poisson, labels=spans.NOT_NEGATIVE),
+        Metric("gamma-nloglik", row_losses.gamma, labels=spans.NOT_NEGATIVE),
+        Metric("gamma-deviance", row_losses.gamma_deviance, labels=spans.NOT_NEGATIVE),
+        Metric(
+            "tweedie-nloglik", row_losses.tweedie, labels=spans.NOT_NEGATIVE, check_argument=variance_power
+        ),
+        Metric("logloss", row_losses.binary_surprise, labels=spans.UNIT),
+        Metric("error", row_losses.binary_mistake, labels=spans.UNIT, check_argument=number(), argument=0.5),
+        Metric("mlogloss", row_losses.surprise, tasks=_CLASSES, reading=row_losses.probability_of_label),
+        Metric("merror", row_losses.wrong_class, tasks=_CLASSES, reading=row_losses.likeliest_class),
+        Metric("aft-nloglik", survival.loss, AFT_SETTINGS, tasks=_INTERVALS),
+        Metric("interval-regression-accuracy", survival.is_within, tasks=_INTERVALS, is_maximised=True),
+        Metric("auc", tasks=_ONE_NUMBER | _CLASSES, is_maximised=True),
+        Metric("aucpr", tasks=_ONE_NUMBER | _CLASSES, is_maximised=True),
+        Metric("ams", is_maximised=True, takes_targets=False, check_argument=share(allows_zero=True)),
+        Metric("cox-nloglik", takes_targets=False),
+        _ranking("ndcg"),
+        _ranking("map"),
+        _ranking("pre"),
     )
 }
 
 
+def family_of(name: str) -> str:
+    """A metric's name without its `@` and `-` parts."""
+    return name.partition("@")[0].removesuffix("-")
+
+
+def metric_for(name: str, settings: LossSettings) -> Metric:
+    """The result has the name that XGBoost's history would show."""
+    if family_of(name) not in METRICS:
+        raise _unknown(name)
+    metric = replace(METRICS[family_of(name)], settings=settings)
+    suffix = name.removeprefix(metric.name)
+    if metric.takes_cutoff and _CUTOFF.fullmatch(suffix):
+        return replace(metric, name=name)
+    if metric.check_argument and suffix.startswith("@"):
+        argument = metric.check_argument(f"In eval_metric {name}, what follows @", _as_number(suffix[1:]))
+        is_default = argument == metric.argument
+        return (
+            metric if is_default else replace(metric, name=f"{metric.name}@{argument:g}", argument=argument)
+        )
+    if suffix or (metric.check_argument and metric.argument is None):
+        raise _unknown(name)
+    return metric
+
+
+def _as_number(text: str) -> float | str:
+    with suppress(ValueError):
+        return float(text)
+    return text
+
+
+def spellings(metric: Metric) -> list[str]:
+    """The forms that a name in the table takes."""
+    if metric.takes_cutoff:
+        return [metric.name + suffix for suffix in ("", "@k", "-", "@k-")]
+    if metric.check_argument:
+        return [metric.name] * (metric.argument is not None) + [f"{metric.name}@x"]
+    return [metric.name]
+
+
+def _unknown(value: Any) -> DataError:
+    forms = ", ".join(form for metric in METRICS.values() for form in spellings(metric))
+    return DataError(
+        f"eval_metric must be one of {forms}, with a count for k and a number for x, "
+        f"or a function; got {value!r}."
+    )
+
+
 def check_metrics(name: str, value: Any) -> tuple[Any, ...]:
-    names = value if isinstance(value, list | tuple) else [value]
-    return tuple(dict.fromkeys(one_of(*METRICS)(name, one) for one in names))
+    given = value if isinstance(value, list | tuple) else [value]
+    for one in given:
+        if callable(one):
+            check_function(name, one)
+        elif isinstance(one, str):
+            metric_for(one, LossSettings())
+        else:
+            raise _unknown(one)
+    return tuple(one for index, one in enumerate(given) if one not in given[:index])
 
 
 def higher_is_better(metric: str) -> bool:
-    """By a metric's name in a history."""
-    return False
+    """By a metric's name in a history. A function's name is read as scikit-learn means it."""
+    known = METRICS.get(family_of(metric))
+    return known.is_maximised if known else metric.endswith("_score") or metric.startswith(("auc", "ndcg"))

@@ -1,18 +1,20 @@
 """The table of objectives, under XGBoost's names."""
 
-from dataclasses import dataclass, field, replace
-from enum import Enum
+from dataclasses import dataclass, field, fields, replace
+from enum import Enum, auto
 from typing import Any
 
-import numpy as np
-
 from gpuboost.checks import one_of
-from gpuboost.losses.links import IDENTITY, LOGISTIC, SOFTMAX, Link
+from gpuboost.losses import derivatives, spans, survival
+from gpuboost.losses.links import EXPONENTIAL, IDENTITY, LOGISTIC, SOFTMAX, SORTED, STACKED, STEP, Link
+from gpuboost.losses.own import check_function
 from gpuboost.losses.settings import LossSettings
-from gpuboost.runtime.arrays import Array
+from gpuboost.losses.spans import Span
+from gpuboost.losses.weighting import Weighted
 from gpuboost.runtime.formulas import Formula
 
-_LEAST_HESSIAN = 1e-16
+ALIASES = {"reg:linear": "reg:squarederror"}
+UNESTIMATED_BASE_SCORE = 0.5
 
 
 class Task(Enum):
@@ -26,13 +28,26 @@ class Task(Enum):
     INTERVAL = "a lower and an upper bound"
 
 
+class Start(Enum):
+    """How the base score is estimated."""
+
+    MEAN = auto()
+    STEP_FROM_ZERO = auto()  # One Newton step.
+    STEP_FROM_MEAN = auto()
+    QUANTILE = auto()
+
+
 @dataclass(frozen=True)
 class Objective:
     name: str
     task: Task
     link: Link
-    derivatives: Formula  # (prediction, target) -> the loss's gradient and hessian by the margin
-    default_metric: str
+    metric: str  # The default's name, without its `@` part.
+    derivatives: Formula | None = None  # None if they depend on the order of rows.
+    reads: tuple[str, ...] = ()  # Its settings.
+    start: Start | float = Start.MEAN
+    labels: Span = spans.ANY
+    takes_targets: bool = True  # Whether a label of several columns gives an output for each.
     predicts_class: bool = False  # Its value is the likeliest class's number, not the probabilities.
     settings: LossSettings = field(default_factory=LossSettings)
 
@@ -41,46 +56,151 @@ class Objective:
         """The bound on a leaf before `eta`; 0 for none."""
         return self.settings.max_delta_step or 0.0
 
-    def gradient_pair(
-        self, margin: Array, label: Array, weight: Array, output: Array, *context: Array
-    ) -> tuple[Array, Array]:
-        gradient, hessian = self.derivatives(
-            self.link.value(margin, *context), self.link.target(label, output)
-        )
-        return gradient * weight, hessian * weight
+    @property
+    def levels(self) -> tuple[float, ...] | None:
+        """The quantiles or expectiles that it learns, an output for each."""
+        return self.settings.levels(self.reads)
 
-    def weighted_target(self, label: Array, weight: Array, output: Array) -> Array:
-        return self.link.target(label, output) * weight
+    @property
+    def default_metric(self) -> str:
+        if self.task == Task.RANKING and self.settings.ranking_cutoff:
+            return f"{self.metric}@{self.settings.ranking_cutoff}"
+        if self.metric == "tweedie-nloglik":
+            return f"{self.metric}@{self.settings.tweedie_variance_power}"
+        return self.metric
 
+    @property
+    def weighted_derivatives(self) -> Formula:
+        assert self.derivatives is not None
+        return Weighted(self.derivatives, self.settings.choices(self.reads))
 
-def _squared_error(prediction: Array, target: Array) -> tuple[Array, float]:
-    return prediction - target, 1.0
-
-
-def _binary_entropy(probability: Array, target: Array) -> tuple[Array, Array]:
-    return probability - target, np.maximum(probability * (1.0 - probability), _LEAST_HESSIAN)
-
-
-def _cross_entropy(probability: Array, target: Array) -> tuple[Array, Array]:
-    # Twice the diagonal bounds the whole hessian, so all classes can step at once.
-    return probability - target, np.maximum(2.0 * probability * (1.0 - probability), _LEAST_HESSIAN)
+    def constants(self, output: int) -> tuple[float, ...]:
+        """What `derivatives` takes after the label."""
+        return (float(output),) if self.task == Task.MULTICLASS else self.settings.numbers(self.reads, output)
 
 
+def _regression(
+    name: str, link: Link, metric: str, formula: Formula | None, *reads: str, **rest: Any
+) -> Objective:
+    return Objective(name, Task.REGRESSION, link, metric, formula, reads, **rest)
+
+
+def _logistic(name: str, task: Task, link: Link, metric: str) -> Objective:
+    return Objective(name, task, link, metric, derivatives.binary_entropy, ("scale_pos_weight",))
+
+
+def _multiclass(name: str, **rest: Any) -> Objective:
+    return Objective(
+        name, Task.MULTICLASS, SOFTMAX, "mlogloss", derivatives.cross_entropy, takes_targets=False, **rest
+    )
+
+
+def _ranking(name: str, metric: str, labels: Span) -> Objective:
+    reads = tuple(one.name for one in fields(LossSettings) if one.name.startswith(("lambdarank_", "ndcg_")))
+    return Objective(name, Task.RANKING, IDENTITY, metric, None, reads, 0.0, labels, takes_targets=False)
+
+
+AFT_SETTINGS = ("aft_loss_distribution", "aft_loss_distribution_scale")
 OBJECTIVES = {
     objective.name: objective
     for objective in (
-        Objective("reg:squarederror", Task.REGRESSION, IDENTITY, _squared_error, "rmse"),
-        Objective("reg:logistic", Task.PROBABILITY, LOGISTIC, _binary_entropy, "rmse"),
-        Objective("binary:logistic", Task.BINARY, LOGISTIC, _binary_entropy, "logloss"),
-        Objective("multi:softprob", Task.MULTICLASS, SOFTMAX, _cross_entropy, "mlogloss"),
-        Objective("multi:softmax", Task.MULTICLASS, SOFTMAX, _cross_entropy, "mlogloss", predicts_class=True),
+        _regression("reg:squarederror", IDENTITY, "rmse", derivatives.squared_error, "scale_pos_weight"),
+        _regression(
+            "reg:squaredlogerror",
+            IDENTITY,
+            "rmsle",
+            derivatives.squared_log_error,
+            start=Start.STEP_FROM_ZERO,
+            labels=spans.ABOVE_MINUS_ONE,
+        ),
+        _regression(
+            "reg:pseudohubererror",
+            IDENTITY,
+            "mphe",
+            derivatives.pseudo_huber,
+            "huber_slope",
+            start=Start.STEP_FROM_ZERO,
+        ),
+        _regression(
+            "reg:absoluteerror", IDENTITY, "mae", derivatives.absolute_error, start=Start.STEP_FROM_MEAN
+        ),
+        _regression(
+            "reg:quantileerror",
+            SORTED,
+            "quantile",
+            derivatives.quantile,
+            "quantile_alpha",
+            start=Start.QUANTILE,
+            takes_targets=False,
+        ),
+        _regression(
+            "reg:expectileerror",
+            STACKED,
+            "expectile",
+            derivatives.expectile,
+            "expectile_alpha",
+            start=Start.STEP_FROM_MEAN,
+            takes_targets=False,
+        ),
+        _regression(
+            "reg:gamma",
+            EXPONENTIAL,
+            "gamma-deviance",
+            derivatives.gamma,
+            "scale_pos_weight",
+            labels=spans.POSITIVE,
+        ),
+        _regression(
+            "reg:tweedie",
+            EXPONENTIAL,
+            "tweedie-nloglik",
+            derivatives.tweedie,
+            "tweedie_variance_power",
+            labels=spans.NOT_NEGATIVE,
+        ),
+        _regression(
+            "count:poisson",
+            EXPONENTIAL,
+            "poisson-nloglik",
+            derivatives.poisson,
+            "max_delta_step",
+            labels=spans.NOT_NEGATIVE,
+            settings=LossSettings(max_delta_step=0.7),
+        ),
+        _logistic("reg:logistic", Task.PROBABILITY, LOGISTIC, "rmse"),
+        _logistic("binary:logistic", Task.BINARY, LOGISTIC, "logloss"),
+        _logistic("binary:logitraw", Task.BINARY, IDENTITY, "logloss"),
+        Objective("binary:hinge", Task.BINARY, STEP, "error", derivatives.hinge, start=Start.STEP_FROM_ZERO),
+        _multiclass("multi:softprob"),
+        _multiclass("multi:softmax", predicts_class=True),
+        # The losses of Cox and of ranking are the same for any constant, so they start from a margin of 0.
+        _regression("survival:cox", EXPONENTIAL, "cox-nloglik", None, start=1.0, takes_targets=False),
+        Objective(
+            "survival:aft",
+            Task.INTERVAL,
+            EXPONENTIAL,
+            "aft-nloglik",
+            survival.derivatives,
+            AFT_SETTINGS,
+            UNESTIMATED_BASE_SCORE,
+            takes_targets=False,
+        ),
+        _ranking("rank:ndcg", "ndcg", spans.NOT_NEGATIVE),
+        _ranking("rank:map", "map", spans.UNIT),
+        _ranking("rank:pairwise", "ndcg", spans.ANY),
     )
 }
 
 
 def objective_for(name: str, settings: LossSettings) -> Objective:
-    return replace(OBJECTIVES[name], settings=settings)
+    objective = OBJECTIVES[name]
+    if settings.max_delta_step is None:
+        settings = replace(settings, max_delta_step=objective.settings.max_delta_step)
+    return replace(objective, settings=settings)
 
 
 def check_objective(name: str, value: Any) -> Any:
-    return one_of(*OBJECTIVES)(name, value)
+    if callable(value):
+        return check_function(name, value)
+    known = one_of(*OBJECTIVES, *ALIASES)(name, value)
+    return ALIASES.get(known, known)

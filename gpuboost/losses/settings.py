@@ -1,8 +1,17 @@
 """The parameters of objectives and metrics, under XGBoost's names and with its defaults."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from gpuboost.checks import Check, flag, number, one_of, whole_number
+import numpy as np
+
+from gpuboost.checks import Check, flag, number, one_of, share, whole_number
+from gpuboost.errors import DataError
+from gpuboost.losses.survival import DISTRIBUTIONS
+
+_TOP_PAIRS = 32
+_LEAST_SCALE = 1e-15  # Its square is still a normal float32.
 
 
 @dataclass(frozen=True)
@@ -23,10 +32,54 @@ class LossSettings:
     lambdarank_score_normalization: bool = True
     ndcg_exp_gain: bool = True
 
+    @property
+    def ranking_cutoff(self) -> int | None:
+        """How many of a group's first places a ranking objective attends to."""
+        return (
+            self.lambdarank_num_pair_per_sample or _TOP_PAIRS
+            if self.lambdarank_pair_method == "topk"
+            else None
+        )
+
+    def numbers(self, names: Sequence[str], output: int) -> tuple[float, ...]:
+        """Those of the named settings that are numbers. Of a list, the output's own."""
+        values = (getattr(self, name) for name in names)
+        return tuple(
+            float(v[output % len(v)] if isinstance(v, tuple) else v) for v in values if not isinstance(v, str)
+        )
+
+    def choices(self, names: Sequence[str]) -> tuple[str, ...]:
+        """Those of the named settings that are text."""
+        return tuple(value for name in names if isinstance(value := getattr(self, name), str))
+
+    def levels(self, names: Sequence[str]) -> tuple[float, ...] | None:
+        """The quantiles or expectiles, if the named settings include such a list."""
+        return next((value for name in names if isinstance(value := getattr(self, name), tuple)), None)
+
+
+def _levels(name: str, value: Any) -> tuple[float, ...]:
+    is_list = isinstance(value, list | tuple) or np.ndim(value) == 1
+    levels = tuple(share(allows_zero=True)(name, one) for one in (value if is_list else [value]))
+    if not levels or list(levels) != sorted(levels):
+        raise DataError(f"{name} must be a number, or a list of numbers in rising order; got {value!r}.")
+    return levels
+
+
+def variance_power(name: str, value: Any) -> float:
+    if not 1 <= (power := number()(name, value)) <= 2:
+        raise DataError(f"{name} must be a number from 1 to 2; got {value!r}.")
+    return power
+
 
 CHECKS: dict[str, Check] = {
     "scale_pos_weight": number(0),
     "max_delta_step": number(0),
+    "huber_slope": number(_LEAST_SCALE),
+    "quantile_alpha": _levels,
+    "expectile_alpha": _levels,
+    "tweedie_variance_power": variance_power,
+    "aft_loss_distribution": one_of(*DISTRIBUTIONS),
+    "aft_loss_distribution_scale": number(_LEAST_SCALE),
     "lambdarank_pair_method": one_of("topk", "mean"),
     "lambdarank_num_pair_per_sample": whole_number(1, 2**31 - 1),
     "lambdarank_unbiased": flag,

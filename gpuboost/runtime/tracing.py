@@ -12,15 +12,24 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 KERNEL_NAME = "formula"
 
-_C_TYPES = {"float32": "float", "int32": "int", "bool": "bool"}
-_REINTERPRET = {"float32": "__int_as_float({0})", "int32": "__float_as_int({0})"}
+_C_TYPES = {"float32": "float", "float64": "double", "int32": "int", "int64": "long long", "bool": "bool"}
+_REINTERPRET = {
+    "float32": "__int_as_float({0})",
+    "int32": "__float_as_int({0})",
+    "float64": "__longlong_as_double({0})",
+    "int64": "__double_as_longlong({0})",
+}
 _OPERATIONS: dict[Any, str] = {
     np.add: "{0} + {1}",
     np.subtract: "{0} - {1}",
     np.multiply: "{0} * {1}",
     np.divide: "{0} / {1}",
     np.negative: "-{0}",
-    np.rint: "rintf({0})",
+    np.rint: "rint({0})",
+    np.absolute: "fabs({0})",
+    np.sqrt: "sqrt({0})",
+    np.less_equal: "{0} <= {1}",
+    np.greater_equal: "{0} >= {1}",
     np.less: "{0} < {1}",
     np.greater: "{0} > {1}",
     np.equal: "{0} == {1}",
@@ -106,4 +115,5 @@ def _common_type(operands: Sequence[Any]) -> np.dtype:
 def _spell(operand: Any, dtype: np.dtype) -> str:
     if isinstance(operand, _Value):
         return f"({_C_TYPES[dtype.name]}){operand.name}"
-    return f"({float(np.float32(operand)).hex()}f)" if dtype.kind == "f" else f"({int(operand)})"
+    literal = float(dtype.type(operand)).hex() if dtype.kind == "f" else int(operand)
+    return f"({_C_TYPES[dtype.name]})({literal})"
