@@ -59,8 +59,11 @@ class Gang:
 
     async def listen_to(self, client: Comm) -> None:
         try:
-            while (note := await client.read())["op"] == Op.GIVE:
-                self._post(note["rank"], message(Op.GIVE, parcel=note.pop("parcel")))
+            while (note := await client.read())["op"] in (Op.GIVE, Op.HALT):
+                if note["op"] == Op.HALT:
+                    self._post_to_all(message(Op.HALT))
+                else:
+                    self._post(note["rank"], message(Op.GIVE, parcel=note.pop("parcel")))
         except Exception:
             client.abort()
         self.fail(Op.FAILED, "the caller stopped the run")

@@ -18,6 +18,7 @@ RUN, client to scheduler, for one function call on every rank::
 
     -> reservation, jobs (a parcel for each rank), resumes
     <- MESSAGE(parcel) and WANT(rank, item), any number; the client answers WANT with GIVE(rank, parcel)
+    -> HALT, if the ranks may return early
     <- DONE(results)  |  RAISED(rank, parcel, text)  |  FAILED(reason)  |  LOST(reason)
     -> STOP
 
@@ -25,7 +26,7 @@ RANK, scheduler to worker, for one rank of one run::
 
     -> seat, job
     <- LISTENING(address)    -> PEERS(addresses), unless the rank is alone
-    <- MESSAGE, WANT         -> GIVE, PEER_RETURNED(rank, calls), NOTICE
+    <- MESSAGE, WANT         -> GIVE, PEER_RETURNED(rank, calls), NOTICE, HALT
     <- RETURNED(parcel, calls)  |  RAISED(parcel, text, poisoned)  |  ABORTED(reason)
     -> STOP(reason), at any time; the reason is None if every rank has returned
     <- LEFT(poisoned), once the rank's thread has ended
@@ -36,7 +37,7 @@ from enum import StrEnum
 from typing import Any, TypeAlias
 
 # Raise it with any change to a message.
-VERSION = 3
+VERSION = 4
 
 PLUGIN_NAME = "gpuboost"
 # The task annotation that tells one client's reservations apart: the ids of those that a graph is meant for.
@@ -73,6 +74,7 @@ class Op(StrEnum):
     FAILED = "failed"
     GIVE = "give"
     GRANTED = "granted"
+    HALT = "halt"
     LEFT = "left"
     LISTENING = "listening"
     LOST = "lost"

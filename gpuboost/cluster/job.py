@@ -51,9 +51,13 @@ def run_job(
     fn: Callable[[RankContext], Any],
     inputs: Sequence[Partitions],
     *,
-    on_message: Callable[[Any], None] | None = None,
+    on_message: Callable[[Any], object] | None = None,
 ) -> JobResult:
-    """Call `fn(rank)` on every rank. `on_message` runs in this thread; if it raises, the job is aborted."""
+    """Call `fn(rank)` on every rank.
+
+    `on_message` runs in this thread. If it returns `True`, the ranks are asked to halt; if it raises, they
+    are aborted, which costs the reservation its NCCL communicator.
+    """
     grant = lease_of(reservation).grant
     values = {key: value for each in inputs for key, value in each.values.items()}
     staged = stage(grant, inputs)

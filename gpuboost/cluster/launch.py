@@ -15,7 +15,7 @@ from scheduler_plugins.protocol import Message, Op, message
 def launch(
     grant: Grant,
     jobs: Sequence[Parcel],
-    on_message: Callable[[Any], None] | None = None,
+    on_message: Callable[[Any], object] | None = None,
     supply: Callable[[Any], Any] | None = None,
 ) -> list[Any]:
     """Call each job on its rank and return the results. Both callbacks run in the calling thread."""
@@ -27,8 +27,8 @@ def launch(
             if note["op"] == Op.WANT and supply:
                 given = message(Op.GIVE, rank=note["rank"], parcel=pack(supply(note["item"])))
                 grant.wait_on(channel.write(given))
-            elif on_message:
-                on_message(unpack(note["parcel"]))
+            elif on_message and on_message(unpack(note["parcel"])) is True:
+                grant.wait_on(channel.write(message(Op.HALT)))
         if note["op"] == Op.LOST:
             raise grant.wait_on(grant.ended())
         with suppress(ReservationError):  # The outcome stands, whatever has become of the workers since.

@@ -35,8 +35,8 @@ class RankJob:
         fetcher = _Fetcher(rank, self.persisted)
         maker = Maker((recipe for share in self.shares for recipe in share), fetcher.fetch)
         inputs = [_partitions(share, maker, rank) for share in self.shares]
-        result = self.fn(RankContext(rank.comm, rank.worker.state.nthreads, inputs, rank.send))
-        return result, fetcher.bytes_moved
+        context = RankContext(rank.comm, rank.worker.state.nthreads, inputs, rank.send, rank.halted.is_set)
+        return self.fn(context), fetcher.bytes_moved
 
 
 def _partitions(share: deque[Recipe], maker: Maker, rank: Rank) -> Iterator[tuple[int, Any]]:

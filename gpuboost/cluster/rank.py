@@ -34,6 +34,8 @@ class RankContext:
     # For each input, this rank's (partition index, value) in rising index. Values must not be changed.
     inputs: Sequence[Iterator[tuple[int, Any]]]
     send: Callable[[Any], None]  # To the client's `on_message`; never blocks.
+    # Whether `on_message` has had enough. Ranks hear so at different times, and must agree before they act.
+    is_halted: Callable[[], bool]
 
 
 class Rank:
@@ -51,6 +53,7 @@ class Rank:
         self.comm = Communicator(self._host or SingleRank(), link)
         self.comm.preempted = seat.preempted
         self.poisoned = False
+        self.halted = threading.Event()
         self._share = seat.share
         self._answers: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._asking = threading.Lock()
@@ -63,6 +66,8 @@ class Rank:
     def hear(self, note: Message) -> None:
         if note["op"] == Op.NOTICE:
             self.comm.preempted = True
+        elif note["op"] == Op.HALT:
+            self.halted.set()
         elif note["op"] != Op.PEER_RETURNED:
             self._answers.put(note)
         elif self._host:

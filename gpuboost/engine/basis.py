@@ -1,7 +1,7 @@
 """What a job settles before its first round, and whether a later attempt has found the same data."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from gpuboost.data.digest import Digest
 from gpuboost.data.schema import Schema
@@ -19,7 +19,7 @@ class Digests:
 
 @dataclass(frozen=True, eq=False)
 class Basis:
-    blank: Contents  # The model before its first tree.
+    blank: Contents  # The model without any trees.
     digests: Digests | None  # None for a job that cannot be resumed.
 
 
@@ -34,9 +34,8 @@ class DataChanged(DataError):
         )
 
 
-def require_same_data(basis: Basis, schema: Schema, problem: Problem, digests: Digests | None) -> None:
+def require_same_data(basis: Basis, schema: Schema, problem: Problem, digests: Digests) -> None:
     assert basis.digests is not None
-    assert digests is not None
     found = [*_other_meanings(basis.blank, schema, problem)]
     found += _other_rows("the training data", basis.digests.training, digests.training)
     for name, digest in digests.evals.items():
@@ -63,9 +62,7 @@ def _other_meanings(before: Contents, schema: Schema, problem: Problem) -> Itera
 
 
 def _other_rows(name: str, before: Digest, now: Digest) -> Iterator[str]:
-    parts = [
-        part for part in ("features", "labels", "weights") if getattr(before, part) != getattr(now, part)
-    ]
+    parts = [part.replace("_", " ") for part, value in asdict(now).items() if getattr(before, part) != value]
     if before.rows != now.rows:
         yield f"{name} had {before.rows:,} rows and has {now.rows:,}"
     elif parts:

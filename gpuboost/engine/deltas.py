@@ -13,7 +13,6 @@ from gpuboost.engine.basis import Basis
 from gpuboost.engine.boosting import Round
 from gpuboost.engine.stopping import extend_history
 from gpuboost.model.contents import History
-from gpuboost.model.ensemble import Ensemble
 from gpuboost.model.trees import Trees
 
 _SECONDS_BETWEEN_DELTAS = 0.1
@@ -22,17 +21,12 @@ _BY_NODE = ("left", "right", "feature", "threshold", "missing_left", "value", "g
 
 @dataclass(frozen=True, eq=False)
 class Delta:
-    """Consecutive rounds."""
+    """Consecutive rounds, counted from the job's own first."""
 
     rounds: range
     trees: Trees
     history: History  # Of these rounds alone.
     basis: Basis | None  # Comes with round 0.
-
-    @property
-    def ensemble(self) -> Ensemble:
-        assert self.basis is not None
-        return replace(self.basis.blank.ensemble, trees=self.trees)
 
     def until(self, end: int) -> "Delta":
         """Without the rounds from `end` on."""
@@ -54,13 +48,13 @@ def join(deltas: Sequence[Delta]) -> Delta:
             for metric, values in metrics.items():
                 history.setdefault(name, {}).setdefault(metric, []).extend(values)
     rounds = range(deltas[0].rounds.start, deltas[-1].rounds.stop)
-    return Delta(rounds, _joined_trees([delta.trees for delta in deltas]), history, deltas[0].basis)
+    return Delta(rounds, join_trees([delta.trees for delta in deltas]), history, deltas[0].basis)
 
 
 class Relay:
     """Gathers rounds into deltas, since a GPU finishes them far faster than messages should travel."""
 
-    def __init__(self, basis: Basis, lanes: Lanes, first_round: int, send: Callable[[Delta], None]) -> None:
+    def __init__(self, basis: Basis, lanes: Lanes, first_round: int, send: Callable[[Delta], object]) -> None:
         self.taken: list[Delta] = []
         self._basis, self._lanes, self._first_round, self._send = basis, lanes, first_round, send
         self._waiting: list[Round] = []
@@ -93,7 +87,7 @@ class Relay:
         return self.taken[-1]
 
 
-def _joined_trees(parts: Sequence[Trees]) -> Trees:
+def join_trees(parts: Sequence[Trees]) -> Trees:
     if len(parts) == 1:
         return parts[0]
     plain = {name: np.concatenate([getattr(p, name) for p in parts]) for name in (*_BY_NODE, "categories")}

@@ -32,6 +32,15 @@ class Scored:
     pages: list[ScoredPage]
 
 
+def require_margin_width(rows: Rows, outputs: int) -> None:
+    for block in rows.blocks:
+        if block.base_margin is not None and (columns := len(block.base_margin)) != outputs:
+            raise DataError(
+                f"base_margin has {columns} column{'s' * (columns != 1)}, but the model has {outputs} "
+                f"output{'s' * (outputs != 1)}. Give a column for each class, target or quantile."
+            )
+
+
 def margins_under(ensemble: Ensemble, rows: Rows, device: Device, threads: Threads) -> Array:
     """float32 `[outputs, own rows]`, from rows that are not yet binned, so that any trees will do.
 
@@ -41,21 +50,27 @@ def margins_under(ensemble: Ensemble, rows: Rows, device: Device, threads: Threa
     step, filled = max(_MOST_WALKS // max(len(ensemble.trees), 1), 1), 0
     for block in rows.blocks:
         for begin in range(0, block.rows, step):
-            values = device.upload(block.values[begin : begin + step])
+            part = slice(begin, begin + step)
+            values = device.upload(block.values[part])
+            start = None if block.base_margin is None else device.upload(block.base_margin[:, part])
             margins[:, filled : filled + len(values)] = ensemble.margins(
-                values, range(ensemble.rounds), threads
+                values, range(ensemble.rounds), threads, start
             )
             filled += len(values)
             device.wait()
     return margins
 
 
-def start_scores(data: Binned, problem: Problem, start: Array, device: Device) -> Scored:
-    """`start` has the margins of all own rows, or one column that stands for each."""
+def start_scores(data: Binned, problem: Problem, blank: Ensemble, grown: Array | None, device: Device) -> Scored:
+    """`grown` has the margins of all own rows, if there are trees already."""
+    base = device.upload(problem.objective.link.base_margin(blank.base_score)[:, None])
     scored, first = [], 0
     for page in data.pages:
         margins = device.xp.empty((problem.outputs, page.rows), np.float32)
-        margins[:] = start if start.shape[1] == 1 else start[:, first : first + page.rows]
+        if grown is not None:
+            margins[:] = grown[:, first : first + page.rows]
+        else:
+            margins[:] = base if page.base_margin is None else page.base_margin
         scratch = device.xp.empty((problem.objective.link.scratch_rows, page.rows), np.float32)
         scored.append(ScoredPage(page, margins, scratch))
         first += page.rows

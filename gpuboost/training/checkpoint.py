@@ -7,7 +7,10 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import replace
+from gpuboost.engine.deltas import Delta
+from gpuboost.losses import objective_for
+from gpuboost.training.checkpoint_settings import differences, settings_of
 from typing import Any
 
 import dask.config
@@ -22,7 +25,6 @@ from gpuboost.training.checkpoint_format import Saved, from_bytes, to_bytes
 from gpuboost.training.journal import Journal
 
 _INTERVAL_SETTING, _DEFAULT_INTERVAL = "gpuboost.checkpoint-interval", "30s"
-_WITHOUT_EFFECT_ON_THE_MODEL = ("device", "nthread")
 
 
 @contextmanager
@@ -45,7 +47,7 @@ def checkpointing(url: str | os.PathLike[str] | None, job: Job, journal: Journal
 class _Checkpoint:
     def __init__(self, file: CheckpointFile, job: Job, journal: Journal) -> None:
         self._file, self._job, self._journal = file, job, journal
-        self._settings = _settings(job.params, job.patience, list(job.evals))
+        self._settings = settings_of(job)
         self._saved_rounds = 0
 
     def open(self) -> None:
@@ -54,11 +56,19 @@ class _Checkpoint:
                 saved = from_bytes(data)
             except DataError as error:
                 raise self.refusal(str(error)) from error
-            if differences := _differences(saved.settings, self._settings):
-                raise self.refusal(f"it was made with other parameters: {'; '.join(differences)}")
+            if found := differences(saved, self._job):
+                raise self.refusal(f"it was made with other parameters: {'; '.join(found)}")
             self._saved_rounds = len(saved.whole.rounds)
-            self._journal.add(saved.whole.until(self._job.rounds))
+            self._journal.add(self._with_own_settings(saved.whole.until(self._job.rounds)))
         self._file.require_writable()
+
+    def _with_own_settings(self, whole: Delta) -> Delta:
+        """The stored model has its objective's settings only as far as XGBoost's format does."""
+        assert whole.basis is not None
+        blank = whole.basis.blank
+        settings = objective_for(blank.ensemble.objective_name, self._job.params.loss).settings
+        blank = replace(blank, ensemble=replace(blank.ensemble, settings=settings))
+        return replace(whole, basis=replace(whole.basis, blank=blank))
 
     def refusal(self, fault: str) -> DataError:
         return DataError(
@@ -95,21 +105,6 @@ class _Checkpoint:
             warnings.warn(f"The latest rounds are not saved. {error}", stacklevel=1)
         else:
             self._saved_rounds = len(whole.rounds)
-
-
-def _settings(params: Params, patience: int | None, evals: list[str]) -> dict[str, Any]:
-    """All that decides the model or its history, as JSON gives it back."""
-    deciding = {k: v for k, v in asdict(params).items() if k not in _WITHOUT_EFFECT_ON_THE_MODEL}
-    return json.loads(json.dumps({**deciding, "early_stopping_rounds": patience, "evals": evals}))
-
-
-def _differences(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    before = _settings(Params(), None, []) | saved  # A parameter newer than the file had its default.
-    return [
-        f"{name} was {value!r} and is {now.get(name)!r}"
-        for name, value in before.items()
-        if value != now.get(name)
-    ]
 
 
 def _interval() -> float:

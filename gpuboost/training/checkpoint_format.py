@@ -85,14 +85,17 @@ def _parse(body: bytes) -> Saved:
     header = json.loads(line)
     blank, trees = from_document(header["model"]), _trees(header["sizes"], arrays)
     trees.check(np.array([len(feature.categories) for feature in blank.schema.features]))
-    rounds, odd_trees = divmod(len(trees), blank.ensemble.outputs)
+    rounds, odd_trees = divmod(len(trees), blank.ensemble.outputs * blank.ensemble.parallel_trees)
     require(rounds > 0 and not odd_trees, "its rounds are incomplete")
     evals = {name: Digest(**digest) for name, digest in header["digests"]["evals"].items()}
     digests = Digests(Digest(**header["digests"]["training"]), evals)
     history = _history(header["history"], rounds)
-    require(list(history) == list(evals) == header["settings"]["evals"], "its evaluation sets disagree")
+    settings = header["settings"]
+    has_metrics = settings.get("eval_metric") or not settings.get("disable_default_eval_metric")
+    is_alike = list(evals) == settings["evals"] and list(history) == (list(evals) if has_metrics else [])
+    require(is_alike, "its evaluation sets disagree")
     basis = Basis(replace(blank, history={}), digests)
-    return Saved(header["settings"], Delta(range(rounds), trees, history, basis))
+    return Saved(settings, Delta(range(rounds), trees, history, basis))
 
 
 def _trees(sizes: dict[str, int], data: bytes) -> Trees:

@@ -1,20 +1,25 @@
 """A job's finished rounds, kept in the caller's process so that they outlive any attempt."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from gpuboost.engine.deltas import Delta, join
 from gpuboost.engine.fit import Job, Resumption
-from gpuboost.engine.stopping import Metrics, Watch
+from gpuboost.engine.stopping import Metrics, metrics_at
 from gpuboost.errors import TrainingError
 from gpuboost.model import Model
 from gpuboost.model.contents import Contents
+from gpuboost.training.callbacks import Callback, asks_to_stop
+from gpuboost.training.initial import continued_history
 
 
 class Journal:
-    """One thread adds; any may read."""
+    """One thread adds; any may read. It holds just the rounds that the callbacks have heard of."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, job: Job, callbacks: Sequence[Callback] = ()) -> None:
+        self.is_halted = False  # By a callback. The rounds that ranks had run ahead are then dropped.
+        self.callback_error: Exception | None = None
+        self._job, self._callbacks = job, callbacks
         self._deltas: tuple[Delta, ...] = ()
 
     @property
@@ -24,12 +29,15 @@ class Journal:
 
     @property
     def last_metrics(self) -> Metrics:
-        history = self._deltas[-1].history if self._deltas else {}
-        return {name: {metric: v[-1] for metric, v in metrics.items()} for name, metrics in history.items()}
+        return metrics_at(self._deltas[-1].history, -1) if self._deltas else {}
 
     def add(self, delta: Delta) -> None:
+        if self.is_halted:
+            return
         if delta.rounds.start != self.rounds:
             raise TrainingError(f"Round {delta.rounds.start} arrived in place of round {self.rounds}.")
+        if self._callbacks:
+            delta = delta.until(self._call_back(delta))
         if not self.rounds:
             self._deltas = (delta,)  # Even if empty, for its basis.
         elif delta.rounds:
@@ -45,15 +53,31 @@ class Journal:
             return self._job
         whole = self.whole()
         assert whole.basis is not None
-        is_over = self.rounds >= self._job.rounds or Watch(self._job.patience, whole.history).should_stop
+        is_over = self.is_halted or self.rounds >= self._job.rounds or self._job.watch(whole.history).should_stop
         return replace(self._job, resumption=Resumption(whole.basis, None if is_over else whole))
 
     def model_so_far(self) -> Model | None:
         return Model(self.contents()) if self.rounds else None
 
     def contents(self) -> Contents:
-        whole = self.whole()
+        job, whole = self._job, self.whole()
         assert whole.basis is not None
-        best = Watch(self._job.patience, whole.history).best_round
-        ensemble = (whole if best is None else whole.until(best + 1)).ensemble
-        return replace(whole.basis.blank, ensemble=ensemble, history=whole.history, best_iteration=best)
+        best, blank = job.watch(whole.history).best_round, whole.basis.blank
+        return replace(
+            blank,
+            ensemble=job.ensemble_with(blank, [(whole if best is None else whole.until(best + 1)).trees]),
+            history=continued_history(job.initial, whole.history) if job.initial else whole.history,
+            best_iteration=None if best is None else job.first_round + best,
+        )
+
+    def _call_back(self, delta: Delta) -> int:
+        """Returns where the rounds to keep end."""
+        for index, number in enumerate(delta.rounds):
+            metrics = metrics_at(delta.history, index)
+            try:
+                self.is_halted = asks_to_stop(self._callbacks, self._job.first_round + number, metrics)
+            except Exception as error:  # It waits until the ranks have halted, which is gentler than an abort.
+                self.is_halted, self.callback_error = True, error
+            if self.is_halted:
+                return number + 1
+        return delta.rounds.stop

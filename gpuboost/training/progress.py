@@ -1,13 +1,19 @@
-"""The progress bar, and news of a wait."""
+"""Tells how far a job is: by a bar in a terminal or a notebook, and else in the log."""
 
+import html
 import logging
 import math
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeElapsedColumn
+from rich.progress import Progress as RichProgress
 from rich.table import Column
 
 from gpuboost.cluster import clock_time
@@ -15,37 +21,30 @@ from gpuboost.engine.stopping import Metrics
 
 logger = logging.getLogger("gpuboost")
 
-_SECONDS_BETWEEN_LOGS = 60.0
+_SECONDS_BETWEEN_WARNINGS = 60.0
+_SECONDS_BETWEEN_LOGS = 10.0
+_SECONDS_BETWEEN_DISPLAYS = 0.25
 
 
-class WaitLog:
-    """For a job that has no bar."""
-
-    def __init__(self) -> None:
-        self._logged_at = -math.inf
-
-    def wait(self, reason: str, seconds: float | None) -> None:
-        if time.monotonic() - self._logged_at >= _SECONDS_BETWEEN_LOGS:
-            self._logged_at = time.monotonic()
-            logger.warning("Waiting for workers: %s", _news(reason, seconds))
+@dataclass(frozen=True)
+class _State:
+    rounds: int
+    done: int = 0
+    phase: str = ""
+    detail: str = ""
 
 
-def _news(reason: str, seconds: float | None) -> str:
-    if seconds is None:
-        return f"{reason}."
-    return f"{reason}. Expected to start by {clock_time(time.time() + seconds)}."
+class Progress:
+    """This one shows nothing."""
 
-
-class Bar:
-    def __init__(self, progress: Progress, rounds: int) -> None:
-        self._progress = progress
-        self._task = progress.add_task("", total=rounds, metrics="")
+    def __init__(self, rounds: int) -> None:
+        self._state = _State(rounds)
 
     def say(self, phase: str) -> None:
-        self._progress.update(self._task, description=phase, metrics="")
+        self._change(phase=phase, detail="")
 
     def wait(self, reason: str, seconds: float | None) -> None:
-        self._progress.update(self._task, description="waiting", metrics=_news(reason, seconds))
+        self._change(phase="waiting", detail=_news(reason, seconds))
 
     def update(self, done: int, metrics: Metrics) -> None:
         shown = [
@@ -53,21 +52,123 @@ class Bar:
             for name, values in metrics.items()
             for metric, value in values.items()
         ]
-        self._progress.update(self._task, description="training", completed=done, metrics="  ".join(shown))
+        self._change(phase="training", done=done, detail="  ".join(shown))
+
+    def close(self) -> None:
+        pass
+
+    def _change(self, **changes: Any) -> None:
+        self._state = replace(self._state, **changes)
+        self._show()
+
+    def _show(self) -> None:
+        pass
 
 
 @contextmanager
-def progress_bar(wanted: bool | None, rounds: int) -> Iterator[Bar | None]:
+def showing_progress(wanted: bool | None, rounds: int) -> Iterator[Progress]:
     """By default there is a bar only where somebody is watching."""
-    if not (Console(stderr=True).is_terminal if wanted is None else wanted):
-        yield None
-        return
-    columns = (
-        TextColumn("{task.description}"),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-        TextColumn("{task.fields[metrics]}", markup=False, table_column=Column(overflow="fold")),
-    )
-    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
-        yield Bar(progress, rounds)
+    if wanted is not None and not wanted:
+        progress = Progress(rounds)
+    elif _is_in_notebook():
+        progress = _NotebookBar(rounds)
+    else:
+        progress = _TerminalBar(rounds) if wanted or _console().is_terminal else _Log(rounds)
+    try:
+        yield progress
+    finally:
+        progress.close()
+
+
+class _Pace:
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._last = seconds, -math.inf
+
+    def is_due(self) -> bool:
+        if is_due := time.monotonic() - self._last >= self._seconds:
+            self._last = time.monotonic()
+        return is_due
+
+
+class _Log(Progress):
+    def __init__(self, rounds: int) -> None:
+        super().__init__(rounds)
+        self._warnings, self._lines = _Pace(_SECONDS_BETWEEN_WARNINGS), _Pace(_SECONDS_BETWEEN_LOGS)
+        self._logged_rounds = 0
+
+    def close(self) -> None:
+        self._log_rounds()
+
+    def _log_rounds(self) -> None:
+        state = self._state
+        if state.phase == "training" and state.done > self._logged_rounds:
+            self._logged_rounds = state.done
+            logger.info("%s", f"Trained {state.done:,} of {state.rounds:,} rounds. {state.detail}".rstrip())
+
+    def _show(self) -> None:
+        if self._state.phase == "waiting" and self._warnings.is_due():
+            logger.warning("Waiting for workers: %s", self._state.detail)
+        elif self._state.phase == "training" and self._lines.is_due():
+            self._log_rounds()
+
+
+class _TerminalBar(Progress):
+    def __init__(self, rounds: int) -> None:
+        super().__init__(rounds)
+        self._bar = RichProgress(
+            TextColumn("{task.description}"),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.fields[detail]}", markup=False, table_column=Column(overflow="fold")),
+            console=_console(),
+            redirect_stdout=sys.stdout.isatty(),  # What a callback prints then goes above the bar.
+        )
+        self._task = self._bar.add_task("", total=rounds, detail="")
+        self._bar.start()
+
+    def close(self) -> None:
+        self._bar.stop()
+
+    def _show(self) -> None:
+        state = self._state
+        self._bar.update(self._task, description=state.phase, completed=state.done, detail=state.detail)
+
+
+class _NotebookBar(Progress):
+    """One output that is updated in place. rich's own bar would need ipywidgets."""
+
+    def __init__(self, rounds: int) -> None:
+        super().__init__(rounds)
+        self._start, self._pace = time.monotonic(), _Pace(_SECONDS_BETWEEN_DISPLAYS)
+        self._output = sys.modules["IPython"].display.DisplayHandle()
+        self._output.display(self._views(), raw=True)
+
+    def close(self) -> None:
+        self._output.update(self._views(), raw=True)
+
+    def _show(self) -> None:
+        if self._state.phase != "training" or self._pace.is_due():
+            self._output.update(self._views(), raw=True)
+
+    def _views(self) -> dict[str, str]:
+        state, elapsed = self._state, timedelta(seconds=int(time.monotonic() - self._start))
+        text = f"{state.phase} {state.done}/{state.rounds} {elapsed} {state.detail}".strip()
+        bar = f'<progress value="{state.done}" max="{max(state.rounds, 1)}"></progress>'
+        # Notebooks look for formulas everywhere but in code.
+        return {"text/plain": text, "text/html": f"{bar} <code>{html.escape(text)}</code>"}
+
+
+def _is_in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+def _console() -> Console:
+    return Console(stderr=True, force_jupyter=False)
+
+
+def _news(reason: str, seconds: float | None) -> str:
+    if seconds is None:
+        return f"{reason}."
+    return f"{reason}. Expected to start by {clock_time(time.time() + seconds)}."

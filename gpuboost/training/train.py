@@ -13,7 +13,7 @@ from typing import Any
 
 from distributed import Client
 
-from gpuboost.checks import whole_number
+from gpuboost.checks import flag, whole_number
 from gpuboost.cluster import (
     Attempt,
     Count,
@@ -33,15 +33,20 @@ from gpuboost.data.notices import warn
 from gpuboost.data.partitions import naming_evaluation_set
 from gpuboost.engine.deltas import Delta
 from gpuboost.engine.fit import Fitted, Host, Job, fit
-from gpuboost.engine.params import parse_params
-from gpuboost.errors import DataError, GPUBoostError, ReservationError
+from gpuboost.engine.params import Params, parse_params
+from gpuboost.errors import DataError, GPUBoostError, ReservationError, TrainingError
 from gpuboost.model import Model
 from gpuboost.model.report import Report
 from gpuboost.runtime.threads import available_cores
 from gpuboost.training.checkpoint import checkpointing
 from gpuboost.training.devices import device_in_process, device_on_workers
 from gpuboost.training.journal import Journal
-from gpuboost.training.progress import Bar, WaitLog, progress_bar
+from gpuboost.training.progress import Progress, showing_progress
+from gpuboost.training.callbacks import Callback, check_callbacks
+from gpuboost.training.initial import inherit
+from gpuboost.model.storage import contents_of
+from gpuboost.engine.boosting import DIVERGED
+from collections.abc import Callable
 from gpuboost.training.sources import Source, as_dataset, open_source, require_label_apart
 
 _MOST_PARTS = 4096
@@ -59,6 +64,9 @@ def train(
     num_boost_round: int = 100,
     evals: Mapping[str, Any] | None = None,
     early_stopping_rounds: int | None = None,
+    maximize: bool | None = None,
+    callbacks: Sequence[Callback] | None = None,
+    init_model: Any = None,
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
     **request: Any,
@@ -77,7 +85,7 @@ def train(
         How many GPU workers, or how many CPU workers. With neither: one GPU if there is any, else one
         CPU worker. As in `reserve`, also a range `(least, most)`, or a fraction of one GPU.
     label
-        The column to learn, in `data` and in `evals`.
+        The column to learn, in `data` and in `evals`; or a list of them.
     params
         XGBoost's parameters.
     evals
@@ -85,11 +93,18 @@ def train(
     early_stopping_rounds
         Stop when the last metric of the last of `evals` has not improved for this many rounds. The model
         then ends at its best round.
+    maximize
+        Whether that metric improves by rising. By default its name decides.
+    callbacks
+        Each is called as `callback(round, metrics)` in this thread, once for every round, in order.
+        `metrics[eval_name][metric]` is a number. Returning `True` ends the model at that round.
+    init_model
+        A `Model`, a model file, or what XGBoost trained. `num_boost_round` rounds are added to a copy of it.
     checkpoint
         A path or an fsspec URL where this process keeps the finished rounds. The same call resumes from it.
     progress
-        Whether to show a progress bar; by default, only in a terminal. Without a bar, the reason for
-        a wait is logged, unless this is `False`.
+        Whether to show a progress bar; by default, only in a terminal or a notebook. Without a bar,
+        progress and the reason for a wait are logged, unless this is `False`.
     **request
         Keywords of `reserve`, such as `timeout`.
     """
@@ -103,30 +118,43 @@ def train(
         )
     datasets, eval_inputs = _datasets(data, label, evals)
     rounds = whole_number(0)("num_boost_round", num_boost_round)
-    parsed = parse_params(params, rounds)
-    patience = _patience(early_stopping_rounds, eval_inputs)
-    sources = _open(datasets, eval_inputs, _expected_ranks(client, n_gpus or n_workers, request))
-    # Without workers to lose or a checkpoint, nothing could resume, so the data need not be hashed.
-    is_resumable = client is not None or checkpoint is not None
-    job = Job(parsed, rounds, patience, tuple(s.roles for s in sources), eval_inputs, is_resumable)
-    plan = _Plan(job, sources, Journal(job))
+    parsed, listeners = parse_params(params, rounds), check_callbacks(callbacks)
+    initial = None if init_model is None else contents_of(init_model)
+    parsed = inherit(initial, parsed, params or {}) if initial else parsed
+    patience = _patience(early_stopping_rounds, eval_inputs, parsed)
+    ranks = _expected_ranks(client, n_gpus or n_workers, request)
+    sources = _open(datasets, eval_inputs, ranks, has_schema=initial is not None)
+    job = Job(
+        parsed,
+        rounds,
+        patience,
+        tuple(source.roles for source in sources),
+        eval_inputs,
+        # Without workers to lose or a checkpoint, nothing could resume, so the data need not be hashed.
+        is_resumable=client is not None or checkpoint is not None,
+        maximize=None if maximize is None else flag("maximize", maximize),
+        initial=initial,
+        may_halt=bool(listeners),
+    )
+    journal = Journal(job, listeners)
     with (
-        checkpointing(checkpoint, job, plan.journal),
-        _giving_errors_the_model(plan.journal),
-        progress_bar(progress, rounds) as bar,
+        checkpointing(checkpoint, job, journal),
+        _giving_errors_the_model(journal),
+        showing_progress(progress, rounds) as shown,
     ):
+        plan = _Plan(job, sources, journal, shown)
+        plan.raise_if_a_callback_did()  # On a round from the checkpoint.
         if client is None:
-            return plan.run_here(device_in_process(parsed.device, n_gpus, n_workers), bar)
-        on_wait = bar.wait if bar else None if progress is False else WaitLog().wait
+            return plan.run_here(device_in_process(parsed.device, n_gpus, n_workers))
+        on_wait = None if progress is False else shown.wait
         if isinstance(client, Reservation):
-            return plan.run_on(client, bar, on_wait, waited=0.0)
-        if bar:
-            bar.say("waiting for workers")
+            return plan.run_on(client, on_wait, waited=0.0)
+        shown.say("waiting for workers")
         start, near = time.perf_counter(), [source.partitions for source in sources]
         with reserve_for_job(
             client, n_gpus, n_workers, near=near, resumes=True, on_wait=on_wait, **request
         ) as held:
-            return plan.run_on(held, bar, on_wait, waited=time.perf_counter() - start)
+            return plan.run_on(held, on_wait, waited=time.perf_counter() - start)
 
 
 def _require_known_keywords(request: Mapping[str, Any]) -> None:
@@ -155,42 +183,62 @@ class _Plan:
     job: Job
     sources: list[Source]
     journal: Journal
+    progress: Progress
 
-    def run_here(self, device: str, bar: Bar | None) -> Model:
-        if bar:
-            bar.say("loading")
-        inputs = [source.partitions.local() for source in self.sources]
-        rank = RankContext(Communicator(SingleRank()), available_cores(), inputs, partial(self._keep, bar))
-        fitted = _fit_on_rank(self.journal.remaining_job(), device, rank)
-        return self._finish([fitted], Report([], [], 0, device, {"reserving": 0.0}), bar)
+    def run_here(self, device: str) -> Model:
+        return self._heeding_callbacks(partial(self._attempt_here, device))
 
-    def run_on(
-        self, reservation: Reservation, bar: Bar | None, on_wait: OnWait | None, waited: float
-    ) -> Model:
-        work = partial(self._attempt, reservation, bar, waited)
+    def run_on(self, reservation: Reservation, on_wait: OnWait | None, waited: float) -> Model:
+        def work(attempt: Attempt) -> Model:
+            return self._heeding_callbacks(partial(self._attempt_on, reservation, waited, attempt))
+
         return persevere(reservation, work, lambda: self.journal.rounds, on_wait)
 
-    def _attempt(self, reservation: Reservation, bar: Bar | None, waited: float, attempt: Attempt) -> Model:
+    def raise_if_a_callback_did(self) -> None:
+        if self.journal.callback_error is not None:
+            raise self.journal.callback_error
+
+    def _heeding_callbacks(self, attempt: Callable[[], Model]) -> Model:
+        """What befalls ranks that have run ahead of a callback must not change the outcome."""
+        was_halted = self.journal.is_halted
+        try:
+            model = attempt()
+        except Exception as error:
+            is_ahead = isinstance(error, TrainingError) and self.journal.is_halted and not was_halted
+            if self.journal.callback_error is None and (not is_ahead or str(error) == DIVERGED):
+                raise
+            model = None
+        self.raise_if_a_callback_did()
+        return model or attempt()  # This one grows nothing, and is for the report.
+
+    def _attempt_here(self, device: str) -> Model:
+        self.progress.say("loading")
+        inputs, comm = [source.partitions.local() for source in self.sources], Communicator(SingleRank())
+        host = Host(device, available_cores(), comm, lambda: self.journal.is_halted)
+        fitted = fit(self.journal.remaining_job(), inputs, host, self._keep)
+        return self._finish([fitted], Report([], [], 0, device, {"reserving": 0.0}))
+
+    def _attempt_on(self, reservation: Reservation, waited: float, attempt: Attempt) -> Model:
         device = device_on_workers(self.job.params.device, holds_gpus(reservation))
-        if bar:
-            bar.say("loading")
+        self.progress.say("loading")
         work = partial(_fit_on_rank, self.journal.remaining_job(), device)
         inputs = [source.partitions for source in self.sources]
-        done = run_job(reservation, work, inputs, on_message=partial(self._keep, bar))
+        done = run_job(reservation, work, inputs, on_message=self._keep)
         seconds = {"reserving": waited + attempt.seconds_waited}
         bytes_moved = done.bytes_moved + sum(rank.bytes_moved for rank in done.results)
         report = Report(done.workers, [], bytes_moved, device, seconds, attempt.restarts)
-        return self._finish(done.results, report, bar)
+        return self._finish(done.results, report)
 
-    def _keep(self, bar: Bar | None, delta: Delta | None) -> None:
+    def _keep(self, delta: Delta | None) -> bool:
+        """Returns whether the ranks should halt."""
         if delta:
             self.journal.add(delta)
-        if bar:
-            bar.update(self.journal.rounds, self.journal.last_metrics)
+        self.progress.update(self.journal.rounds, self.journal.last_metrics)
+        return self.journal.is_halted
 
-    def _finish(self, ranks: Sequence[Fitted], report: Report, bar: Bar | None) -> Model:
+    def _finish(self, ranks: Sequence[Fitted], report: Report) -> Model:
         start = time.perf_counter()
-        self._keep(bar, ranks[0].rest)
+        self._keep(ranks[0].rest)
         for message in ranks[0].warnings:
             warn(message)
         contents = self.journal.contents()
@@ -202,7 +250,7 @@ class _Plan:
 
 
 def _fit_on_rank(job: Job, device: str, rank: RankContext) -> Fitted:
-    return fit(job, rank.inputs, Host(device, rank.threads, rank.comm), rank.send)
+    return fit(job, rank.inputs, Host(device, rank.threads, rank.comm, rank.is_halted), rank.send)
 
 
 def _datasets(data: Any, label: Any, evals: Any) -> tuple[list[Dataset], dict[str, int]]:
@@ -214,20 +262,22 @@ def _datasets(data: Any, label: Any, evals: Any) -> tuple[list[Dataset], dict[st
     if (
         label is not None
         and own_label is not label
-        and not (isinstance(own_label, str) and own_label == label)
+        and not (isinstance(own_label, str | list) and type(label) is type(own_label) and own_label == label)
     ):
         raise DataError("The label is given twice: by `label=`, and with the data. Keep one.")
+    # In a pair, a list of texts holds the labels themselves.
+    is_shared = isinstance(own_label, str | int) or (isinstance(own_label, list) and not isinstance(data, tuple))
     for name, rows in (evals or {}).items():
         inputs[name] = 0 if rows is data else len(datasets)
         if rows is not data:
-            dataset = as_dataset(rows, own_label if isinstance(own_label, str | int) else None)
-            datasets.append(dataset)
+            datasets.append(as_dataset(rows, own_label if is_shared else None))
     return datasets, inputs
 
 
-def _open(datasets: Sequence[Dataset], eval_inputs: Mapping[str, int], ranks: int) -> list[Source]:
+def _open(datasets: Sequence[Dataset], eval_inputs: Mapping[str, int], ranks: int, has_schema: bool) -> list[Source]:
+    """With a schema from an initial model, the training data too is read as evaluation sets are."""
     require_label_apart(datasets[0])
-    sources = [open_source(datasets[0], ranks)]
+    sources = [open_source(datasets[0], ranks, for_evaluation=has_schema)]
     for name, index in eval_inputs.items():
         if index:
             with naming_evaluation_set(name):
@@ -235,11 +285,13 @@ def _open(datasets: Sequence[Dataset], eval_inputs: Mapping[str, int], ranks: in
     return sources
 
 
-def _patience(early_stopping_rounds: Any, evals: Mapping[str, int]) -> int | None:
+def _patience(early_stopping_rounds: Any, evals: Mapping[str, int], params: Params) -> int | None:
     if early_stopping_rounds is None:
         return None
     if not evals:
         raise DataError("early_stopping_rounds needs rows to watch. Pass `evals=`.")
+    if params.disable_default_eval_metric and not params.eval_metric:
+        raise DataError("early_stopping_rounds needs a metric to watch. Set eval_metric in params.")
     return whole_number(1)("early_stopping_rounds", early_stopping_rounds)
 
 

@@ -1,0 +1,33 @@
+"""The user's callbacks, which hear of each round in the caller's own thread."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gpuboost.engine.stopping import Metrics
+
+Callback: TypeAlias = Callable[[int, Metrics], Any]
+
+
+def check_callbacks(given: Any) -> tuple[Callback, ...]:
+    if given is None:
+        return ()
+    is_list = isinstance(given, Iterable) and not isinstance(given, str)
+    callbacks = tuple(given) if is_list else (given,)
+    for callback in callbacks:
+        if hasattr(callback, "after_iteration"):
+            raise TypeError(
+                f"{type(callback).__name__} is a callback for XGBoost, and needs its Booster. Pass a function "
+                "`callback(round, metrics)` that returns True to stop. For XGBoost's own callbacks, train has "
+                "`early_stopping_rounds=`, `checkpoint=` and `progress=`, and `eta` may be a list or a function."
+            )
+    if not is_list or not all(map(callable, callbacks)):
+        raise TypeError(f"callbacks must be a list of functions `callback(round, metrics)`; got {given!r}.")
+    return callbacks
+
+
+def asks_to_stop(callbacks: Iterable[Callback], number: int, metrics: Metrics) -> bool:
+    """Calls them all. Only `True` counts, as a lambda often returns something by the way."""
+    answers = [callback(number, metrics) for callback in callbacks]
+    return any(answer is True or answer is np.True_ for answer in answers)

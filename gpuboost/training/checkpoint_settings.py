@@ -1,0 +1,74 @@
+"""The settings that a checkpoint records, and how a later call's differ from them."""
+
+import json
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+from gpuboost.engine.fit import Job
+from gpuboost.engine.params import Params
+from gpuboost.engine.stopping import watched
+from gpuboost.losses import objective_for
+from gpuboost.losses.metrics import higher_is_better
+from gpuboost.training.checkpoint_format import Saved
+
+_LEFT_OUT = ("device", "nthread", "loss")  # The last is listed field by field.
+
+
+def settings_of(job: Job) -> dict[str, Any]:
+    """All that decides the model or its history, as JSON gives it back."""
+    settings = {
+        field.name: getattr(group, field.name)
+        for group in (job.params, job.params.loss)
+        for field in fields(group)
+        if field.name not in _LEFT_OUT
+    }
+    settings |= {
+        "early_stopping_rounds": job.patience,
+        "maximize": job.maximize,
+        "evals": list(job.evals),
+        "init_model": job.initial.ensemble.fingerprint if job.initial else None,
+    }
+    return json.loads(json.dumps(settings, default=_qualified_name))
+
+
+def differences(saved: Saved, job: Job) -> list[str]:
+    # A parameter newer than the file had its default.
+    before, now = settings_of(Job(Params(), 0, None, (), {})) | saved.settings, settings_of(job)
+    found = _other_steps(before.pop("eta"), now.pop("eta"), min(len(saved.whole.rounds), job.rounds))
+    implied = _implied(saved, job)
+    for name, value in before.items():
+        was, is_now = (implied.get(name) if one in (None, []) else one for one in (value, now.get(name)))
+        if was != is_now:
+            found.append(f"{name} was {value!r} and is {now.get(name)!r}")
+    return found
+
+
+def _implied(saved: Saved, job: Job) -> dict[str, Any]:
+    """What it meant to leave a setting out."""
+    assert saved.whole.basis is not None
+    ensemble, history = saved.whole.basis.blank.ensemble, saved.whole.history
+    objective = objective_for(ensemble.objective_name, job.params.loss)
+    return {
+        "objective": objective.name,
+        "eval_metric": None if job.params.disable_default_eval_metric else [objective.default_metric],
+        "num_class": ensemble.outputs,
+        "maximize": bool(history) and higher_is_better(watched(history)[0]),
+    }
+
+
+def _other_steps(before: float | list[float], now: float | list[float], rounds: int) -> list[str]:
+    """Schedules need agree only in the rounds that are taken over."""
+    is_scheduled = isinstance(before, list) or isinstance(now, list)
+    schedules = (eta[:rounds] if isinstance(eta, list) else [eta] * rounds for eta in (before, now))
+    for number, (was, is_now) in enumerate(zip(*schedules, strict=False)):
+        if was != is_now:
+            return [f"eta was {was!r} and is {is_now!r}{f' in round {number}' * is_scheduled}"]
+    return []
+
+
+def _qualified_name(function: Any) -> str:
+    if isinstance(function, partial):
+        return _qualified_name(function.func)
+    named = function if hasattr(function, "__qualname__") else type(function)
+    return f"{named.__module__}.{named.__qualname__}"

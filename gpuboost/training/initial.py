@@ -1,0 +1,66 @@
+"""`init_model=`: the parameters that a model hands down, and the model that comes of it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from typing import Any
+
+import numpy as np
+
+from gpuboost.engine.params import Params
+from gpuboost.errors import DataError
+from gpuboost.losses import LossSettings, objective_for
+from gpuboost.losses.objectives import Task
+from gpuboost.losses.xgboost_config import to_config
+from gpuboost.model.contents import Contents, History
+from gpuboost.model.ensemble import Ensemble
+
+
+def inherit(initial: Contents, params: Params, given: Mapping[str, Any]) -> Params:
+    """`given` is what `params` was parsed from."""
+    ensemble, classes = initial.ensemble, initial.classes or ()
+    named = {name for name, value in given.items() if value is not None}
+    is_multiclass = ensemble.objective.task == Task.MULTICLASS
+    fixed: dict[str, Any] = {"num_parallel_tree": ensemble.parallel_trees}
+    if not callable(params.objective):
+        fixed["objective"] = ensemble.objective_name
+    if is_multiclass:
+        fixed["num_class"] = len(classes)
+    for name, value in fixed.items():
+        if name in named and getattr(params, name) != value:
+            raise _conflict(name, value, getattr(params, name))
+    if is_multiclass and classes != tuple(range(len(classes))):
+        fixed["num_class"] = None  # Only numbered classes may be counted without being in the data.
+    own = {field.name: getattr(params.loss, field.name) for field in fields(LossSettings) if field.name in named}
+    for name, value in own.items():
+        if _changes_objective(ensemble, name, value):
+            raise _conflict(name, getattr(ensemble.settings, name), value)
+    return replace(params, loss=replace(ensemble.settings, **own), **fixed)
+
+
+def continued_history(initial: Contents, own: History) -> History:
+    """Each list is indexed by the model's rounds. What the initial model did not measure is NaN."""
+    rounds = initial.ensemble.rounds
+
+    def earlier(name: str, metric: str) -> list[float]:
+        values = initial.history.get(name, {}).get(metric, [])[:rounds]
+        return values + [math.nan] * (rounds - len(values))
+
+    return {
+        name: {metric: earlier(name, metric) + values for metric, values in metrics.items()}
+        for name, metrics in own.items()
+    }
+
+
+def _changes_objective(ensemble: Ensemble, name: str, value: Any) -> bool:
+    """A model's file holds its objective's own settings alone, and those in float32."""
+    changed = objective_for(ensemble.objective_name, replace(ensemble.settings, **{name: value}))
+    if to_config(changed, ensemble.outputs) == to_config(ensemble.objective, ensemble.outputs):
+        return False
+    before = getattr(ensemble.settings, name)
+    is_rounded = isinstance(before, float | tuple) and np.array_equal(np.float32(before), np.float32(value))
+    return not is_rounded
+
+
+def _conflict(name: str, before: Any, now: Any) -> DataError:
+    return DataError(f"{name} is {now!r}, but init_model was trained with {before!r}. Leave it out of params.")
