@@ -52,9 +52,15 @@ def demo(out: str, rounds: int) -> None:
             progress=True,
             **request,
         )
+        client.run(_excuse_the_last_heartbeat)
     model.save(out)
     click.echo(describe(model))
     click.echo(f'Always answering "on time" has an error of {test["late"].mean():.5g}.\nSaved {out}.')
+
+
+def _excuse_the_last_heartbeat() -> None:
+    """A closing worker cuts off a heartbeat that is under way, and Dask logs that with a traceback."""
+    logging.getLogger("distributed.worker").addFilter(lambda record: record.funcName != "heartbeat")
 
 
 def _flights() -> "pd.DataFrame":

@@ -1,5 +1,8 @@
 """`gpuboost train`."""
 
+import ast
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,24 +20,27 @@ def _read_params(context: click.Context, option: click.Parameter, pairs: tuple[s
         if name == "eval_metric":
             params.setdefault(name, []).extend(text.split(","))
         else:
-            params[name] = _number_or_text(text)
+            params[name] = _value_of(text)
     return params
 
 
-def _number_or_text(text: str) -> Any:
-    for convert in (int, float):
-        try:
+def _value_of(text: str) -> Any:
+    """Numbers, lists and dicts are written as in Python, and a list needs no brackets."""
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    for convert in (int, float, ast.literal_eval):
+        with suppress(ValueError, TypeError, SyntaxError):
             return convert(text)
-        except ValueError:
-            continue
     return text
 
 
 @click.command()
 @click.argument("file")
-@click.option("--label", required=True, metavar="NAME", help="The column to learn.")
-@click.option("--out", required=True, metavar="MODEL", help="The .json file to write.")
+@click.option("--label", "labels", required=True, multiple=True, metavar="NAME", help="The column to learn. Repeat it for several.")
+@click.option("--out", required=True, metavar="MODEL", help="The .json or .ubj file to write.")
 @click.option("--weight", metavar="NAME", help="A column of row weights.")
+@click.option("--group", metavar="NAME", help="A column of query ids, for ranking.")
+@click.option("--init-model", metavar="MODEL", help="Add the rounds to a copy of this model.")
 @click.option(
     "--feature", "features", multiple=True, metavar="NAME", help="A column to learn from. [default: all]"
 )
@@ -46,7 +52,7 @@ def _number_or_text(text: str) -> Any:
     multiple=True,
     metavar="NAME=VALUE",
     callback=_read_params,
-    help="An XGBoost parameter.",
+    help="An XGBoost parameter. Write a list as 0.1,0.5,0.9.",
 )
 @click.option("--eval", "eval_file", metavar="FILE", help="Rows to score after every round.")
 @click.option(
@@ -62,9 +68,11 @@ def _number_or_text(text: str) -> Any:
 def train(
     *,
     file: str,
-    label: str,
+    labels: tuple[str, ...],
     out: str,
     weight: str | None,
+    group: str | None,
+    init_model: str | None,
     features: tuple[str, ...],
     rounds: int,
     params: dict[str, Any],
@@ -88,17 +96,20 @@ def train(
     ):
         raise click.UsageError("--checkpoint and --out name one file. Choose two names.")
     check_model_path(out)
-    refuse_to_overwrite(out, file, eval_file)
+    refuse_to_overwrite(out, file, eval_file, init_model)
     request = {name: value for name, value in reservation.items() if value}
+    label = list(labels) if len(labels) > 1 else labels[0]
+    dataset = partial(gb.Dataset, label=label, weight=weight, group=group)
     with connect(scheduler, gpus, request) as client:
         model = gb.train(
             client,
-            gb.Dataset(file, label=label, weight=weight, features=features or None),
+            dataset(file, features=features or None),
             gpus,
             params=params,
             num_boost_round=rounds,
-            evals={"eval": gb.Dataset(eval_file, label=label, weight=weight)} if eval_file else None,
+            evals={"eval": dataset(eval_file)} if eval_file else None,
             early_stopping_rounds=early_stopping,
+            init_model=init_model,
             checkpoint=checkpoint,
             **request,
         )

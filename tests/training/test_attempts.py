@@ -3,9 +3,13 @@
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
+import threading
+import time
 
 import dask.dataframe as dd
+import optuna
 import pytest
+from distributed import get_worker
 from fsspec.implementations.memory import MemoryFileSystem
 
 import gpuboost as gb
@@ -13,8 +17,10 @@ from gpuboost.cluster import run_job
 from gpuboost.engine import deltas, fit
 from gpuboost.engine.boosting import Booster
 from gpuboost.engine.params import parse_params
+from gpuboost.training.checkpoint_format import from_bytes
 from gpuboost.training.journal import Journal
 from gpuboost.training.sources import as_dataset, open_source
+from tests.cluster.latch import Latch
 from tests.clusters import start_cluster
 from tests.samples import mixed_frame, with_label
 from tests.training.interruptions import at_round, everything_in, raising
@@ -67,7 +73,7 @@ def fail_in_round_two(error):
 def take_other_steps():
     start = Booster.__init__
     other = parse_params(PARAMS | {"eta": 0.8})
-    patch(Booster, "__init__", lambda self, rows, problem, _, *rest: start(self, rows, problem, other, *rest))
+    patch(Booster, "__init__", lambda self, rows, problem, _, *rest: start(self, rows, problem, other, *rest) )
 
 
 def misplace_thresholds():
@@ -164,3 +170,66 @@ def test_an_unwritable_place_fails_before_the_wait_for_workers(client, monkeypat
     monkeypatch.setattr(MemoryFileSystem, "pipe_file", lambda *args: raising(PermissionError())())
     with pytest.raises(gb.DataError, match=r"Cannot write the checkpoint memory://job.*PermissionError"):
         train(client, 9, checkpoint="memory://job", wait_for_workers=True, timeout=5)
+
+
+def endless(client, n_gpus=None, **options):
+    options = {"num_boost_round": 10**7, "evals": {"test": TEST}, **options}
+    return gb.train(client, PRICES, n_gpus, label="price", params=PARAMS, **options)
+
+
+def links_of(held):
+    """Each rank's holder of the NCCL communicator, which an abort would replace."""
+
+    def mark(comm):
+        return vars(comm._nccl).setdefault("mark", (get_worker().address, time.time_ns()))
+
+    return held.run(mark)
+
+
+def tell_of_round_nine(folder):
+    patch(Booster, "_read", at_round(9, Latch(folder).arrive))
+
+
+def test_ranks_run_ahead_of_a_callback_which_still_ends_the_model_at_its_round(client, tmp_path):
+    heard, path = [], tmp_path / "job"
+
+    def callback(number, metrics):
+        Latch(tmp_path).await_arrivals(1)
+        heard.append((number, metrics["test"]["rmse"], threading.current_thread()))
+        return number == 4
+
+    expected = endless(None, num_boost_round=5)
+    with gb.reserve(client, 3) as held:
+        links = links_of(held)
+        with sabotaged(client, held.workers[1], tell_of_round_nine, tmp_path):
+            model = endless(held, callbacks=[callback], checkpoint=path)
+        assert links_of(held) == links
+    here = threading.current_thread()
+    assert heard == [(number, value, here) for number, value in enumerate(expected.history["test"]["rmse"])]
+    assert everything_in(model) == everything_in(expected)
+    assert (sum(model.report.rows_per_worker), model.report.restarts) == (len(PRICES), 0)
+    assert len(from_bytes(path.read_bytes()).whole.rounds) == 5
+
+
+def test_optuna_prunes_trials_and_the_workers_are_free_or_still_linked(client):
+    def objective(where, n_gpus, trial):
+        def report(number, metrics):
+            trial.report(metrics["test"]["rmse"], number)
+            if trial.should_prune():
+                raise optuna.TrialPruned
+
+        return endless(where, n_gpus, callbacks=[report]).history["test"]["rmse"][-1]
+
+    study = optuna.create_study(pruner=optuna.pruners.ThresholdPruner(upper=0, n_warmup_steps=3))
+    study.optimize(partial(objective, client, 2), n_trials=1)
+    assert not gb.status(client)["running"]
+    with gb.reserve(client, 2) as held:
+        links = links_of(held)
+        study.optimize(partial(objective, held, None), n_trials=2)
+        assert links_of(held) == links
+    assert [(trial.state.name, trial.last_step) for trial in study.trials] == [("PRUNED", 3)] * 3
+
+
+def test_several_ranks_go_on_from_a_model(client):
+    model = endless(client, 3, num_boost_round=3, init_model=endless(None, num_boost_round=4))
+    assert everything_in(model) == everything_in(endless(None, num_boost_round=7))

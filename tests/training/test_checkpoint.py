@@ -271,6 +271,41 @@ def test_a_parameter_that_only_one_release_knows_is_compared_with_its_default(pa
     assert train(path).num_boosted_rounds == 6
 
 
+def test_a_longer_schedule_resumes_if_it_begins_alike(path):
+    train(path, 3, params={"eta": [0.5, 0.4, 0.3]})
+    assert_refused(path, "eta was 0.4 and is 0.5 in round 1", params={"eta": 0.5})
+    longer = {"params": {"eta": lambda number: [0.5, 0.4, 0.3][number % 3]}}
+    assert everything_in(train(path, **longer)) == everything_in(train(None, **longer))
+
+
+def test_spelling_out_a_default_is_no_difference(path):
+    train(path, 2, early_stopping_rounds=9)
+    spelled = {"objective": "reg:squarederror", "eval_metric": "rmse"}
+    train(path, 3, params=spelled, early_stopping_rounds=9, maximize=False)
+    assert_refused(path, "maximize was False and is True", early_stopping_rounds=9, maximize=True)
+    train(path, 4, early_stopping_rounds=9)
+    assert rounds_in(path) == 4
+
+
+def test_a_checkpoint_resumes_only_with_its_own_init_model(path):
+    first = train(None, 2)
+    train(path, 2, init_model=first)
+    assert_refused(path, f"init_model was '{first.fingerprint}' and is None")
+    assert_refused(path, "init_model was", init_model=train(None, 1))
+    assert everything_in(train(path, 4, init_model=first)) == everything_in(train(None, 6))
+
+
+def test_callbacks_hear_a_checkpoints_rounds_too_and_may_stop_among_them(path):
+    heard = []
+    train(path, 3)
+    train(path, 5, callbacks=[lambda number, _: heard.append(number)])
+    assert heard == [0, 1, 2, 3, 4]
+    assert everything_in(train(path, callbacks=[lambda number, _: number == 1])) == everything_in(train(None, 2))
+    with pytest.raises(ZeroDivisionError):
+        train(path, callbacks=[lambda number, _: 1 / number])
+    assert rounds_in(path) == 5
+
+
 def train_sample(checkpoint, rounds):
     row = np.arange(60)
     frame = pd.DataFrame(

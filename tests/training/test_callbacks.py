@@ -1,0 +1,82 @@
+"""Callbacks and early stopping in the caller's own process. test_attempts.py has them on a cluster."""
+
+import math
+
+import numpy as np
+import pytest
+
+import gpuboost as gb
+from gpuboost.engine.stopping import Watch
+from tests.samples import numeric_rows
+from tests.training.interruptions import everything_in
+
+DATA, TEST = numeric_rows(600, 4), numeric_rows(200, 4, seed=1)
+
+
+def train(rounds, params=None, **options):
+    params = {"device": "cpu", "max_depth": 3, **(params or {})}
+    return gb.train(None, DATA, params=params, num_boost_round=rounds, **{"evals": {"test": TEST}, **options})
+
+
+@pytest.mark.parametrize("last", [0, 40])
+def test_true_ends_the_model_at_that_round_after_every_callback_has_heard_of_it(device_name, last):
+    heard = []
+    callbacks = [lambda number, _: np.int64(number) == last, lambda *told: heard.append(told) or "not True"]
+    model, expected = train(10**7, {"device": device_name}, callbacks=callbacks), train(last + 1)
+    assert everything_in(model) == everything_in(expected)
+    assert heard == [(n, {"test": {"rmse": v}}) for n, v in enumerate(expected.history["test"]["rmse"])]
+
+
+def test_callbacks_need_no_evaluation_set():
+    heard = []
+    train(2, evals=None, callbacks=(lambda *told: heard.append(told),))
+    assert heard == [(0, {}), (1, {})]
+
+
+@pytest.mark.parametrize("error", [KeyError("own"), gb.TrainingError("own"), KeyboardInterrupt()])
+def test_a_callbacks_exception_arrives_as_itself_and_nothing_is_called_after_it(error):
+    heard = []
+
+    def callback(number, metrics):
+        heard.append(number)
+        if number == 3:
+            raise error
+
+    with pytest.raises(type(error)) as caught:
+        train(10**7, callbacks=[callback])
+    assert (caught.value, heard) == (error, [0, 1, 2, 3])
+
+
+def test_an_overflow_in_rounds_after_the_stop_does_not_count():
+    with pytest.raises(gb.TrainingError, match="overflowed"):
+        train(100, {"eta": 1e6})
+    model = train(100, {"eta": 1e6}, callbacks=[lambda number, _: number == 1])
+    assert (model.fingerprint, model.report.rows_per_worker) == (train(2, {"eta": 1e6}).fingerprint, [600])
+
+
+def test_what_is_no_list_of_functions_is_refused():
+    xgboost = pytest.importorskip("xgboost")
+    with pytest.raises(TypeError, match=r"EarlyStopping is a callback for XGBoost.*early_stopping_rounds="):
+        train(1, callbacks=[xgboost.callback.EarlyStopping(rounds=2)])
+    for wrong in (print, [3], "print"):
+        with pytest.raises(TypeError, match="must be a list of functions"):
+            train(1, callbacks=wrong)
+
+
+def test_maximize_turns_early_stopping_round():
+    model = train(50, early_stopping_rounds=2, maximize=True)
+    assert (model.best_iteration, len(model.history["test"]["rmse"])) == (0, 3)
+
+
+@pytest.mark.parametrize(
+    ("metric", "values", "best", "stops"),
+    [
+        ("rmse", [math.nan, 3, 2, math.nan, 2], 2, True),
+        ("rmse", [math.nan] * 4, None, False),
+        ("rmse", [math.inf, 5, 6], 1, False),
+        ("auc", [0.6, 0.8, math.nan, 0.7], 1, True),
+    ],
+)
+def test_the_best_round_follows_the_metrics_direction_and_is_never_nan(metric, values, best, stops):
+    watch = Watch(2, None, {"other": {"error": values[::-1]}, "test": {metric: values}})
+    assert (watch.best_round, watch.should_stop) == (best, stops)
