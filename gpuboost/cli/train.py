@@ -36,7 +36,14 @@ def _value_of(text: str) -> Any:
 
 @click.command()
 @click.argument("file")
-@click.option("--label", "labels", required=True, multiple=True, metavar="NAME", help="The column to learn. Repeat it for several.")
+@click.option(
+    "--label",
+    "labels",
+    required=True,
+    multiple=True,
+    metavar="NAME",
+    help="The column to learn. Repeat it for several.",
+)
 @click.option("--out", required=True, metavar="MODEL", help="The .json or .ubj file to write.")
 @click.option("--weight", metavar="NAME", help="A column of row weights.")
 @click.option("--group", metavar="NAME", help="A column of query ids, for ranking.")

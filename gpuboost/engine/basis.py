@@ -1,7 +1,7 @@
 """What a job settles before its first round, and whether a later attempt has found the same data."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from gpuboost.data.digest import Digest
 from gpuboost.data.schema import Schema
@@ -62,7 +62,9 @@ def _other_meanings(before: Contents, schema: Schema, problem: Problem) -> Itera
 
 
 def _other_rows(name: str, before: Digest, now: Digest) -> Iterator[str]:
-    parts = [part.replace("_", " ") for part, value in asdict(now).items() if getattr(before, part) != value]
+    parts = [
+        part for part in ("features", "labels", "weights") if getattr(before, part) != getattr(now, part)
+    ]
     if before.rows != now.rows:
         yield f"{name} had {before.rows:,} rows and has {now.rows:,}"
     elif parts:

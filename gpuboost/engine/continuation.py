@@ -30,7 +30,9 @@ def continued_schema(known: Schema, found: Schema) -> tuple[Schema, tuple[str, .
                 "init_model. They count as missing."
             )
         elif feature.kind == Kind.EMPTY and seen.kind != Kind.EMPTY:
-            warnings.append(f"Column {feature.name!r} was empty when init_model was trained, and stays unused.")
+            warnings.append(
+                f"Column {feature.name!r} was empty when init_model was trained, and stays unused."
+            )
     return replace(known, features=tuple(features)), tuple(warnings)
 
 
@@ -88,7 +90,9 @@ def _matched(known: Schema, found: Schema) -> list[Feature]:
             "Add what is absent, or choose columns with `Dataset(features=...)`."
         )
     if len(found.features) != len(known.features):
-        raise DataError(f"The data has {len(found.features)} columns, but init_model has {len(known.features)}.")
+        raise DataError(
+            f"The data has {len(found.features)} columns, but init_model has {len(known.features)}."
+        )
     return list(found.features)
 
 

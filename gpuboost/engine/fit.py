@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from gpuboost.collective import Communicator
 from gpuboost.data.blocks import RawRows, Rows
 from gpuboost.data.cuts import find_cuts
@@ -16,10 +18,12 @@ from gpuboost.data.lookalikes import lookalike_warnings
 from gpuboost.data.pages import Binned, bin_pages
 from gpuboost.data.partitions import Roles, naming_evaluation_set
 from gpuboost.data.schema import Schema
+from gpuboost.data.tables import listed
 from gpuboost.engine.assembly import assemble
 from gpuboost.engine.base_score import find_base_score
 from gpuboost.engine.basis import Basis, Digests, require_same_data
 from gpuboost.engine.boosting import DIVERGED, Booster, TrainingSet
+from gpuboost.engine.continuation import continued_problem, continued_schema, trees_under
 from gpuboost.engine.cpu.device import CpuDevice
 from gpuboost.engine.cpu.waves import Waves
 from gpuboost.engine.deltas import Delta, Relay, join, join_trees
@@ -29,12 +33,9 @@ from gpuboost.engine.problem import Problem, define_problem
 from gpuboost.engine.scores import margins_under, require_margin_width, start_scores
 from gpuboost.engine.stopping import Watch
 from gpuboost.errors import DataError, TrainingError
-from gpuboost.data.tables import listed
-import numpy as np
 from gpuboost.model.contents import Contents, History
-from gpuboost.model.trees import Trees
-from gpuboost.engine.continuation import continued_problem, continued_schema, trees_under
 from gpuboost.model.ensemble import Ensemble
+from gpuboost.model.trees import Trees
 from gpuboost.runtime.cuda import why_no_gpu
 
 Pieces = Iterable[tuple[int, Sequence[Any]]]

@@ -61,7 +61,9 @@ def margins_under(ensemble: Ensemble, rows: Rows, device: Device, threads: Threa
     return margins
 
 
-def start_scores(data: Binned, problem: Problem, blank: Ensemble, grown: Array | None, device: Device) -> Scored:
+def start_scores(
+    data: Binned, problem: Problem, blank: Ensemble, grown: Array | None, device: Device
+) -> Scored:
     """`grown` has the margins of all own rows, if there are trees already."""
     base = device.upload(problem.objective.link.base_margin(blank.base_score)[:, None])
     scored, first = [], 0

@@ -18,9 +18,10 @@ def check_callbacks(given: Any) -> tuple[Callback, ...]:
     for callback in callbacks:
         if hasattr(callback, "after_iteration"):
             raise TypeError(
-                f"{type(callback).__name__} is a callback for XGBoost, and needs its Booster. Pass a function "
-                "`callback(round, metrics)` that returns True to stop. For XGBoost's own callbacks, train has "
-                "`early_stopping_rounds=`, `checkpoint=` and `progress=`, and `eta` may be a list or a function."
+                f"{type(callback).__name__} is a callback for XGBoost, and needs its Booster. Pass a "
+                "function `callback(round, metrics)` that returns True to stop. For XGBoost's own callbacks, "
+                "train has `early_stopping_rounds=`, `checkpoint=` and `progress=`, and `eta` may be a list "
+                "or a function."
             )
     if not is_list or not all(map(callable, callbacks)):
         raise TypeError(f"callbacks must be a list of functions `callback(round, metrics)`; got {given!r}.")

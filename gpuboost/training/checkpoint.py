@@ -1,6 +1,5 @@
 """`checkpoint=`: fills a job's journal from a file, and keeps the file up to date."""
 
-import json
 import math
 import os
 import threading
@@ -8,20 +7,18 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from gpuboost.engine.deltas import Delta
-from gpuboost.losses import objective_for
-from gpuboost.training.checkpoint_settings import differences, settings_of
-from typing import Any
 
 import dask.config
 from dask.utils import parse_timedelta
 
 from gpuboost.engine.basis import DataChanged
+from gpuboost.engine.deltas import Delta
 from gpuboost.engine.fit import Job
-from gpuboost.engine.params import Params
 from gpuboost.errors import DataError
+from gpuboost.losses import objective_for
 from gpuboost.training.checkpoint_file import CheckpointFile
 from gpuboost.training.checkpoint_format import Saved, from_bytes, to_bytes
+from gpuboost.training.checkpoint_settings import differences, settings_of
 from gpuboost.training.journal import Journal
 
 _INTERVAL_SETTING, _DEFAULT_INTERVAL = "gpuboost.checkpoint-interval", "30s"

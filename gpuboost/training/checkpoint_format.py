@@ -85,7 +85,7 @@ def _parse(body: bytes) -> Saved:
     header = json.loads(line)
     blank, trees = from_document(header["model"]), _trees(header["sizes"], arrays)
     trees.check(np.array([len(feature.categories) for feature in blank.schema.features]))
-    rounds, odd_trees = divmod(len(trees), blank.ensemble.outputs * blank.ensemble.parallel_trees)
+    rounds, odd_trees = divmod(len(trees), blank.ensemble.trees_per_round)
     require(rounds > 0 and not odd_trees, "its rounds are incomplete")
     evals = {name: Digest(**digest) for name, digest in header["digests"]["evals"].items()}
     digests = Digests(Digest(**header["digests"]["training"]), evals)

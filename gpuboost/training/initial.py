@@ -31,7 +31,9 @@ def inherit(initial: Contents, params: Params, given: Mapping[str, Any]) -> Para
             raise _conflict(name, value, getattr(params, name))
     if is_multiclass and classes != tuple(range(len(classes))):
         fixed["num_class"] = None  # Only numbered classes may be counted without being in the data.
-    own = {field.name: getattr(params.loss, field.name) for field in fields(LossSettings) if field.name in named}
+    own = {
+        field.name: getattr(params.loss, field.name) for field in fields(LossSettings) if field.name in named
+    }
     for name, value in own.items():
         if _changes_objective(ensemble, name, value):
             raise _conflict(name, getattr(ensemble.settings, name), value)
@@ -58,9 +60,12 @@ def _changes_objective(ensemble: Ensemble, name: str, value: Any) -> bool:
     if to_config(changed, ensemble.outputs) == to_config(ensemble.objective, ensemble.outputs):
         return False
     before = getattr(ensemble.settings, name)
-    is_rounded = isinstance(before, float | tuple) and np.array_equal(np.float32(before), np.float32(value))
-    return not is_rounded
+    if isinstance(before, float | tuple):
+        return not np.array_equal(np.array(before, np.float32), np.array(value, np.float32))
+    return True
 
 
 def _conflict(name: str, before: Any, now: Any) -> DataError:
-    return DataError(f"{name} is {now!r}, but init_model was trained with {before!r}. Leave it out of params.")
+    return DataError(
+        f"{name} is {now!r}, but init_model was trained with {before!r}. Leave it out of params."
+    )

@@ -53,7 +53,9 @@ class Journal:
             return self._job
         whole = self.whole()
         assert whole.basis is not None
-        is_over = self.is_halted or self.rounds >= self._job.rounds or self._job.watch(whole.history).should_stop
+        is_over = (
+            self.is_halted or self.rounds >= self._job.rounds or self._job.watch(whole.history).should_stop
+        )
         return replace(self._job, resumption=Resumption(whole.basis, None if is_over else whole))
 
     def model_so_far(self) -> Model | None:
@@ -76,7 +78,9 @@ class Journal:
             metrics = metrics_at(delta.history, index)
             try:
                 self.is_halted = asks_to_stop(self._callbacks, self._job.first_round + number, metrics)
-            except Exception as error:  # It waits until the ranks have halted, which is gentler than an abort.
+            except (
+                Exception
+            ) as error:  # It waits until the ranks have halted, which is gentler than an abort.
                 self.is_halted, self.callback_error = True, error
             if self.is_halted:
                 return number + 1

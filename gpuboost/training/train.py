@@ -3,7 +3,7 @@
 import inspect
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -31,23 +31,22 @@ from gpuboost.collective import Communicator, SingleRank
 from gpuboost.data import Dataset
 from gpuboost.data.notices import warn
 from gpuboost.data.partitions import naming_evaluation_set
+from gpuboost.engine.boosting import DIVERGED
 from gpuboost.engine.deltas import Delta
 from gpuboost.engine.fit import Fitted, Host, Job, fit
 from gpuboost.engine.params import Params, parse_params
 from gpuboost.errors import DataError, GPUBoostError, ReservationError, TrainingError
 from gpuboost.model import Model
 from gpuboost.model.report import Report
+from gpuboost.model.storage import contents_of
 from gpuboost.runtime.threads import available_cores
+from gpuboost.training.callbacks import Callback, check_callbacks
 from gpuboost.training.checkpoint import checkpointing
 from gpuboost.training.devices import device_in_process, device_on_workers
+from gpuboost.training.initial import inherit
 from gpuboost.training.journal import Journal
 from gpuboost.training.progress import Progress, showing_progress
-from gpuboost.training.callbacks import Callback, check_callbacks
-from gpuboost.training.initial import inherit
-from gpuboost.model.storage import contents_of
-from gpuboost.engine.boosting import DIVERGED
-from collections.abc import Callable
-from gpuboost.training.sources import Source, as_dataset, open_source, require_label_apart
+from gpuboost.training.sources import Source, as_dataset, as_evaluation_set, open_source, require_label_apart
 
 _MOST_PARTS = 4096
 
@@ -265,16 +264,16 @@ def _datasets(data: Any, label: Any, evals: Any) -> tuple[list[Dataset], dict[st
         and not (isinstance(own_label, str | list) and type(label) is type(own_label) and own_label == label)
     ):
         raise DataError("The label is given twice: by `label=`, and with the data. Keep one.")
-    # In a pair, a list of texts holds the labels themselves.
-    is_shared = isinstance(own_label, str | int) or (isinstance(own_label, list) and not isinstance(data, tuple))
     for name, rows in (evals or {}).items():
         inputs[name] = 0 if rows is data else len(datasets)
         if rows is not data:
-            datasets.append(as_dataset(rows, own_label if is_shared else None))
+            datasets.append(as_evaluation_set(rows, datasets[0]))
     return datasets, inputs
 
 
-def _open(datasets: Sequence[Dataset], eval_inputs: Mapping[str, int], ranks: int, has_schema: bool) -> list[Source]:
+def _open(
+    datasets: Sequence[Dataset], eval_inputs: Mapping[str, int], ranks: int, has_schema: bool
+) -> list[Source]:
     """With a schema from an initial model, the training data too is read as evaluation sets are."""
     require_label_apart(datasets[0])
     sources = [open_source(datasets[0], ranks, for_evaluation=has_schema)]

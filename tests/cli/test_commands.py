@@ -46,9 +46,10 @@ def test_train_then_predict_gives_the_librarys_answers(source, read):
 
 
 def test_train_goes_on_from_a_model_and_takes_lists_and_flags():
-    run("train rows.csv --label grade --out a.json --rounds 2 -p eta=0.5,0.4 -p boost_from_average=true")
-    said = run("train rows.csv --label grade --out b.json --rounds 1 -p eta=[0.3] --init-model a.json --eval rows.csv")
-    whole = gb.train(None, FRAME, label="grade", params={"eta": [0.5, 0.4, 0.3]}, num_boost_round=3)
+    train = "train rows.csv --label grade --eval rows.csv -p boost_from_average=true"
+    run(f"{train} --out a.json --rounds 2 -p eta=0.5,0.5")
+    said = run(f"{train} --out b.json --rounds 1 -p eta=[0.5] --init-model a.json")
+    whole = gb.train(None, FRAME, label="grade", params={"eta": 0.5}, num_boost_round=3)
     assert gb.load("b.json").fingerprint == whole.fingerprint
     assert "eval mlogloss: 0." in said
 

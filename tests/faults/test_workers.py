@@ -60,9 +60,15 @@ def test_a_killed_worker_is_replaced_and_the_model_is_the_same(client, latch, ex
     assert len(set(model.report.workers) - {workers[rank]}) == 2
 
 
-def test_callbacks_hear_each_round_once_when_a_job_that_goes_on_from_a_model_restarts(client, latch, expected):
+def test_callbacks_hear_each_round_once_when_a_job_that_goes_on_from_a_model_restarts(
+    client, latch, expected
+):
     first, heard = gb.train(None, FRAME, **OPTIONS | {"num_boost_round": 2}), []
-    options = {"num_boost_round": 10, "init_model": first, "callbacks": [lambda number, _: heard.append(number)]}
+    options = {
+        "num_boost_round": 10,
+        "init_model": first,
+        "callbacks": [lambda number, _: heard.append(number)],
+    }
     job = partial(gb.train, client, FRAME, 2, **OPTIONS | options)
     model = disturbed(client, latch, await_gpus(client, 3)[1], "mid-tree", kill, job)
     assert (everything_in(model), model.report.restarts, heard) == (expected, 1, list(range(2, 12)))

@@ -1,10 +1,10 @@
 """Attempts that end early on a real cluster, and those that go on from them."""
 
+import threading
+import time
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
-import threading
-import time
 
 import dask.dataframe as dd
 import optuna
@@ -73,7 +73,7 @@ def fail_in_round_two(error):
 def take_other_steps():
     start = Booster.__init__
     other = parse_params(PARAMS | {"eta": 0.8})
-    patch(Booster, "__init__", lambda self, rows, problem, _, *rest: start(self, rows, problem, other, *rest) )
+    patch(Booster, "__init__", lambda self, rows, problem, _, *rest: start(self, rows, problem, other, *rest))
 
 
 def misplace_thresholds():

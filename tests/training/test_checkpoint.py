@@ -300,7 +300,9 @@ def test_callbacks_hear_a_checkpoints_rounds_too_and_may_stop_among_them(path):
     train(path, 3)
     train(path, 5, callbacks=[lambda number, _: heard.append(number)])
     assert heard == [0, 1, 2, 3, 4]
-    assert everything_in(train(path, callbacks=[lambda number, _: number == 1])) == everything_in(train(None, 2))
+    assert everything_in(train(path, callbacks=[lambda number, _: number == 1])) == everything_in(
+        train(None, 2)
+    )
     with pytest.raises(ZeroDivisionError):
         train(path, callbacks=[lambda number, _: 1 / number])
     assert rounds_in(path) == 5

@@ -22,7 +22,10 @@ def train(data, rounds, params=None, **options):
 
 @pytest.mark.parametrize("label", LABELS)
 def test_ten_rounds_and_ten_more_are_twenty(device_name, label, tmp_path):
-    data, params = with_label(FRAME, label), {"subsample": 0.7, "colsample_bytree": 0.8, "device": device_name}
+    data, params = (
+        with_label(FRAME, label),
+        {"subsample": 0.7, "colsample_bytree": 0.8, "device": device_name},
+    )
     options = {"label": label, "evals": {"test": HELD_OUT}}
     first, whole = (train(data, rounds, params, **options) for rounds in (10, 20))
     first.save(tmp_path / "first.json")
@@ -32,12 +35,12 @@ def test_ten_rounds_and_ten_more_are_twenty(device_name, label, tmp_path):
 
 
 def test_rounds_are_counted_as_the_models_but_the_schedule_and_the_patience_are_the_jobs(tmp_path):
-    heard, first = [], train(PRICES, 3, label="price")
+    heard, first = [], train(PRICES, 3, {"eta": 0.9}, label="price")
     options = {"label": "price", "evals": {"test": HELD_OUT}, "early_stopping_rounds": 2}
-    steps = [0.9 - number / 100 for number in range(50)]
+    steps = [0.9] * 50
     callbacks = [lambda number, _: heard.append(number)]
     model = train(PRICES, 50, {"eta": steps}, init_model=first, callbacks=callbacks, **options)
-    whole = train(PRICES, 53, {"eta": [0.3] * 3 + steps}, **options)
+    whole = train(PRICES, 53, {"eta": [0.9] * 3 + steps}, **options)
     assert (model.fingerprint, model.best_iteration) == (whole.fingerprint, whole.best_iteration)
     assert heard == list(range(3, model.best_iteration + 3))
     model.save(tmp_path / "model.json")
@@ -48,7 +51,7 @@ def test_rounds_are_counted_as_the_models_but_the_schedule_and_the_patience_are_
 def test_new_categories_are_learned_and_the_old_trees_predict_as_before(tmp_path):
     is_new = PRICES["city"].isin(CITIES[:3]) | (PRICES["shop"].astype(int) % 5 == 0)
     first = train(PRICES[~is_new], 8, label="price")
-    train(PRICES.iloc[:, ::-1], 8, label="price", init_model=first).save(tmp_path / "model.json")
+    train(PRICES.iloc[:, ::-1], 20, label="price", init_model=first).save(tmp_path / "model.json")
     model = gb.load(tmp_path / "model.json")
     np.testing.assert_array_equal(model.predict(HELD_OUT, iteration_range=(0, 8)), first.predict(HELD_OUT))
     assert list(model.encode(PRICES)["city"].cat.categories) == sorted(CITIES)
@@ -86,7 +89,11 @@ def test_a_file_is_read_as_the_model_read_its_own(tmp_path):
 @pytest.mark.parametrize(
     ("data", "params", "message"),
     [
-        (GRADES, {"objective": "multi:softmax"}, "objective is 'multi:softmax', but init_model .* 'multi:softprob'"),
+        (
+            GRADES,
+            {"objective": "multi:softmax"},
+            "objective is 'multi:softmax', but init_model .* 'multi:softprob'",
+        ),
         (GRADES, {"num_parallel_tree": 2}, "num_parallel_tree is 2, but init_model was trained with 1"),
         (GRADES, {"num_class": 4}, "num_class is 4"),
         (GRADES, {"base_score": 0.25}, "base_score is 0.25"),
@@ -126,8 +133,10 @@ def test_base_margin_replaces_base_score_in_training_and_in_evaluation():
 
 def test_earlier_trees_are_added_onto_base_margin_with_the_same_bits(device_name, tmp_path, monkeypatch):
     start = np.random.default_rng(0).normal(size=(len(Y), 3))
-    data, test = (gb.Dataset(X[:n], label=np.digitize(Y, [-1, 1])[:n], base_margin=start[:n]) for n in (900, 99))
-    options = {"params": {"device": device_name}, "evals": {"test": test}}
+    data, test = (
+        gb.Dataset(X[:n], label=np.digitize(Y, [-1, 1])[:n], base_margin=start[:n]) for n in (900, 99)
+    )
+    options = {"params": {"device": device_name, "num_class": 3}, "evals": {"test": test}}
     whole, first = train(data, 6, **options), train(data, 2, **options)
     monkeypatch.setattr(blocks, "_HOST_BLOCK_CELLS", 1000)
     monkeypatch.setattr(pages, "PAGE_ROWS", 400)

@@ -40,7 +40,10 @@ def test_a_notebook_gets_one_bar_that_is_updated_in_place():
         reply = kernel.execute_interactive(CELL, output_hook=messages.append, timeout=200)
     assert reply["content"]["status"] == "ok"
     first, *updates = (one for one in messages if one["msg_type"] not in ("status", "execute_input"))
-    assert (first["msg_type"], {one["msg_type"] for one in updates}) == ("display_data", {"update_display_data"})
+    assert (first["msg_type"], {one["msg_type"] for one in updates}) == (
+        "display_data",
+        {"update_display_data"},
+    )
     assert all(one["content"]["transient"] == first["content"]["transient"] for one in updates)
     shown = updates[-1]["content"]["data"]
     assert '<progress value="7" max="7">' in shown["text/html"]
