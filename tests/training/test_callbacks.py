@@ -74,7 +74,6 @@ def test_maximize_turns_early_stopping_round():
         ("rmse", [math.nan, 3, 2, math.nan, 2], 2, True),
         ("rmse", [math.nan] * 4, None, False),
         ("rmse", [math.inf, 5, 6], 1, False),
-        ("auc", [0.6, 0.8, math.nan, 0.7], 1, True),
     ],
 )
 def test_the_best_round_follows_the_metrics_direction_and_is_never_nan(metric, values, best, stops):

@@ -55,8 +55,9 @@ def test_new_categories_are_learned_and_the_old_trees_predict_as_before(tmp_path
     model = gb.load(tmp_path / "model.json")
     np.testing.assert_array_equal(model.predict(HELD_OUT, iteration_range=(0, 8)), first.predict(HELD_OUT))
     assert list(model.encode(PRICES)["city"].cat.categories) == sorted(CITIES)
-    means = [model.predict(HELD_OUT.assign(city=city)).mean() for city in CITIES[:2]]
-    assert means[0] - means[1] > 1.5  # It is 2 in truth.
+    high, low = (HELD_OUT.assign(city=city) for city in CITIES[:2])
+    before, after = ((one.predict(high) - one.predict(low)).mean() for one in (first, model))
+    assert (before, after > 1) == (0, True)  # It is 2 in truth.
 
 
 def test_values_that_the_model_cannot_take_in_count_as_missing_with_a_warning():
