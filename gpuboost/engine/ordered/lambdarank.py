@@ -5,14 +5,7 @@ import numpy as np
 from gpuboost.engine.ordered import relevance
 from gpuboost.engine.ordered.kernels import MAP, NDCG, Lambdas, Pairing, Swaps
 from gpuboost.engine.ordered.lists import ONE, Lists, fixed
-from gpuboost.engine.ordered.rows import (
-    group_shares,
-    group_starts,
-    has_groups,
-    positions_of,
-    refuse_row_weights,
-    widened,
-)
+from gpuboost.engine.ordered.rows import group_shares, group_starts, positions_of, widened
 from gpuboost.engine.scores import ScoredPage
 from gpuboost.engine.steps import Setting
 from gpuboost.errors import DataError
@@ -45,13 +38,6 @@ def _check(setting: Setting, kind: int) -> None:
             "lambdarank_unbiased is not supported: its estimates of position bias are not kept with the "
             "trees, so an interrupted job would end with another model. Leave it out."
         )
-    if not has_groups(setting):
-        refuse_row_weights(setting, objective.name)
-        if sum(setting.comm.allgather(len(setting.scored.pages))) > 1:
-            raise DataError(
-                f"{objective.name} compares the rows of a query, and these rows have no query groups. "
-                "Pass Dataset(group=)."
-            )
     if kind == NDCG:
         relevance.require_grades(setting, objective.name)
     elif kind == MAP:
@@ -65,13 +51,13 @@ class _Queries:
         self._page, self._margins, self._device = scored.page, scored.margins[0], setting.device
         self._settings = settings = setting.problem.objective.settings
         self._draws = settings.lambdarank_pair_method == "mean"
-        self._count = settings.lambdarank_num_pair_per_sample or (1 if self._draws else relevance.DEFAULT_TOP)
+        self._partners = settings.ranking_cutoff or settings.lambdarank_num_pair_per_sample or 1
         self._lists = Lists(group_starts(scored.page), setting.device)
         self._swaps, self._pairing = self._plan_swaps(kind), self._plan_pairs()
         self._lambdas = self._allocate_lambdas()
         self._damps = int(settings.lambdarank_normalization and not self._draws)
         self._weights = (
-            weights / self._count if settings.lambdarank_normalization and self._draws else weights
+            weights / self._partners if settings.lambdarank_normalization and self._draws else weights
         )
 
     def compute(self, out: Array, round_key: Array) -> None:
@@ -93,7 +79,7 @@ class _Queries:
         label, unused = self._page.label, self._device.xp.empty(0, np.float64)
         if kind != NDCG:
             return Swaps(kind, widened(label, self._device), unused, unused, unused, unused)
-        top = relevance.WHOLE_LIST if self._draws else self._count
+        top = self._settings.ranking_cutoff or relevance.WHOLE_LIST
         gains = relevance.gains_of(self._lists, label, top, self._settings.ndcg_exp_gain, self._device)
         return Swaps(kind, *gains, unused, unused)
 
@@ -101,16 +87,16 @@ class _Queries:
         xp, divides = self._device.xp, int(self._settings.lambdarank_score_normalization)
         if not self._draws:
             unused = xp.empty(0, np.int64)
-            return Pairing(self._count, divides, xp.empty(0, np.int32), unused, unused, unused)
+            return Pairing(self._partners, divides, xp.empty(0, np.int32), unused, unused, unused)
         by_label = self._lists.sort(self._page.label).copy()
         return Pairing(
-            self._count, divides, by_label, *self._lists.ties(), positions_of(self._page, self._device)
+            self._partners, divides, by_label, *self._lists.ties(), positions_of(self._page, self._device)
         )
 
     def _allocate_lambdas(self) -> Lambdas:
         """Each list takes the finest fixed point in which its sums cannot overflow."""
         xp, lists = self._device.xp, self._lists
-        partners = self._count if self._draws else xp.minimum(lists.sizes, self._count)
+        partners = self._partners if self._draws else xp.minimum(lists.sizes, self._partners)
         scales = _UNITS_FOR_ALL_PAIRS / (lists.sizes * partners)
         if self._swaps.kind == NDCG:  # Whose swaps are worth at most the inverse ideal.
             scales /= xp.where(self._swaps.inverse_ideals > 0, self._swaps.inverse_ideals, 1.0)

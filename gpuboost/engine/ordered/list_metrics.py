@@ -7,16 +7,13 @@ import numpy as np
 
 from gpuboost.engine.ordered import relevance
 from gpuboost.engine.ordered.lists import Lists, fixed
-from gpuboost.engine.ordered.meter import (
-    DeviceMeter,
-    Pool,
-    SummingMeter,
-    queries_of,
-    require_one_output,
-)
-from gpuboost.engine.ordered.rows import has_groups, refuse_row_weights
+from gpuboost.engine.ordered.meter import DeviceMeter, Pool, SummingMeter, queries_of, require_one_output
+from gpuboost.engine.ordered.rows import has_groups, has_weights
 from gpuboost.engine.steps import Meter, Setting
+from gpuboost.errors import DataError
 from gpuboost.runtime.arrays import Array
+
+_DEFAULT_TOP = 32
 
 # From the row in each slot to each list's value.
 _Judge = Callable[[Array], Array]
@@ -27,7 +24,7 @@ class _Cut(NamedTuple):
     if_irrelevant: float  # The value of a list with no relevant row.
 
     @classmethod
-    def of(cls, name: str, default_top: int = relevance.DEFAULT_TOP) -> "_Cut":
+    def of(cls, name: str, default_top: int = _DEFAULT_TOP) -> "_Cut":
         top = name.removesuffix("-").partition("@")[2]
         return cls(min(int(top or default_top), relevance.WHOLE_LIST), float(not name.endswith("-")))
 
@@ -36,7 +33,7 @@ def start_ndcg(setting: Setting, name: str) -> Meter:
     relevance.require_grades(setting, name)
     settings = setting.problem.objective.settings
     draws = settings.lambdarank_pair_method == "mean"
-    top, if_irrelevant = _Cut.of(name, relevance.WHOLE_LIST if draws else relevance.DEFAULT_TOP)
+    top, if_irrelevant = _Cut.of(name, relevance.WHOLE_LIST if draws else _DEFAULT_TOP)
 
     def judge(lists: Lists, label: Array) -> _Judge:
         gains = relevance.gains_of(lists, label, top, settings.ndcg_exp_gain, setting.device)
@@ -85,7 +82,8 @@ def _mean_over_lists(setting: Setting, name: str, judge: Callable[[Lists, Array]
         return SummingMeter(
             setting, lambda: [fixed(value(q.lists.sort(q.scores())) * q.shares) for q, value in pages]
         )
-    refuse_row_weights(setting, name)
+    if has_weights(setting):
+        raise DataError(f"{name} weighs query groups, not rows. Pass Dataset(group=), or leave out weight=.")
     pool = Pool(setting, name)
     value = judge(pool.lists, pool.labels[0])
     return DeviceMeter(setting, lambda: value(pool.lists.sort(pool.scores()(0))), np.ndarray.item)

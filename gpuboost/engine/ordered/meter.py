@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuboost.engine.ordered.lists import ONE, Lists
-from gpuboost.engine.ordered.rows import group_shares, group_starts, on_any_page, positions_of
+from gpuboost.engine.ordered.rows import group_shares, group_starts, has_weights, positions_of
 from gpuboost.engine.scores import ScoredPage
 from gpuboost.engine.steps import Setting
 from gpuboost.errors import DataError
@@ -106,7 +106,7 @@ class Pool:
         self.labels = [self._gather([page.labels[c] for page in data.pages]) for c in range(columns)]
 
     def weight(self) -> Array | None:
-        if not on_any_page(self._setting, lambda page: page.weight is not None):
+        if not has_weights(self._setting):
             return None
         return self._gather([page.weight for page in self._setting.scored.data.pages])
 

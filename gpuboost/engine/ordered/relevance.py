@@ -10,7 +10,6 @@ from gpuboost.engine.ordered.rows import require_labels, widened
 from gpuboost.engine.steps import Setting
 from gpuboost.runtime.arrays import Array
 
-DEFAULT_TOP = 32
 WHOLE_LIST = 2**31
 _HIGHEST_GRADE = 31
 

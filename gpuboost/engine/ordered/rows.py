@@ -19,17 +19,12 @@ def positions_of(page: Page, device: Device) -> Array:
     return rows + (runs[:, 1] - runs[:, 0])[xp.searchsorted(runs[:, 0].copy(), rows, side="right") - 1]
 
 
-def on_any_page(setting: Setting, test: Callable[[Page], bool]) -> bool:
-    return any(setting.comm.allgather(any(map(test, setting.scored.data.pages))))
-
-
 def has_groups(setting: Setting) -> bool:
-    return on_any_page(setting, lambda page: page.group_starts is not None)
+    return any(setting.comm.allgather(any(p.group_starts is not None for p in setting.scored.data.pages)))
 
 
-def refuse_row_weights(setting: Setting, name: str) -> None:
-    if on_any_page(setting, lambda page: page.weight is not None):
-        raise DataError(f"{name} weighs query groups, not rows. Pass Dataset(group=), or leave out weight=.")
+def has_weights(setting: Setting) -> bool:
+    return any(setting.comm.allgather(any(p.weight is not None for p in setting.scored.data.pages)))
 
 
 def require_labels(setting: Setting, is_valid: Callable[[np.ndarray], np.ndarray], need: str) -> None:
@@ -46,7 +41,7 @@ def require_labels(setting: Setting, is_valid: Callable[[np.ndarray], np.ndarray
         raise DataError(f"Row {position} has the label {label:g}, but {need}.")
 
 
-def total_of(weights: list[Array], setting: Setting) -> float:
+def _total_of(weights: list[Array], setting: Setting) -> float:
     """The exact sum of every rank's float32 arrays."""
     device = setting.device
     limbs = device.zeros((1, 1, exact.LIMBS), np.int64)
@@ -62,15 +57,15 @@ def group_shares(setting: Setting) -> list[Array]:
         firsts = group_starts(page)[:-1]
         weight = None if page.weight is None else device.download(page.weight[device.upload(firsts)])
         weights.append(np.ones(len(firsts), np.float32) if weight is None else weight)
-    total = total_of([device.upload(weight) for weight in weights], setting)
+    total = _total_of([device.upload(weight) for weight in weights], setting)
     if not 0 < total < np.inf:
         raise DataError(f"The groups' weights add up to {total:g}. Their sum must be positive and finite.")
     return [device.upload(weight.astype(np.float64) / total) for weight in weights]
 
 
 def group_starts(page: Page) -> np.ndarray:
-    """A page without query groups is one."""
-    return np.array([0, page.rows]) if page.group_starts is None else page.group_starts
+    assert page.group_starts is not None
+    return page.group_starts
 
 
 def widened(values: Array, device: Device) -> Array:

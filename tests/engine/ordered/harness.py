@@ -16,6 +16,7 @@ from gpuboost.engine.ordered import GRADIENTS, METERS
 from gpuboost.engine.scores import Scored, ScoredPage
 from gpuboost.engine.steps import Setting
 from gpuboost.losses import LossSettings, objective_for
+from gpuboost.losses.metrics import family_of
 
 
 @dataclass(frozen=True)
@@ -77,15 +78,11 @@ def gradients(case, device_name="cpu", ranks=1, round_key=1):
     return results
 
 
-def start_meter(setting, name):
-    return METERS[name.partition("@")[0].removesuffix("-")](setting, name)
-
-
 def metric(case, name, device_name="cpu", ranks=1):
     """The value, which must be the same on every rank and in two rounds."""
 
     def measure(setting):
-        meter = start_meter(setting, name)
+        meter = METERS[family_of(name)](setting, name)
         for _ in range(2):
             meter.measure()
             meter.keep()

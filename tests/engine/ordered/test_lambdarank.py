@@ -113,7 +113,7 @@ class TestTheSameBits:
 def test_the_sums_of_a_huge_group_of_the_heaviest_pairs_do_not_overflow(device_name):
     rows, settings = 1_000_000, {"lambdarank_normalization": False, "lambdarank_num_pair_per_sample": 1}
     labels, margins = np.r_[0, np.ones(rows - 1)], np.r_[1e-30, np.zeros(rows - 1)]
-    pairs = gradients(Case(margins, labels, objective="rank:pairwise", settings=settings), device_name)
+    pairs = gradients(Case(margins, labels, None, np.array([rows]), "rank:pairwise", settings), device_name)
     np.testing.assert_allclose(pairs[0], [50 * (rows - 1)] * 2, rtol=1e-6)
     np.testing.assert_allclose(pairs[1:] / [-50, 50], 1, rtol=1e-6)
 
@@ -137,12 +137,3 @@ def test_every_rank_refuses_alike(objective, settings, label, words):
             GRADIENTS[objective](setting)
 
     on_ranks(case, "cpu", 3, start)
-
-
-def test_rows_without_groups_are_one_query_on_one_rank_only():
-    case = queries(objective="rank:ndcg").but(sizes=None)
-    assert np.array_equal(gradients(case), gradients(case.but(sizes=np.array([case.rows]))))
-    with pytest.raises(DataError, match="no query groups"):
-        gradients(case, ranks=3)
-    with pytest.raises(DataError, match="weighs query groups, not rows"):
-        gradients(case.but(weight=np.ones(case.rows)))
