@@ -3,7 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -21,20 +22,21 @@ from gpuboost.data.labels import (
 )
 from gpuboost.data.partitions import Partition, Role, Roles, names_in, read_partitions
 from gpuboost.data.schema import Feature, Schema
+from gpuboost.data.sparse import Sparse
 from gpuboost.data.survey import merge, survey
-from gpuboost.data.tables import Matrix, listed
+from gpuboost.data.tables import Frame, Table, listed
 from gpuboost.errors import DataError
 from gpuboost.losses.objectives import Task
-from gpuboost.runtime.arrays import Array, is_on_gpu, to_host
+from gpuboost.runtime.arrays import Array, namespace_of, to_host
 
-# Host rows go to a GPU a block at a time.
+# Host rows go to a GPU a block at a time, and so are sparse rows made dense.
 _HOST_BLOCK_CELLS = 1 << 26
 
 
 @dataclass(frozen=True)
 class Block:
     first_row: int  # Among the rows of all ranks, in the data's own order.
-    values: Array  # [rows, features]
+    stored: Array | Sparse  # [rows, features]
     label: Array  # [columns, rows]; a lone column may be 1-D.
     weight: Array | None
     base_margin: Array | None = None  # [columns, rows]
@@ -43,6 +45,20 @@ class Block:
     @property
     def rows(self) -> int:
         return self.label.shape[-1]
+
+    @property
+    def values(self) -> Array:
+        """Sparse rows are made dense anew each time, so that only one block is dense at once."""
+        return self.stored.dense() if isinstance(self.stored, Sparse) else self.stored
+
+    @property
+    def xp(self) -> ModuleType:
+        return self.stored.xp if isinstance(self.stored, Sparse) else namespace_of(self.stored)
+
+    def cells(self, rows: Array, features: np.ndarray) -> Array:
+        if isinstance(self.stored, Sparse):
+            return self.stored.dense(features)[rows]
+        return self.stored[rows[:, None], self.xp.asarray(features)]
 
 
 @dataclass(frozen=True)
@@ -156,7 +172,7 @@ class RawRows:
             self._comm.raise_if_aborted()
             block = Block(
                 self._first_rows[partition.index] + begin,
-                schema.encode(table.slice(begin, end), self._comm.raise_if_aborted),
+                self._encode_features(table.slice(begin, end), schema),
                 labels[:, begin:end],
                 None if weight is None else weight[begin:end],
                 None if base_margin is None else base_margin[:, begin:end],
@@ -164,10 +180,16 @@ class RawRows:
             )
             yield rank, block
 
+    def _encode_features(self, table: Table, schema: Schema) -> Array | Sparse:
+        if isinstance(table, Sparse):
+            schema.require_fit(table)
+            return table
+        return schema.encode(table, self._comm.raise_if_aborted)
+
     def _spans_of_blocks(self, partition: Partition) -> Iterator[Span]:
         table = partition.features
-        on_gpu = isinstance(table, Matrix) and is_on_gpu(table.values)
-        step = table.rows if on_gpu else max(1, _HOST_BLOCK_CELLS // max(table.width, 1))
+        is_one_block = table.xp is not np and not isinstance(table, Sparse)
+        step = table.rows if is_one_block else max(1, _HOST_BLOCK_CELLS // max(table.width, 1))
         spans = (
             self._groups.spans[partition.index] if self._groups else [Span(0, table.rows, self._comm.rank)]
         )
@@ -175,18 +197,17 @@ class RawRows:
             yield from (Span(begin, min(begin + step, end), rank) for begin in range(first, end, step))
 
 
-def _arrays_by_row(block: Block) -> dict[str, Array]:
-    arrays = {name: getattr(block, name) for name in ("values", "label", "weight", "base_margin")}
-    return {name: array for name, array in arrays.items() if array is not None}
+def _arrays_of(block: Block) -> list[Array | None]:
+    return [block.values, block.label, block.weight, block.base_margin]
 
 
 def _on_host(block: Block) -> Block:
-    copies: dict[str, Array] = {name: to_host(array) for name, array in _arrays_by_row(block).items()}
-    return replace(block, **copies)
+    values, label, weight, margin = (None if one is None else to_host(one) for one in _arrays_of(block))
+    return Block(block.first_row, values, label, weight, margin, block.group_starts)
 
 
 def _bytes_of_rows(block: Block) -> int:
-    return sum(array.nbytes for array in _arrays_by_row(block).values())
+    return sum(array.nbytes for array in _arrays_of(block) if array is not None)
 
 
 def _exact_samples(
@@ -196,7 +217,7 @@ def _exact_samples(
     table, exact = partition.features, partition.exact_rows
     rows = precision.sampled_rows(table.rows, partition.index)[:size]
     for position, feature in enumerate(schema.features):
-        if isinstance(table, Matrix):
+        if not isinstance(table, Frame):
             yield None if exact is None else exact[:size, position]
         else:
             yield precision.exact_values(table.columns[feature.name], rows, feature)

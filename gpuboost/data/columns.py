@@ -1,4 +1,4 @@
-"""Reads one Arrow column as numbers, categories or dates."""
+"""Reads one column, in Arrow or on a GPU, as numbers, categories or dates."""
 
 from collections.abc import Iterable, Mapping
 from enum import StrEnum
@@ -8,10 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gpuboost.data.device_columns import DeviceColumn, narrowed
 from gpuboost.errors import DataError
-from gpuboost.runtime.arrays import Array
+from gpuboost.runtime.arrays import Array, is_on_gpu, to_host
 
-Column: TypeAlias = pa.ChunkedArray
+Column: TypeAlias = pa.ChunkedArray | DeviceColumn
 Category: TypeAlias = int | str
 
 MOST_CATEGORIES = 100_000
@@ -26,10 +27,6 @@ class Kind(StrEnum):
     CATEGORY = "category"
     DATE = "date"
     EMPTY = "empty"  # Training saw no value of it, so no tree reads it.
-
-
-def is_column(vector: object) -> bool:
-    return isinstance(vector, pa.ChunkedArray)
 
 
 def names_without_index(schema: pa.Schema) -> list[str]:
@@ -67,6 +64,8 @@ def require_short(names: Iterable[Any], what: str) -> None:
 def _is_all_missing(column: Column) -> bool:
     if column.null_count == len(column):
         return True
+    if isinstance(column, DeviceColumn):
+        return False
     # pandas' NaN arrives as null; that of Arrow and Polars does not.
     may_be_nan = pa.types.is_floating(column.type) and _is_missing(column[0].as_py())
     return may_be_nan and bool(np.isnan(as_numbers(column)).all())
@@ -94,42 +93,70 @@ def value_type(dtype: pa.DataType) -> pa.DataType:
     return dtype.value_type if pa.types.is_dictionary(dtype) else dtype
 
 
-def as_numbers(column: Column) -> np.ndarray:
+def as_numbers(column: Column) -> Array:
     """A numeric array with NaN where a value is missing. Durations come in seconds."""
-    column = _decoded(column)
-    if _is_span(column.type):
+    if _is_span(value_type(column.type)):
         return seconds_since(column, 0)
+    if isinstance(column, DeviceColumn):
+        if column.dictionary is not None:
+            return _by_code(column, column.values, as_numbers(pa.chunked_array([column.dictionary])))
+        is_ready = pa.types.is_floating(column.type)
+        return column.values if is_ready else column.with_gaps(column.values)
+    column = _decoded(column)
     if column.null_count or not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
         column = column.cast(pa.float64(), safe=False)
     return column.to_numpy()
 
 
 def as_float32(numbers: Array) -> Array:
-    with np.errstate(over="ignore"):  # Beyond float32's range is infinite.
+    if is_on_gpu(numbers) and numbers.dtype == np.float64:
+        return narrowed(numbers)
+    with np.errstate(over="ignore"):  # Beyond float32's range is infinite, which trees can split.
         return numbers.astype(np.float32, copy=False)
 
 
 def missing_rows(column: Column) -> Array | None:
-    return column.is_null().to_numpy() if column.null_count else None
+    if not column.null_count:
+        return None
+    return column.missing if isinstance(column, DeviceColumn) else column.is_null().to_numpy()
 
 
 def text_codes(column: Column) -> tuple[Array, pa.Array]:
     """For text without gaps: each row's position among the different values, and those."""
-    encoded = column.cast(pa.large_string()).combine_chunks().dictionary_encode()
+    if isinstance(column, DeviceColumn):
+        return column.coded()
+    chunks = [
+        _without_views(chunk.dictionary).cast(pa.large_string()).take(chunk.indices)
+        if pa.types.is_dictionary(chunk.type)
+        else chunk.cast(pa.large_string())
+        for chunk in column.chunks
+    ]
+    encoded = pa.concat_arrays(chunks).dictionary_encode()
     return encoded.indices.to_numpy(), encoded.dictionary
 
 
-def seconds_since(column: Column, origin: int) -> np.ndarray:
+def seconds_since(column: Column, origin: int) -> Array:
     """Seconds from `origin`, itself in seconds since 1970 UTC. A time without a zone is read as UTC."""
+    if isinstance(column, DeviceColumn):
+        if column.dictionary is not None:
+            return _by_code(
+                column, column.values, seconds_since(pa.chunked_array([column.dictionary]), origin)
+            )
+        return column.with_gaps(_seconds(column.values, column.type.unit, origin))
     column = _decoded(column)
     if pa.types.is_date(column.type):
         column = column.cast(pa.timestamp("ms"))
     if pa.types.is_time(column.type):
         column = column.cast(pa.time64("ns"))
-    per_second = _TICKS_PER_SECOND[column.type.unit]
-    # Whole seconds are split off first, so that the unit cannot change the rounding.
-    whole, ticks = np.divmod(column.cast(pa.int64()).fill_null(0).to_numpy(), per_second)
-    return np.where(column.is_null().to_numpy(), np.nan, (whole - origin) + ticks / per_second)
+    seconds = _seconds(column.cast(pa.int64()).fill_null(0).to_numpy(), column.type.unit, origin)
+    return np.where(column.is_null().to_numpy(), np.nan, seconds)
+
+
+def _seconds(ticks: Array, unit: str, origin: int) -> Array:
+    """Whole seconds are split off first, so that the unit cannot change the rounding."""
+    per_second = _TICKS_PER_SECOND[unit]
+    whole = ticks // per_second
+    return (whole - origin) + (ticks - whole * per_second) / per_second
 
 
 def distinct_values(column: Column, enough: int) -> set[Any]:
@@ -138,23 +165,41 @@ def distinct_values(column: Column, enough: int) -> set[Any]:
     A categorical's unused categories do not count: they differ by partition.
     """
     found: set[Any] = set()
-    for chunk in _dictionary_chunks(column):
+    for used, dictionary in _used_codes(column):
         # Two more, since null and NaN may be among them.
-        used = pc.unique(chunk.indices).drop_null()[: enough + 2]
-        values = _without_views(chunk.dictionary).take(used).to_pylist()
+        values = _without_views(dictionary).take(used[: enough + 2]).to_pylist()
         found.update(value for value in values if not _is_missing(value))
     return found
 
 
-def look_up(column: Column, codes: Mapping[Any, int], key: Any) -> np.ndarray:
+def _used_codes(column: Column) -> list[tuple[Any, pa.Array]]:
+    if isinstance(column, DeviceColumn):
+        codes, dictionary = column.coded()
+        return [(to_host(column.xp.unique(codes[~column.missing])), dictionary)]
+    return [(pc.unique(chunk.indices).drop_null(), chunk.dictionary) for chunk in _dictionary_chunks(column)]
+
+
+def look_up(column: Column, codes: Mapping[Any, int], key: Any) -> Array:
     """`codes[key(value)]` for each row as float32; NaN for a value that is missing or has no code."""
+
+    def table_for(dictionary: pa.Array) -> np.ndarray:
+        found = [
+            np.nan if _is_missing(one) else codes.get(key(one), np.nan) for one in dictionary.to_pylist()
+        ]
+        return np.array([*found, np.nan], np.float32)
+
+    if isinstance(column, DeviceColumn):
+        rows, dictionary = column.coded()
+        return _by_code(column, rows, table_for(dictionary))
     pieces = [np.empty(0, np.float32)]
     for chunk in _dictionary_chunks(column):
-        values = chunk.dictionary.to_pylist()
-        table = [np.nan if _is_missing(value) else codes.get(key(value), np.nan) for value in values]
-        rows = chunk.indices.cast(pa.int64()).fill_null(len(table)).to_numpy()
-        pieces.append(np.array([*table, np.nan], np.float32)[rows])
+        rows = chunk.indices.cast(pa.int64()).fill_null(len(chunk.dictionary)).to_numpy()
+        pieces.append(table_for(chunk.dictionary)[rows])
     return np.concatenate(pieces)
+
+
+def _by_code(column: DeviceColumn, codes: Array, table: np.ndarray) -> Array:
+    return column.with_gaps(column.xp.asarray(table)[codes])
 
 
 def as_category(value: Any) -> Category:
@@ -169,11 +214,11 @@ def _without_views(values: pa.Array) -> pa.Array:
     return values.cast(pa.large_string()) if pa.types.is_string_view(values.type) else values
 
 
-def _decoded(column: Column) -> Column:
+def _decoded(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
 
 
-def _dictionary_chunks(column: Column) -> list[pa.DictionaryArray]:
+def _dictionary_chunks(column: pa.ChunkedArray) -> list[pa.DictionaryArray]:
     if not pa.types.is_dictionary(column.type):
         if pa.types.is_null(column.type) or is_text(column.type):
             column = column.cast(pa.large_string())

@@ -206,7 +206,7 @@ def _require_few(values: set[Any], name: str) -> None:
 def _require_known(codes: Array, label: Vector, name: str) -> Array:
     unknown = namespace_of(codes).isnan(codes)
     if unknown.any():
-        value = label[int(unknown.argmax())]
-        shown = listed([value.as_py() if columns.is_column(label) else value.item()])
+        row = int(unknown.argmax())
+        shown = listed(label.take([row]).to_pylist() if isinstance(label, columns.Column) else [label[row].item()])
         raise DataError(f"The {name} holds {shown}, which is not a class of the training rows.")
     return codes

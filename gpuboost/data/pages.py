@@ -58,10 +58,11 @@ def bin_pages(
     while rows.blocks:
         comm.raise_if_aborted()
         block, begin = rows.blocks.pop(0), 0
+        values = block.values
         while begin < block.rows:
             page = pages[number]
             count = min(block.rows - begin, page.rows - offset)
-            device.bin_rows(device.upload(block.values[begin : begin + count]), lanes, page.bins, offset)
+            device.bin_rows(device.upload(values[begin : begin + count]), lanes, page.bins, offset)
             _copy_columns(block, slice(begin, begin + count), page, slice(offset, offset + count), device)
             begin, offset = begin + count, offset + count
             if offset == page.rows:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuboost.collective import Communicator
+from gpuboost.data.tables import row_count
 from gpuboost.errors import DataError
 
 
@@ -28,7 +29,9 @@ def cut_alike(
 
     Nothing moves unless some pair differs in length.
     """
-    if all(comm.allgather(all(len(column[index]) == len(block) for index, block in table.items()))):
+    if all(
+        comm.allgather(all(row_count(column[index]) == row_count(block) for index, block in table.items()))
+    ):
         return column, 0
     from dask.sizeof import sizeof
 
@@ -42,21 +45,21 @@ def cut_alike(
 
 def outline_of(block: Any) -> Any:
     """Its length and its index, without its values."""
-    return block.iloc[:, :0].copy() if hasattr(block, "iloc") else range(len(block))
+    return block.iloc[:, :0].copy() if hasattr(block, "iloc") else range(row_count(block))
 
 
 def shape_of(block: Any) -> Shape:
     if not hasattr(block, "iloc"):
-        return Shape(len(block), counts_from_zero=True)
+        return Shape(row_count(block), counts_from_zero=True)
     return Shape(len(block), block.index.equals(block.reset_index(drop=True).index))
 
 
 def join(blocks: list[Any], shapes: Sequence[Shape]) -> Joined:
-    bounds, rows = [0, *accumulate(shape.rows for shape in shapes)], sum(len(block) for block in blocks)
+    bounds, rows = [0, *accumulate(shape.rows for shape in shapes)], sum(map(row_count, blocks))
     if rows != bounds[-1]:
         raise lengths_differ(bounds[-1], rows)
     # An empty block's type is often only a guess.
-    blocks = [block for block in blocks if len(block)] or blocks[:1]
+    blocks = [block for block in blocks if row_count(block)] or blocks[:1]
     if not hasattr(blocks[0], "iloc"):
         return Joined(concatenate(blocks, 0), bounds, drops_index=False)
     from dask.dataframe.dispatch import concat

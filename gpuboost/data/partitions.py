@@ -23,6 +23,7 @@ from gpuboost.data.tables import (
     read_vector,
     read_vectors,
     require_columns,
+    row_count,
 )
 from gpuboost.errors import DataError
 
@@ -158,9 +159,10 @@ def naming_evaluation_set(name: str) -> AbstractContextManager[None]:
 
 def require_aligned(features: Any, values: Any, role: str) -> None:
     """Rows are paired by position, so indexes that disagree mean that the pairs are wrong."""
-    if len(values) != len(features):
+    rows, given = row_count(features), row_count(values)
+    if given != rows:
         raise DataError(
-            f"The features have {len(features):,} rows but the {role} has {len(values):,}. "
+            f"The features have {rows:,} rows but the {role} has {given:,}. "
             f"Give {'a query id' if role == 'group' else 'a value'} for each row."
         )
     if hasattr(features, "iloc") and hasattr(values, "iloc") and not features.index.equals(values.index):

@@ -9,7 +9,7 @@ from gpuboost.collective import Communicator
 from gpuboost.data.blocks import Block, Rows
 from gpuboost.data.kernels import BinningDevice
 from gpuboost.data.quantiles import WEIGHT_BITS, WORDS_PER_SORT, pack_words, without_missing
-from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of, to_host
+from gpuboost.runtime.arrays import Array, is_on_gpu, to_host
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Sample:
                 picked = stretches.picks_between(
                     block.first_row + begin,
                     block.first_row + min(begin + step, block.rows),
-                    namespace_of(block.values),
+                    block.xp,
                 )
                 words = self._gather(block, picked - block.first_row, features)
                 pieces.append(without_missing(words) if drop_missing else words)
@@ -61,7 +61,7 @@ class Sample:
 
     def _gather(self, block: Block, picked: Array, features: np.ndarray) -> Array:
         device = self._device
-        values = device.upload(block.values[picked[:, None], namespace_of(picked).asarray(features)])
+        values = device.upload(block.cells(picked, features))
         if block.weight is None:
             return pack_words(values, 1, device)
         weights = to_host(block.weight[picked if is_on_gpu(block.weight) else to_host(picked)])

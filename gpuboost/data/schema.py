@@ -11,6 +11,8 @@ import numpy as np
 
 from gpuboost.data import columns
 from gpuboost.data.columns import Category, Column, Kind
+from gpuboost.data.device_columns import DeviceColumn
+from gpuboost.data.sparse import Sparse
 from gpuboost.data.tables import Frame, Matrix, Table, is_frame, listed, read_table, require_columns
 from gpuboost.errors import DataError
 from gpuboost.runtime.arrays import Array
@@ -20,14 +22,15 @@ from gpuboost.runtime.arrays import Array
 class Feature:
     name: str
     kind: Kind = Kind.NUMBER
-    categories: tuple[Category, ...] = ()  # In order of value; all integers or all text.
+    categories: tuple[Category, ...] = ()  # All integers or all text. Only our own are in order of value.
     origin: int = 0  # A date is counted from here (seconds since 1970), which float32 resolves better.
 
-    def encode(self, column: Column) -> np.ndarray:
+    def encode(self, column: Column) -> Array:
         """Numbers, with NaN for what is missing, and for a category that training never saw."""
         kind = None if self.kind == Kind.EMPTY else columns.kind_of(column, self.name)
         if kind is None:
-            return np.full(len(column), np.nan, np.float32)
+            xp = column.xp if isinstance(column, DeviceColumn) else np
+            return xp.full(len(column), np.nan, np.float32)
         holds_numbers = columns.is_numeric(columns.value_type(column.type))
         if self.kind == Kind.CATEGORY and holds_numbers and self._codes_by_number:
             return columns.look_up(column, self._codes_by_number, self._number_to_look_up)
@@ -123,16 +126,22 @@ class Schema:
 
     def encode(self, table: Table, meanwhile: Callable[[], None] = lambda: None) -> Array:
         """Return float32 `[rows, features]`."""
-        if isinstance(table, Matrix):
-            self._require_width(table)
-            self._require_numbers()
-            return table.values
-        values = np.empty((table.rows, len(self.features)), np.float32, order="F")
+        if not isinstance(table, Frame):
+            self.require_fit(table)
+            return table.dense() if isinstance(table, Sparse) else table.values
+        values = table.xp.empty((table.rows, len(self.features)), np.float32, order="F")
         for position, (feature, column) in enumerate(zip(self.features, self._matched(table), strict=True)):
             meanwhile()
-            with np.errstate(over="ignore"):  # Beyond float32's range is infinite, which trees can split.
-                values[:, position] = feature.encode(column)
+            values[:, position] = columns.as_float32(feature.encode(column))
         return values
+
+    def require_fit(self, table: Matrix | Sparse) -> None:
+        self._require_width(table)
+        others = [feature.name for feature in self.features if feature.kind in (Kind.CATEGORY, Kind.DATE)]
+        if others:
+            raise DataError(
+                f"An array cannot stand for the categories or dates in {listed(others)}. Pass a frame."
+            )
 
     def _matched(self, frame: Frame) -> list[Column]:
         if not self.has_names and set(frame.columns) != set(self.names):
@@ -144,10 +153,3 @@ class Schema:
     def _require_width(self, table: Table) -> None:
         if table.width != len(self.features):
             raise DataError(f"The data has {table.width} columns, but training had {len(self.features)}.")
-
-    def _require_numbers(self) -> None:
-        others = [feature.name for feature in self.features if feature.kind in (Kind.CATEGORY, Kind.DATE)]
-        if others:
-            raise DataError(
-                f"An array cannot stand for the categories or dates in {listed(others)}. Pass a frame."
-            )

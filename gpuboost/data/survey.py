@@ -11,8 +11,9 @@ from gpuboost.data.lanes import MOST_LANES
 from gpuboost.data.partitions import Partition
 from gpuboost.data.places import Place
 from gpuboost.data.schema import Feature, Schema
-from gpuboost.data.tables import Matrix, listed
+from gpuboost.data.tables import Frame, listed
 from gpuboost.errors import DataError
+from gpuboost.runtime.arrays import namespace_of, to_host
 
 _SECONDS_PER_HOUR = 3600
 
@@ -72,7 +73,7 @@ def survey(partition: Partition, meanwhile: Callable[[], None]) -> Survey:
     table, place = partition.features, partition.place
     if table.width > MOST_LANES:
         raise DataError(f"The data has {table.width:,} features, and the limit is {MOST_LANES:,}. Use fewer.")
-    if isinstance(table, Matrix):
+    if not isinstance(table, Frame):
         names = tuple(f"f{position}" for position in range(table.width))
         return Survey(partition.index, place, names, False, {})
     _require_storable(list(table.columns))
@@ -110,8 +111,10 @@ def _examine(column: Column, name: str, place: Place) -> _Findings | None:
         columns.require_short(categories, f"In column {name!r}, the value")
         return _Findings(kind, place, categories) if categories else None
     if kind == Kind.DATE:
-        hours = np.floor(columns.seconds_since(column.drop_null(), 0) / _SECONDS_PER_HOUR)
-        return _Findings(kind, place, hours=np.unique(hours))
+        seconds = columns.seconds_since(column, 0)
+        xp = namespace_of(seconds)
+        hours = xp.floor(seconds[~xp.isnan(seconds)] / _SECONDS_PER_HOUR)
+        return _Findings(kind, place, hours=to_host(xp.unique(hours)))
     return _Findings(kind, place) if kind else None
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import narwhals as nw
@@ -12,11 +13,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpuboost.data.columns import Column, names_without_index
+from gpuboost.data.device_columns import DeviceColumn, from_cudf
 from gpuboost.data.pandas_columns import plain_series
+from gpuboost.data.sparse import Sparse, is_sparse, read_sparse
 from gpuboost.errors import DataError
 from gpuboost.runtime.arrays import Array, namespace_of
 
-# A value a row: an Arrow column, or a numeric array on either device.
+# A value a row: a column, or a numeric array on either device.
 Vector: TypeAlias = Column | Array
 
 _SLAB_CELLS = 1 << 22  # Of a host array, converted at once.
@@ -32,6 +35,11 @@ class Frame:
     @property
     def width(self) -> int:
         return len(self.columns)
+
+    @property
+    def xp(self) -> ModuleType:
+        first = next(iter(self.columns.values()), None)
+        return first.xp if isinstance(first, DeviceColumn) else np
 
     def slice(self, begin: int, end: int) -> "Frame":
         end = min(end, self.rows)
@@ -52,16 +60,38 @@ class Matrix:
     def width(self) -> int:
         return self.values.shape[1]
 
+    @property
+    def xp(self) -> ModuleType:
+        return namespace_of(self.values)
+
     def slice(self, begin: int, end: int) -> "Matrix":
         return Matrix(self.values[begin:end])
 
 
-Table: TypeAlias = Frame | Matrix
+Table: TypeAlias = Frame | Matrix | Sparse
 
 
 def is_frame(source: object) -> bool:
     # narwhals asks every frame library in turn, which a small job on arrays would notice.
-    return not hasattr(type(source), "strides") and nw.dependencies.is_into_dataframe(source)
+    if hasattr(type(source), "strides"):
+        return False
+    checks = (
+        nw.dependencies.is_cudf_dataframe,
+        nw.dependencies.is_polars_lazyframe,
+        nw.dependencies.is_into_dataframe,
+    )
+    return isinstance(source, pa.RecordBatch) or any(check(source) for check in checks)
+
+
+def collected(source: Any, names: Sequence[str] | None = None) -> Any:
+    """A lazy Polars frame computed, perhaps only its columns `names`, and a record batch as a table."""
+    if nw.dependencies.is_polars_lazyframe(source):
+        return (source if names is None else source.select(names)).collect()
+    return pa.Table.from_batches([source]) if isinstance(source, pa.RecordBatch) else source
+
+
+def row_count(source: Any) -> int:
+    return source.shape[0] if is_sparse(source) else len(source)
 
 
 def column_names(frame: Any) -> list[str]:
@@ -75,15 +105,20 @@ def read_table(
 
     `meanwhile` is called between columns or slabs of rows, and may raise to stop the work.
     """
+    if is_sparse(source):
+        return read_sparse(source)
     if not is_frame(source):
         return Matrix(_read_matrix(source, meanwhile))
     originals = _names(source)
     require_columns(names or (), list(originals))
-    frame = nw.from_native(source, eager_only=True)
+    source = collected(source, names)
+    is_cudf = nw.dependencies.is_cudf_dataframe(source)
+    frame = source if is_cudf else nw.from_native(source, eager_only=True)
     columns = {}
     for name in originals if names is None else names:
         meanwhile()
-        columns[name] = _to_arrow(frame.get_column(originals[name]), name)
+        key = originals[name]
+        columns[name] = from_cudf(frame[key]) if is_cudf else _to_arrow(frame.get_column(key), name)
     return Frame(columns, len(frame))
 
 
@@ -94,6 +129,8 @@ def read_vector(source: Any, role: str) -> Vector:
         if isinstance(table, Frame) and table.width == 1:
             return next(iter(table.columns.values()))
         raise DataError(f"The {role} must be one column; this frame has {table.width}.")
+    if nw.dependencies.is_cudf_series(source):
+        return from_cudf(source)
     if nw.dependencies.is_into_series(source):
         return _to_arrow(nw.from_native(source, series_only=True), role)
     if isinstance(source, pa.Array) or hasattr(source, "categories"):  # As an array, it would lose its type.
@@ -119,7 +156,8 @@ def read_vectors(source: Any, role: str) -> dict[str, Vector]:
         assert isinstance(table, Frame)
         found = table.columns
     elif _is_two_dimensional(source):
-        found = {str(position): read_vector(line, role) for position, line in enumerate(_unmasked(source).T)}
+        lines = _unmasked(source).T
+        found = {str(position): read_vector(line, role) for position, line in enumerate(lines)}
     else:
         found = {role: read_vector(source, role)}
     if not found:
@@ -163,14 +201,19 @@ def listed(items: Sequence[Any], most: int = 8) -> str:
 
 def _names(frame: Any) -> dict[str, Any]:
     """Each column's name as text, and as the frame knows it."""
-    originals = list(names_without_index(frame.schema) if isinstance(frame, pa.Table) else frame.columns)
+    if isinstance(frame, pa.Table | pa.RecordBatch):
+        originals = names_without_index(frame.schema)
+    else:
+        originals = list(
+            frame.collect_schema() if nw.dependencies.is_polars_lazyframe(frame) else frame.columns
+        )
     repeated = [name for name, count in Counter(map(str, originals)).items() if count > 1]
     if repeated:
         raise DataError(f"More than one column is named {listed(repeated)}. Rename or drop the copies.")
     return {str(name): name for name in originals}
 
 
-def _to_arrow(values: Any, name: str) -> Column:
+def _to_arrow(values: Any, name: str) -> pa.ChunkedArray:
     try:
         column = (
             _series_to_arrow(values) if isinstance(values, nw.Series) else pa.array(values, from_pandas=True)
@@ -182,7 +225,7 @@ def _to_arrow(values: Any, name: str) -> Column:
     return column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
 
 
-def _series_to_arrow(series: nw.Series[Any]) -> pa.Array | Column:
+def _series_to_arrow(series: nw.Series[Any]) -> pa.Array | pa.ChunkedArray:
     if series.implementation.is_pandas():
         return pa.array(plain_series(series.to_native()), from_pandas=True)
     if series.implementation.is_polars() and series.dtype in (nw.Int128, nw.UInt128):  # Arrow has neither.
@@ -191,8 +234,6 @@ def _series_to_arrow(series: nw.Series[Any]) -> pa.Array | Column:
 
 
 def _read_matrix(source: Any, meanwhile: Callable[[], None]) -> Array:
-    if type(source).__module__.startswith(("scipy.sparse", "cupyx.scipy.sparse")):
-        raise DataError("Sparse matrices are not supported. Pass a dense array, with NaN for absent entries.")
     array = _unmasked(source)
     if array.ndim != 2:
         given = f"shape {array.shape}" if array.ndim else f"a {type(source).__name__}"
@@ -224,6 +265,8 @@ def _as_float32(array: Array, meanwhile: Callable[[], None]) -> Array:
 
 
 def _unmasked(source: Any) -> Array:
+    if is_sparse(source):  # Labels, such as scikit-learn's indicators. What is absent there is zero.
+        return source.toarray()
     if isinstance(source, np.ma.MaskedArray):
         return np.ma.filled(source.astype(np.float64 if source.dtype.kind in "biuf" else object), np.nan)
     try:

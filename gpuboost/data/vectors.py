@@ -15,7 +15,7 @@ FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 def kind_of(vector: Vector, name: str = "label") -> str:
     """One of "number", "bool", "text" and "category" (of numbers)."""
-    if not columns.is_column(vector):
+    if not isinstance(vector, columns.Column):
         return "bool" if vector.dtype == bool else "number"
     dtype = columns.value_type(vector.type)
     if columns.is_text(dtype):
@@ -28,7 +28,7 @@ def kind_of(vector: Vector, name: str = "label") -> str:
 
 
 def numbers_of(vector: Vector) -> Array:
-    return columns.as_numbers(vector) if columns.is_column(vector) else vector
+    return columns.as_numbers(vector) if isinstance(vector, columns.Column) else vector
 
 
 def float32_of(vector: Vector) -> Array:

@@ -11,18 +11,22 @@ from typing import Any
 import dask
 import numpy as np
 from dask.tokenize import tokenize
+from narwhals.dependencies import is_pandas_index
 
 from gpuboost.cluster import Partitions, partitions_from_calls, partitions_from_values, partitions_of
 from gpuboost.data import Dataset, vectors
 from gpuboost.data.files import open_table
 from gpuboost.data.partitions import ROLE_NAMES, Role, Roles, names_in, require_aligned
 from gpuboost.data.places import Place
+from gpuboost.data.sparse import is_sparse
 from gpuboost.data.tables import (
+    collected,
     column_names,
     is_frame,
     listed,
     read_vector,
     require_columns,
+    row_count,
     select_columns,
     slice_rows,
 )
@@ -42,6 +46,9 @@ def as_dataset(data: Any, label: Any) -> Dataset:
             raise DataError(f"A tuple of data must be the pair (X, y); this one has {len(data)} items.")
         data = Dataset(data[0], label=data[1])
     dataset = data if isinstance(data, Dataset) else Dataset(data)
+    dataset = replace(
+        dataset, **{part: collected(getattr(dataset, part)) for part in ("source", *ROLE_NAMES)}
+    )
     if dataset.label is None and label is None:
         raise DataError("Name the column to learn with `label=`, or pass the pair `(X, y)`.")
     label = label if dataset.label is None else dataset.label
@@ -132,8 +139,7 @@ def _column_names_in(given: Any, source: Any) -> tuple[str, ...] | None:
     is_sized = hasattr(given, "__len__") or dask.is_dask_collection(given)
     if isinstance(given, str) or _is_tuple_name(given, source) or not is_sized:
         return (str(given),)
-    # The second is a pandas Index, such as a slice of `frame.columns`.
-    if not (isinstance(given, list | tuple) or hasattr(given, "nlevels")):
+    if not (isinstance(given, list | tuple) or is_pandas_index(given)):
         return None
     is_text = all(isinstance(item, str) for item in given)
     if isinstance(source, str | os.PathLike):
@@ -202,7 +208,8 @@ def _from_memory(roles: Roles, pieces: list[Any], ranks: int) -> Source:
         return Source(replace(roles, places=(Place(),)), partitions_from_values([tuple(pieces)]))
     for called, position in roles.pieces.items():
         require_aligned(source, pieces[position], called)
-    spans = list(pairwise(len(source) * rank // ranks for rank in range(ranks + 1)))
+    pieces = [piece.tocsr() if is_sparse(piece) and piece.ndim == 2 else piece for piece in pieces]
+    spans = list(pairwise(row_count(source) * rank // ranks for rank in range(ranks + 1)))
     return Source(
         replace(roles, places=tuple(Place(None, begin) for begin, _ in spans)),
         partitions_from_values([tuple(slice_rows(piece, *span) for piece in pieces) for span in spans]),
@@ -211,7 +218,7 @@ def _from_memory(roles: Roles, pieces: list[Any], ranks: int) -> Source:
 
 def _with_group_sizes_spelled_out(roles: Roles, pieces: list[Any]) -> list[Any]:
     """XGBoost takes the size of each group, and a weight for each. Fewer values than rows cannot be ids."""
-    rows, places = len(pieces[0]), roles.pieces
+    rows, places = row_count(pieces[0]), roles.pieces
     if len(pieces[places["group"]]) >= rows:
         return pieces
     sizes = _numbers_on_host(pieces[places["group"]], "group")

@@ -6,6 +6,7 @@ from itertools import pairwise
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 
 import gpuboost as gb
@@ -77,6 +78,9 @@ def test_any_partitioning_gives_the_same_groups_and_digest(seed, monkeypatch):
         IDS.astype(str).tolist(),
         pd.Series(IDS.astype(str), dtype="category"),
         pd.Categorical(IDS),
+        pl.Series(IDS.astype(str)).cast(pl.Categorical),
+        pl.Series(IDS.astype(str)),
+        pd.Index(IDS.astype(str)),
         pd.Series([decimal.Decimal(2**62 + int(each)) for each in IDS]),
         IDS.astype(np.uint64),
         SIZES,

@@ -14,6 +14,8 @@ import scipy.sparse
 
 import gpuboost as gb
 from gpuboost.data import blocks, pages, survey
+from gpuboost.data.columns import Kind
+from gpuboost.data.schema import Feature, Schema
 from tests.samples import FEATURES, mixed_frame, numeric_rows, with_label
 
 FRAME = with_label(mixed_frame(1500), "price")
@@ -34,6 +36,8 @@ def in_parts(*frames):
     "convert",
     [
         pa.Table.from_pandas,
+        pa.RecordBatch.from_pandas,
+        lambda f: pl.from_pandas(f.astype({"shop": int})).lazy(),
         lambda f: pl.from_pandas(f.astype({"shop": int})).with_columns(pl.col("city").cast(pl.Categorical)),
         lambda f: dd.from_pandas(f, npartitions=4),
         lambda f: f.convert_dtypes(),
@@ -123,6 +127,22 @@ def test_a_category_is_known_whichever_type_a_reader_gave_it(trained, given):
     np.testing.assert_allclose(predicted, [0, 10, 20], atol=0.01)
 
 
+@pytest.mark.parametrize("convert", [pa.RecordBatch.from_pandas, lambda f: pl.from_pandas(f).lazy()])
+def test_batches_and_lazy_frames_are_predicted_like_frames(convert):
+    frame = FRAME.drop(columns="shop")
+    model = fit(frame, "price")
+    np.testing.assert_array_equal(model.predict(convert(frame)), model.predict(frame))
+    pd.testing.assert_frame_equal(model.encode(convert(frame)), model.encode(frame))
+
+
+@pytest.mark.parametrize("categories", [("z", "b", "m"), (30, -1, 7)])
+def test_the_categories_of_a_schema_may_be_in_any_order(categories):
+    schema = Schema((Feature("kind", Kind.CATEGORY, categories),), has_names=True)
+    given = pd.DataFrame({"kind": [categories[code] for code in (2, 0, 1)]})
+    for frame in (given, given.astype("category")):
+        assert schema.read(frame)[:, 0].tolist() == [2, 0, 1]
+
+
 def test_codes_are_refused_in_place_of_words():
     with pytest.raises(gb.DataError, match="'city' holds int64, but in training it was a category"):
         fit(FRAME, "price").predict(FRAME.assign(city=1))
@@ -199,7 +219,7 @@ def test_labels_come_back_as_they_went_in(labels, objective, classes):
         ((Y, Y), None, "2-D array"),
         ((X, Y), "price", "given twice"),
         ((X.astype(str), Y), None, "must hold numbers"),
-        ((scipy.sparse.csr_array(X), Y), None, "Sparse"),
+        ((scipy.sparse.coo_array(Y), Y), None, "must be 2-D"),
         ((da.from_array(X), Y), None, "must be too"),
         (X, "price", "An array has no columns"),
         ({"a": [1]}, "a", "got a dict"),
