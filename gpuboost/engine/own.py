@@ -95,9 +95,13 @@ class OwnMeter:
     def _returns_row_losses(self) -> bool:
         verdicts = []
         for scored in self._setting.scored.pages[:1]:
-            with suppress(Exception):  # One rank's rows may not do for it: they could be of one class.
+            try:
                 result = self._call(scored.page.labels, self._scores(scored), None)
                 verdicts.append(np.ndim(result) > 0 and len(result) == scored.page.rows)
+            except DataError:
+                raise
+            except Exception:  # One rank's rows may not do for it: they could be of one class.
+                continue
         of_all = [verdict for of_rank in self._setting.comm.allgather(verdicts) for verdict in of_rank]
         return bool(of_all) and all(of_all)
 

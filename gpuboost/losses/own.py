@@ -60,8 +60,8 @@ class OwnFunction:
                 raise
             raise DataError(
                 f"{self.name} is written for xgboost.train: it calls {error.name}() on a DMatrix. "
-                "Make it take (y_true, y_pred), two arrays in that order, and sample_weight if it needs weights. "
-                "A metric returns its value without a name."
+                "Make it take (y_true, y_pred), two arrays in that order, and sample_weight if it needs "
+                "weights. A metric returns its value without a name."
             ) from error
 
 

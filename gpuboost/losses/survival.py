@@ -114,7 +114,8 @@ class _Interval(NamedTuple):
 def derivatives(margin: Array, lower: Array, upper: Array, scale: Array, name: str) -> tuple[Array, Array]:
     law = DISTRIBUTIONS[name]
     interval = _interval(law, margin, lower, upper, scale)
-    near, far = interval.near_density / interval.share, interval.far_density / interval.share
+    share = np.maximum(interval.share, _NARROWEST)
+    near, far = interval.near_density / share, interval.far_density / share
     near_slope, sign = law.slope(interval.near), np.where(interval.is_upper, -1.0, 1.0)
     gradient = sign * (near - far)
     hessian = gradient * gradient - sign * (near * near_slope - far * law.slope(interval.far))

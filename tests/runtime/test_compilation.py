@@ -7,12 +7,10 @@ import pytest
 
 import gpuboost as gb
 from gpuboost.engine.cpu import device as cpu_device
-from gpuboost.losses import METRICS, OBJECTIVES
-from gpuboost.losses.objectives import Task
 from gpuboost.runtime import nvrtc
 from gpuboost.runtime.formulas import apply_on_cpu, describe
-from gpuboost.runtime.tracing import Operand, cuda_source
-from tests.samples import numeric_rows
+from gpuboost.runtime.tracing import KERNEL_NAME, Operand, cuda_source
+from tests.losses.cases import CASES, train
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs the nvrtc extra")
 
@@ -27,8 +25,7 @@ def test_kernel_files_compile(path, architecture):
     assert cubin.startswith(ELF)
 
 
-@pytest.mark.parametrize("objective", OBJECTIVES.values(), ids=OBJECTIVES)
-def test_every_formula_that_training_applies_compiles(objective, monkeypatch):
+def test_every_formula_that_training_applies_compiles(monkeypatch):
     sources = set()
 
     def noting(threads, formula, inputs, outputs):
@@ -36,16 +33,13 @@ def test_every_formula_that_training_applies_compiles(objective, monkeypatch):
         apply_on_cpu(threads, formula, inputs, outputs)
 
     monkeypatch.setattr(cpu_device, "apply_on_cpu", noting)
-    values, label = numeric_rows(500, 2)
-    rows = (values, label > 0)
-    multiclass = objective.task == Task.MULTICLASS
-    metrics = [name for name, metric in METRICS.items() if metric.is_multiclass == multiclass]
-    params = {"objective": objective.name, "eval_metric": metrics, "device": "cpu"}
-    gb.train(None, rows, params=params, num_boost_round=1, evals={"train": rows})
+    for case in CASES.values():
+        train(case.rows(), case.params, rounds=1)
 
-    assert len(sources) > len(metrics)
-    for source in sources:
-        assert nvrtc.compile_source("formula.cu", source, {}, 90).startswith(ELF)
+    assert len(sources) > len(CASES)
+    # As one file, since most of a small compilation is the compiler's start.
+    renamed = (source.replace(KERNEL_NAME, f"formula_{index}") for index, source in enumerate(sources))
+    assert nvrtc.compile_source("formulas.cu", "\n".join(renamed), {}, 90).startswith(ELF)
 
 
 def test_a_compile_error_shows_the_compilers_words():
