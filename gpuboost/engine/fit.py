@@ -191,6 +191,8 @@ class _Run:
 
     def _interpret(self, raw: RawRows) -> tuple[Schema, Problem]:
         schema, problem = raw.find_schema(), define_problem(raw, self._job.params, self._comm)
+        if self._job.patience and not problem.metrics:
+            raise DataError("early_stopping_rounds needs a metric to watch. Set eval_metric in params.")
         self.warnings = (
             *raw.precision_warnings(schema, problem.classes),
             *lookalike_warnings(schema, raw.label_name, problem.classes),

@@ -53,7 +53,7 @@ def to_bytes(saved: Saved) -> bytes:
         "settings": saved.settings,
         "digests": asdict(basis.digests),
         "model": to_document(basis.blank),
-        "history": saved.whole.history,
+        "history": {name: saved.whole.history.get(name, {}) for name in basis.digests.evals},
         "sizes": {"trees": len(trees), "nodes": len(trees.left), "categories": len(trees.categories)},
     }
     arrays = (np.ascontiguousarray(getattr(trees, name), dtype).data for name, dtype in _ARRAYS.items())
@@ -90,12 +90,10 @@ def _parse(body: bytes) -> Saved:
     evals = {name: Digest(**digest) for name, digest in header["digests"]["evals"].items()}
     digests = Digests(Digest(**header["digests"]["training"]), evals)
     history = _history(header["history"], rounds)
-    settings = header["settings"]
-    has_metrics = settings.get("eval_metric") or not settings.get("disable_default_eval_metric")
-    is_alike = list(evals) == settings["evals"] and list(history) == (list(evals) if has_metrics else [])
-    require(is_alike, "its evaluation sets disagree")
+    require(list(history) == list(evals) == header["settings"]["evals"], "its evaluation sets disagree")
+    history = history if all(history.values()) else {}  # A job may have no metric.
     basis = Basis(replace(blank, history={}), digests)
-    return Saved(settings, Delta(range(rounds), trees, history, basis))
+    return Saved(header["settings"], Delta(range(rounds), trees, history, basis))
 
 
 def _trees(sizes: dict[str, int], data: bytes) -> Trees:
@@ -116,7 +114,6 @@ def _trees(sizes: dict[str, int], data: bytes) -> Trees:
 
 def _history(stored: Any, rounds: int) -> History:
     for metrics in stored.values():
-        require(len(metrics) > 0, "an evaluation set has no metric")
         for values in metrics.values():
             require([type(value) for value in values] == [float] * rounds, "its history and trees disagree")
     return stored

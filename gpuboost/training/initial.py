@@ -29,7 +29,7 @@ def inherit(initial: Contents, params: Params, given: Mapping[str, Any]) -> Para
     for name, value in fixed.items():
         if name in named and getattr(params, name) != value:
             raise _conflict(name, value, getattr(params, name))
-    if is_multiclass and classes != tuple(range(len(classes))):
+    if is_multiclass and classes != tuple(range(len(classes))) and not callable(params.objective):
         fixed["num_class"] = None  # Only numbered classes may be counted without being in the data.
     own = {
         field.name: getattr(params.loss, field.name) for field in fields(LossSettings) if field.name in named

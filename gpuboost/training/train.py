@@ -34,7 +34,7 @@ from gpuboost.data.partitions import naming_evaluation_set
 from gpuboost.engine.boosting import DIVERGED
 from gpuboost.engine.deltas import Delta
 from gpuboost.engine.fit import Fitted, Host, Job, fit
-from gpuboost.engine.params import Params, parse_params
+from gpuboost.engine.params import parse_params
 from gpuboost.errors import DataError, GPUBoostError, ReservationError, TrainingError
 from gpuboost.model import Model
 from gpuboost.model.report import Report
@@ -120,7 +120,7 @@ def train(
     parsed, listeners = parse_params(params, rounds), check_callbacks(callbacks)
     initial = None if init_model is None else contents_of(init_model)
     parsed = inherit(initial, parsed, params or {}) if initial else parsed
-    patience = _patience(early_stopping_rounds, eval_inputs, parsed)
+    patience = _patience(early_stopping_rounds, eval_inputs)
     ranks = _expected_ranks(client, n_gpus or n_workers, request)
     sources = _open(datasets, eval_inputs, ranks, has_schema=initial is not None)
     job = Job(
@@ -284,13 +284,11 @@ def _open(
     return sources
 
 
-def _patience(early_stopping_rounds: Any, evals: Mapping[str, int], params: Params) -> int | None:
+def _patience(early_stopping_rounds: Any, evals: Mapping[str, int]) -> int | None:
     if early_stopping_rounds is None:
         return None
     if not evals:
         raise DataError("early_stopping_rounds needs rows to watch. Pass `evals=`.")
-    if params.disable_default_eval_metric and not params.eval_metric:
-        raise DataError("early_stopping_rounds needs a metric to watch. Set eval_metric in params.")
     return whole_number(1)("early_stopping_rounds", early_stopping_rounds)
 
 
