@@ -61,6 +61,7 @@ class Job:
     maximize: bool | None = None  # By default, as the watched metric has it.
     initial: Contents | None = None  # The model that the rounds are added to.
     may_halt: bool = False  # Whether the caller may ask for an early end.
+    has_classes: bool = False  # Whether even a label of plain numbers names classes.
 
     @property
     def first_round(self) -> int:
@@ -190,12 +191,15 @@ class _Run:
         return rest
 
     def _interpret(self, raw: RawRows) -> tuple[Schema, Problem]:
+        if self._job.has_classes and "number" in raw.labels.kinds:
+            raw.labels = replace(raw.labels, kinds=raw.labels.kinds - {"number"} | {"category"})
         schema, problem = raw.find_schema(), define_problem(raw, self._job.params, self._comm)
         if self._job.patience and not problem.metrics:
             raise DataError("early_stopping_rounds needs a metric to watch. Set eval_metric in params.")
         self.warnings = (
             *raw.precision_warnings(schema, problem.classes),
             *lookalike_warnings(schema, raw.label_name, problem.classes),
+            *problem.warnings,
         )
         if initial := self._job.initial:
             schema, warnings = continued_schema(initial.schema, schema)

@@ -51,6 +51,10 @@ from gpuboost.training.sources import Source, as_dataset, as_evaluation_set, ope
 _MOST_PARTS = 4096
 
 
+class DatasetOfClasses(Dataset):
+    """Its label names classes even if it holds plain numbers."""
+
+
 @awaitable
 def train(
     client: Client | Reservation | None,
@@ -134,6 +138,7 @@ def train(
         maximize=None if maximize is None else flag("maximize", maximize),
         initial=initial,
         may_halt=bool(listeners),
+        has_classes=isinstance(data, DatasetOfClasses),
     )
     journal = Journal(job, listeners)
     with (

@@ -63,6 +63,16 @@ def test_what_is_no_list_of_functions_is_refused():
             train(1, callbacks=wrong)
 
 
+def test_early_stopping_needs_a_metric():
+    with pytest.raises(gb.DataError, match="needs a metric to watch"):
+        train(3, {"disable_default_eval_metric": True}, early_stopping_rounds=2)
+
+
+def test_a_setting_that_nothing_reads_gets_a_warning():
+    with pytest.warns(UserWarning, match="huber_slope has no effect"):
+        train(1, {"huber_slope": 2})
+
+
 def test_maximize_turns_early_stopping_round():
     model = train(50, early_stopping_rounds=2, maximize=True)
     assert (model.best_iteration, len(model.history["test"]["rmse"])) == (0, 3)
@@ -74,6 +84,7 @@ def test_maximize_turns_early_stopping_round():
         ("rmse", [math.nan, 3, 2, math.nan, 2], 2, True),
         ("rmse", [math.nan] * 4, None, False),
         ("rmse", [math.inf, 5, 6], 1, False),
+        ("auc", [0.6, 0.8, math.nan, 0.7], 1, True),
     ],
 )
 def test_the_best_round_follows_the_metrics_direction_and_is_never_nan(metric, values, best, stops):

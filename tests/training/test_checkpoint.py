@@ -287,6 +287,35 @@ def test_spelling_out_a_default_is_no_difference(path):
     assert rounds_in(path) == 4
 
 
+def squared_error(y_true, y_pred):
+    return y_pred - y_true, np.ones_like(y_true)
+
+
+def mean_miss(y_true, y_pred):
+    return np.abs(y_true - y_pred).mean()
+
+
+@pytest.mark.parametrize(
+    ("params", "other", "message"),
+    [
+        ({"objective": squared_error}, {}, r"objective was 'tests\..*\.squared_error' and is None"),
+        (
+            {"eval_metric": mean_miss},
+            {"eval_metric": lambda y_true, y_pred: 0},
+            "mean_miss.* and is .*lambda",
+        ),
+        ({"objective": "reg:pseudohubererror", "huber_slope": 0.1}, {}, "huber_slope was 0.1 and is 1.0"),
+        ({"max_delta_step": 0.1, "disable_default_eval_metric": True}, {}, "max_delta_step was 0.1"),
+    ],
+)
+def test_functions_and_an_objectives_settings_resume_and_are_compared(path, params, other, message):
+    train(path, 2, params=params)
+    assert_refused(path, message, params=other)
+    resumed, expected = (train(where, params=params) for where in (path, None))
+    assert everything_in(resumed) == everything_in(expected)
+    assert resumed._contents.ensemble.settings == expected._contents.ensemble.settings
+
+
 def test_a_checkpoint_resumes_only_with_its_own_init_model(path):
     first = train(None, 2)
     train(path, 2, init_model=first)

@@ -108,6 +108,25 @@ def test_what_conflicts_with_the_model_is_refused(data, params, message):
         train(data, 1, params, label="grade", init_model=train(GRADES, 1, label="grade"))
 
 
+def test_the_objectives_settings_are_the_models_unless_its_file_does_not_hold_them(tmp_path):
+    params = {"objective": "reg:quantileerror", "quantile_alpha": [0.1, 0.7]}
+    path, whole = tmp_path / "first.ubj", train((X, Y), 4, params)
+    train((X, Y), 2, params).save(path)
+    for again in ({}, params):
+        assert train((X, Y), 2, again, init_model=path).fingerprint == whole.fingerprint
+    assert train((X, Y), 2, {"max_delta_step": 0.1}, init_model=path).num_boosted_rounds == 4
+    with pytest.raises(gb.DataError, match=r"quantile_alpha is \(0.1, 0.8\), but init_model"):
+        train((X, Y), 2, {"quantile_alpha": [0.1, 0.8]}, init_model=path)
+
+
+def test_a_list_of_label_names_serves_the_evaluation_sets_too():
+    frame = FRAME[["size", "floor", "price", "weight"]]
+    options = {"label": ["price", "weight"], "evals": {"test": HELD_OUT}}
+    model = train(frame, 2, init_model=train(frame, 2, **options), **options)
+    errors = model.predict(HELD_OUT) - HELD_OUT[options["label"]].to_numpy()
+    assert model.history["test"]["rmse"][3] == pytest.approx(np.sqrt((errors**2).mean()), rel=1e-5)
+
+
 def test_a_model_of_xgboosts_goes_on():
     xgboost = pytest.importorskip("xgboost")
     frame, sold = FRAME[["size", "gappy", "city"]].astype({"city": "category"}), FRAME["sold"]
