@@ -19,7 +19,7 @@ from gpuboost.errors import DataError
 from gpuboost.runtime.arrays import Array
 
 BINS = 256
-FIRST_CATEGORY_BIN = 2
+OTHER_LANES_BIN, FIRST_CATEGORY_BIN = 1, 2
 PER_LANE = BINS - 2  # Cuts, or categories.
 MOST_LANES = 65_535
 NUMERIC = -1  # In place of a first category.
@@ -48,6 +48,11 @@ class Lanes:
     @property
     def cells(self) -> int:
         return int(self.first_cell[-1])
+
+    @property
+    def most_for_categories(self) -> int:
+        """How many lanes the categorical feature with the most takes; at least 1."""
+        return max(int(self.first_category.max()), 0) // PER_LANE + 1
 
     def tables(self, upload: Callable[[Array], Array]) -> LaneTables:
         arrays = (self.feature, self.first_category, self.cuts, self.first_cell)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpuboost.data.lanes import FIRST_CATEGORY_BIN, Lanes
+from gpuboost.data.lanes import FIRST_CATEGORY_BIN, PER_LANE, Lanes
 from gpuboost.engine.structures import CATEGORICAL, MASK_WORDS, MISSING_LEFT, NODE, RULE, Tree
 from gpuboost.model.trees import LEAF, LOWEST_VALUE, Trees
 
@@ -19,13 +19,11 @@ def assemble(grown: Sequence[Tree], lanes: Lanes) -> Trees:
     cut = rules["bin"].astype(np.int64) - 2
     threshold = np.where(cut < 0, LOWEST_VALUE, lanes.cuts[lane, cut])
 
-    masks = _joined([tree.masks for tree in grown], np.dtype(np.uint8)).reshape(-1, 4 * MASK_WORDS)[
-        is_categorical
-    ]
-    goes_right = np.unpackbits(masks, axis=1, bitorder="little")[:, FIRST_CATEGORY_BIN:]
-    split, own_category = np.nonzero(goes_right)
+    masks = _joined([tree.masks for tree in grown], np.dtype(np.uint8))
+    masks = masks.reshape(len(nodes), lanes.most_for_categories, 4 * MASK_WORDS)[is_categorical]
+    split, categories = _listed_categories(masks, lane[is_categorical], lanes)
     category_counts = np.zeros(len(nodes), np.int64)
-    category_counts[is_categorical] = goes_right.sum(axis=1)
+    category_counts[is_categorical] = np.bincount(split, minlength=len(masks))
     return Trees(
         starts=np.cumulative_sum([len(tree.nodes) for tree in grown], dtype=np.int64, include_initial=True),
         left=np.where(is_split, rules["left"], LEAF),
@@ -37,8 +35,20 @@ def assemble(grown: Sequence[Tree], lanes: Lanes) -> Trees:
         gain=np.minimum(nodes["gain"], -LOWEST_VALUE),
         cover=np.minimum(nodes["cover"], -LOWEST_VALUE),
         category_starts=np.cumulative_sum(category_counts, include_initial=True),
-        categories=(lanes.first_category[lane[is_categorical]][split] + own_category).astype(np.int32),
+        categories=categories.astype(np.int32),
     )
+
+
+def _listed_categories(
+    masks: np.ndarray, first_lanes: np.ndarray, lanes: Lanes
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each category that goes right, with its split. Past a feature's own lanes, a mask holds leftovers."""
+    own_lanes = np.bincount(lanes.feature)[lanes.feature[first_lanes]]
+    split, lane = np.nonzero((np.arange(masks.shape[1]) < own_lanes[:, None]) & masks.any(axis=2))
+    part, category = np.nonzero(
+        np.unpackbits(masks[split, lane], axis=1, bitorder="little")[:, FIRST_CATEGORY_BIN:]
+    )
+    return split[part], lane[part] * PER_LANE + category
 
 
 def _joined(arrays: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:

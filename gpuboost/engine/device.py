@@ -7,15 +7,13 @@ import numpy as np
 
 from gpuboost.data.kernels import BinningDevice
 from gpuboost.data.lanes import LaneTables
-from gpuboost.engine.structures import Level, Search, SplitParams, Tree, TreeShape
+from gpuboost.engine.structures import Draw, Features, Level, Search, SplitParams, Tree
 from gpuboost.runtime.arrays import Array
 
 
 class Device(BinningDevice, Protocol):
     name: str
-    # Rounds are handed to the device in batches of about this many histogram additions, so that it
-    # seldom waits for the host.
-    batch_cells: int
+    has_queue: bool  # Whether kernels run after their calls have returned.
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
         """A record type may come as bytes along one more axis; `as_records` undoes that on the host.
@@ -32,11 +30,33 @@ class Device(BinningDevice, Protocol):
     def choose_units(self, magnitudes: Array, total_rows: int, units: Array) -> None:
         """From exact sums of absolute values, choose a power of two for each; NaN if a sum overflowed."""
 
-    def new_routes(self, rows: int, shape: TreeShape) -> Any:
-        """Room to track which node each of a page's rows is in."""
+    def new_routes(self, rows: int, is_sampled: bool) -> Any:
+        """Room to track which node each of a page's rows is in, once it has been widened."""
 
-    def narrow(self, tree: Tree, level: Level) -> Level:
-        """The level with the pairs that it really has, if the device can tell without waiting."""
+    def widen_routes(self, routes: Any, tree: Tree) -> Any:
+        """The same routes, with room for all the nodes that `tree` can hold."""
+
+    def count_importances(self, gradients: Array, counts: Array) -> None:
+        """Count float32 `[rows, 2]` into int64 `[IMPORTANCE_BUCKETS]`."""
+
+    def choose_odds(self, counts: Array, wanted_rows: float, odds: Array) -> None:
+        """Set float64 `[1]` to the chance that a unit of importance gives, for a sample of that size."""
+
+    def sample_rows(
+        self, routes: Any, runs: Array, draw: Draw, odds: Array, gradients: Array | None, scaled: Array | None
+    ) -> None:
+        """Mark and list the rows that histograms will hold. Without `gradients`, each has the chance `odds`.
+
+        With them, that is multiplied by its importance, and `scaled` gets its pair over its chance, or zeros.
+        """
+
+    def keep_features(self, offered: Array, count: int, draw: Draw, kept: Array) -> None:
+        """In each row of uint8 `[rows, features]`, set `count` of the features that are set in `offered`."""
+
+    def forbid_interactions(
+        self, tree: Tree, level: Level, lanes: LaneTables, groups: Array, allowed: Array
+    ) -> None:
+        """Leave each node the features of its path, and those of the groups that hold its whole path."""
 
     def build_histograms(
         self,
@@ -46,28 +66,48 @@ class Device(BinningDevice, Protocol):
         tree: Tree,
         level: Level,
         lanes: LaneTables,
+        features: Features,
         search: Search,
     ) -> None:
         """Add a page's float32 `[rows, 2]` gradient pairs to the level's built histograms.
 
-        Hessians round up, so that a row with any weight always counts.
+        Hessians round up, so that a row with any weight always counts. Lane 0 is always built,
+        for the root's sum.
         """
 
     def find_splits(
-        self, tree: Tree, level: Level, lanes: LaneTables, search: Search, params: SplitParams
+        self,
+        tree: Tree,
+        level: Level,
+        lanes: LaneTables,
+        features: Features,
+        search: Search,
+        params: SplitParams,
     ) -> None:
-        """Subtract the siblings' histograms, and rank each lane's best split of each node."""
+        """Subtract the siblings' histograms, and rank each lane's best split of each node.
+
+        At depth 0 it first makes the root, whose value is NaN if the gradients overflowed.
+        """
 
     def apply_splits(
-        self, tree: Tree, level: Level, lanes: LaneTables, search: Search, params: SplitParams
+        self,
+        tree: Tree,
+        level: Level,
+        lanes: LaneTables,
+        features: Features,
+        search: Search,
+        params: SplitParams,
+        most: int,
     ) -> None:
-        """Give each node its best split, and create the next level."""
+        """Give each node the split of its best rank, and create the next level, of `most` pairs at most."""
 
-    def route_rows(self, bins: Any, routes: Any, tree: Tree, level: Level) -> None:
-        """Move a page's rows down from `level`, and list those of the nodes to be built."""
+    def route_rows(self, bins: Any, routes: Any, tree: Tree, depth: int) -> None:
+        """Move a page's rows down from `depth`, and list those of the nodes to be built."""
 
-    def add_leaves(self, bins: Any, routes: Any | None, tree: Tree, margins: Array) -> None:
-        """Add each row's leaf value to its margin. Without `routes`, rows start at the root."""
+    def add_leaves(
+        self, bins: Any, routes: Any | None, tree: Tree, margins: Array, scale: float = 1.0
+    ) -> None:
+        """Add `scale` times each row's leaf to its margin. Without `routes`, rows start at the root."""
 
 
 def as_records(array: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -1,75 +1,192 @@
-"""Grows one tree, level by level. No step reads a result on the host, so a GPU can run it as one graph."""
+"""Grows trees level by level, in either of two ways that give the same tree."""
 
 from collections.abc import Sequence
+from itertools import count
+from typing import Protocol
 
 import numpy as np
 
 from gpuboost.collective import Communicator
-from gpuboost.data.lanes import Lanes
-from gpuboost.data.pages import Binned
-from gpuboost.engine.device import Device
-from gpuboost.engine.params import Params
-from gpuboost.engine.structures import CANDIDATE, Level, Search, Tree, TreeShape
-from gpuboost.errors import TrainingError
+from gpuboost.engine.device import Device, as_records
+from gpuboost.engine.leaf_limit import LeafLimit, prune
+from gpuboost.engine.levels import CELL_BYTES, Ground, Levels
+from gpuboost.engine.structures import MASK_WORDS, NODE, RULE, Level, Tree
 from gpuboost.runtime.arrays import Array
-from gpuboost.runtime.share import current_share
 
-_CELL_BYTES = 16
-
-
-class Grower:
-    def __init__(
-        self, data: Binned, lanes: Lanes, params: Params, device: Device, comm: Communicator
-    ) -> None:
-        self.shape = TreeShape(params.max_depth, data.total_rows)
-        self._device, self._comm = device, comm
-        self._pages = data.pages
-        self._lanes = lanes.tables(device.upload)
-        self._params = params.for_splits
-        self._levels = [self.shape.level(depth) for depth in range(params.max_depth)]
-        self._search = _allocate_search(self.shape, lanes, device)
-        self._routes = [device.new_routes(page.rows, self.shape) for page in data.pages]
-
-    def grow(self, tree: Tree, gradients: Sequence[Array], units: Array, margins: Sequence[Array]) -> None:
-        """Fit `tree` to each page's gradient pairs, and add its leaves to each page's margins."""
-        device, search = self._device, self._search._replace(units=units)
-        for above, bounds in zip([None, *self._levels], self._levels, strict=False):
-            level = device.narrow(tree, bounds)
-            if above is not None:
-                for page, routes in zip(self._pages, self._routes, strict=True):
-                    device.route_rows(page.bins, routes, tree, above)
-            if level.pairs:
-                self._sum_gradients(tree, level, gradients, search)
-                device.find_splits(tree, level, self._lanes, search, self._params)
-            device.apply_splits(tree, level, self._lanes, search, self._params)
-        for page, routes, margin in zip(self._pages, self._routes, margins, strict=True):
-            device.add_leaves(page.bins, routes if len(self._levels) > 1 else None, tree, margin)
-
-    def _sum_gradients(self, tree: Tree, level: Level, gradients: Sequence[Array], search: Search) -> None:
-        built = search.histograms[level.first_slot : level.first_slot + level.pairs]
-        built.fill(0)
-        for page, routes, pairs in zip(self._pages, self._routes, gradients, strict=True):
-            self._device.build_histograms(page.bins, pairs, routes, tree, level, self._lanes, search)
-        self._comm.reduce_in_place(built)
+# Past these, the worst case costs more than asking the device for each level's size.
+_MOST_PLANNED_DEPTH = 12
+_MOST_PLANNED_HISTOGRAM_BYTES = 1 << 31
+_MOST_TREE_BYTES = 1 << 27  # For the rounds of a batch.
+_FIRST_NODES = 1 << 11
 
 
-def _allocate_search(shape: TreeShape, lanes: Lanes, device: Device) -> Search:
-    try:
-        return Search(
-            histograms=device.zeros((shape.slots, lanes.cells, 2), np.int64),
-            candidates=device.zeros((shape.widest_split_level, len(lanes)), CANDIDATE),
-            best_ranks=device.zeros((shape.widest_split_level,), np.int64),
-            units=None,
+class Grower(Protocol):
+    is_recordable: bool  # As in `steps.py`.
+    most_rounds: int  # That may be kept before they are collected.
+
+    def grow(self, number: int, gradients: Sequence[Array], units: Array, margins: Sequence[Array]) -> Tree:
+        """Fit a round's tree `number` to each page's gradient pairs, and add it to each page's margins.
+
+        It can be walked on the device until the next call.
+        """
+
+    def keep(self) -> None:
+        """Called after each round, and never recorded."""
+
+    def collect(self) -> list[Tree]:
+        """On the host: the trees that were kept since the last call."""
+
+
+def start_grower(ground: Ground, trees: int, device: Device, comm: Communicator) -> Grower:
+    """For `trees` a round. It goes by sizes alone, since all ranks must choose alike."""
+    depth, leaves = ground.params.max_depth, ground.params.max_leaves
+    if device.has_queue and 0 < depth <= _MOST_PLANNED_DEPTH and not 0 < leaves < 2**depth:
+        plan = _Plan(ground, trees)
+        if plan.histogram_bytes <= _MOST_PLANNED_HISTOGRAM_BYTES and plan.round_bytes <= _MOST_TREE_BYTES:
+            return PlannedGrower(plan, Levels(ground, device, comm), device)
+    return StepwiseGrower(ground, Levels(ground, device, comm), device)
+
+
+class _Plan:
+    """Room for the largest tree that the depth and the rows allow."""
+
+    def __init__(self, ground: Ground, trees: int) -> None:
+        depth, self.trees, self._mask_words = ground.params.max_depth, trees, _mask_words(ground)
+        self.pairs = [max(1, min(2**level, ground.data.total_rows) // 2) for level in range(depth + 1)]
+        self.levels = [Level(level, self.pairs[level], level == depth - 1) for level in range(depth)]
+        self.nodes = 2 * sum(self.pairs)  # One to spare, which keeps every part aligned.
+        self.histogram_bytes = (
+            sum(level.slots for level in self.levels[-2:]) * ground.lanes.cells * CELL_BYTES
         )
-    except MemoryError:
-        needed = (
-            shape.slots * lanes.cells * _CELL_BYTES
-            + shape.widest_split_level * len(lanes) * CANDIDATE.itemsize
+        node_bytes = (NODE.itemsize, RULE.itemsize, 4 * self._mask_words)
+        self._ends = np.cumsum(
+            [*(self.nodes * size for size in node_bytes), 4 * (_MOST_PLANNED_DEPTH + 4)]
+        ).tolist()
+        self.tree_bytes = self._ends[-1]
+        self.round_bytes = trees * self.tree_bytes
+
+    def tree_in(self, data: Array) -> Tree:
+        """All parts of a tree lie in one run of bytes, so that a round is set aside with one copy."""
+        nodes, rules, masks, starts = (data[a:b] for a, b in zip([0, *self._ends], self._ends, strict=False))
+        if isinstance(data, np.ndarray):
+            nodes, rules = nodes.view(NODE), rules.view(RULE)
+        return Tree(
+            nodes,
+            rules,
+            masks.view(np.uint32).reshape(self.nodes, -1),
+            starts.view(np.int32),
+            self._mask_words,
         )
-        share = current_share() if device.name == "cuda" else None
-        room = f"in {share}. Ask for a larger `n_gpus`" if share else f"on the {device.name} device"
-        raise TrainingError(
-            f"Trees of depth {shape.max_depth} over {lanes.cells:,} bins need up to "
-            f"{needed / 1e9:,.1f} GB of histograms, more than is free {room}. "
-            "Each level less halves the need; so does half the max_bin."
-        ) from None
+
+
+class PlannedGrower:
+    """Launches every level at its largest size, so that the host never waits within a round."""
+
+    is_recordable = True
+
+    def __init__(self, plan: _Plan, levels: Levels, device: Device) -> None:
+        self.most_rounds = _MOST_TREE_BYTES // plan.round_bytes
+        self._plan, self._levels, self._device = plan, levels, device
+        self._round = device.zeros((plan.trees, plan.tree_bytes), np.uint8)
+        self._trees = [plan.tree_in(data) for data in self._round]
+        self._kept: list[Array] = []
+        levels.track(self._trees[0])
+        for level in reversed(plan.levels):
+            levels.make_room(level)
+
+    def grow(self, number: int, gradients: Sequence[Array], units: Array, margins: Sequence[Array]) -> Tree:
+        tree, levels = self._trees[number], self._levels
+        levels.begin(number, gradients, units)
+        for level, next_pairs in zip(self._plan.levels, self._plan.pairs[1:], strict=True):
+            levels.apply_splits(tree, level, levels.find_splits(tree, level), next_pairs)
+        levels.add_leaves(tree, self._plan.levels[-1], margins)
+        return tree
+
+    def keep(self) -> None:
+        self._kept.append(self._round.copy())
+
+    def collect(self) -> list[Tree]:
+        kept, self._kept = self._device.download(self._device.xp.concatenate(self._kept)), []
+        trees = map(self._plan.tree_in, kept)
+        return [tree.cut_to(tree.level_starts[len(self._plan.levels) + 1]) for tree in trees]
+
+
+class StepwiseGrower:
+    """Reads each level's gains on the host, so it needs no bound on depth, and room only as trees grow."""
+
+    is_recordable = False
+    most_rounds = 1 << 31
+
+    def __init__(self, ground: Ground, levels: Levels, device: Device) -> None:
+        self._params, self._levels, self._device = ground.params, levels, device
+        self._tree = _new_tree(_FIRST_NODES, _mask_words(ground), device)
+        self._grown: list[Tree] = []
+        levels.track(self._tree)
+
+    def grow(self, number: int, gradients: Sequence[Array], units: Array, margins: Sequence[Array]) -> Tree:
+        params, levels = self._params, self._levels
+        limit = LeafLimit(params.max_leaves, params.grow_policy == "lossguide") if params.max_leaves else None
+        levels.begin(number, gradients, units)
+        size = width = 1
+        for depth in count():
+            level = Level(depth, (width + 1) // 2, depth + 1 == params.max_depth)
+            width = 2 * self._split(level, width, size, limit)
+            size += width
+            if level.is_last or not width:
+                break
+        tree, heirs = self._tree, limit.heirs(size) if limit else None
+        if (
+            heirs is not None
+        ):  # Rows have gone on below the leaves that are left, so they get those values there.
+            tree.nodes[:size] = tree.nodes[self._device.upload(heirs)]
+        levels.add_leaves(tree, level, margins)
+        grown = self._download(size)
+        self._grown.append(grown if heirs is None else prune(grown, heirs))
+        return tree
+
+    def keep(self) -> None:
+        pass
+
+    def collect(self) -> list[Tree]:
+        grown, self._grown = self._grown, []
+        return grown
+
+    def _split(self, level: Level, width: int, size: int, limit: LeafLimit | None) -> int:
+        """Returns how many of the level's `width` nodes were split."""
+        self._levels.make_room(level)
+        search = self._levels.find_splits(self._tree, level)
+        ranks = self._device.download(search.best_ranks[:width])
+        if limit:
+            ranks = ranks * limit.admit(ranks)
+            search.best_ranks[:width] = self._device.upload(ranks)
+        splits = int(np.count_nonzero(ranks))
+        if size + 2 * splits > len(self._tree.nodes):
+            self._enlarge(1 << (size + 2 * splits).bit_length())
+        self._levels.apply_splits(self._tree, level, search, splits)
+        return splits
+
+    def _enlarge(self, nodes: int) -> None:
+        old, self._tree = self._tree, _new_tree(nodes, self._tree.mask_words, self._device)
+        for before, after in zip(old[:-1], self._tree[:-1], strict=True):
+            after[: len(before)] = before
+        self._levels.track(self._tree)
+
+    def _download(self, size: int) -> Tree:
+        nodes, rules, masks, starts = (self._device.download(array[:size]) for array in self._tree[:-1])
+        return Tree(
+            as_records(nodes, NODE), as_records(rules, RULE), masks, starts, self._tree.mask_words
+        ).cut_to(size)
+
+
+def _new_tree(nodes: int, mask_words: int, device: Device) -> Tree:
+    return Tree(
+        device.zeros((nodes,), NODE),
+        device.zeros((nodes,), RULE),
+        device.zeros((nodes, mask_words), np.uint32),
+        device.zeros((nodes // 2 + 3,), np.int32),
+        mask_words,
+    )
+
+
+def _mask_words(ground: Ground) -> int:
+    return MASK_WORDS * ground.lanes.most_for_categories

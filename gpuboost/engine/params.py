@@ -10,9 +10,7 @@ import numpy as np
 
 from gpuboost.checks import Check, flag, number, one_of, share, whole_number
 from gpuboost.data.labels import MOST_CLASSES
-from gpuboost.data.lanes import PER_LANE
 from gpuboost.engine.constraints import Directions, Groups, check_directions, check_groups
-from gpuboost.engine.structures import SplitParams
 from gpuboost.errors import DataError
 from gpuboost.losses import LossSettings, check_metrics, check_objective, settings
 
@@ -62,18 +60,6 @@ class Params:
 
     def eta_in(self, round_number: int) -> float:
         return self.eta[round_number] if isinstance(self.eta, tuple) else self.eta
-
-    @property
-    def for_splits(self) -> SplitParams:
-        most_categories = min(self.max_cat_threshold, PER_LANE)
-        return SplitParams(
-            self.eta_in(0),
-            self.reg_lambda,
-            self.reg_alpha,
-            self.gamma,
-            self.min_child_weight,
-            most_categories,
-        )
 
 
 def _is_list(value: Any) -> bool:

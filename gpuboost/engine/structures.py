@@ -1,23 +1,35 @@
 """The memory that kernels share. `cuda/structures.cuh` spells out the same layouts."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from gpuboost.runtime.arrays import Array
 
-# `gradient` and `hessian` are sums in fixed point. `slot` says which histogram is the node's.
+# `gradient` and `hessian` are sums in fixed point. A leaf's weight, which is its value before eta, is kept
+# between `lowest` and `highest`. `parent_slot` is where the parent's histogram lies, or `BUILT`.
 NODE = np.dtype(
-    [("gradient", "i8"), ("hessian", "i8"), ("gain", "f4"), ("value", "f4"), ("cover", "f4"), ("slot", "i4")]
+    [
+        ("gradient", "i8"),
+        ("hessian", "i8"),
+        ("gain", "f4"),
+        ("value", "f4"),
+        ("cover", "f4"),
+        ("lowest", "f4"),
+        ("highest", "f4"),
+        ("parent", "i4"),
+        ("parent_slot", "i8"),
+    ]
 )
+BUILT = -1
 # All that routing a row needs, in one load. `left` is 0 in a leaf; the right child follows the left.
-# In a numeric lane, `bin` is the first that goes right.
+# In a numeric lane, `bin` is the first that goes right. A categorical split names its feature's first lane.
 RULE = np.dtype([("left", "i4"), ("lane", "u2"), ("bin", "u1"), ("flags", "u1")])
 MISSING_LEFT, CATEGORICAL, BUILDS_RIGHT = 1, 2, 4
 # A bit for each bin of a categorical lane, set if it goes right.
 MASK_WORDS = 8
-# A lane's best split of a node. `gradient` and `hessian` are the left child's.
+# A lane's best split of a node. `gradient` and `hessian` are the left child's. A categorical feature's
+# is in its first lane, and each of its lanes holds its own part of the mask.
 CANDIDATE = np.dtype(
     [
         ("gradient", "i8"),
@@ -33,6 +45,8 @@ CANDIDATE = np.dtype(
 LANE_BITS = 16
 # A gain below this share of the node's own score is rounding error.
 GAIN_NOISE = 2.0**-40
+# Sampling by gradient counts rows by their importance's exponent and first three bits of mantissa.
+IMPORTANCE_BUCKETS = 2048
 
 
 class Tree(NamedTuple):
@@ -40,71 +54,74 @@ class Tree(NamedTuple):
 
     nodes: Array  # NODE [capacity]
     rules: Array  # RULE [capacity]
-    masks: Array  # uint32 [capacity, MASK_WORDS]
-    level_starts: Array  # int32 [max_depth + 2]
+    masks: Array  # uint32 [capacity, mask_words]
+    level_starts: Array  # int32 [levels + 2]
+    mask_words: int  # Enough for all lanes of any categorical feature.
+
+    def cut_to(self, size: int) -> "Tree":
+        """A copy of the first nodes, which can be walked but not grown."""
+        nodes, rules, masks = (array[:size].copy() for array in (self.nodes, self.rules, self.masks))
+        return Tree(nodes, rules, masks, self.level_starts[:2].copy(), self.mask_words)
 
 
 class Level(NamedTuple):
     """The nodes at one depth, as sibling pairs; the root counts as a pair.
 
-    Rows are summed for the lighter node of each pair, into slot `first_slot + pair`. Its sibling's
-    histogram is a subtraction, done in place in the parent's slot.
+    Rows are summed for the lighter node of each pair, into slot `pair`. Its sibling's histogram is a
+    subtraction from the parent's, and is kept in slot `pairs + pair` unless the level is the last.
     """
 
     depth: int
     pairs: int  # At most this many.
-    first_slot: int
-    next_pairs: int
-    next_first_slot: int
+    is_last: bool
+
+    @property
+    def slots(self) -> int:
+        return self.pairs if self.is_last or not self.depth else 2 * self.pairs
 
 
 class Search(NamedTuple):
     """Where a level's splits are found."""
 
     histograms: Array  # int64 [slots, cells, 2]
+    parents: Array  # Likewise, of the level above.
     candidates: Array  # CANDIDATE [nodes of a level, lanes]
     best_ranks: Array  # int64 [nodes of a level]; 0 for no split, and between levels
     units: Array  # float64 [2]: what 1 stands for in a gradient and in a hessian sum
+    eta: Array  # float64 [1]
+
+
+class Features(NamedTuple):
+    """What a level may split on."""
+
+    directions: Array  # int8 [features]: the sign of a monotone constraint
+    categories: Array  # int32 [features]: how many each has
+    categorical_lanes: Array  # int32: the first of each categorical feature
+    in_tree: Array  # uint8 [features]: the others need no histograms
+    in_node: Array  # uint8 [nodes of a level, features], or one row for all
+    node_step: int  # From one row of `in_node` to the next node's: the features, or 0.
 
 
 class SplitParams(NamedTuple):
-    eta: float
     reg_lambda: float
     reg_alpha: float
     gamma: float
     min_child_weight: float
+    largest_step: float  # The root's bounds.
+    is_bounded: bool  # Whether any node has bounds.
     max_cat_threshold: int
+    max_cat_to_onehot: int
 
 
-@dataclass(frozen=True)
-class TreeShape:
-    """Bounds on a tree's size. They are the same on every rank."""
+class Clock(NamedTuple):
+    """What changes from round to round. It is on the device, since a graph's arguments are fixed."""
 
-    max_depth: int
-    total_rows: int
+    key: Array  # int64 [1]: a hash of the seed and the round
+    eta: Array  # float64 [1]
 
-    def pairs(self, depth: int) -> int:
-        return max(1, min(2**depth, self.total_rows) // 2)
 
-    def level(self, depth: int) -> Level:
-        first_slot = sum(self.pairs(above) for above in range(depth))
-        return Level(
-            depth, self.pairs(depth), first_slot, self.pairs(depth + 1), first_slot + self.pairs(depth)
-        )
+class Draw(NamedTuple):
+    """An endless list of random numbers, of which any can be had by its position."""
 
-    @property
-    def slots(self) -> int:
-        return self.level(self.max_depth).first_slot
-
-    @property
-    def nodes(self) -> int:
-        return 2 * self.level(self.max_depth).next_first_slot - 1
-
-    @property
-    def widest_split_level(self) -> int:
-        return 2 * self.pairs(self.max_depth - 1)
-
-    @property
-    def position_type(self) -> type:
-        """Every level reads and writes each row's node number, so it is kept short."""
-        return np.uint16 if self.nodes <= 2**16 else np.uint32
+    key: Array  # The clock's.
+    salt: int  # Tells the draws of one round apart.

@@ -28,6 +28,11 @@ def kernel(function: F) -> F:
         return cast(F, numba.njit(function, **options))
 
 
+def inlined(function: F) -> F:
+    """For a kernel's inner step that takes arrays: a call would count references to each."""
+    return cast(F, numba.njit(function, inline="always", error_model="numpy"))
+
+
 def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

@@ -1,25 +1,24 @@
 """Slow, plain versions of the kernels, and a bench that runs the real ones on the same rows."""
 
+from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
 
+from gpuboost.collective import Communicator, SingleRank
 from gpuboost.data.columns import Kind
-from gpuboost.data.lanes import lay_out
+from gpuboost.data.lanes import Lanes, lay_out
+from gpuboost.data.pages import Binned, Page
 from gpuboost.data.schema import Feature, Schema
-from gpuboost.engine.device import as_records
-from gpuboost.engine.params import Params
-from gpuboost.engine.structures import (
-    CANDIDATE,
-    CATEGORICAL,
-    MASK_WORDS,
-    MISSING_LEFT,
-    NODE,
-    RULE,
-    Search,
-    Tree,
-    TreeShape,
-)
+from gpuboost.engine.grower import start_grower
+from gpuboost.engine.levels import Ground, Levels
+from gpuboost.engine.params import parse_params
+from gpuboost.engine.structures import CATEGORICAL, MISSING_LEFT, Clock
+
+
+@dataclass(frozen=True)
+class LanesOfSchema(Lanes):
+    schema: Schema
 
 
 def random_features(rows, features, seed, categories=6):
@@ -36,7 +35,8 @@ def random_features(rows, features, seed, categories=6):
         cuts.append(np.unique(rng.normal(size=[254, 9, 0, 1, 40][index % 5]).astype(np.float32)))
         if index % 2:
             values[rng.random(rows) < 0.2, index] = np.nan
-    return values, lay_out(Schema(tuple(described), True), cuts)
+    schema = Schema(tuple(described), True)
+    return values, LanesOfSchema(**vars(lay_out(schema, cuts)), schema=schema)
 
 
 def bins_of(values, lanes):
@@ -64,7 +64,9 @@ def histogram(bins, pairs, lanes):
 
 
 def score(gradient, hessian, params):
-    return max(abs(gradient) - params.reg_alpha, 0) ** 2 / (hessian + params.reg_lambda)
+    pull, damping = max(abs(gradient) - params.reg_alpha, 0), hessian + params.reg_lambda
+    step = min(pull / damping, params.loss.max_delta_step or np.inf)
+    return 2 * pull * step - damping * step**2
 
 
 def gain(pairs, goes_right, params):
@@ -89,74 +91,76 @@ def best_gain(bins, pairs, lanes, params):
     return best
 
 
-def goes_right(bins, rule, mask):
+def best_gain_of_few_categories(codes, pairs, most, params):
+    """Tries up to `most` from either end of their order by leaf weight; for 1, each alone."""
+    sums = np.stack([np.bincount(codes, column) for column in pairs.T], axis=1)[np.unique(codes)]
+    sums = sums[np.argsort(sums[:, 0] / (sums[:, 1] + params.reg_lambda))]
+    sides = sums if most == 1 else [*sums.cumsum(axis=0)[:most], *sums[::-1].cumsum(axis=0)[:most]]
+    total = sums.sum(axis=0)
+    return max(gain(np.array([side, total - side]), np.array([True, False]), params) for side in sides)
+
+
+def goes_right(bins, lanes, rule, mask):
     column = bins[:, rule["lane"]]
-    in_mask = np.unpackbits(mask.view(np.uint8), bitorder="little")[column] > 0
-    present_right = in_mask if rule["flags"] & CATEGORICAL else column >= rule["bin"]
+    present_right = column >= rule["bin"]
+    if rule["flags"] & CATEGORICAL:
+        own = bins[:, lanes.feature == lanes.feature[rule["lane"]]]
+        bits = np.unpackbits(mask.view(np.uint8), bitorder="little")
+        present_right = bits[own.argmax(axis=1) * 256 + own.max(axis=1)] > 0
     return np.where(column == 0, not rule["flags"] & MISSING_LEFT, present_right)
 
 
-def rows_by_node(bins, tree):
+def rows_by_node(bins, lanes, tree):
     rows = {0: np.arange(len(bins))}
     for node, rule in enumerate(tree.rules):
         if rule["left"]:
-            right = goes_right(bins[rows[node]], rule, tree.masks[node])
+            right = goes_right(bins[rows[node]], lanes, rule, tree.masks[node])
             rows[rule["left"]], rows[rule["left"] + 1] = rows[node][~right], rows[node][right]
     return rows
 
 
+def depths(tree):
+    found = np.zeros(len(tree.rules), int)
+    for node in np.flatnonzero(tree.rules["left"]):
+        found[tree.rules["left"][node] + np.arange(2)] = found[node] + 1
+    return found
+
+
 class Bench:
-    """One page and one tree on a device, stepped a kernel at a time."""
+    """Grows one tree on one page, from given gradients."""
 
-    def __init__(self, device, values, lanes, gradients, units=(2.0**-18, 2.0**-18), **params):
-        self.device, self.lanes, self.params = device, lanes, Params(**params)
+    def __init__(self, device, values, lanes, gradients, units=(2.0**-18, 2.0**-18), key=0, **params):
+        self.device, self.lanes, self.params = device, lanes, parse_params(params)
         self.bins, self.units = bins_of(values, lanes), np.array(units)
-        self.pairs = fixed_point(gradients, self.units)
-        self.shape = TreeShape(self.params.max_depth, len(values))
-        self.tables, self.gradients = lanes.tables(device.upload), device.upload(gradients)
+        self.pairs, self.gradients = fixed_point(gradients, self.units), device.upload(gradients)
+        self.margins = device.upload(np.zeros(len(values), np.float32))
         self.page = device.new_bins(len(values), len(lanes), True)
-        device.bin_rows(device.upload(values), self.tables, self.page, 0)
-        self.routes = device.new_routes(len(values), self.shape)
-        nodes, widest = self.shape.nodes, self.shape.widest_split_level
-        starts = np.array([0, 1] + [0] * self.params.max_depth, np.int32)
-        self.tree = Tree(
-            device.zeros((nodes,), NODE),
-            device.zeros((nodes,), RULE),
-            device.zeros((nodes, MASK_WORDS), np.uint32),
-            device.upload(starts),
-        )
-        self.search = Search(
-            device.zeros((self.shape.slots, lanes.cells, 2), np.int64),
-            device.zeros((widest, len(lanes)), CANDIDATE),
-            device.zeros((widest,), np.int64),
-            device.upload(self.units),
-        )
-
-    def build(self, depth):
-        if depth:
-            self.device.route_rows(self.page, self.routes, self.tree, self.shape.level(depth - 1))
-        level = self.device.narrow(self.tree, self.shape.level(depth))
-        if level.pairs:
-            arguments = (self.page, self.gradients, self.routes, self.tree, level, self.tables, self.search)
-            self.device.build_histograms(*arguments)
-
-    def split(self, depth):
-        for step in (self.device.find_splits, self.device.apply_splits):
-            step(self.tree, self.shape.level(depth), self.tables, self.search, self.params.for_splits)
+        device.bin_rows(device.upload(values), lanes.tables(device.upload), self.page, 0)
+        data = Binned([Page(self.page, self.margins[None], None, np.zeros((1, 2), np.int64))], len(values))
+        clock = Clock(device.upload(np.array([key])), device.upload(np.array([self.params.eta])))
+        step = self.params.loss.max_delta_step or 0.0
+        ground = Ground(data, lanes.schema, lanes, self.params, step, clock)
+        self.grower = start_grower(ground, 1, device, Communicator(SingleRank()))
 
     def grow(self):
-        for depth in range(self.params.max_depth):
-            self.build(depth)
-            self.split(depth)
-        return self.grown()
+        self.on_device = self.grower.grow(0, [self.gradients], self.device.upload(self.units), [self.margins])
+        self.grower.keep()
+        return self.grower.collect()[0]
 
-    def grown(self):
-        nodes, rules, masks, starts = (self.device.download(array) for array in self.tree)
-        size = starts.max()
-        return Tree(as_records(nodes, NODE)[:size], as_records(rules, RULE)[:size], masks[:size], starts)
+    def grow_noting_histograms(self, monkeypatch):
+        """Returns the tree, and each level with its histograms."""
+        noted, find_splits = [], Levels.find_splits
 
-    def histograms(self):
-        return self.device.download(self.search.histograms)
+        def noting(levels, tree, level):
+            search = find_splits(levels, tree, level)
+            noted.append((level, self.device.download(search.histograms).copy()))
+            return search
+
+        monkeypatch.setattr(Levels, "find_splits", noting)
+        return self.grow(), noted
+
+    def rows_by_node(self, tree):
+        return rows_by_node(self.bins, self.lanes, tree)
 
 
 def random_gradients(rows, seed):

@@ -4,30 +4,32 @@ import pytest
 from tests.engine import naive
 
 
+@pytest.fixture
+def root_histogram(monkeypatch):
+    return lambda bench: bench.grow_noting_histograms(monkeypatch)[1][0][1][0]
+
+
 @pytest.mark.parametrize(
     ("rows", "features"), [(1, 1), (700, 3), (5000, 8), (9001, 13), (30_000, 37), (2000, 300)]
 )
-def test_the_roots_histogram_matches_plain_sums(device, rows, features):
+def test_the_roots_histogram_matches_plain_sums(device, root_histogram, rows, features):
     values, lanes = naive.random_features(rows, features, seed=1)
     bench = naive.Bench(device, values, lanes, naive.random_gradients(rows, 2), max_depth=1)
-    bench.build(0)
-    np.testing.assert_array_equal(bench.histograms()[0], naive.histogram(bench.bins, bench.pairs, lanes))
+    np.testing.assert_array_equal(root_histogram(bench), naive.histogram(bench.bins, bench.pairs, lanes))
 
 
 @pytest.mark.parametrize("sign", [1, -1, 0])
-def test_sums_far_past_32_bits_stay_exact(device, sign):
+def test_sums_far_past_32_bits_stay_exact(device, root_histogram, sign):
     values, lanes = naive.random_features(20_000, 7, seed=3)
     gradients = np.random.default_rng(4).random((20_000, 2), np.float32)
     gradients[:, 0] = sign * gradients[:, 0] if sign else np.sign(gradients[:, 0] - 0.5)
     bench = naive.Bench(device, values, lanes, gradients, units=(2.0**-30, 2.0**-30), max_depth=1)
-    bench.build(0)
     expected = naive.histogram(bench.bins, bench.pairs, lanes)
     assert np.abs(expected).max(axis=0).min() > 2**33
-    np.testing.assert_array_equal(bench.histograms()[0], expected)
+    np.testing.assert_array_equal(root_histogram(bench), expected)
 
 
-def test_a_tiny_hessian_still_counts(device):
+def test_a_tiny_hessian_still_counts(device, root_histogram):
     values, lanes = naive.random_features(10, 1, seed=0)
     bench = naive.Bench(device, values, lanes, np.full((10, 2), 1e-16, np.float32), max_depth=1)
-    bench.build(0)
-    assert bench.histograms()[0].sum(axis=0).tolist() == [0, 10]
+    assert root_histogram(bench).sum(axis=0).tolist() == [0, 10]

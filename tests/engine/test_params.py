@@ -16,7 +16,7 @@ def test_a_whole_float_counts_as_a_whole_number():
 
 @pytest.mark.parametrize(
     ("keyword", "message"),
-    [("callbacks", r"no keyword 'callbacks'\.$"), ("timout", "Did you mean 'timeout'")],
+    [("colour", r"no keyword 'colour'\.$"), ("timout", "Did you mean 'timeout'")],
 )
 def test_an_unknown_keyword_is_named(keyword, message):
     with pytest.raises(TypeError, match=message):
@@ -24,20 +24,31 @@ def test_an_unknown_keyword_is_named(keyword, message):
 
 
 def test_settings_that_describe_what_we_do_are_accepted():
-    assert parse_params({"tree_method": "hist", "subsample": 1.0, "seed": 7, "max_depth": None}) == Params()
+    assert (
+        parse_params({"tree_method": "hist", "subsample": 1.0, "missing": float("nan"), "max_depth": None})
+        == Params()
+    )
 
 
 @pytest.mark.parametrize(
     ("params", "message"),
     [
         ({"max_dept": 3}, "Did you mean 'max_depth'"),
-        ({"max_depth": 0}, "from 1 to 24"),
+        ({"max_depth": -1}, "from 0 to"),
         ({"max_depth": 2.5}, "whole number"),
         ({"eta": float("nan")}, "finite"),
         ({"lambda": -1}, "lambda must be a finite number of at least 0"),
         ({"eta": 0.1, "learning_rate": 0.2}, "two names"),
-        ({"subsample": 0.5}, "subsample=0.5 is not supported"),
-        ({"objective": "rank:ndcg"}, "objective must be one of"),
+        ({"subsample": 0}, "above 0 and at most 1"),
+        ({"booster": "gblinear"}, "booster='gblinear' is not supported"),
+        ({"tree_method": "exact"}, "set it to 'hist'"),
+        ({"eta": [0.1, 0.2]}, "lists 2 steps for 3 rounds"),
+        ({"eta": lambda number: 1 - number}, "eta must be a finite number of at least 0"),
+        ({"monotone_constraints": [2]}, "must give -1, 0 or 1"),
+        ({"monotone_constraints": "(1,"}, "must give -1, 0 or 1"),
+        ({"interaction_constraints": ["a", "b"]}, "must be lists of names"),
+        ({"one_drop": "no"}, "True or False"),
+        ({"objective": "rank:ndgc"}, "rank:ndcg"),
         ({"eval_metric": ["rmse", "rsme"]}, "got 'rsme'"),
         ({"n_estimators": 10}, "num_boost_round="),
         ({"early_stopping_rounds": 10}, "Pass `early_stopping_rounds=` to train"),
@@ -47,4 +58,4 @@ def test_settings_that_describe_what_we_do_are_accepted():
 )
 def test_a_bad_parameter_is_refused_with_its_cause(params, message):
     with pytest.raises(gb.DataError, match=message):
-        parse_params(params)
+        parse_params(params, rounds=3)

@@ -19,9 +19,9 @@ def bench_with_signal(device, rows=600, features=6, categories=6, **params):
 def test_each_node_gets_the_best_of_all_splits(device, params):
     bench = bench_with_signal(device, max_depth=3, **params)
     tree, pairs, params = bench.grow(), bench.pairs * bench.units, bench.params
-    assert tree.level_starts[3] == 7
+    assert (naive.depths(tree) < 3).sum() == 7
 
-    for node, rows in naive.rows_by_node(bench.bins, tree).items():
+    for node, rows in bench.rows_by_node(tree).items():
         gradient, hessian = pairs[rows].sum(axis=0)
         shrunk = np.sign(gradient) * max(abs(gradient) - params.reg_alpha, 0)
         assert tree.nodes["value"][node] == pytest.approx(
@@ -29,7 +29,7 @@ def test_each_node_gets_the_best_of_all_splits(device, params):
         )
         assert tree.nodes["cover"][node] == pytest.approx(hessian)
         if node < 7:
-            right = naive.goes_right(bench.bins[rows], tree.rules[node], tree.masks[node])
+            right = naive.goes_right(bench.bins[rows], bench.lanes, tree.rules[node], tree.masks[node])
             best = naive.best_gain(bench.bins[rows], pairs[rows], bench.lanes, params)
             assert naive.gain(pairs[rows], right, params) == pytest.approx(best)
             assert tree.nodes["gain"][node] == pytest.approx(best)
@@ -43,13 +43,45 @@ def test_gamma_and_min_child_weight_bound_every_split(device):
     assert tree.nodes["cover"].min() >= 12
 
 
-def test_no_split_lists_more_categories_than_max_cat_threshold(device):
-    bench = bench_with_signal(device, 5000, 3, categories=600, max_depth=3, max_cat_threshold=20)
-    tree = bench.grow()
-    categorical = (tree.rules["left"] > 0) & (bench.lanes.first_category[tree.rules["lane"]] >= 0)
-    listed = np.unpackbits(tree.masks[categorical].view(np.uint8), axis=1, bitorder="little")[:, 1:]
-    assert listed.sum(axis=1).max() == 20
-    assert not listed[:, 0].any()  # The other lanes' categories stay left.
+@pytest.mark.parametrize(
+    ("categories", "params", "most"),
+    [
+        (600, {"max_cat_threshold": 20}, 20),
+        (3000, {}, 64),
+        (3000, {"max_cat_threshold": 700}, 700),
+        (600, {"max_cat_to_onehot": 601}, 1),
+        (6, {"max_cat_to_onehot": 7}, 1),
+        (6, {"max_cat_to_onehot": 6}, 3),
+    ],
+)
+def test_the_best_few_categories_are_found_across_all_lanes(device, categories, params, most):
+    values, lanes = naive.random_features(20_000, 3, seed=5, categories=categories)
+    values[:, :2], codes = 0, values[:, 2].astype(int)
+    gradients = naive.random_gradients(len(values), 6)
+    gradients[:, 0] += 3 * (codes % 2) - 1
+    bench = naive.Bench(device, values, lanes, gradients, max_depth=2, **params)
+    tree, pairs = bench.grow(), bench.pairs * bench.units
+
+    listed = []
+    for node, rows in bench.rows_by_node(tree).items():
+        if tree.rules["left"][node]:
+            right = naive.goes_right(bench.bins[rows], lanes, tree.rules[node], tree.masks[node])
+            listed.append(len(set(codes[rows][right])))
+            best = naive.best_gain_of_few_categories(codes[rows], pairs[rows], most, bench.params)
+            assert naive.gain(pairs[rows], right, bench.params) == pytest.approx(best)
+    assert max(listed) == most
+    assert len(listed) > 1
+
+
+@pytest.mark.parametrize("alpha", [0.0, 0.7])
+def test_max_delta_step_clips_the_leaves_and_their_gains(device, alpha):
+    bench = bench_with_signal(device, max_depth=3, max_delta_step=0.5, eta=1, alpha=alpha)
+    tree, pairs = bench.grow(), bench.pairs * bench.units
+    assert np.abs(tree.nodes["value"]).max() == 0.5
+    for node, rows in bench.rows_by_node(tree).items():
+        if naive.depths(tree)[node] < 3:
+            best = naive.best_gain(bench.bins[rows], pairs[rows], bench.lanes, bench.params)
+            assert tree.nodes["gain"][node] == pytest.approx(best, rel=1e-6, abs=1e-9)
 
 
 @pytest.mark.parametrize("cut", [-1.0, 1.0])

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpuboost.data.kernels import FREE_SLOT
-from gpuboost.data.lanes import BINS, FIRST_CATEGORY_BIN, PER_LANE, LaneTables
+from gpuboost.data.lanes import BINS, FIRST_CATEGORY_BIN, OTHER_LANES_BIN, PER_LANE, LaneTables
 from gpuboost.runtime.threads import kernel
 
 _BATCH_ROWS = 512  # A batch's values and bins stay in cache while each lane visits them.
@@ -44,7 +44,7 @@ def bin_rows(
                     found = 0
                 elif first_category >= 0:
                     own = int(value) - first_category
-                    found = FIRST_CATEGORY_BIN + own if 0 <= own < PER_LANE else 1
+                    found = FIRST_CATEGORY_BIN + own if 0 <= own < PER_LANE else OTHER_LANES_BIN
                 else:
                     found = 1 + _cuts_passed(value, cuts)
                 by_lane[lane, first_row + row] = found

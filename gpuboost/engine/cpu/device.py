@@ -10,14 +10,24 @@ import psutil
 
 from gpuboost.collective import Communicator
 from gpuboost.data.lanes import LaneTables
-from gpuboost.engine.cpu import binning, exact, histograms, routing, splits
+from gpuboost.engine.cpu import (
+    binning,
+    categories,
+    exact,
+    histograms,
+    interactions,
+    routing,
+    sampling,
+    splits,
+)
 from gpuboost.engine.cpu.waves import Waves
 from gpuboost.engine.exact import LIMBS
-from gpuboost.engine.structures import Level, Search, SplitParams, Tree, TreeShape
+from gpuboost.engine.structures import Draw, Features, Level, Search, SplitParams, Tree
 from gpuboost.runtime.arrays import Array, to_host
 from gpuboost.runtime.formulas import Apply, apply_on_cpu
 
 _NO_POSITIONS = np.empty(0, np.int32)
+_NO_PAIRS = np.empty((0, 2), np.float32)
 _SEARCH_STEPS = 8  # About what a binary search, or scoring a cell, costs.
 _ROW_STEPS = 4  # And moving or fetching a row.
 
@@ -29,15 +39,16 @@ class Bins(NamedTuple):
 
 class Routes(NamedTuple):
     positions: np.ndarray
-    all_rows: np.ndarray  # The root's list.
+    root_rows: np.ndarray
     listed_rows: np.ndarray
-    spans: np.ndarray  # [slots, 2]: where each built node's rows start and end in its list.
+    spans: np.ndarray  # Where the root's rows start and end in its list, and then those of each built node.
+    sampled: np.ndarray  # bool [rows]; empty if all are.
 
 
 class CpuDevice:
     name = "cpu"
     xp = np
-    batch_cells = 0
+    has_queue = False
 
     def __init__(self, comm: Communicator, threads: int) -> None:
         self._comm = comm
@@ -78,27 +89,48 @@ class CpuDevice:
             self._threads.over(rows, lanes.count_, binning.copy_by_row, bins.by_lane, bins.by_row, first_row)
 
     def add_exactly(self, values: Array, limbs: Array, absolute: bool = False) -> None:
-        steps = values.shape[0] * values.shape[2]
-        ranges = self._threads.divide(values.shape[1], steps)
-        parts = np.zeros((len(ranges), *limbs.shape), np.int64)
-        calls = [
-            (values.view(np.int32), part, absolute, *span) for part, span in zip(parts, ranges, strict=True)
-        ]
-        self._threads.run_ranges(exact.add_exactly, calls, steps)
-        limbs += parts.sum(axis=0)
+        batch, rows, columns = values.shape
+        self._add_up(exact.add_exactly, rows, batch * columns, limbs, values.view(np.int32), absolute)
 
     def choose_units(self, magnitudes: Array, total_rows: int, units: Array) -> None:
         exact.choose_units(magnitudes.reshape(-1, LIMBS), total_rows, units.reshape(-1))
 
-    def new_routes(self, rows: int, shape: TreeShape) -> Routes:
-        spans = np.zeros((shape.slots, 2), np.int64)
-        spans[0, 1] = rows
-        return Routes(
-            np.empty(rows, np.int32), np.arange(rows, dtype=np.int32), np.empty(rows, np.int32), spans
+    def new_routes(self, rows: int, is_sampled: bool) -> Routes:
+        sampled = np.empty(rows if is_sampled else 0, bool)
+        positions, all_rows = np.empty(rows, np.int32), np.arange(rows, dtype=np.int32)
+        return Routes(positions, all_rows, np.empty(rows, np.int32), np.array([[0, rows]]), sampled)
+
+    def widen_routes(self, routes: Any, tree: Tree) -> Routes:
+        return routes._replace(spans=np.resize(routes.spans, (len(tree.nodes) // 2 + 2, 2)))
+
+    def count_importances(self, gradients: Array, counts: Array) -> None:
+        self._add_up(sampling.count_importances, len(gradients), _ROW_STEPS, counts, gradients)
+
+    def choose_odds(self, counts: Array, wanted_rows: float, odds: Array) -> None:
+        odds[0] = sampling.choose_odds(counts, wanted_rows)
+
+    def sample_rows(
+        self, routes: Any, runs: Array, draw: Draw, odds: Array, gradients: Array | None, scaled: Array | None
+    ) -> None:
+        pairs = (_NO_PAIRS, _NO_PAIRS) if gradients is None else (gradients, scaled)
+        self._threads.over(
+            len(routes.sampled), _ROW_STEPS, sampling.sample_rows, runs, draw, odds[0], *pairs, routes.sampled
+        )
+        taken = np.flatnonzero(routes.sampled)
+        routes.root_rows[: len(taken)], routes.spans[0, 1] = taken, len(taken)
+
+    def keep_features(self, offered: Array, count: int, draw: Draw, kept: Array) -> None:
+        self._threads.over(
+            len(kept), len(offered) * _SEARCH_STEPS, sampling.keep_features, offered, count, draw, kept
         )
 
-    def narrow(self, tree: Tree, level: Level) -> Level:
-        return level._replace(pairs=(_level_size(tree, level.depth) + 1) // 2)
+    def forbid_interactions(
+        self, tree: Tree, level: Level, lanes: LaneTables, groups: Array, allowed: Array
+    ) -> None:
+        nodes = _level_size(tree, level.depth)
+        self._threads.over(
+            nodes, groups.size, interactions.forbid, tree, level.depth, lanes.feature, groups, allowed
+        )
 
     def build_histograms(
         self,
@@ -108,13 +140,24 @@ class CpuDevice:
         tree: Tree,
         level: Level,
         lanes: LaneTables,
+        features: Features,
         search: Search,
     ) -> None:
-        slots = slice(level.first_slot, level.first_slot + level.pairs)
-        spans, built = routes.spans[slots], search.histograms[slots]
-        ends = np.cumsum(spans[:, 1] - spans[:, 0])
-        listed = routes.listed_rows if level.depth else routes.all_rows
-        common = (bins.by_row, gradients, search.units, listed, spans, lanes.first_cell, built)
+        spans = routes.spans[1 : 1 + level.pairs] if level.depth else routes.spans[:1]
+        ends, built = np.cumsum(spans[:, 1] - spans[:, 0]), search.histograms
+        listed = routes.listed_rows if level.depth else routes.root_rows
+        is_wanted = features.in_tree[lanes.feature]
+        is_wanted[0] = 1
+        common = (
+            bins.by_row,
+            gradients,
+            search.units,
+            listed,
+            spans,
+            lanes.first_cell,
+            is_wanted.nonzero()[0],
+            built,
+        )
         for first, last in self._threads.spans(int(ends[-1]), lanes.count_ + _ROW_STEPS):
             ranges = [(first + b, first + e) for b, e in self._threads.divide(last - first, lanes.count_)]
             starts_in = np.searchsorted(ends[:-1], [begin for begin, _ in ranges], side="right")
@@ -126,37 +169,68 @@ class CpuDevice:
                 built[pair] += spill
 
     def find_splits(
-        self, tree: Tree, level: Level, lanes: LaneTables, search: Search, params: SplitParams
+        self,
+        tree: Tree,
+        level: Level,
+        lanes: LaneTables,
+        features: Features,
+        search: Search,
+        params: SplitParams,
     ) -> None:
+        if not level.depth:
+            splits.make_root(tree, lanes, search, params)
         steps = 2 * level.pairs * search.histograms.shape[1] // lanes.count_ * _SEARCH_STEPS
-        self._threads.over(lanes.count_, steps, splits.find_splits, tree, level, lanes, search, params)
+        arguments = (tree, level, lanes, features, search, params)
+        self._threads.over(lanes.count_, steps, splits.find_splits, *arguments)
+        if categorical := len(features.categorical_lanes):
+            self._threads.over(categorical, steps, categories.find_splits, *arguments)
+        splits.rank_candidates(search, _level_size(tree, level.depth))
 
     def apply_splits(
-        self, tree: Tree, level: Level, lanes: LaneTables, search: Search, params: SplitParams
+        self,
+        tree: Tree,
+        level: Level,
+        lanes: LaneTables,
+        features: Features,
+        search: Search,
+        params: SplitParams,
+        most: int,
     ) -> None:
-        splits.apply_splits(tree, level, search, params)
+        splits.apply_splits(tree, level, lanes, features, search, params)
 
-    def route_rows(self, bins: Any, routes: Any, tree: Tree, level: Level) -> None:
-        if not _level_size(tree, level.depth):
-            return
+    def route_rows(self, bins: Any, routes: Any, tree: Tree, depth: int) -> None:
         ranges = self._threads.divide(len(routes.positions), _ROW_STEPS)
-        buckets = 1 + _level_size(tree, level.depth + 1)
+        buckets = 1 + _level_size(tree, depth + 1)
         # The spare counts keep each thread's own off the next one's cache line.
         counts = np.zeros((len(ranges), buckets + 16), np.int64)
-        shares = [(own, *span) for own, span in zip(counts, ranges, strict=True)]
+        shares = [
+            (routes.positions, routes.sampled, own, *span) for own, span in zip(counts, ranges, strict=True)
+        ]
         self._threads.run_ranges(
-            routing.move_down, [(bins.by_lane, tree, level, routes.positions, *s) for s in shares], _ROW_STEPS
+            routing.move_down, [(bins.by_lane, tree, depth, *s) for s in shares], _ROW_STEPS
         )
-        routing.plan_spans(tree, level, counts, buckets, routes.spans)
-        first_child = int(tree.level_starts[level.depth + 1])
-        calls = [(routes.positions, first_child, routes.listed_rows, *share) for share in shares]
-        self._threads.run_ranges(routing.list_rows, calls, _ROW_STEPS)
+        routing.plan_spans(tree, depth, counts, buckets, routes.spans)
+        first_child = int(tree.level_starts[depth + 1])
+        self._threads.run_ranges(
+            routing.list_rows, [(first_child, routes.listed_rows, *s) for s in shares], _ROW_STEPS
+        )
 
-    def add_leaves(self, bins: Any, routes: Any | None, tree: Tree, margins: Array) -> None:
+    def add_leaves(
+        self, bins: Any, routes: Any | None, tree: Tree, margins: Array, scale: float = 1.0
+    ) -> None:
         positions = _NO_POSITIONS if routes is None else routes.positions
-        self._threads.over(
-            len(margins), _SEARCH_STEPS, routing.add_leaves, bins.by_lane, tree, positions, margins
-        )
+        arguments = (bins.by_lane, tree, positions, np.float32(scale), margins)
+        self._threads.over(len(margins), _SEARCH_STEPS, routing.add_leaves, *arguments)
+
+    def _add_up(
+        self, function: Callable[..., None], items: int, steps: int, total: Array, *args: Any
+    ) -> None:
+        """Each thread calls `function(*args, its own part of the total, begin, end)`."""
+        ranges = self._threads.divide(items, steps)
+        parts = np.zeros((len(ranges), *total.shape), np.int64)
+        calls = [(*args, part, *span) for part, span in zip(parts, ranges, strict=True)]
+        self._threads.run_ranges(function, calls, steps)
+        total += parts.sum(axis=0)
 
 
 def _level_size(tree: Tree, depth: int) -> int:

@@ -16,7 +16,7 @@ from gpuboost.runtime.threads import kernel
 
 
 @kernel
-def add_exactly(bits: np.ndarray, limbs: np.ndarray, absolute: bool, begin: int, end: int) -> None:
+def add_exactly(bits: np.ndarray, absolute: bool, limbs: np.ndarray, begin: int, end: int) -> None:
     """`bits` is the float32 values seen as int32."""
     for batch in range(len(bits)):
         for row in range(begin, end):

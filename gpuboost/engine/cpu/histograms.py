@@ -16,6 +16,7 @@ def build_histograms(
     listed_rows: np.ndarray,
     spans: np.ndarray,
     first_cell: np.ndarray,
+    wanted_lanes: np.ndarray,
     histograms: np.ndarray,
     spill: np.ndarray,
     begin: int,
@@ -37,6 +38,10 @@ def build_histograms(
             row = np.uint64(listed_rows[item])
             gradient = np.int64(np.rint(gradients[row, 0] * gradient_scale))
             hessian = np.int64(np.ceil(gradients[row, 1] * hessian_scale))
-            for lane in range(lanes):
-                add_pair(histogram, first_cell[lane] + by_row[row, lane], gradient, hessian)
+            if len(wanted_lanes) == lanes:
+                for lane in range(lanes):
+                    add_pair(histogram, first_cell[lane] + by_row[row, lane], gradient, hessian)
+            else:
+                for lane in wanted_lanes:
+                    add_pair(histogram, first_cell[lane] + by_row[row, lane], gradient, hessian)
         before += rows

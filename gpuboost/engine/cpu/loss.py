@@ -1,55 +1,117 @@
-"""The regularised loss of a leaf, from integer sums. Mirrors `Loss` in `cuda/splits.cu` step by step."""
+"""The regularised loss of a leaf, from integer sums. Mirrors `cuda/loss.cuh` step by step."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from gpuboost.engine.structures import SplitParams
+import numpy as np
+
+from gpuboost.engine.structures import BUILDS_RIGHT, BUILT, GAIN_NOISE, MISSING_LEFT, Level, SplitParams
 from gpuboost.runtime.threads import kernel
+
+Sum: TypeAlias = tuple[int, int]
+Best: TypeAlias = tuple[float, int, Sum]  # Score, order, and the left child's sums.
+
+NO_SPLIT: Best = (-math.inf, 0, (0, 0))
 
 
 class Loss(NamedTuple):
+    """Within one node's bounds, for splits on one feature."""
+
     params: SplitParams
     gradient_unit: float
     hessian_unit: float
+    lowest: float
+    highest: float
+    direction: np.int64
 
 
 @kernel
-def is_heavy_enough(loss: Loss, hessian: int) -> bool:
-    return hessian > 0 and hessian * loss.hessian_unit >= loss.params.min_child_weight
+def loss_in(node: Any, params: SplitParams, units: Any, direction: int) -> Loss:
+    return Loss(params, units[0], units[1], node.lowest, node.highest, np.int64(direction))
 
 
 @kernel
-def _shrunk(loss: Loss, gradient: int) -> float:
-    value = gradient * loss.gradient_unit
+def own_slot(node: Any, level: Level, in_level: int) -> int:
+    return in_level // 2 + (0 if node.parent_slot == BUILT else level.pairs)
+
+
+@kernel
+def free_weight(loss: Loss, sums: Sum) -> float:
+    return -_shrunk(loss, sums) / _damped(loss, sums)
+
+
+@kernel
+def weight(loss: Loss, sums: Sum) -> float:
+    return min(max(free_weight(loss, sums), loss.lowest), loss.highest)
+
+
+@kernel
+def make_leaf(node: Any, sums: Sum, params: SplitParams, units: Any, eta: float) -> None:
+    """For a node that has its bounds."""
+    loss = loss_in(node, params, units, 0)
+    node.gradient, node.hessian = sums
+    node.gain = 0
+    node.value = weight(loss, sums) * eta if _is_heavy_enough(loss, sums) else 0.0
+    node.cover = sums[1] * loss.hessian_unit
+
+
+@kernel
+def consider(best: Best, loss: Loss, left_with_missing: Sum, missing: Sum, total: Sum, choice: int) -> Best:
+    left = left_with_missing
+    for order in range(2 * choice, 2 * choice + (2 if missing[1] else 1)):
+        score = _split_score(loss, left, (total[0] - left[0], total[1] - left[1]))
+        if score > best[0] or (score == best[0] and order < best[1]):
+            best = (score, order, left)
+        left = (left[0] - missing[0], left[1] - missing[1])
+    return best
+
+
+@kernel
+def propose(candidate: Any, best: Best, loss: Loss, total: Sum, has_missing: bool, flags: int) -> None:
+    """Without a split that is worth making, the candidate's gain is 0."""
+    score, order, left = best
+    if loss.params.is_bounded:
+        unsplit = _score_at(loss, total, weight(loss, total))
+    else:
+        unsplit = -free_weight(loss, total) * _shrunk(loss, total)
+    gain = score - unsplit
+    candidate.gain = gain if gain > abs(unsplit) * GAIN_NOISE and gain >= loss.params.gamma else 0.0
+    candidate.gradient, candidate.hessian = left
+    left_is_heavier = 2 * left[1] >= total[1]
+    missing_left = order % 2 == 0 if has_missing else left_is_heavier
+    candidate.flags = flags + missing_left * MISSING_LEFT + left_is_heavier * BUILDS_RIGHT
+
+
+@kernel
+def _is_heavy_enough(loss: Loss, sums: Sum) -> bool:
+    return sums[1] > 0 and sums[1] * loss.hessian_unit >= loss.params.min_child_weight
+
+
+@kernel
+def _shrunk(loss: Loss, sums: Sum) -> float:
+    value = sums[0] * loss.gradient_unit
     return math.copysign(max(abs(value) - loss.params.reg_alpha, 0.0), value)
 
 
 @kernel
-def weight(loss: Loss, gradient: int, hessian: int) -> float:
-    return -_shrunk(loss, gradient) / (hessian * loss.hessian_unit + loss.params.reg_lambda)
+def _damped(loss: Loss, sums: Sum) -> float:
+    return sums[1] * loss.hessian_unit + loss.params.reg_lambda
 
 
 @kernel
-def leaf_score(loss: Loss, gradient: int, hessian: int) -> float:
-    return -weight(loss, gradient, hessian) * _shrunk(loss, gradient)
+def _score_at(loss: Loss, sums: Sum, at: float) -> float:
+    slope = sums[0] * loss.gradient_unit * at + loss.params.reg_alpha * abs(at)
+    return -(2 * slope + _damped(loss, sums) * at * at)
 
 
 @kernel
-def split_score(loss: Loss, left: tuple[int, int], total: tuple[int, int]) -> float:
-    """The sum of both children's scores, or 0 if one is too light."""
-    if not (is_heavy_enough(loss, left[1]) and is_heavy_enough(loss, total[1] - left[1])):
-        return 0.0
-    gl, hl = _shrunk(loss, left[0]), left[1] * loss.hessian_unit + loss.params.reg_lambda
-    gr, hr = (
-        _shrunk(loss, total[0] - left[0]),
-        (total[1] - left[1]) * loss.hessian_unit + loss.params.reg_lambda,
-    )
+def _split_score(loss: Loss, left: Sum, right: Sum) -> float:
+    if not (_is_heavy_enough(loss, left) and _is_heavy_enough(loss, right)):
+        return -math.inf
+    if loss.params.is_bounded:
+        wl, wr = weight(loss, left), weight(loss, right)
+        if wl == wr or (wr - wl) * loss.direction < 0:
+            return -math.inf
+        return _score_at(loss, left, wl) + _score_at(loss, right, wr)
+    gl, hl, gr, hr = _shrunk(loss, left), _damped(loss, left), _shrunk(loss, right), _damped(loss, right)
     return (gl * gl * hr + gr * gr * hl) / (hl * hr)
-
-
-@kernel
-def make_leaf(node: Any, loss: Loss, gradient: int, hessian: int, slot: int) -> None:
-    node.gradient, node.hessian, node.slot = gradient, hessian, slot
-    node.gain = 0
-    node.value = weight(loss, gradient, hessian) * loss.params.eta if is_heavy_enough(loss, hessian) else 0.0
-    node.cover = hessian * loss.hessian_unit

@@ -43,7 +43,7 @@ extern "C" __global__ void collect_distinct(Values values, int* tables, i64 slot
 
 __device__ int category_bin(float code, int first_category) {
   const int own = (int)code - first_category;
-  return own >= 0 && own < kBins - kFirstCategoryBin ? kFirstCategoryBin + own : 1;
+  return own >= 0 && own < kPerLane ? kFirstCategoryBin + own : kOtherLanesBin;
 }
 
 // `cuts` strides over the other columns. NaN pads it, and is at or below no value.

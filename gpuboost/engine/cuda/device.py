@@ -13,7 +13,7 @@ from gpuboost.collective import Communicator
 from gpuboost.data.lanes import BINS, LaneTables
 from gpuboost.engine.cuda.replay import Replay
 from gpuboost.engine.exact import LIMBS
-from gpuboost.engine.structures import Level, Search, SplitParams, Tree, TreeShape
+from gpuboost.engine.structures import MASK_WORDS, Draw, Features, Level, Search, SplitParams, Tree
 from gpuboost.runtime.allowance import return_unused_memory
 from gpuboost.runtime.arrays import Array
 from gpuboost.runtime.cuda import Kernel, Values, blocks_for, borrowed_stream
@@ -26,14 +26,21 @@ _BIN_ROWS = Kernel("bin_rows", _HERE / "binning.cu")
 _ADD_EXACTLY = Kernel("add_exactly", _HERE / "exact.cu")
 _CHOOSE_UNITS = Kernel("choose_units", _HERE / "exact.cu")
 _BUILD_HISTOGRAMS = Kernel("build_histograms", _HERE / "histograms.cu")
-_FIND_SPLITS = Kernel("find_splits", _HERE / "splits.cu")
+_COUNT_IMPORTANCES = Kernel("count_importances", _HERE / "sampling.cu")
+_CHOOSE_ODDS = Kernel("choose_odds", _HERE / "sampling.cu")
+_SAMPLE_ROWS = Kernel("sample_rows", _HERE / "sampling.cu")
+_KEEP_FEATURES = Kernel("keep_features", _HERE / "features.cu")
+_FORBID_INTERACTIONS = Kernel("forbid_interactions", _HERE / "features.cu")
+_MAKE_ROOT = Kernel("make_root", _HERE / "splits.cu")
+_FIND_THRESHOLDS = Kernel("find_thresholds", _HERE / "splits.cu")
+_FIND_CATEGORIES = Kernel("find_categories", _HERE / "categories.cu")
 _APPLY_SPLITS = Kernel("apply_splits", _HERE / "splits.cu")
 _PLAN_SPANS = Kernel("plan_spans", _HERE / "routing.cu")
-_ROUTE_ROWS = {size: Kernel(f"route_rows_{8 * size}", _HERE / "routing.cu") for size in (2, 4)}
-_ADD_LEAVES = {size: Kernel(f"add_leaves_{8 * size}", _HERE / "routing.cu") for size in (2, 4)}
+_ROUTE_ROWS = {lean: Kernel("route_rows" + "_lean" * lean, _HERE / "routing.cu") for lean in (False, True)}
+_ADD_LEAVES = {lean: Kernel("add_leaves" + "_lean" * lean, _HERE / "routing.cu") for lean in (False, True)}
 
 # These follow the kernels' own constants.
-_THREADS = 256
+_WARP, _THREADS = 32, 256
 _TILE_LANES = 32
 _ROUTED_ROWS_PER_BLOCK = 8 * _THREADS
 _HISTOGRAM_THREADS = 1024
@@ -69,12 +76,13 @@ class Routes(NamedTuple):
     listed_rows: Array
     segments: Array
     spans: Array
+    sampled: Array | None
 
 
 class CudaDevice:
     name = "cuda"
     xp = cupy
-    batch_cells = 1 << 34
+    has_queue = True
 
     def __init__(self, comm: Communicator) -> None:
         self.apply: Apply = apply_on_gpu
@@ -87,7 +95,8 @@ class CudaDevice:
         return cupy.zeros((*shape, dtype.itemsize), np.uint8) if dtype.names else cupy.zeros(shape, dtype)
 
     def upload(self, array: Array) -> Array:
-        return cupy.asarray(array, blocking=True)
+        is_records = array.dtype.names is not None
+        return cupy.asarray(array[..., None].view(np.uint8) if is_records else array, blocking=True)
 
     def wait(self) -> None:
         self._comm.wait_for(cupy.cuda.get_current_stream())
@@ -130,14 +139,41 @@ class CudaDevice:
     def choose_units(self, magnitudes: Array, total_rows: int, units: Array) -> None:
         _CHOOSE_UNITS(units.size, LIMBS, magnitudes, total_rows, units)
 
-    def new_routes(self, rows: int, shape: TreeShape) -> Routes:
-        segments, spans = np.zeros((shape.nodes, 3), np.int32), np.zeros((shape.slots, 2), np.int32)
-        segments[0, 1] = spans[0, 1] = rows  # The root's never change.
-        positions, listed_rows = cupy.empty(rows, shape.position_type), cupy.empty(rows, np.int32)
-        return Routes(positions, listed_rows, self.upload(segments), self.upload(spans))
+    def new_routes(self, rows: int, is_sampled: bool) -> Routes:
+        segments, spans = (self.upload(np.array([root], np.int32)) for root in ((0, rows, 0), (0, rows)))
+        sampled = cupy.empty(rows, np.uint8) if is_sampled else None
+        return Routes(cupy.empty(rows, np.uint16), cupy.empty(rows, np.int32), segments, spans, sampled)
 
-    def narrow(self, tree: Tree, level: Level) -> Level:
-        return level
+    def widen_routes(self, routes: Any, tree: Tree) -> Routes:
+        nodes, positions = (
+            len(tree.masks),
+            routes.positions.astype(np.uint16 if _is_lean(tree) else np.uint32, copy=False),
+        )
+        segments, spans = _lengthened(routes.segments, nodes), _lengthened(routes.spans, nodes // 2 + 2)
+        return routes._replace(positions=positions, segments=segments, spans=spans)
+
+    def count_importances(self, gradients: Array, counts: Array) -> None:
+        blocks, _ = self._filling(blocks_for(len(gradients), 4096), 1, 8)
+        _COUNT_IMPORTANCES(blocks, _THREADS, gradients, len(gradients), counts)
+
+    def choose_odds(self, counts: Array, wanted_rows: float, odds: Array) -> None:
+        _CHOOSE_ODDS(1, _THREADS, counts, wanted_rows, odds)
+
+    def sample_rows(
+        self, routes: Any, runs: Array, draw: Draw, odds: Array, gradients: Array | None, scaled: Array | None
+    ) -> None:
+        rows = len(routes.sampled)
+        routes.spans[0].fill(0)
+        arguments = (routes, rows, runs, len(runs), draw, odds, gradients, scaled)
+        _SAMPLE_ROWS(blocks_for(rows, _ROUTED_ROWS_PER_BLOCK), _THREADS, *arguments)
+
+    def keep_features(self, offered: Array, count: int, draw: Draw, kept: Array) -> None:
+        _KEEP_FEATURES(len(kept), _THREADS, offered, len(offered), count, draw, kept)
+
+    def forbid_interactions(
+        self, tree: Tree, level: Level, lanes: LaneTables, groups: Array, allowed: Array
+    ) -> None:
+        _FORBID_INTERACTIONS(len(allowed), _THREADS, tree, level.depth, lanes, groups, *groups.shape, allowed)
 
     def build_histograms(
         self,
@@ -147,45 +183,69 @@ class CudaDevice:
         tree: Tree,
         level: Level,
         lanes: LaneTables,
+        features: Features,
         search: Search,
     ) -> None:
         tiles = len(bins.tiles.data)
         # One block fills a processor. Many tiles do not divide them evenly, and a second wave evens them out.
         grid = self._filling(len(gradients), tiles, 1 if tiles <= 8 else 2)
-        arguments = (bins.tiles, gradients, routes, tree, level, lanes, search)
+        arguments = (bins.tiles, gradients, routes, tree, level, lanes, features, search)
         _BUILD_HISTOGRAMS(grid, _HISTOGRAM_THREADS, *arguments, shared_bytes=_HISTOGRAM_BYTES)
 
     def find_splits(
-        self, tree: Tree, level: Level, lanes: LaneTables, search: Search, params: SplitParams
+        self,
+        tree: Tree,
+        level: Level,
+        lanes: LaneTables,
+        features: Features,
+        search: Search,
+        params: SplitParams,
     ) -> None:
-        grid = (level.pairs, blocks_for(lanes.count_, _SPLIT_LANES_PER_BLOCK))
-        _FIND_SPLITS(grid, _SPLIT_THREADS, tree, level, lanes, search, params)
+        if not level.depth:
+            _MAKE_ROOT(1, _WARP, tree, lanes, search, params)
+        arguments = (tree, level, lanes, features, search, params)
+        _FIND_THRESHOLDS(
+            (level.pairs, blocks_for(lanes.count_, _SPLIT_LANES_PER_BLOCK)), _SPLIT_THREADS, *arguments
+        )
+        _FIND_CATEGORIES((2 * level.pairs, len(features.categorical_lanes)), _THREADS, *arguments)
 
     def apply_splits(
-        self, tree: Tree, level: Level, lanes: LaneTables, search: Search, params: SplitParams
+        self,
+        tree: Tree,
+        level: Level,
+        lanes: LaneTables,
+        features: Features,
+        search: Search,
+        params: SplitParams,
+        most: int,
     ) -> None:
-        _APPLY_SPLITS(1, _THREADS, tree, level, lanes, search, params)
+        _APPLY_SPLITS(1, _THREADS, tree, level, lanes, features, search, params, most)
 
-    def route_rows(self, bins: Any, routes: Any, tree: Tree, level: Level) -> None:
+    def route_rows(self, bins: Any, routes: Any, tree: Tree, depth: int) -> None:
         blocks = blocks_for(bins.tiles.rows, _ROUTED_ROWS_PER_BLOCK)
-        _ROUTE_ROWS[routes.positions.itemsize](blocks, _THREADS, bins.for_routing, routes, tree, level)
-        _PLAN_SPANS(1, _THREADS, routes, tree, level)
+        _ROUTE_ROWS[_is_lean(tree)](blocks, _THREADS, bins.for_routing, routes, tree, depth)
+        _PLAN_SPANS(1, _THREADS, routes, tree, depth)
 
-    def add_leaves(self, bins: Any, routes: Any | None, tree: Tree, margins: Array) -> None:
+    def add_leaves(
+        self, bins: Any, routes: Any | None, tree: Tree, margins: Array, scale: float = 1.0
+    ) -> None:
         positions = None if routes is None else routes.positions
-        launch = _ADD_LEAVES[2 if positions is None else positions.itemsize]
-        launch(
-            blocks_for(len(margins), _ROUTED_ROWS_PER_BLOCK),
-            _THREADS,
-            bins.for_routing,
-            positions,
-            tree,
-            margins,
-        )
+        blocks = blocks_for(len(margins), _ROUTED_ROWS_PER_BLOCK)
+        _ADD_LEAVES[_is_lean(tree)](blocks, _THREADS, bins.for_routing, positions, tree, scale, margins)
 
     def _filling(self, most: int, groups: int, blocks_per_processor: int) -> tuple[int, int]:
         """A grid of `groups` rows that fills the GPU, with at most `most` blocks in each."""
         return min(most, max(1, self._processors * blocks_per_processor // groups)), groups
+
+
+def _is_lean(tree: Tree) -> bool:
+    return len(tree.masks) <= 2**16 and tree.mask_words == MASK_WORDS
+
+
+def _lengthened(array: Array, length: int) -> Array:
+    longer = cupy.zeros((length, *array.shape[1:]), array.dtype)
+    longer[: len(array)] = array
+    return longer
 
 
 @cache

@@ -61,9 +61,10 @@ struct SharedHistogram {
   }
 
   // Four neighbouring threads fill one memory sector, since the L2 cache does atomics a sector at a time.
+  __device__ static int flushed_column() { return threadIdx.x / 4 % kColumns; }
+
   __device__ void flush(Sum* histogram) const {
-    const int column = threadIdx.x / 4 % kColumns, lane = lane_of(column);
-    if (lane >= lanes.count) return;
+    const int column = flushed_column(), lane = lane_of(column);
     u64* sums = (u64*)(histogram + lanes.first_cell[lane]);
     const int count = 2 * lanes.cells(lane);
     for (int i = threadIdx.x / (4 * kColumns) * 4 + threadIdx.x % 4; i < count; i += kThreads / kColumns) {
@@ -117,11 +118,11 @@ __device__ int first_span_ending_after(int item, const Span* spans, int count) {
 // blockIdx.y is the tile. The blocks of a tile take equal shares of the rows of all nodes to build.
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     build_histograms(Tiles tiles, const float2* gradients, Routes routes, Tree tree, Level level, Lanes lanes,
-                     Search search) {
+                     Features features, Search search) {
   extern __shared__ __align__(16) int cells[];
   const int pairs = (tree.level_size(level.depth) + 1) / 2;
   if (pairs == 0) return;
-  const Span* spans = routes.spans + level.first_slot;
+  const Span* spans = routes.spans + (level.depth > 0);
   const int total = spans[pairs - 1].end;
   const i64 share = max((total + gridDim.x - 1) / gridDim.x, (u32)sqrtf(kRowsPerFlush * total * gridDim.y));
   int done = min(blockIdx.x * share, (i64)total);
@@ -130,18 +131,20 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
   const SharedHistogram shared{cells, lanes, 1 << tiles.width_log2};
   const float2 scale{(float)(1 / search.units[0]), (float)(1 / search.units[1])};
+  const int lane = shared.lane_of(shared.flushed_column());
+  const bool flushes = lane == 0 || (lane < lanes.count && features.in_tree[lanes.feature[lane]]);
+  const int* listed = level.depth || routes.sampled ? routes.listed_rows : nullptr;
   shared.clear();
   for (int pair = first_span_ending_after(done, spans, pairs); done < last; ++pair) {
     const Span span = spans[pair];
     const int end = min(span.end, last);
     if (end == done) continue;
     const int offset = span.start - (pair ? spans[pair - 1].end : 0);
-    Sum* histogram = lanes.histogram(search.histograms, level.first_slot + pair);
+    Sum* histogram = lanes.histogram(search.histograms, pair);
     __syncthreads();
-    add_rows(shared, tiles, gradients, scale, level.depth ? routes.listed_rows : nullptr, done + offset,
-             end + offset, histogram);
+    add_rows(shared, tiles, gradients, scale, listed, done + offset, end + offset, histogram);
     __syncthreads();
-    shared.flush(histogram);
+    if (flushes) shared.flush(histogram);
     done = end;
   }
 }

@@ -5,9 +5,15 @@ constexpr int kThreads = 256;
 constexpr int kRowsPerThread = 8;
 constexpr int kSharedNodes = 2048;
 
-__device__ bool goes_right(Rule rule, u32 bin, const Mask& mask) {
+// These kernels are short of registers and of instructions. So most trees get a lean form, with 16-bit
+// positions and no feature whose categories take several lanes.
+template <class Position>
+constexpr bool kIsLean = sizeof(Position) == 2;
+
+// In a categorical split, `bin` counts on through all of the feature's lanes.
+__device__ bool goes_right(Rule rule, u32 bin, const u32* mask) {
   bool right = bin >= rule.bin;
-  if (rule.flags & kCategorical) right = __ldg(mask.words + bin / 32) >> bin % 32 & 1;
+  if (rule.flags & kCategorical) right = __ldg(mask + bin / 32) >> bin % 32 & 1;
   return bin == kMissingBin ? !(rule.flags & kMissingLeft) : right;
 }
 
@@ -20,8 +26,23 @@ __device__ int own_row(int i) {
   return (int)(blockIdx.x * kRowsPerThread * kThreads + threadIdx.x) + i * kThreads;
 }
 
+// Looks through a feature's further lanes for the one that has the row's category.
+__device__ void find_categories(const Tiles& bins, const Rule (&rules)[kRowsPerThread],
+                                int (&loaded)[kRowsPerThread]) {
+  for (int step = 1, is_looking = true; is_looking; ++step) {
+    is_looking = false;
+#pragma unroll
+    for (int i = 0; i < kRowsPerThread; ++i) {
+      if (!(rules[i].flags & kCategorical) || loaded[i] % kBins != kOtherLanesBin) continue;
+      loaded[i] = step * kBins + __ldg(&bins.at(own_row(i), rules[i].lane + step));
+      is_looking = true;
+    }
+  }
+}
+
 // Takes each of a thread's rows one step down, all loads of a kind at once. A row in a leaf, or past the
 // page's end, stays where it is, and its rule says `left == 0`.
+template <class Position>
 __device__ void step_down(const Tiles& bins, const Tree& tree, int (&nodes)[kRowsPerThread],
                           Rule (&rules)[kRowsPerThread]) {
   int loaded[kRowsPerThread];
@@ -31,9 +52,11 @@ __device__ void step_down(const Tiles& bins, const Tree& tree, int (&nodes)[kRow
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i)
     loaded[i] = __ldg(&bins.at(min(own_row(i), (int)bins.rows - 1), rules[i].lane));
+  if (!kIsLean<Position> && tree.mask_words > kMaskWords) find_categories(bins, rules, loaded);
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) {
-    const int child = rules[i].left + goes_right(rules[i], loaded[i], tree.masks[nodes[i]]);
+    const u32* mask = kIsLean<Position> ? tree.masks + nodes[i] * kMaskWords : tree.mask(nodes[i]);
+    const int child = rules[i].left + goes_right(rules[i], loaded[i], mask);
     nodes[i] = rules[i].left ? child : nodes[i];
   }
 }
@@ -45,11 +68,11 @@ __device__ void load_positions(const Position* positions, int rows, int (&nodes)
     nodes[i] = positions && own_row(i) < rows ? positions[own_row(i)] : 0;
 }
 
-// A built child's rows are listed at the start of its parent's segment, in any order. A block counts
+// A built child's sampled rows are listed at the start of its parent's segment, in any order. A block counts
 // its rows in shared memory and then claims room once a parent; past kSharedNodes parents, a block has
 // hardly two rows of the same one, and each row claims its own.
 template <class Position>
-__device__ void route_rows(const Tiles& bins, const Routes& routes, const Tree& tree, int depth) {
+__device__ void route(const Tiles& bins, const Routes& routes, const Tree& tree, int depth) {
   __shared__ int places[kSharedNodes];
   const int first = tree.level_starts[depth], shared_nodes = min(tree.level_size(depth), kSharedNodes);
   if (shared_nodes == 0) return;
@@ -62,7 +85,12 @@ __device__ void route_rows(const Tiles& bins, const Routes& routes, const Tree& 
   load_positions(depth ? positions : nullptr, bins.rows, nodes);
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) parents[i] = nodes[i] - first;
-  step_down(bins, tree, nodes, rules);
+  if (routes.sampled) {
+#pragma unroll
+    for (int i = 0; i < kRowsPerThread; ++i)
+      parents[i] = own_row(i) < (int)bins.rows && __ldg(routes.sampled + own_row(i)) ? parents[i] : -1;
+  }
+  step_down<Position>(bins, tree, nodes, rules);
 
   const auto claim = [&](int parent, int rows) {
     Segment& segment = routes.segments[first + parent];
@@ -71,7 +99,8 @@ __device__ void route_rows(const Tiles& bins, const Routes& routes, const Tree& 
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) {
     if (own_row(i) < (int)bins.rows) positions[own_row(i)] = nodes[i];
-    const bool is_built = rules[i].left && nodes[i] - rules[i].left == !!(rules[i].flags & kBuildsRight);
+    const bool is_built =
+        rules[i].left && parents[i] >= 0 && nodes[i] - rules[i].left == !!(rules[i].flags & kBuildsRight);
     offsets[i] = !is_built                   ? -1
                  : parents[i] < kSharedNodes ? atomicAdd(places + parents[i], 1)
                                              : claim(parents[i], 1);
@@ -89,19 +118,19 @@ __device__ void route_rows(const Tiles& bins, const Routes& routes, const Tree& 
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 4)
-    route_rows_16(Tiles bins, Routes routes, Tree tree, Level level) {
-  route_rows<u16>(bins, routes, tree, level.depth);
+    route_rows_lean(Tiles bins, Routes routes, Tree tree, i64 depth) {
+  route<u16>(bins, routes, tree, depth);
 }
-extern "C" __global__ void __launch_bounds__(kThreads, 4)
-    route_rows_32(Tiles bins, Routes routes, Tree tree, Level level) {
-  route_rows<u32>(bins, routes, tree, level.depth);
+extern "C" __global__ void __launch_bounds__(kThreads, 3)
+    route_rows(Tiles bins, Routes routes, Tree tree, i64 depth) {
+  route<u32>(bins, routes, tree, depth);
 }
 
 // One block, after route_rows: divides each parent's segment between its children.
-extern "C" __global__ void plan_spans(Routes routes, Tree tree, Level level) {
-  const int first_child = tree.level_starts[level.depth + 1];
+extern "C" __global__ void plan_spans(Routes routes, Tree tree, i64 depth) {
+  const int first_child = tree.level_starts[depth + 1];
   int listed = 0;
-  for (int batch = tree.level_starts[level.depth]; batch < first_child; batch += blockDim.x) {
+  for (int batch = tree.level_starts[depth]; batch < first_child; batch += blockDim.x) {
     const int id = batch + threadIdx.x;
     const Rule rule = id < first_child ? tree.rules[id] : Rule{};
     const Segment parent = rule.left ? routes.segments[id] : Segment{};
@@ -111,14 +140,14 @@ extern "C" __global__ void plan_spans(Routes routes, Tree tree, Level level) {
     routes.segments[id].listed = 0;
     routes.segments[rule.left + built] = {parent.start, parent.listed, 0};
     routes.segments[rule.left + !built] = {parent.start + parent.listed, parent.rows - parent.listed, 0};
-    routes.spans[level.next_first_slot + (rule.left - first_child) / 2] = {parent.start,
-                                                                           before + parent.listed};
+    routes.spans[1 + (rule.left - first_child) / 2] = {parent.start, before + parent.listed};
   }
 }
 
 // With positions, every row is at most one step from its leaf.
 template <class Position>
-__device__ void add_leaves(const Tiles& bins, const Position* positions, const Tree& tree, float* margins) {
+__device__ void add(const Tiles& bins, const Position* positions, const Tree& tree, float scale,
+                    float* margins) {
   int nodes[kRowsPerThread];
   Rule rules[kRowsPerThread];
   float before[kRowsPerThread];
@@ -126,22 +155,23 @@ __device__ void add_leaves(const Tiles& bins, const Position* positions, const T
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) before[i] = own_row(i) < (int)bins.rows ? margins[own_row(i)] : 0;
   for (bool moved = true; moved;) {
-    step_down(bins, tree, nodes, rules);
+    step_down<Position>(bins, tree, nodes, rules);
     moved = false;
 #pragma unroll
     for (const Rule& rule : rules) moved |= rule.left && !positions;
   }
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) {
-    if (own_row(i) < (int)bins.rows) margins[own_row(i)] = before[i] + __ldg(&tree.nodes[nodes[i]].value);
+    if (own_row(i) < (int)bins.rows)
+      margins[own_row(i)] = before[i] + __ldg(&tree.nodes[nodes[i]].value) * scale;
   }
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 4)
-    add_leaves_16(Tiles bins, const u16* positions, Tree tree, float* margins) {
-  add_leaves(bins, positions, tree, margins);
+    add_leaves_lean(Tiles bins, const u16* positions, Tree tree, double scale, float* margins) {
+  add(bins, positions, tree, scale, margins);
 }
-extern "C" __global__ void __launch_bounds__(kThreads, 4)
-    add_leaves_32(Tiles bins, const u32* positions, Tree tree, float* margins) {
-  add_leaves(bins, positions, tree, margins);
+extern "C" __global__ void __launch_bounds__(kThreads, 3)
+    add_leaves(Tiles bins, const u32* positions, Tree tree, double scale, float* margins) {
+  add(bins, positions, tree, scale, margins);
 }

@@ -13,6 +13,10 @@ __device__ inline Sum from_below(Sum value, int distance) {
           __shfl_up_sync(kWholeWarp, value.hessian, distance)};
 }
 
+__device__ inline Sum from_thread(Sum value, int thread) {
+  return {__shfl_sync(kWholeWarp, value.gradient, thread), __shfl_sync(kWholeWarp, value.hessian, thread)};
+}
+
 // The sum over this thread and those before it in its warp.
 template <class T>
 __device__ T warp_prefix(T value) {
@@ -21,6 +25,23 @@ __device__ T warp_prefix(T value) {
     if (threadIdx.x % kWarp >= distance) value = value + below;
   }
   return value;
+}
+
+// Calls visit(item, cell, sum of the cells up to and with it), and returns the sum of all. Each thread of the
+// warp takes a run of the items.
+template <class CellOf, class Visit>
+__device__ Sum scan(int items, CellOf cell_of, Visit visit) {
+  const int run = (items + kWarp - 1) / kWarp, begin = threadIdx.x % kWarp * run,
+            end = min(begin + run, items);
+  Sum own{};
+  for (int item = begin; item < end; ++item) own = own + cell_of(item);
+  Sum through = warp_prefix(own) - own;
+  for (int item = begin; item < end; ++item) {
+    const Sum cell = cell_of(item);
+    through = through + cell;
+    visit(item, cell, through);
+  }
+  return from_thread(through, kWarp - 1);
 }
 
 // Returns `total` plus the values of the threads before this one, and adds the whole block's to `total`.

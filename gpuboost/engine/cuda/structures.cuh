@@ -8,12 +8,13 @@ using u16 = unsigned short;
 using u8 = unsigned char;
 
 constexpr int kBins = 256;
-constexpr int kMissingBin = 0;
-constexpr int kFirstCategoryBin = 2;
+constexpr int kMissingBin = 0, kOtherLanesBin = 1, kFirstCategoryBin = 2;
+constexpr int kPerLane = kBins - kFirstCategoryBin;
 constexpr int kMaskWords = 8;
 constexpr int kLaneBits = 16;
 constexpr u64 kLaneMask = (1 << kLaneBits) - 1;
 constexpr int kMissingLeft = 1, kCategorical = 2, kBuildsRight = 4;
+constexpr int kBuilt = -1;
 
 struct alignas(16) Sum {
   i64 gradient, hessian;
@@ -23,8 +24,9 @@ __device__ inline Sum operator-(Sum a, Sum b) { return {a.gradient - b.gradient,
 
 struct Node {
   Sum sum;
-  float gain, value, cover;
-  int slot;
+  float gain, value, cover, lowest, highest;
+  int parent;
+  i64 parent_slot;
 };
 
 struct alignas(8) Rule {
@@ -43,31 +45,50 @@ struct Candidate {
   int bin, flags;
   Mask mask;
 };
-static_assert(sizeof(Node) == 32 && sizeof(Rule) == 8 && sizeof(Candidate) == 64);
+static_assert(sizeof(Node) == 48 && sizeof(Rule) == 8 && sizeof(Candidate) == 64);
 
 struct Tree {
   Node* nodes;
   Rule* rules;
-  Mask* masks;
+  u32* masks;
   int* level_starts;
+  i64 mask_words;
 
+  __device__ u32* mask(int node) const { return masks + node * mask_words; }
   __device__ int level_size(int depth) const { return level_starts[depth + 1] - level_starts[depth]; }
 };
 
 struct Level {
-  i64 depth, pairs, first_slot, next_pairs, next_first_slot;
+  i64 depth, pairs, is_last;
+
+  __device__ i64 slot_of(const Node& node, int in_level) const {
+    return in_level / 2 + (node.parent_slot == kBuilt ? 0 : pairs);
+  }
 };
 
 struct Search {
   Sum* histograms;
+  Sum* parents;
   Candidate* candidates;
   u64* best_ranks;
   const double* units;
+  const double* eta;
+};
+
+struct Features {
+  const signed char* directions;
+  const int* categories;
+  const int* categorical_lanes;
+  const u8* in_tree;
+  const u8* in_node;
+  i64 node_step;
+
+  __device__ bool allows(int feature, int in_level) const { return in_node[in_level * node_step + feature]; }
 };
 
 struct SplitParams {
-  double eta, reg_lambda, reg_alpha, gamma, min_child_weight;
-  i64 max_cat_threshold;
+  double reg_lambda, reg_alpha, gamma, min_child_weight, largest_step;
+  i64 is_bounded, max_cat_threshold, max_cat_to_onehot;
 };
 
 struct Lanes {
@@ -107,5 +128,6 @@ struct Routes {
   void* positions;  // Each row's node.
   int* listed_rows;
   Segment* segments;  // By node.
-  Span* spans;        // By slot.
+  Span* spans;        // The root's, then one for each pair of a level.
+  u8* sampled;        // By row; null if all are.
 };

@@ -1,0 +1,130 @@
+// Scores leaves and splits. cpu/loss.py does the same float64 operations in the same order, and breaks ties
+// in the same way.
+#pragma once
+#include "scan.cuh"
+
+constexpr double kGainNoise = 0x1p-40;
+
+__device__ inline double no_score() { return __longlong_as_double(-(1ll << 52)); }  // Minus infinity.
+
+// The regularised loss of a leaf within one node's bounds, for splits on one feature.
+struct Loss {
+  SplitParams params;
+  double gradient_unit, hessian_unit;
+  float lowest, highest;
+  int direction;
+
+  __device__ Loss(const Node& node, SplitParams params, const double* units, int direction = 0)
+      : params(params),
+        gradient_unit(units[0]),
+        hessian_unit(units[1]),
+        lowest(node.lowest),
+        highest(node.highest),
+        direction(direction) {}
+
+  __device__ double cover(Sum sum) const { return sum.hessian * hessian_unit; }
+  __device__ double damped(Sum sum) const { return cover(sum) + params.reg_lambda; }
+  __device__ bool is_heavy_enough(Sum sum) const {
+    return sum.hessian > 0 && cover(sum) >= params.min_child_weight;
+  }
+
+  __device__ double shrunk_gradient(Sum sum) const {
+    const double gradient = sum.gradient * gradient_unit;
+    return copysign(fmax(fabs(gradient) - params.reg_alpha, 0.0), gradient);
+  }
+
+  __device__ double free_weight(Sum sum) const { return -shrunk_gradient(sum) / damped(sum); }
+  __device__ double weight(Sum sum) const {
+    const double free = free_weight(sum);
+    return free < lowest ? lowest : free > highest ? highest : free;
+  }
+
+  __device__ double score_at(Sum sum, double at) const {
+    const double slope = sum.gradient * gradient_unit * at + params.reg_alpha * fabs(at);
+    return -(2 * slope + damped(sum) * at * at);
+  }
+
+  __device__ double score(Sum sum) const {
+    return params.is_bounded ? score_at(sum, weight(sum)) : -free_weight(sum) * shrunk_gradient(sum);
+  }
+
+  // The sum of both scores. Without bounds, it takes one division.
+  __device__ double score(Sum left, Sum right) const {
+    if (!is_heavy_enough(left) || !is_heavy_enough(right)) return no_score();
+    if (params.is_bounded) {
+      const double wl = weight(left), wr = weight(right);
+      return wl == wr || (wr - wl) * direction < 0 ? no_score() : score_at(left, wl) + score_at(right, wr);
+    }
+    const double gl = shrunk_gradient(left), hl = damped(left), gr = shrunk_gradient(right),
+                 hr = damped(right);
+    return (gl * gl * hr + gr * gr * hl) / (hl * hr);
+  }
+};
+
+// The best split that a thread has seen. Of equal scores the lower `order` wins; its last bit is set if
+// missing values go right.
+struct Best {
+  double score = no_score();
+  int order = 0;
+  Sum left{};
+
+  __device__ bool beats(const Best& other) const {
+    return score > other.score || (score == other.score && order < other.order);
+  }
+
+  __device__ void consider(const Loss& loss, Sum new_left, Sum total, int new_order) {
+    const Best other{loss.score(new_left, total - new_left), new_order, new_left};
+    if (other.beats(*this)) *this = other;
+  }
+
+  __device__ void consider_both_ways(const Loss& loss, Sum left_with_missing, Sum missing, Sum total,
+                                     int choice) {
+    consider(loss, left_with_missing, total, 2 * choice);
+    if (missing.hessian) consider(loss, left_with_missing - missing, total, 2 * choice + 1);
+  }
+
+  __device__ Best of_warp() const {
+    double top = score;
+    for (int distance = kWarp / 2; distance; distance /= 2)
+      top = fmax(top, __shfl_xor_sync(kWholeWarp, top, distance));
+    int first = score == top ? order * kWarp + threadIdx.x % kWarp : 0x7fffffff;
+    for (int distance = kWarp / 2; distance; distance /= 2)
+      first = min(first, __shfl_xor_sync(kWholeWarp, first, distance));
+    return {top, first / kWarp, from_thread(left, first % kWarp)};
+  }
+};
+
+// One node's histogram from a lane on. That of a node that was not built is its parent's less its sibling's.
+struct NodeCells {
+  const Sum *built, *parent;
+  Sum* kept;  // Where such a difference must be left for the next level, or null.
+
+  __device__ NodeCells(const Node& node, int in_level, int lane, Level level, Lanes lanes, Search search) {
+    const int first = lanes.first_cell[lane];
+    const bool is_built = node.parent_slot == kBuilt;
+    built = lanes.histogram(search.histograms + first, in_level / 2);
+    parent = is_built ? nullptr : lanes.histogram(search.parents + first, node.parent_slot);
+    kept = is_built || level.is_last
+               ? nullptr
+               : lanes.histogram(search.histograms + first, level.slot_of(node, in_level));
+  }
+
+  __device__ Sum operator[](int cell) const { return parent ? parent[cell] - built[cell] : built[cell]; }
+};
+
+// For one thread. Ranks the split among its node's, if it is worth making.
+__device__ inline void propose(Best best, const Loss& loss, Sum total, bool has_missing, int bin, int flags,
+                               int in_level, int lane, Lanes lanes, Search search) {
+  const double unsplit = loss.score(total), gain = best.score - unsplit;
+  if (!(gain > fabs(unsplit) * kGainNoise && gain >= loss.params.gamma)) return;
+
+  // Where training saw no missing value, one goes with the greater weight.
+  const bool left_is_heavier = 2 * best.left.hessian >= total.hessian;
+  const bool missing_left = has_missing ? best.order % 2 == 0 : left_is_heavier;
+  Candidate& candidate = search.candidates[in_level * lanes.count + lane];
+  candidate.left = best.left;
+  candidate.gain = gain;
+  candidate.bin = bin;
+  candidate.flags = flags + missing_left * kMissingLeft + left_is_heavier * kBuildsRight;
+  atomicMax(search.best_ranks + in_level, (__double_as_longlong(gain) | kLaneMask) - lane);
+}

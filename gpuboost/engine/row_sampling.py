@@ -1,0 +1,60 @@
+"""`subsample`: picks the rows that a tree learns from. All rows are still routed, for their margins."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gpuboost.collective import Communicator
+from gpuboost.data.pages import Binned
+from gpuboost.engine.device import Device
+from gpuboost.engine.fixed_point import FixedPoint
+from gpuboost.engine.structures import IMPORTANCE_BUCKETS, Draw
+from gpuboost.runtime.arrays import Array
+
+
+class UniformSampler:
+    def __init__(self, data: Binned, share: float, device: Device, comm: Communicator) -> None:
+        self._device, self._comm = device, comm
+        self._runs = [device.upload(page.runs) for page in data.pages]
+        self._odds = device.upload(np.array([share]))
+
+    def sample(
+        self, gradients: Sequence[Array], units: Array, routes: Sequence[Any], draw: Draw
+    ) -> tuple[Sequence[Array], Array]:
+        """Note the sample in each page's routes. Returns the gradients to learn from, and their units."""
+        for runs, own in zip(self._runs, routes, strict=True):
+            self._device.sample_rows(own, runs, draw, self._odds, None, None)
+        return gradients, units
+
+
+class GradientSampler(UniformSampler):
+    """Minimal variance sampling: a row's chance is its importance over a threshold, and at most 1.
+
+    A row that is taken counts for 1 / chance. That is unbiased however coarse the importance, so rows are
+    only counted in buckets, and the threshold is the same for any partitioning.
+    """
+
+    def __init__(self, data: Binned, share: float, device: Device, comm: Communicator) -> None:
+        super().__init__(data, share, device, comm)
+        self._wanted_rows = share * data.total_rows
+        self._counts = device.zeros((IMPORTANCE_BUCKETS,), np.int64)
+        self._scaled = [device.xp.empty((1, page.rows, 2), np.float32) for page in data.pages]
+        self._fixed_point = FixedPoint(1, data.total_rows, device, comm)
+
+    def sample(
+        self, gradients: Sequence[Array], units: Array, routes: Sequence[Any], draw: Draw
+    ) -> tuple[Sequence[Array], Array]:
+        device, scaled = self._device, [pairs[0] for pairs in self._scaled]
+        self._counts.fill(0)
+        for pairs in gradients:
+            device.count_importances(pairs, self._counts)
+        self._comm.reduce_in_place(self._counts)
+        device.choose_odds(self._counts, self._wanted_rows, self._odds)
+        for runs, own, pairs, result in zip(self._runs, routes, gradients, scaled, strict=True):
+            device.sample_rows(own, runs, draw, self._odds, pairs, result)
+        self._fixed_point.choose(self._scaled)
+        return scaled, self._fixed_point.units[0]
+
+
+SAMPLERS = {"uniform": UniformSampler, "gradient_based": GradientSampler}
