@@ -12,6 +12,7 @@ from gpuboost.collective import Communicator
 from gpuboost.data.lanes import Lanes
 from gpuboost.data.schema import Schema
 from gpuboost.engine.device import Device
+from gpuboost.engine.dropout import Dropout
 from gpuboost.engine.evaluation import start_meters
 from gpuboost.engine.fixed_point import FixedPoint
 from gpuboost.engine.gradients import start_gradients
@@ -79,6 +80,10 @@ class Booster:
         self._meters = {
             name: start_meters(Setting(scored, problem, device, comm)) for name, scored in rows.evals.items()
         }
+        pages = [*rows.trained.pages, *self._held_out]
+        self.dropout = (
+            Dropout(pages, params, problem.outputs, first_round, device) if params.has_dropout else None
+        )
 
     def rounds(self, numbers: range, meanwhile: Callable[[], None]) -> Iterator[Round]:
         """The device may run some rounds ahead of the one that was last yielded.
@@ -90,7 +95,8 @@ class Booster:
             batch = range(first, min(first + size, numbers.stop))
             if not self._device.has_queue:
                 meanwhile()
-            for now in self._device.upload(self._times(batch)):
+            weight = self.dropout.begin_round() if self.dropout else 1.0
+            for now in self._device.upload(self._times(batch, weight)):
                 self._comm.raise_if_aborted()
                 self._now[:] = now
                 _run(steps)
@@ -107,6 +113,7 @@ class Booster:
                 self._objective.is_recordable,
                 partial(self._objective.compute, self._gradients, self._clock.key),
             ),
+            *([(False, self.dropout.restore)] if self.dropout else []),
             (self._grower.is_recordable, self._grow_trees),
             *((meter.is_recordable, meter.measure) for meter in meters),
             (False, self._grower.keep),
@@ -117,10 +124,10 @@ class Booster:
         ]
         return [self._device.record(run) if is_recordable else run for is_recordable, run in runs]
 
-    def _times(self, batch: range) -> np.ndarray:
+    def _times(self, batch: range, weight: float) -> np.ndarray:
         params = self._params
         keys = (hashed(params.seed, self._first_round + number) for number in batch)
-        etas = (params.eta_in(number) / params.num_parallel_tree for number in batch)
+        etas = (params.eta_in(number) * weight / params.num_parallel_tree for number in batch)
         return np.array(list(zip(keys, etas, strict=True)), _TIME).view(np.int64).reshape(-1, 2)
 
     def _grow_trees(self) -> None:
@@ -136,6 +143,8 @@ class Booster:
     def _collect(self) -> Iterator[Round]:
         trees = self._grower.collect()
         self._require_same_leaves(trees)
+        if self.dropout:
+            self.dropout.keep(trees)
         values = {name: {m: meter.collect() for m, meter in of.items()} for name, of in self._meters.items()}
         for index, first in enumerate(range(0, len(trees), self._trees)):
             metrics = {name: {m: found[index] for m, found in of.items()} for name, of in values.items()}
@@ -161,7 +170,7 @@ class Booster:
 
     def _batch_rounds(self) -> int:
         """From sizes, not from time: every rank must enqueue the same collectives before it waits."""
-        if not self._device.has_queue:
+        if self.dropout or not self._device.has_queue:  # Any round may drop the trees of the one before.
             return 1
         cells = self._trees * len(self._rows.lanes) * self._rows.trained.data.total_rows // self._comm.size
         return max(1, min(_BATCH_CELLS // max(cells, 1), self._grower.most_rounds, _MOST_BATCH_ROUNDS))

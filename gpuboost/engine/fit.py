@@ -28,6 +28,8 @@ from gpuboost.engine.cpu.device import CpuDevice
 from gpuboost.engine.cpu.waves import Waves
 from gpuboost.engine.deltas import Delta, Relay, join, join_trees
 from gpuboost.engine.device import Device
+from gpuboost.engine.disassembly import disassemble
+from gpuboost.engine.dropout import shrunk
 from gpuboost.engine.params import Params
 from gpuboost.engine.problem import Problem, define_problem
 from gpuboost.engine.scores import margins_under, require_margin_width, start_scores
@@ -74,6 +76,8 @@ class Job:
     def ensemble_with(self, blank: Contents, own: Sequence[Trees]) -> Ensemble:
         """The initial model's trees, and then the job's own."""
         initial = [trees_under(blank.schema, self.initial)] if self.initial else []
+        per_round = blank.ensemble.outputs * blank.ensemble.parallel_trees
+        own = [shrunk(trees, self.params, per_round, self.first_round) for trees in own]
         return replace(blank.ensemble, trees=join_trees([*initial, *own]))
 
 
@@ -170,6 +174,8 @@ class _Run:
         job, earlier = self._job, self._earlier
         basis, rows = self._prepare(loaded, device)
         booster = Booster(rows, loaded.problem, job.params, device, self._comm, job.first_round)
+        if earlier and booster.dropout:
+            booster.dropout.replay(disassemble(earlier.trees, rows.lanes))
         numbers = range(earlier.rounds.stop if earlier else 0, job.rounds)
         watch = job.watch(earlier.history if earlier else {})
         relay = Relay(basis, rows.lanes, numbers.start, send)
@@ -239,7 +245,7 @@ class _Run:
 
     def _ensemble_so_far(self, schema: Schema) -> Ensemble | None:
         job = self._job
-        if job.resumption and self._earlier:
+        if job.resumption and self._earlier and not job.params.has_dropout:  # Which replays them on bins.
             return job.ensemble_with(job.resumption.basis.blank, [self._earlier.trees])
         return job.ensemble_with(replace(job.initial, schema=schema), []) if job.initial else None
 

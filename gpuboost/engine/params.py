@@ -58,6 +58,10 @@ class Params:
     device: str | None = None
     nthread: int = 0  # All that the process may use, unless positive.
 
+    @property
+    def has_dropout(self) -> bool:
+        return (self.rate_drop > 0 or self.one_drop) and self.skip_drop < 1
+
     def eta_in(self, round_number: int) -> float:
         return self.eta[round_number] if isinstance(self.eta, tuple) else self.eta
 

@@ -14,7 +14,7 @@ from typing import Any
 from gpuboost.errors import GPUBoostError
 
 # Without fused multiply-add, a GPU rounds exactly as a CPU does.
-_OPTIONS = ("--std=c++17", "--fmad=false", "--generate-line-info")
+_OPTIONS = ("--std=c++17", "--fmad=false", "--generate-line-info", "--device-as-default-execution-space")
 
 
 def compile_source(name: str, source: str, headers: Mapping[str, str], architecture: int) -> bytes:

@@ -41,10 +41,21 @@ def test_predictions_never_go_against_a_monotone_constraint(device_name, params)
         assert rises.max() > 0
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_missing_values_may_lie_on_either_side_of_a_monotone_feature(device_name, sign):
+    label = np.isnan(X[:, 0]).astype(np.float32)
+    model = train(
+        device_name, (X[:, :1], label), 1, monotone_constraints=[sign], eta=1, reg_lambda=0, max_depth=1
+    )
+    np.testing.assert_allclose(model.predict(X[:, :1]), label, atol=1e-5)
+
+
 @pytest.mark.parametrize("params", [{}, {"colsample_bynode": 0.7}, {"colsample_bylevel": 0.7}])
 def test_the_features_of_a_path_lie_within_one_group(device_name, params):
     groups = [{0, 5}, {0, 1, 2}]
-    paths = paths_of(train(device_name, interaction_constraints=groups, **params))
+    paths = paths_of(
+        train(device_name, (X, np.nansum(X, axis=1)), 20, interaction_constraints=groups, **params)
+    )
     assert all(len(path) < 2 or any(path <= group for group in groups) for path in paths)
     assert paths >= {frozenset(features) for features in ([0, 5], [0, 1, 2], [3])}
 

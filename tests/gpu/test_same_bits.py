@@ -44,6 +44,24 @@ def test_mixed_weighted_rows(label, params):
         np.testing.assert_array_equal(on_gpu.get(), model.predict(frame, output))
 
 
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"subsample": 0.4, "colsample_bytree": 0.7, "colsample_bylevel": 0.8, "colsample_bynode": 0.8},
+        {"subsample": 0.2, "sampling_method": "gradient_based", "num_parallel_tree": 2},
+        {"grow_policy": "lossguide", "max_leaves": 300, "max_depth": 0, "subsample": 0.9},
+        {"max_depth": 0, "lambda": 0, "min_child_weight": 0},
+        {"monotone_constraints": {"size": 1, "gappy": -1}, "max_delta_step": 0.5, "alpha": 0.2},
+        {"interaction_constraints": [["size", "shop"], ["shop", "city", "day"]], "max_cat_threshold": 280},
+        {"rate_drop": 0.4, "max_cat_to_onehot": 400, "eta": [0.5, 0.4, 0.3, 0.2, 0.1]},
+    ],
+    ids=lambda params: next(iter(params)),
+)
+def test_tree_parameters_on_many_blocks_of_rows(params):
+    data, test = (gb.Dataset(mixed_frame(rows), label="price", features=FEATURES) for rows in (100_000, 999))
+    on_both(data, params, num_boost_round=5, evals={"test": test})
+
+
 @pytest.mark.parametrize(("rows", "features"), [(1, 1), (400_000, 5), (30_000, 150), (3000, 2100)])
 def test_arrays_on_the_gpu(rows, features):
     import cupy
@@ -79,7 +97,7 @@ def test_several_pages_and_early_stopping(monkeypatch):
     assert model.num_boosted_rounds < 200
 
 
-@pytest.mark.parametrize("name", ["flights", "higgs", "diamonds", "letter"])
+@pytest.mark.parametrize("name", ["flights", "higgs", "diamonds", "letter", "bikeshare"])
 def test_real_data(name, real_data, reference):
     rows = pd.read_parquet(real_data / f"{name}.parquet").drop(columns="is_test")
     on_both(
@@ -101,11 +119,15 @@ def test_small_jobs_reuse_their_memory_and_a_large_one_gives_its_back():
         gb.train(None, small, n_gpus=1, num_boost_round=3)
         totals.append(pool.total_bytes())
     assert totals[-1] == totals[2]
-    gb.train(None, small, n_gpus=1, params={"max_depth": 15}, num_boost_round=3)
+    gb.train(None, numeric_rows(20_000, 1000), n_gpus=1, params={"max_depth": 9}, num_boost_round=3)
     assert pool.used_bytes() <= used
     assert pool.total_bytes() <= held
 
 
 def test_histograms_too_large_for_the_gpu_are_refused_with_their_size():
-    with pytest.raises(gb.TrainingError, match=r"depth 24 .* GB of histograms"):
-        gb.train(None, numeric_rows(600_000, 200), n_gpus=1, params={"max_depth": 24})
+    import cupy
+
+    values = cupy.random.default_rng(0).standard_normal((300_000, 1000), dtype=np.float32)
+    with pytest.raises(gb.TrainingError, match=r"Level \d+ .* GB of histograms"):
+        gb.train(None, (values, values.sum(axis=1)), n_gpus=1, params={"max_depth": 0, "lambda": 0})
+    cupy.get_default_memory_pool().free_all_blocks()

@@ -4,6 +4,8 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
+import pandas as pd
 import pytest
 
 import gpuboost as gb
@@ -31,10 +33,20 @@ def launch_every_kernel():
     gb.train(None, (values, label), 1, params={"max_depth": 2}, num_boost_round=2).predict(
         cupy.asarray(values)
     ).get()
-    # Enough rows and depth for 32-bit node numbers; constant columns make shared-memory cells overflow.
+    # Constant columns make shared-memory cells overflow.
     values, label = numeric_rows(20_000, 2)
     values[:, 1] = 0
     gb.train(None, (values, label), 1, params={"max_depth": 18, "max_bin": 4}, num_boost_round=1)
+    gb.train(None, numeric_rows(1500, 2), 1, params={"max_depth": 0, "lambda": 0}, num_boost_round=1)
+
+    frame["shop"] = pd.Categorical(np.arange(len(frame)) % 1100)
+    data = gb.Dataset(frame, label="price", features=FEATURES)
+    for params in (
+        {"subsample": 0.5, "colsample_bytree": 0.8, "colsample_bynode": 0.7, "max_cat_threshold": 300},
+        {"subsample": 0.5, "sampling_method": "gradient_based", "monotone_constraints": [1], "one_drop": 1},
+        {"grow_policy": "lossguide", "max_leaves": 4, "interaction_constraints": [[0, 5]]},
+    ):
+        gb.train(None, data, 1, params={"max_depth": 3, **params}, num_boost_round=2)
     print("launched all")
 
 

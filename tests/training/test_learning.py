@@ -15,16 +15,27 @@ def fit(data, rounds=10, evals=None, early_stopping_rounds=None, **params):
     return gb.train(None, data, params={"device": "cpu", **params}, num_boost_round=rounds, **options)
 
 
-SCORES = {"auc": metrics.roc_auc_score, "rmse": metrics.root_mean_squared_error, "mlogloss": metrics.log_loss}
+def ndcg_at_10(rows, scores):
+    groups = rows.assign(score=scores).groupby("qid")
+    return np.mean([metrics.ndcg_score([2 ** g["target"] - 1], [g["score"]], k=10) for _, g in groups])
 
 
-@pytest.mark.parametrize("name", ["flights", "higgs", "diamonds", "letter"])
+SCORES = {
+    "auc": metrics.roc_auc_score,
+    "rmse": metrics.root_mean_squared_error,
+    "mlogloss": metrics.log_loss,
+    "poisson-deviance": metrics.mean_poisson_deviance,
+}
+
+
+@pytest.mark.parametrize("name", ["flights", "higgs", "diamonds", "letter", "bikeshare", "mvp"])
 def test_real_data_scores_as_well_as_with_xgboost(name, real_data, reference):
     rows, theirs = pd.read_parquet(real_data / f"{name}.parquet"), reference[name]
     is_test = rows.pop("is_test")
-    data = gb.Dataset(rows[~is_test], label="target")
+    data = gb.Dataset(rows[~is_test], label="target", group="qid" if "qid" in rows else None)
     model = fit(data, theirs["num_boost_round"], objective=theirs["objective"], **theirs["params"])
-    score = SCORES[theirs["metric"]](rows["target"][is_test], model.predict(rows[is_test]))
+    test, predictions = rows[is_test], model.predict(rows[is_test])
+    score = ndcg_at_10(test, predictions) if name == "mvp" else SCORES[theirs["metric"]](test["target"], predictions)
     print(f"{name}: {theirs['metric']} {score:.4f}, XGBoost {theirs['xgboost']:.4f}")
     shortfall = (theirs["xgboost"] - score) * (1 if theirs["higher_is_better"] else -1)
     assert shortfall <= max(0.01 * theirs["xgboost"], 2 * theirs["xgboost_spread"])
@@ -37,8 +48,14 @@ def test_real_data_scores_as_well_as_with_xgboost(name, real_data, reference):
         {"objective": "reg:logistic", "base_score": 0.3},
         {"objective": "binary:logistic", "min_child_weight": 6, "eta": 0.6},
         {"objective": "multi:softprob", "num_class": 3, "base_score": 0.5},
+        {"objective": "reg:squarederror", "monotone_constraints": "(0,1,-1,0)", "alpha": 1},
+        {"objective": "reg:squarederror", "interaction_constraints": "[[0,1],[1,2]]"},
+        {"objective": "reg:squarederror", "grow_policy": "lossguide", "max_leaves": 12, "max_depth": 0},
+        {"objective": "reg:squarederror", "max_leaves": 6},
+        {"objective": "binary:logistic", "max_delta_step": 0.7, "scale_pos_weight": 3, "base_score": 0.5},
+        {"objective": "multi:softprob", "num_class": 3, "base_score": 0.5, "num_parallel_tree": 2},
     ],
-    ids=lambda params: params["objective"],
+    ids=lambda params: "-".join([params["objective"], *list(params)[1:]]),
 )
 def test_where_bins_are_exact_the_trees_are_xgboosts(params):
     rng = np.random.default_rng(0)
@@ -47,7 +64,7 @@ def test_where_bins_are_exact_the_trees_are_xgboosts(params):
     label = np.digitize(signal, [0, 1]) if "num_class" in params else signal > 0.5
     label = signal if params["objective"] == "reg:squarederror" else label
     values[rng.random(values.shape) < 0.1] = np.nan
-    params = {**params, "max_depth": 3}
+    params = {"max_depth": 3, **params}
 
     ours = fit(gb.Dataset(values, label=label, weight=weight), 5, **params)
     theirs = xgb.train(params, xgb.DMatrix(values, label, weight=weight), 5)

@@ -52,8 +52,8 @@ class CpuDevice:
 
     def __init__(self, comm: Communicator, threads: int) -> None:
         self._comm = comm
-        self._threads = Waves(threads, comm)
-        self.apply: Apply = partial(apply_on_cpu, self._threads)
+        self.threads = Waves(threads, comm)
+        self.apply: Apply = partial(apply_on_cpu, self.threads)
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
         # The system would promise the memory now, and kill the process when it is used.
@@ -75,7 +75,7 @@ class CpuDevice:
         return step
 
     def collect_distinct(self, values: Array, slots: Array, counts: Array, limit: int) -> None:
-        self._threads.over(len(slots), len(values), binning.collect_distinct, values, slots, counts, limit)
+        self.threads.over(len(slots), len(values), binning.collect_distinct, values, slots, counts, limit)
 
     def new_bins(self, rows: int, lanes: int, for_histograms: bool) -> Bins:
         return Bins(
@@ -84,9 +84,9 @@ class CpuDevice:
 
     def bin_rows(self, values: Array, lanes: LaneTables, bins: Any, first_row: int) -> None:
         rows, steps = len(values), lanes.count_ * _SEARCH_STEPS
-        self._threads.over(rows, steps, binning.bin_rows, values, lanes, bins.by_lane, first_row)
+        self.threads.over(rows, steps, binning.bin_rows, values, lanes, bins.by_lane, first_row)
         if bins.by_row is not None:
-            self._threads.over(rows, lanes.count_, binning.copy_by_row, bins.by_lane, bins.by_row, first_row)
+            self.threads.over(rows, lanes.count_, binning.copy_by_row, bins.by_lane, bins.by_row, first_row)
 
     def add_exactly(self, values: Array, limbs: Array, absolute: bool = False) -> None:
         batch, rows, columns = values.shape
@@ -113,14 +113,14 @@ class CpuDevice:
         self, routes: Any, runs: Array, draw: Draw, odds: Array, gradients: Array | None, scaled: Array | None
     ) -> None:
         pairs = (_NO_PAIRS, _NO_PAIRS) if gradients is None else (gradients, scaled)
-        self._threads.over(
+        self.threads.over(
             len(routes.sampled), _ROW_STEPS, sampling.sample_rows, runs, draw, odds[0], *pairs, routes.sampled
         )
         taken = np.flatnonzero(routes.sampled)
         routes.root_rows[: len(taken)], routes.spans[0, 1] = taken, len(taken)
 
     def keep_features(self, offered: Array, count: int, draw: Draw, kept: Array) -> None:
-        self._threads.over(
+        self.threads.over(
             len(kept), len(offered) * _SEARCH_STEPS, sampling.keep_features, offered, count, draw, kept
         )
 
@@ -128,7 +128,7 @@ class CpuDevice:
         self, tree: Tree, level: Level, lanes: LaneTables, groups: Array, allowed: Array
     ) -> None:
         nodes = _level_size(tree, level.depth)
-        self._threads.over(
+        self.threads.over(
             nodes, groups.size, interactions.forbid, tree, level.depth, lanes.feature, groups, allowed
         )
 
@@ -158,13 +158,13 @@ class CpuDevice:
             is_wanted.nonzero()[0],
             built,
         )
-        for first, last in self._threads.spans(int(ends[-1]), lanes.count_ + _ROW_STEPS):
-            ranges = [(first + b, first + e) for b, e in self._threads.divide(last - first, lanes.count_)]
+        for first, last in self.threads.spans(int(ends[-1]), lanes.count_ + _ROW_STEPS):
+            ranges = [(first + b, first + e) for b, e in self.threads.divide(last - first, lanes.count_)]
             starts_in = np.searchsorted(ends[:-1], [begin for begin, _ in ranges], side="right")
             # No other thread writes to the histogram in which the first one starts.
             spills = [built[starts_in[0]], *(np.zeros_like(built[0]) for _ in ranges[1:])]
             calls = [(*common, spill, *span) for spill, span in zip(spills, ranges, strict=True)]
-            self._threads.run(histograms.build_histograms, calls)
+            self.threads.run(histograms.build_histograms, calls)
             for spill, pair in zip(spills[1:], starts_in[1:], strict=True):
                 built[pair] += spill
 
@@ -181,9 +181,9 @@ class CpuDevice:
             splits.make_root(tree, lanes, search, params)
         steps = 2 * level.pairs * search.histograms.shape[1] // lanes.count_ * _SEARCH_STEPS
         arguments = (tree, level, lanes, features, search, params)
-        self._threads.over(lanes.count_, steps, splits.find_splits, *arguments)
+        self.threads.over(lanes.count_, steps, splits.find_splits, *arguments)
         if categorical := len(features.categorical_lanes):
-            self._threads.over(categorical, steps, categories.find_splits, *arguments)
+            self.threads.over(categorical, steps, categories.find_splits, *arguments)
         splits.rank_candidates(search, _level_size(tree, level.depth))
 
     def apply_splits(
@@ -199,19 +199,19 @@ class CpuDevice:
         splits.apply_splits(tree, level, lanes, features, search, params)
 
     def route_rows(self, bins: Any, routes: Any, tree: Tree, depth: int) -> None:
-        ranges = self._threads.divide(len(routes.positions), _ROW_STEPS)
+        ranges = self.threads.divide(len(routes.positions), _ROW_STEPS)
         buckets = 1 + _level_size(tree, depth + 1)
         # The spare counts keep each thread's own off the next one's cache line.
         counts = np.zeros((len(ranges), buckets + 16), np.int64)
         shares = [
             (routes.positions, routes.sampled, own, *span) for own, span in zip(counts, ranges, strict=True)
         ]
-        self._threads.run_ranges(
+        self.threads.run_ranges(
             routing.move_down, [(bins.by_lane, tree, depth, *s) for s in shares], _ROW_STEPS
         )
         routing.plan_spans(tree, depth, counts, buckets, routes.spans)
         first_child = int(tree.level_starts[depth + 1])
-        self._threads.run_ranges(
+        self.threads.run_ranges(
             routing.list_rows, [(first_child, routes.listed_rows, *s) for s in shares], _ROW_STEPS
         )
 
@@ -220,16 +220,16 @@ class CpuDevice:
     ) -> None:
         positions = _NO_POSITIONS if routes is None else routes.positions
         arguments = (bins.by_lane, tree, positions, np.float32(scale), margins)
-        self._threads.over(len(margins), _SEARCH_STEPS, routing.add_leaves, *arguments)
+        self.threads.over(len(margins), _SEARCH_STEPS, routing.add_leaves, *arguments)
 
     def _add_up(
         self, function: Callable[..., None], items: int, steps: int, total: Array, *args: Any
     ) -> None:
         """Each thread calls `function(*args, its own part of the total, begin, end)`."""
-        ranges = self._threads.divide(items, steps)
+        ranges = self.threads.divide(items, steps)
         parts = np.zeros((len(ranges), *total.shape), np.int64)
         calls = [(*args, part, *span) for part, span in zip(parts, ranges, strict=True)]
-        self._threads.run_ranges(function, calls, steps)
+        self.threads.run_ranges(function, calls, steps)
         total += parts.sum(axis=0)
 
 

@@ -59,7 +59,9 @@ def make_leaf(node: Any, sums: Sum, params: SplitParams, units: Any, eta: float)
 def consider(best: Best, loss: Loss, left_with_missing: Sum, missing: Sum, total: Sum, choice: int) -> Best:
     left = left_with_missing
     for order in range(2 * choice, 2 * choice + (2 if missing[1] else 1)):
-        score = _split_score(loss, left, (total[0] - left[0], total[1] - left[1]))
+        score = _split_score(
+            loss, left, (total[0] - left[0], total[1] - left[1]), loss.direction if choice else 0
+        )
         if score > best[0] or (score == best[0] and order < best[1]):
             best = (score, order, left)
         left = (left[0] - missing[0], left[1] - missing[1])
@@ -105,12 +107,12 @@ def _score_at(loss: Loss, sums: Sum, at: float) -> float:
 
 
 @kernel
-def _split_score(loss: Loss, left: Sum, right: Sum) -> float:
+def _split_score(loss: Loss, left: Sum, right: Sum, direction: int | np.int64) -> float:
     if not (_is_heavy_enough(loss, left) and _is_heavy_enough(loss, right)):
         return -math.inf
     if loss.params.is_bounded:
         wl, wr = weight(loss, left), weight(loss, right)
-        if wl == wr or (wr - wl) * loss.direction < 0:
+        if wl == wr or (wr - wl) * direction < 0:
             return -math.inf
         return _score_at(loss, left, wl) + _score_at(loss, right, wr)
     gl, hl, gr, hr = _shrunk(loss, left), _damped(loss, left), _shrunk(loss, right), _damped(loss, right)

@@ -130,7 +130,7 @@ def apply_splits(
             (split.gradient, split.hessian),
             (node.gradient - split.gradient, node.hessian - split.hessian),
         )
-        loss = loss_in(node, params, search.units, features.directions[lanes.feature[lane]])
+        loss = loss_in(node, params, search.units, features.directions[lanes.feature[lane]] * (split.bin > 1))
         middle = (weight(loss, sums[0]) + weight(loss, sums[1])) / 2
         for side in range(2):
             child, rise = tree.nodes[left + side], loss.direction * (2 * side - 1)

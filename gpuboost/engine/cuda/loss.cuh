@@ -49,7 +49,7 @@ struct Loss {
   }
 
   // The sum of both scores. Without bounds, it takes one division.
-  __device__ double score(Sum left, Sum right) const {
+  __device__ double score(Sum left, Sum right, int direction) const {
     if (!is_heavy_enough(left) || !is_heavy_enough(right)) return no_score();
     if (params.is_bounded) {
       const double wl = weight(left), wr = weight(right);
@@ -73,7 +73,8 @@ struct Best {
   }
 
   __device__ void consider(const Loss& loss, Sum new_left, Sum total, int new_order) {
-    const Best other{loss.score(new_left, total - new_left), new_order, new_left};
+    const int direction = new_order / 2 ? loss.direction : 0;  // Missing values are neither high nor low.
+    const Best other{loss.score(new_left, total - new_left, direction), new_order, new_left};
     if (other.beats(*this)) *this = other;
   }
 

@@ -123,8 +123,9 @@ extern "C" __global__ void apply_splits(Tree tree, Level level, Lanes lanes, Fea
     const int lane = kLaneMask - (rank & kLaneMask), feature = lanes.feature[lane],
               left = first_child + 2 * pair;
     const Candidate* split = search.candidates + (id - first) * lanes.count + lane;
-    make_children(tree, id, level.slot_of(tree.nodes[id], id - first), left, *split,
-                  features.directions[feature], params, search);
+    const int direction = split->bin > 1 ? features.directions[feature] : 0;
+    make_children(tree, id, level.slot_of(tree.nodes[id], id - first), left, *split, direction, params,
+                  search);
     tree.nodes[id].gain = split->gain;
     tree.rules[id] = {left, (u16)lane, (u8)split->bin, (u8)split->flags};
     for (int part = 0; part * kPerLane < features.categories[feature]; ++part)
