@@ -2,8 +2,8 @@
 
     python benchmarks/tree_speed.py [--shapes higgs lossguide] [--systems gpuboost]
 
-Both start from the same float32 arrays on the GPU. It exits with 1 if a target is missed. The flights are read
-from the folder that GPUBOOST_TEST_DATA names, and are left out without it.
+Both start from the same float32 arrays on the GPU. It exits with 1 if a target is missed. The flights are
+read from the folder that GPUBOOST_TEST_DATA names, and are left out without it.
 """
 
 import argparse
@@ -36,7 +36,9 @@ PLAIN = {
 FLIGHTS = Shape(7_856_310, 23, "binary:logistic")
 SHAPES = PLAIN | {
     "classes": Shape(581_000, 54, "multi:softprob", {"num_class": 7}),
-    "lossguide": replace(PLAIN["higgs"], params={"grow_policy": "lossguide", "max_leaves": 255, "max_depth": 0}),
+    "lossguide": replace(
+        PLAIN["higgs"], params={"grow_policy": "lossguide", "max_leaves": 255, "max_depth": 0}
+    ),
     "sampled": replace(PLAIN["epsilon"], params={"subsample": 0.5, "colsample_bytree": 0.5}),
     **({"flights": FLIGHTS} if "GPUBOOST_TEST_DATA" in os.environ else {}),
 }
@@ -107,12 +109,20 @@ def run_xgboost(values: Any, label: Any, params: dict[str, Any], rounds: int) ->
 
     xgb.set_config(use_cuda_async_pool=True)  # Its fastest allocator.
     start = now()
-    types = ["c" if dtype == "category" else "q" for dtype in values.dtypes] if hasattr(values, "dtypes") else None
+    types = (
+        ["c" if dtype == "category" else "q" for dtype in values.dtypes]
+        if hasattr(values, "dtypes")
+        else None
+    )
     options = {"max_bin": params["max_bin"], "feature_types": types, "enable_categorical": True}
     binned = xgb.QuantileDMatrix(as_codes(values), label, **options)
     middle = now()
     model = xgb.train(params, binned, rounds)
-    return middle - start, now() - middle, lambda rows: model.inplace_predict(as_codes(rows), predict_type="margin")
+    return (
+        middle - start,
+        now() - middle,
+        lambda rows: model.inplace_predict(as_codes(rows), predict_type="margin"),
+    )
 
 
 def as_codes(values: Any) -> Any:
@@ -133,14 +143,20 @@ def measure(system: str, shape: Shape) -> Result:
 
     values, label = read_flights() if shape is FLIGHTS else make_rows(shape)
     cupy.get_default_memory_pool().free_all_blocks()
-    arguments = (values[: shape.rows], label[: shape.rows], {**PARAMS, "objective": shape.objective, **shape.params})
+    arguments = (
+        values[: shape.rows],
+        label[: shape.rows],
+        {**PARAMS, "objective": shape.objective, **shape.params},
+    )
     SYSTEMS[system](*arguments, 2)  # Loads the kernels.
     runs = [SYSTEMS[system](*arguments, ROUNDS) for _ in range(REPEATS)]
     margin, truth = cupy.asarray(runs[-1][2](values[shape.rows :])), label[shape.rows :]
     if shape.objective == "binary:logistic":
         loss = (cupy.logaddexp(0, margin) - truth * margin).mean()
     elif shape.objective == "multi:softprob":
-        loss = (cupy.log(cupy.exp(margin).sum(axis=1)) - margin[cupy.arange(len(truth)), truth.astype(int)]).mean()
+        loss = (
+            cupy.log(cupy.exp(margin).sum(axis=1)) - margin[cupy.arange(len(truth)), truth.astype(int)]
+        ).mean()
     else:
         loss = cupy.sqrt(((margin - truth) ** 2).mean())
     binning, training = (statistics.median(run[phase] for run in runs) for phase in (0, 1))

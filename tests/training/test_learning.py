@@ -35,7 +35,11 @@ def test_real_data_scores_as_well_as_with_xgboost(name, real_data, reference):
     data = gb.Dataset(rows[~is_test], label="target", group="qid" if "qid" in rows else None)
     model = fit(data, theirs["num_boost_round"], objective=theirs["objective"], **theirs["params"])
     test, predictions = rows[is_test], model.predict(rows[is_test])
-    score = ndcg_at_10(test, predictions) if name == "mvp" else SCORES[theirs["metric"]](test["target"], predictions)
+    score = (
+        ndcg_at_10(test, predictions)
+        if name == "mvp"
+        else SCORES[theirs["metric"]](test["target"], predictions)
+    )
     print(f"{name}: {theirs['metric']} {score:.4f}, XGBoost {theirs['xgboost']:.4f}")
     shortfall = (theirs["xgboost"] - score) * (1 if theirs["higher_is_better"] else -1)
     assert shortfall <= max(0.01 * theirs["xgboost"], 2 * theirs["xgboost_spread"])

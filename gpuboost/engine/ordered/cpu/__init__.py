@@ -16,7 +16,7 @@ _SERIES_STEPS = 16  # About what an exp or a log costs.
 
 class CpuKernels:
     def __init__(self, device: Any) -> None:
-        self.threads: Threads = device._threads
+        self._threads: Threads = device.threads
 
     def exp(self, values: Array) -> Array:
         return self._each(elementary.exp_each, values)
@@ -55,13 +55,13 @@ class CpuKernels:
         self._over_lists(1, pairs.write_pairs, layout, ranking, lambdas, weights, damps, out)
 
     def count_lower(self, layout: Layout, scores: Array, counts: Array) -> None:
-        self.threads.over(layout.rows, layout.longest, pairs.count_lower, layout, scores, counts)
+        self._threads.over(layout.rows, layout.longest, pairs.count_lower, layout, scores, counts)
 
     def _each(self, function: Callable[..., None], values: Array) -> Array:
         out = np.empty_like(values)
-        self.threads.over(len(values), _SERIES_STEPS, function, values, out)
+        self._threads.over(len(values), _SERIES_STEPS, function, values, out)
         return out
 
     def _over_lists(self, row_steps: int, function: Callable[..., None], layout: Layout, *args: Any) -> None:
         lists = len(layout.starts) - 1
-        self.threads.over(lists, row_steps * layout.rows // lists, function, layout, *args)
+        self._threads.over(lists, row_steps * layout.rows // lists, function, layout, *args)
