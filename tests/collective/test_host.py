@@ -55,6 +55,19 @@ def test_an_array_of_several_pieces_with_a_short_last_one(tls, tmp_path):
         np.testing.assert_array_equal(result, 3 * np.arange(length) + 3)
 
 
+@pytest.mark.parametrize("size", [2, 5])
+def test_exchange_hands_each_rank_only_what_was_meant_for_it(size):
+    def parcel(sender, receiver):
+        return sender, receiver, "x" * (sender * 1_000_000)
+
+    def exchange(transport):
+        return Communicator(transport).exchange([parcel(transport.rank, rank) for rank in range(size)])
+
+    with gang(size) as transports:
+        for rank, received in enumerate(on_each(transports, exchange)):
+            assert received == [parcel(sender, rank) for sender in range(size)]
+
+
 @pytest.mark.parametrize("size", [2, 3, 6])
 def test_allgather_and_broadcast_carry_any_object(size):
     items = [{"rank": rank, "text": "x" * (rank * 50_000)} for rank in range(size)]

@@ -11,6 +11,7 @@ import pytest
 
 import gpuboost as gb
 from gpuboost.data import blocks, pages
+from tests.clusters import start_cluster
 from tests.data.ranks import load
 
 SIZES = [3, 1, 12, 4, 1, 1, 8]
@@ -145,6 +146,25 @@ def test_a_group_with_two_weights_is_refused(cuts):
 def test_bad_groups_are_refused_with_their_cause(data, message):
     with pytest.raises(gb.DataError, match=message):
         load(data)
+
+
+def test_a_cluster_ranks_straddling_groups_as_one_process_does_and_reports_what_moved():
+    frame = FRAME.assign(y=FRAME["y"] % 4)
+
+    def train(client, data, **count):
+        params = {"device": "cpu", "objective": "rank:ndcg", "min_child_weight": 0}
+        return gb.train(
+            client, data, params=params, num_boost_round=3, evals={"few": ranked(frame[:22])}, **count
+        )
+
+    expected = train(None, ranked(frame))
+    with start_cluster(labelled=2) as cluster, cluster.client() as client:
+        model = train(client, ranked(frame), n_gpus=2)
+    assert (model.fingerprint, model.history) == (expected.fingerprint, expected.history)
+    assert len(set(model.predict(frame))) > 1
+    # The group of rows 4 to 15 is cut at row 15 in training, and at row 11 in the evaluation set.
+    assert model.report.rows_per_worker == [16, 14]
+    assert model.report.bytes_moved == (1 + 5) * ROW_BYTES
 
 
 def test_a_group_that_no_page_could_hold_is_refused(monkeypatch):
