@@ -92,10 +92,8 @@ class RawRows:
         self.labels: LabelSurvey = survey_labels(self.partitions, self.label_name, comm, is_interval)
         if roles.weight is not None:
             check_weights(self.partitions, _called("weight", roles.weight), comm)
-        self.base_margin_columns = 0
         if roles.base_margin is not None:
-            name = _called("base_margin", roles.base_margin)
-            self.base_margin_columns = check_base_margins(self.partitions, name, comm)
+            check_base_margins(self.partitions, _called("base_margin", roles.base_margin), comm)
         self._groups = None
         if roles.group is not None:
             self._groups = find_groups(self.partitions, self._first_rows, _called("group", roles.group), comm)

@@ -5,18 +5,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from numbers import Integral
 from typing import Any
 
 import dask
-import numpy as np
 from dask.tokenize import tokenize
-from narwhals.dependencies import is_pandas_index
 
 from gpuboost.cluster import Partitions, partitions_from_calls, partitions_from_values, partitions_of
-from gpuboost.data import Dataset, vectors
+from gpuboost.data import Dataset
 from gpuboost.data.files import open_table
-from gpuboost.data.partitions import ROLE_NAMES, Role, Roles, names_in, require_aligned
+from gpuboost.data.partitions import ROLE_NAMES, Roles, require_aligned
 from gpuboost.data.places import Place
 from gpuboost.data.sparse import is_sparse
 from gpuboost.data.tables import (
@@ -24,14 +21,13 @@ from gpuboost.data.tables import (
     column_names,
     is_frame,
     listed,
-    read_vector,
     require_columns,
     row_count,
     select_columns,
     slice_rows,
 )
 from gpuboost.errors import DataError
-from gpuboost.runtime.arrays import to_host
+from gpuboost.training.roles import label_columns, roles_and_pieces, with_group_sizes_spelled_out
 
 
 @dataclass(frozen=True)
@@ -57,11 +53,33 @@ def as_dataset(data: Any, label: Any) -> Dataset:
 
 def as_evaluation_set(data: Any, training: Dataset) -> Dataset:
     """It takes the label's column names from training; a bare frame or path also the group's and margins'."""
-    pieces = _roles_and_pieces(training)[0].pieces
+    pieces = roles_and_pieces(training)[0].pieces
     named = {called: getattr(training, called) for called in ROLE_NAMES if called not in pieces}
     if not isinstance(data, Dataset | tuple):
         data = Dataset(data, group=named.get("group"), base_margin=named.get("base_margin"))
-    return as_dataset(data, named.get("label"))
+    dataset = as_dataset(data, named.get("label"))
+    _require_like_training(dataset, training)
+    return dataset
+
+
+def _require_like_training(dataset: Dataset, training: Dataset) -> None:
+    """Otherwise its scores would be numbers, but the wrong ones."""
+    own, trained = label_columns(dataset), label_columns(training)
+    if len(own) != len(trained):
+        raise DataError(
+            f"An evaluation set's label has {len(own)} column{'s' * (len(own) != 1)}, "
+            f"but in training it has {len(trained)}. Give both the same targets."
+        )
+    if own != trained and sorted(own) == sorted(trained):
+        raise DataError(
+            f"An evaluation set's labels are {listed(own)}, but in training they are {listed(trained)}. "
+            "Put them in one order."
+        )
+    if training.group is not None and dataset.group is None:
+        raise DataError(
+            "The training data has query groups, but an evaluation set has none. "
+            "Pass it as `Dataset(..., group=)`."
+        )
 
 
 def _feature_names(given: Any) -> tuple[str, ...] | None:
@@ -101,67 +119,12 @@ def require_label_apart(dataset: Dataset) -> None:
 
 def open_source(dataset: Dataset, ranks: int, for_evaluation: bool = False) -> Source:
     """What is not partitioned already is cut into at least `ranks` parts."""
-    roles, pieces = _roles_and_pieces(dataset)
+    roles, pieces = roles_and_pieces(dataset)
     if isinstance(dataset.source, str | os.PathLike):
         return _from_files(dataset.source, roles, ranks, for_evaluation)
     if dask.is_dask_collection(dataset.source):
         return _from_dask(roles, pieces)
     return _from_memory(roles, pieces, ranks)
-
-
-def _roles_and_pieces(dataset: Dataset) -> tuple[Roles, list[Any]]:
-    pieces = [dataset.source]
-
-    def role(called: str) -> Role | None:
-        given = getattr(dataset, called)
-        if given is None:
-            return None
-        names = None if called == "group" and _are_counts(given) else _column_names_in(given, dataset.source)
-        if names is None:
-            pieces.append(given)
-            return len(pieces) - 1
-        if not names or len(set(names)) < len(names):
-            raise DataError(f"{called} must name different columns, at least one; got {given!r}.")
-        if len(names) > 1 and called in ("weight", "group"):
-            raise DataError(f"The {called} must be one column; got {listed(names)}.")
-        return names if len(names) > 1 else names[0]
-
-    label, weight, group, base_margin = map(role, ROLE_NAMES)
-    assert label is not None
-    features = None if dataset.features is None else tuple(map(str, dataset.features))
-    for name in set(names_in(label)).intersection(features or ()):
-        raise DataError(f"The label {name!r} is also among the features. Leave it out of them.")
-    return Roles(label, weight, features, group, base_margin), pieces
-
-
-def _column_names_in(given: Any, source: Any) -> tuple[str, ...] | None:
-    """`None` if it holds a value for each row."""
-    is_sized = hasattr(given, "__len__") or dask.is_dask_collection(given)
-    if isinstance(given, str) or _is_tuple_name(given, source) or not is_sized:
-        return (str(given),)
-    if not (isinstance(given, list | tuple) or is_pandas_index(given)):
-        return None
-    is_text = all(isinstance(item, str) for item in given)
-    if isinstance(source, str | os.PathLike):
-        return tuple(given) if is_text else None
-    frame = getattr(source, "_meta", source)
-    if not is_frame(frame) or len(given) > len(present := column_names(frame)):
-        return None
-    names = tuple(map(str, given))
-    are_columns = set(names) <= set(present)
-    if frame is source and len(given) == len(frame):
-        return names if names and is_text and are_columns and len(set(names)) == len(names) else None
-    return names if is_text or are_columns else None
-
-
-def _are_counts(given: Any) -> bool:
-    return isinstance(given, list | tuple) and all(isinstance(item, Integral) for item in given)
-
-
-def _is_tuple_name(given: Any, source: Any) -> bool:
-    """pandas names the columns of a MultiIndex by tuples."""
-    levels = getattr(getattr(source, "columns", None), "nlevels", 1)
-    return isinstance(given, tuple) and len(given) == levels > 1
 
 
 def _from_files(path: Any, roles: Roles, ranks: int, for_evaluation: bool) -> Source:
@@ -203,7 +166,7 @@ def _from_memory(roles: Roles, pieces: list[Any], ranks: int) -> Source:
         raise DataError(f"The data must be a frame, a 2-D array or a path; got a {type(source).__name__}.")
     _check_columns(source, roles)
     if isinstance(roles.group, int):
-        pieces = _with_group_sizes_spelled_out(roles, pieces)
+        pieces = with_group_sizes_spelled_out(roles, pieces)
     if ranks == 1:
         return Source(replace(roles, places=(Place(),)), partitions_from_values([tuple(pieces)]))
     for called, position in roles.pieces.items():
@@ -214,31 +177,6 @@ def _from_memory(roles: Roles, pieces: list[Any], ranks: int) -> Source:
         replace(roles, places=tuple(Place(None, begin) for begin, _ in spans)),
         partitions_from_values([tuple(slice_rows(piece, *span) for piece in pieces) for span in spans]),
     )
-
-
-def _with_group_sizes_spelled_out(roles: Roles, pieces: list[Any]) -> list[Any]:
-    """XGBoost takes the size of each group, and a weight for each. Fewer values than rows cannot be ids."""
-    rows, places = row_count(pieces[0]), roles.pieces
-    if len(pieces[places["group"]]) >= rows:
-        return pieces
-    sizes = _numbers_on_host(pieces[places["group"]], "group")
-    if sizes is None or sizes.sum() != rows or (sizes < 0).any() or (sizes % 1).any():
-        raise DataError(
-            f"The features have {rows:,} rows but the group has {len(pieces[places['group']]):,} values. "
-            "Give a query id for each row, or the sizes of the groups, which add up to the rows."
-        )
-    pieces, ids = list(pieces), np.repeat(np.arange(len(sizes)), sizes.astype(np.int64))
-    pieces[places["group"]] = ids
-    if "weight" in places and len(pieces[places["weight"]]) == len(sizes):
-        weights = _numbers_on_host(pieces[places["weight"]], "weight")
-        if weights is not None:
-            pieces[places["weight"]] = weights[ids]
-    return pieces
-
-
-def _numbers_on_host(given: Any, called: str) -> np.ndarray | None:
-    vector = read_vector(given, called)
-    return None if vectors.kind_of(vector, called) == "text" else to_host(vectors.numbers_of(vector))
 
 
 def _hint(called: str) -> str:

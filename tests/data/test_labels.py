@@ -36,6 +36,7 @@ def named(source):
         named(LAZY),
         named(pl.from_pandas(FRAME)),
         gb.Dataset(FRAME, label=FRAME.columns[2:4], base_margin=("m", "n")),
+        gb.Dataset(FRAME, label=np.array(["a", "b"]), base_margin=FRAME.columns[4:].to_numpy()),
         gb.Dataset(pd.DataFrame(VALUES), label=[2, 3], base_margin=[4, 5]),
         gb.Dataset(X, label=Y.tolist(), base_margin=np.asfortranarray(MARGIN)),
         gb.Dataset(X, label=FRAME[["a", "b"]], base_margin=pa.table(FRAME[["m", "n"]])),
@@ -126,6 +127,20 @@ def test_any_label_column_that_is_also_a_feature_is_refused(frame):
 
 def test_a_bare_evaluation_frame_is_read_by_the_names_of_training():
     training = as_dataset(gb.Dataset(FRAME, group="u", weight="v", base_margin=MARGIN), ["a", "b"])
-    bare, explicit = (as_evaluation_set(data, training) for data in (FRAME, gb.Dataset(FRAME)))
+    bare = as_evaluation_set(FRAME, training)
     assert (bare.label, bare.group, bare.weight, bare.base_margin) == (["a", "b"], "u", None, None)
-    assert (explicit.label, explicit.group) == (["a", "b"], None)
+
+
+@pytest.mark.parametrize(
+    ("training", "evaluation", "message"),
+    [
+        ((X, Y), (X, Y[:, 0].tolist()), "has 1 column, but in training it has 2"),
+        ((X, Y[:, :1]), (X, Y.tolist()), "has 2 columns, but in training it has 1"),
+        ((LAZY[["u"]], LAZY["a"]), (LAZY[["u"]], da.from_array(Y)), "has 2 columns"),
+        (named(FRAME), (FRAME, LAZY[["b", "a"]]), "'b', 'a', but in training they are 'a', 'b'"),
+        (gb.Dataset(X, label=Y, group=[40]), (X, Y), "an evaluation set has none"),
+    ],
+)
+def test_an_evaluation_set_unlike_the_training_data_is_refused(training, evaluation, message):
+    with pytest.raises(gb.DataError, match=message):
+        gb.train(None, training, evals={"test": evaluation})
