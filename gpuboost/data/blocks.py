@@ -29,7 +29,7 @@ from gpuboost.errors import DataError
 from gpuboost.losses.objectives import Task
 from gpuboost.runtime.arrays import Array, namespace_of, to_host
 
-# Host rows go to a GPU a block at a time, and so are sparse rows made dense.
+# A block at a time, host rows go to a GPU and sparse rows are made dense.
 _HOST_BLOCK_CELLS = 1 << 26
 
 

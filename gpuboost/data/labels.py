@@ -205,8 +205,6 @@ def _require_known(codes: Array, label: Vector, name: str) -> Array:
     unknown = namespace_of(codes).isnan(codes)
     if unknown.any():
         row = int(unknown.argmax())
-        shown = listed(
-            label.take([row]).to_pylist() if isinstance(label, columns.Column) else [label[row].item()]
-        )
-        raise DataError(f"The {name} holds {shown}, which is not a class of the training rows.")
+        value = label.take([row])[0].as_py() if isinstance(label, columns.Column) else label[row].item()
+        raise DataError(f"The {name} holds {value!r}, which is not a class of the training rows.")
     return codes

@@ -68,6 +68,7 @@ def bin_pages(
             if offset == page.rows:
                 number, offset = number + 1, 0
         device.wait()  # The block's memory may belong to another stream, which could reuse it at once.
+        del values  # Before the next block is made dense.
     return Binned(pages, rows.total_rows)
 
 

@@ -79,7 +79,7 @@ def label_columns(dataset: Dataset) -> list[str]:
     label = pieces[roles.label]
     if is_frame(frame := getattr(label, "_meta", label)):
         return column_names(frame)
-    shape = np.shape(label[:1]) if isinstance(label, list | tuple) else getattr(label, "shape", ())
+    shape: Any = np.shape(label[:1]) if isinstance(label, list | tuple) else getattr(label, "shape", ())
     return [str(position) for position in range(shape[1] if len(shape) == 2 else 1)]
 
 

@@ -25,7 +25,9 @@ ROW_BYTES = 4 * 3  # A feature, a label and a weight.
 def ranked(frame, cuts=None):
     if cuts is not None:
         parts = [frame[begin:end] for begin, end in pairwise([0, *cuts, len(frame)])]
-        frame = dd.from_map(parts.__getitem__, range(len(parts)), meta=frame[:0], enforce_metadata=False)
+        frame = dd.from_map(
+            lambda index: parts[index], range(len(parts)), meta=frame[:0], enforce_metadata=False
+        )
     return gb.Dataset(frame, label="y", group="q", weight="w")
 
 

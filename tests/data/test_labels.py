@@ -90,9 +90,7 @@ def test_bounds_that_are_no_interval_are_refused(bounds):
         load((X[:3], [[1, 2], [1, 2], bounds]), 2, task=Task.INTERVAL)
 
 
-SWAPPED = dd.from_map(
-    [FRAME[["a", "b"]][:20], FRAME[["b", "a"]][20:]].__getitem__, range(2), enforce_metadata=False
-)
+SWAPPED = dd.from_map(lambda names: FRAME[list(names)][:20], ["ab", "ba"], enforce_metadata=False)
 
 
 @pytest.mark.parametrize(
