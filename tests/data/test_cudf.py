@@ -9,6 +9,7 @@ import pytest
 
 import gpuboost as gb
 from gpuboost.collective import Communicator, SingleRank
+from gpuboost.data import pages
 from gpuboost.data.blocks import RawRows
 from gpuboost.data.device_columns import narrowed
 from gpuboost.data.labels import distinct_labels
@@ -104,6 +105,20 @@ def test_groups_that_straddle_ranks_keep_their_bits(cudf):
     ranks = load(with_all_roles(cudf.from_pandas(FRAME)), 2)
     assert ranks[0].digest == load(with_all_roles(FRAME))[0].digest
     assert sum(rank.bytes_moved for rank in ranks) > 0
+
+
+@pytest.mark.parametrize("on_device", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_arrays_on_either_side_fill_a_devices_pages(device_name, on_device, monkeypatch):
+    monkeypatch.setattr(pages, "PAGE_ROWS", 100)
+    place = pytest.importorskip("cupy").asarray if on_device else np.asarray
+    numbers, ids = FRAME[["y", "z", "w"]].to_numpy(), np.arange(ROWS) // 7
+    given = {"label": numbers[:, :2], "weight": numbers[:, 2], "group": ids, "base_margin": numbers[:, 1:]}
+    data = gb.Dataset(place(numbers), **{role: place(values) for role, values in given.items()})
+    (rank,) = load(data, device_name=device_name)
+    assert [page.rows for page in rank.pages] == [98, 98, 98, 6]
+    for part, role in (("labels", "label"), ("weight", "weight"), ("base_margin", "base_margin")):
+        found = np.hstack([to_host(getattr(page, part)) for page in rank.pages])
+        assert_same_bits(found, np.float32(given[role].T))
 
 
 @pytest.mark.parametrize("label", ["city", "kind", "shop", "flag", "z"])
