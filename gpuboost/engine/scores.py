@@ -89,5 +89,7 @@ def total_weight(data: Binned, device: Device, comm: Communicator) -> float:
             device.add_exactly(page.weight.reshape(1, -1, 1), limbs)
     total = exact.total(comm.allreduce(device.download(limbs))[0, 0]) + sum(comm.allgather(unweighted))
     if not 0 < total < np.inf:
-        raise DataError(f"The weights add up to {total:g}. Their sum must be positive, and each below 1e37.")
+        raise DataError(
+            f"The weights add up to {total:g}. Their sum must be above zero, and each below 1e37."
+        )
     return total
