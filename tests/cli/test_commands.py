@@ -47,9 +47,9 @@ def test_train_then_predict_gives_the_librarys_answers(source, read):
 
 def test_train_goes_on_from_a_model_and_takes_lists_and_flags():
     train = "train rows.csv --label grade --eval rows.csv -p boost_from_average=true"
-    run(f"{train} --out a.json --rounds 2 -p eta=0.5,0.5")
-    said = run(f"{train} --out b.json --rounds 1 -p eta=[0.5] --init-model a.json")
-    whole = gb.train(None, FRAME, label="grade", params={"eta": 0.5}, num_boost_round=3)
+    run(f"{train} --out a.json --rounds 2 -p eta=0.5,0.4")
+    said = run(f"{train} --out b.json --rounds 1 -p eta=[0.3] --init-model a.json")
+    whole = gb.train(None, FRAME, label="grade", params={"eta": [0.5, 0.4, 0.3]}, num_boost_round=3)
     assert gb.load("b.json").fingerprint == whole.fingerprint
     assert "eval mlogloss: 0." in said
 

@@ -34,13 +34,25 @@ def test_ten_rounds_and_ten_more_are_twenty(device_name, label, tmp_path):
     assert train(data, 0, label=label, init_model=first).fingerprint == first.fingerprint
 
 
+def test_several_trees_a_round_survive_a_stop_a_checkpoint_and_an_initial_model(tmp_path):
+    params, options = (
+        {"num_parallel_tree": 2, "subsample": 0.7},
+        {"label": "grade", "evals": {"test": HELD_OUT}},
+    )
+    whole = train(GRADES, 7, params, **options)
+    options |= {"init_model": train(GRADES, 2, params, **options), "checkpoint": tmp_path / "job"}
+    stopped = train(GRADES, 9, {"subsample": 0.7}, callbacks=[lambda number, _: number == 4], **options)
+    assert stopped.num_boosted_rounds == 5
+    assert everything_in(train(GRADES, 5, params, **options)) == everything_in(whole)
+
+
 def test_rounds_are_counted_as_the_models_but_the_schedule_and_the_patience_are_the_jobs(tmp_path):
-    heard, first = [], train(PRICES, 3, {"eta": 0.9}, label="price")
+    heard, first = [], train(PRICES, 3, label="price")
     options = {"label": "price", "evals": {"test": HELD_OUT}, "early_stopping_rounds": 2}
-    steps = [0.9] * 50
+    steps = [0.9 - number / 100 for number in range(50)]
     callbacks = [lambda number, _: heard.append(number)]
     model = train(PRICES, 50, {"eta": steps}, init_model=first, callbacks=callbacks, **options)
-    whole = train(PRICES, 53, {"eta": [0.9] * 3 + steps}, **options)
+    whole = train(PRICES, 53, {"eta": [0.3] * 3 + steps}, **options)
     assert (model.fingerprint, model.best_iteration) == (whole.fingerprint, whole.best_iteration)
     assert heard == list(range(3, model.best_iteration + 3))
     model.save(tmp_path / "model.json")
