@@ -134,9 +134,7 @@ def _require_fitting_metric(metric: Metric, objective: Objective, targets: int, 
         raise DataError(f"eval_metric {metric.name} needs {metric.reads[0]}: a number from 0 to 1.")
     if not fits(metric):
         fitting = ", ".join(name for name, other in METRICS.items() if fits(other))
-        outputs = f" with {targets} output{'s' * (targets > 1)}" * (
-            targets > 1 or objective.task in metric.tasks
-        )
+        outputs = f" with {targets} output{'s' * (targets > 1)}" if objective.task in metric.tasks else ""
         cure = f"one of {fitting}" if fitting else "a function"
         raise DataError(f"eval_metric {metric.name} does not fit {objective.name}{outputs}. Use {cure}.")
 

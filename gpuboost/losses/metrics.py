@@ -54,14 +54,8 @@ class Metric:
         return self.settings.numbers(self.reads, output) if self.argument is None else (self.argument,)
 
 
-def _ranking(name: str) -> Metric:
-    return Metric(
-        name,
-        reads=("ndcg_exp_gain",) * (name == "ndcg"),
-        is_maximised=True,
-        takes_targets=False,
-        takes_cutoff=True,
-    )
+def _ranking(name: str, *reads: str) -> Metric:
+    return Metric(name, reads=reads, is_maximised=True, takes_targets=False, takes_cutoff=True)
 
 
 METRICS = {
@@ -90,7 +84,7 @@ METRICS = {
         Metric("aucpr", tasks=_ONE_NUMBER | _CLASSES, is_maximised=True),
         Metric("ams", is_maximised=True, takes_targets=False, check_argument=share(allows_zero=True)),
         Metric("cox-nloglik", takes_targets=False),
-        _ranking("ndcg"),
+        _ranking("ndcg", "ndcg_exp_gain", "lambdarank_pair_method"),
         _ranking("map"),
         _ranking("pre"),
     )

@@ -9,6 +9,7 @@ from sklearn.metrics import accuracy_score, mean_absolute_error, mean_pinball_lo
 
 import gpuboost as gb
 from gpuboost.losses import higher_is_better
+from tests.clusters import start_cluster
 from tests.losses.cases import CASES, SIGNAL, VALUES, WEIGHT, train, train_on_ranks
 
 NUMBERS = CASES["squared"].rows()
@@ -110,6 +111,22 @@ def test_a_single_number_is_taken_over_all_rows_in_their_order():
 def test_an_own_objective_gives_one_model_on_any_ranks():
     alone = train(NUMBERS, {"objective": squared}, rounds=3)
     assert train_on_ranks(NUMBERS, {"objective": squared}, [2, 0, 2]) == (alone.fingerprint, alone.history)
+
+
+def test_closures_reach_the_workers_and_their_errors_come_back():
+    tilt = 0.75
+    params = {
+        "objective": lambda y_true, margin: (np.where(margin > y_true, 1 - tilt, -tilt), 1.0),
+        "eval_metric": [lambda y_true, y_pred: y_true > y_pred + tilt, r2_score],
+        "device": "cpu",
+    }
+    job = {"num_boost_round": 3, "evals": {"test": CASES["squared"].rows(slice(500))}}
+    with start_cluster(labelled=2) as cluster, cluster.client() as client:
+        spread = gb.train(client, NUMBERS, 2, params=params, **job)
+        with pytest.raises(gb.DataError, match="must return one number"):
+            gb.train(client, NUMBERS, 2, params=params | {"eval_metric": lambda y, p, **_: "good"}, **job)
+    alone = gb.train(None, NUMBERS, params=params, **job)
+    assert (spread.fingerprint, spread.history) == (alone.fingerprint, alone.history)
 
 
 def test_a_metric_sees_classes_under_softmax(device_name):

@@ -9,8 +9,7 @@ import pytest
 from sklearn import metrics as sk
 
 import gpuboost as gb
-from gpuboost.engine.problem import Problem
-from gpuboost.losses import METRICS, OBJECTIVES, LossSettings, metric_for, objective_for
+from gpuboost.losses import METRICS, OBJECTIVES, LossSettings
 from gpuboost.losses.metrics import spellings
 from gpuboost.losses.objectives import ALIASES
 from tests.losses.cases import CASES, LABELS, VALUES, WEIGHT, train
@@ -112,10 +111,13 @@ def test_what_has_no_meaning_is_refused_with_its_cure(label, params, message):
         train((VALUES, LABELS[label]), params)
 
 
-def test_a_setting_that_nothing_reads_is_pointed_out():
-    settings = LossSettings(scale_pos_weight=2, huber_slope=3, max_delta_step=1)
-    problem = Problem(objective_for("count:poisson", settings), None, (metric_for("mphe", settings),))
-    assert problem.warnings == ("scale_pos_weight has no effect with the objective count:poisson.",)
+def test_a_setting_that_nothing_reads_gets_a_warning():
+    params = {"objective": "count:poisson", "eval_metric": "mphe", "scale_pos_weight": 2, "huber_slope": 3}
+    with pytest.warns(UserWarning, match="has no effect") as caught:
+        train(CASES["poisson"].rows(), params)
+    assert [str(one.message) for one in caught] == [
+        "scale_pos_weight has no effect with the objective count:poisson."
+    ]
 
 
 def test_without_boost_from_average_the_base_score_is_one_half():
