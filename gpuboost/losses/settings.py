@@ -35,11 +35,9 @@ class LossSettings:
     @property
     def ranking_cutoff(self) -> int | None:
         """How many of a group's first places a ranking objective attends to."""
-        return (
-            self.lambdarank_num_pair_per_sample or _TOP_PAIRS
-            if self.lambdarank_pair_method == "topk"
-            else None
-        )
+        if self.lambdarank_pair_method != "topk":
+            return None
+        return self.lambdarank_num_pair_per_sample or _TOP_PAIRS
 
     def numbers(self, names: Sequence[str], output: int) -> tuple[float, ...]:
         """Those of the named settings that are numbers. Of a list, the output's own."""

@@ -36,6 +36,7 @@ LABELS = {
     "11 classes": np.digitize(SIGNAL, np.linspace(-0.5, 1.2, 10)),
     "numbers": np.c_[SIGNAL, SIGNAL * VALUES[:, 2] / 4],
     "binaries": np.c_[SIGNAL > 0, SIGNAL > 0.8, np.abs(SIGNAL) < 0.3],
+    "bursts": _RNG.poisson(np.exp(3 * SIGNAL)),
     "interval": _intervals(),
 }
 
@@ -82,6 +83,7 @@ CASES = {
     ),
     "tweedie": _case("reg:tweedie", "count", tweedie_variance_power=1.3),
     "poisson": _case("count:poisson", "count"),
+    "poisson, bounded steps": _case("count:poisson", "bursts"),
     "share": _case("reg:logistic", "share"),
     "binary": _case("binary:logistic", "binary", "logloss", "error@0.5", "error@0.7"),
     "favoured": _case("binary:logistic", "binary", scale_pos_weight=3),

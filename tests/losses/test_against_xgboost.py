@@ -64,7 +64,7 @@ def test_predictions_and_held_out_metrics_are_xgboosts(case, weighted, tmp_path)
         ("gamma", {"base_score": 2.0}),
         ("binary", {"base_score": 0.1}),
         ("raw", {"scale_pos_weight": 2, "eval_metric": "logloss"}),
-        ("tweedie", {"objective": "reg:linear", "scale_pos_weight": 4}),
+        ("poisson", {"objective": "reg:linear", "scale_pos_weight": 4}),
     ],
 )
 def test_the_base_score_follows_the_parameters(name, params, tmp_path):
