@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
     from gpuboost.training.prediction import Predicted
 
+_STEMS = {"leaf": "leaf", "contributions": "contribution"}  # Of the columns' names.
+
 
 @click.command()
 @click.argument("model")
@@ -18,10 +20,10 @@ if TYPE_CHECKING:
 @click.option("--out", required=True, metavar="FILE", help="The .parquet or .csv file to write.")
 @click.option(
     "--output",
-    type=click.Choice(["value", "class", "margin"]),
+    type=click.Choice(["value", "class", "margin", "leaf", "contributions"]),
     default="value",
     show_default=True,
-    help="A classifier's values are probabilities.",
+    help="A classifier's values are probabilities. Contributions are each feature's TreeSHAP values.",
 )
 @click.option(
     "--keep", multiple=True, metavar="NAME", help="A column to copy beside the predictions, such as an id."
@@ -50,7 +52,8 @@ def predict(
         raise click.UsageError(f"--out {out} is also an input. Choose another name.")
     refuse_to_overwrite(out, *(each.path for each in inputs))  # Also by way of a link.
     predictor = predictor_of(load(model), output)
-    names = [f"prediction_{label}" for label in predictor.columns] if predictor.columns else ["prediction"]
+    stem = _STEMS.get(output, "prediction")
+    names = [stem] if predictor.columns is None else [f"{stem}_{label}" for label in predictor.columns]
     if clash := set(names) & set(keep):
         raise click.UsageError(f"--keep {clash.pop()} has the name of a column of predictions.")
     with connect(scheduler, gpus, {"timeout": timeout} if timeout else {}) as client:

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 from gpuboost.data.labels import Classes
 from gpuboost.data.schema import Schema
+from gpuboost.losses.objectives import Task
 from gpuboost.model.ensemble import Ensemble
 
 History: TypeAlias = dict[str, dict[str, list[float]]]
@@ -18,6 +19,13 @@ class Contents:
     classes: Classes | None
     history: History
     best_iteration: int | None
+
+    @property
+    def output_labels(self) -> Classes:
+        """The class that each output is for, or else its number."""
+        if self.classes and self.ensemble.objective.task == Task.MULTICLASS:
+            return self.classes
+        return tuple(range(self.ensemble.outputs))
 
     @cached_property
     def coded_features(self) -> list[str]:

@@ -8,7 +8,7 @@ from gpuboost.data.columns import Kind
 from gpuboost.data.schema import Feature, Schema
 from gpuboost.data.tables import is_frame
 from gpuboost.model.trees import LOWEST_VALUE
-from gpuboost.runtime.arrays import namespace_of
+from gpuboost.runtime.arrays import namespace_of, to_host
 
 
 def encode(source: Any, schema: Schema) -> Any:
@@ -20,7 +20,7 @@ def encode(source: Any, schema: Schema) -> Any:
 
     columns = {
         feature.name: _column(feature, column)
-        for feature, column in zip(schema.features, values.T, strict=True)
+        for feature, column in zip(schema.features, to_host(values).T, strict=True)
     }
     return pd.DataFrame(columns, index=source.index if isinstance(source, pd.DataFrame) else None)
 

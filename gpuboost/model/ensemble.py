@@ -1,8 +1,9 @@
 """The arithmetic of a model: from encoded features to margins and predictions."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -15,11 +16,6 @@ from gpuboost.runtime.formulas import apply_on_cpu, apply_on_gpu
 from gpuboost.runtime.threads import Threads
 
 
-def is_probability(base_score: np.ndarray | np.float32) -> bool:
-    """Whether its margin is finite in float32."""
-    return bool(np.all((np.finfo(np.float32).tiny <= base_score) & (base_score < 1)))
-
-
 @dataclass(frozen=True, eq=False)
 class Ensemble:
     trees: Trees  # Round by round, and within a round output by output.
@@ -27,6 +23,10 @@ class Ensemble:
     base_score: np.ndarray  # float32 [outputs]
     settings: LossSettings = field(default_factory=LossSettings)
     parallel_trees: int = 1  # For each output, in each round.
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what is cached, which a worker can derive."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     @property
     def objective(self) -> Objective:

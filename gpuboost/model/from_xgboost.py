@@ -35,7 +35,7 @@ def from_document(document: Any) -> Contents:
     if not is_ours:
         _check_whole_names(encodings, document["version"])
         ours = _stand_in_for_our_part(learner["attributes"], ensemble)
-    schema = _schema(learner, encodings, ours, ensemble.trees)
+    schema = _schema(learner, ours.get("categories", encodings), ours, ensemble.trees)
     ensemble.trees.check(np.array([len(feature.categories) for feature in schema.features]))
     classes, history = _classes(ours["classes"], ensemble), _history(ours["history"])
     return Contents(ensemble, schema, classes, history, _best_iteration(ours, ensemble.rounds))
@@ -148,9 +148,8 @@ def _booster(stored: Any) -> Any:
 
 
 def _ensemble(learner: Any, booster: Any) -> Ensemble:
-    name = learner["objective"]["name"]
-    require(name in OBJECTIVES, f"its objective {name!r} is unknown to this release")
     name, settings = from_config(learner["objective"])
+    require(name in OBJECTIVES, f"its objective {name!r} is unknown to this release")
     base_score = _base_score(learner["learner_model_param"], OBJECTIVES[name])
     trees = read_trees(booster["trees"], booster.get("weight_drop", []))
     return Ensemble(trees, name, base_score, settings, _parallel_trees(booster, len(base_score)))
@@ -180,8 +179,8 @@ def _base_score(settings: Any, objective: Objective) -> np.ndarray:
     base_score = read_array(stored if type(stored) is list else [stored], np.float32)
     fits = classes >= 2 and targets == 1 if objective.task == Task.MULTICLASS else targets >= 1
     require(fits and len(base_score) in (1, outputs), "its outputs and classes disagree")
-    with np.errstate(all="ignore"):
-        require(np.isfinite(objective.link.base_margin(base_score)), "its base_score is out of range")
+    in_range = bool(np.isfinite(base_score).all()) and objective.link.base_scores.holds(base_score)
+    require(in_range, "its base_score is out of range")
     return np.resize(base_score, outputs)
 
 
@@ -190,8 +189,7 @@ def _class_count(ensemble: Ensemble) -> int:
 
 
 def _classes(stored: Any, ensemble: Ensemble) -> Classes | None:
-    may_lack = ensemble.objective.task == Task.BINARY and ensemble.outputs > 1 and stored is None
-    require(may_lack or len(stored or ()) == _class_count(ensemble), "its classes do not suit its objective")
+    require(len(stored or ()) == _class_count(ensemble), "its classes do not suit its objective")
     if not stored:
         return None
     are_integers = _are_all(stored, int) and all(-(2**63) <= label < 2**63 for label in stored)

@@ -1,6 +1,8 @@
 """Applies a model to a Dask collection, partition by partition. Imported only when given one."""
 
+import math
 import uuid
+from importlib import import_module
 from typing import Any
 
 import dask
@@ -13,38 +15,97 @@ from gpuboost.data.schema import Schema
 from gpuboost.data.tables import select_columns
 from gpuboost.errors import DataError
 from gpuboost.model.encoding import encode
+from gpuboost.model.inputs import margin_columns, read_base_margin, read_features
 from gpuboost.model.predictor import Predictor
-from gpuboost.runtime.arrays import to_host
+from gpuboost.runtime.arrays import Array, to_host
 
 # Dask already runs a task on every thread.
 _THREADS = 1
 
 
-def predict_lazily(collection: Any, predictor: Predictor) -> Any:
-    # As a task of its own, the model travels once to each worker, not once a partition.
+def predict_lazily(collection: Any, predictor: Predictor, base_margin: Any = None) -> Any:
+    # As a task of its own, the model travels once to each worker, not once a partition. Scattered, it
+    # would be lost with its worker, and would tie the result to one client.
     shared = dask.delayed(predictor, name=f"gpuboost-model-{uuid.uuid4().hex}", traverse=False)
     if isinstance(collection, dd.DataFrame):
-        frame = _only_features(collection, predictor.schema)
-        return frame.map_partitions(_predict_frame, shared, meta=_predict_frame(frame._meta, predictor))
-    array = _in_whole_rows(collection)
-    meta = predictor(_no_rows(array), _THREADS)
-    if predictor.columns is None:
-        return array.map_blocks(_predict_array, shared, drop_axis=1, meta=meta)
-    return array.map_blocks(
-        _predict_array, shared, chunks=(array.chunks[0], (len(predictor.columns),)), meta=meta
-    )
+        return _predict_for_frame(collection, predictor, shared, base_margin)
+    return _predict_for_array(_in_whole_rows(collection), predictor, shared, base_margin)
 
 
 def encode_lazily(collection: Any, schema: Schema) -> Any:
     if isinstance(collection, dd.DataFrame):
-        frame = _only_features(collection, schema)
+        frame = _narrowed(collection, schema, [])
         return frame.map_partitions(encode, schema, meta=encode(frame._meta, schema))
     array = _in_whole_rows(collection)
     return array.map_blocks(encode, schema=schema, meta=encode(_no_rows(array), schema))
 
 
-def _only_features(frame: Any, schema: Schema) -> Any:
-    return select_columns(frame, schema.names) if schema.has_names else frame
+def _predict_for_frame(frame: Any, predictor: Predictor, shared: Any, base_margin: Any) -> Any:
+    names = margin_columns(base_margin)
+    frame = _narrowed(frame, predictor.schema, names)
+    margins = None if names or base_margin is None else _aligned_with_frame(base_margin, frame)
+    _check(predictor, frame._meta, (names or None) if margins is None else margins._meta)
+    meta = _like(frame._meta, np.empty((0, *predictor.row_shape), predictor.dtype), predictor)
+    if margins is None:
+        return frame.map_partitions(_predict_partition, shared, base_margin=names or None, meta=meta)
+    return frame.map_partitions(_predict_partition, shared, margins, meta=meta)
+
+
+def _predict_for_array(array: Any, predictor: Predictor, shared: Any, base_margin: Any) -> Any:
+    margins = None if base_margin is None else _aligned_with_array(base_margin, array)
+    _check(predictor, _no_rows(array), None if margins is None else _no_rows(margins))
+    new_axes = dict(zip("ab", predictor.row_shape, strict=False))
+    like = np.empty(0) if predictor.dtype == object else array._meta  # A GPU cannot hold text.
+    return da.blockwise(
+        _predict_block,
+        ("i", *new_axes),
+        *(array, "ij", shared, None, margins, None if margins is None else "ik"),
+        new_axes=new_axes,
+        align_arrays=False,
+        concatenate=True,
+        meta=np.empty_like(like, predictor.dtype, shape=(0,) * (1 + len(new_axes))),
+    )
+
+
+def _check(predictor: Predictor, no_rows: Any, no_margins: Any) -> None:
+    """Refuse now what every partition would. The caller need not have the workers' GPU."""
+    read_base_margin(no_margins, no_rows, 0, predictor.contents.ensemble.outputs)
+    read_features(no_rows, predictor.contents, margin_columns(no_margins))
+
+
+def _narrowed(frame: Any, schema: Schema, others: list[str]) -> Any:
+    return select_columns(frame, list(dict.fromkeys(schema.names + others))) if schema.has_names else frame
+
+
+def _aligned_with_frame(margins: Any, frame: Any) -> Any:
+    if not isinstance(margins, dd.Series | dd.DataFrame):
+        raise DataError(
+            "For a Dask frame, base_margin must name its columns, or be a Dask series or frame with "
+            f"its index; got a {type(margins).__name__}."
+        )
+    if margins.known_divisions and frame.known_divisions and margins.divisions != frame.divisions:
+        if all(margins.divisions[end] == frame.divisions[end] for end in (0, -1)):
+            return margins.repartition(divisions=frame.divisions)
+    elif margins.npartitions == frame.npartitions:
+        return margins
+    raise DataError("base_margin is not partitioned as the rows are. Make it a column, and pass its name.")
+
+
+def _aligned_with_array(margins: Any, array: Any) -> Any:
+    if margin_columns(margins) or isinstance(margins, dd.Series | dd.DataFrame):
+        raise DataError("For a Dask array, base_margin must be an array too.")
+    margins = da.asarray(margins)
+    if margins.ndim not in (1, 2):
+        raise DataError(f"base_margin must have one or two dimensions; it has {margins.ndim}.")
+    margins = _in_whole_rows(margins[:, None] if margins.ndim == 1 else margins)
+    if margins.shape[0] == array.shape[0]:
+        return margins.rechunk({0: array.chunks[0]})
+    if math.isnan(margins.shape[0] + array.shape[0]) and margins.numblocks[0] == array.numblocks[0]:
+        return margins
+    raise DataError(
+        f"base_margin has {margins.shape[0]:,} rows in {margins.numblocks[0]} chunks, and the features have "
+        f"{array.shape[0]:,} in {array.numblocks[0]}. Give both the same rows."
+    )
 
 
 def _in_whole_rows(array: Any) -> Any:
@@ -57,15 +118,22 @@ def _no_rows(array: Any) -> Any:
     return np.empty_like(array._meta, shape=(0, array.shape[1]))
 
 
-def _predict_array(block: Any, predictor: Predictor) -> Any:
-    return predictor(block, _THREADS)
+def _predict_block(block: Any, predictor: Predictor, base_margin: Any) -> Any:
+    return predictor(block, _THREADS, base_margin)
 
 
-def _predict_frame(partition: Any, predictor: Predictor) -> pd.DataFrame | pd.Series:
-    results, index = to_host(predictor(partition, _THREADS)), partition.index
-    index = index if isinstance(index, pd.Index) else index.to_pandas()
-    if predictor.columns is None:
-        return pd.Series(
-            results, index=index, name="prediction", dtype="str" if results.dtype == object else None
-        )
-    return pd.DataFrame(results, index=index, columns=list(predictor.columns))
+def _predict_partition(partition: Any, predictor: Predictor, base_margin: Any) -> Any:
+    return _like(partition, predictor(partition, _THREADS, base_margin), predictor)
+
+
+def _like(partition: Any, results: Array, predictor: Predictor) -> Any:
+    """A series or frame of the partition's library, with its index."""
+    if isinstance(partition, pd.DataFrame):
+        library, results = pd, to_host(results)
+    else:
+        library = import_module("cudf")
+    dtype, columns = "str" if results.dtype == object else None, predictor.columns
+    if columns is None:
+        return library.Series(results, index=partition.index, name="prediction", dtype=dtype)
+    table = results.reshape(len(results), len(columns))
+    return library.DataFrame(table, index=partition.index, columns=list(columns), dtype=dtype)

@@ -1,18 +1,24 @@
 """The trained model, as users hold it."""
 
 import os
+from dataclasses import asdict, fields
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gpuboost.errors import DataError
+from gpuboost.model import inspection, plots
 from gpuboost.model.contents import Contents, History
 from gpuboost.model.encoding import encode
+from gpuboost.model.notebook import to_html
 from gpuboost.model.predictor import Predictor, class_array
 from gpuboost.model.report import Report
-from gpuboost.model.storage import contents_of, write_model
+from gpuboost.model.storage import contents_of, from_bytes, to_ubjson, write_model
 from gpuboost.runtime.threads import available_cores
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Model:
@@ -28,13 +34,18 @@ class Model:
         return None if self._contents.classes is None else class_array(self._contents.classes)
 
     @property
+    def feature_names(self) -> list[str]:
+        """In the order of contributions. After training on an array they are `f0`, `f1` and so on."""
+        return self._contents.schema.names
+
+    @property
     def history(self) -> History:
         """`history[eval_name][metric]` lists a value for every round that was run."""
         return self._contents.history
 
     @property
     def best_iteration(self) -> int | None:
-        """With early stopping, the round that the model ends at, counted from 0."""
+        """With early stopping, the best round, counted from 0. A model that gpuboost trained ends there."""
         return self._contents.best_iteration
 
     @property
@@ -51,19 +62,32 @@ class Model:
         """Where and how it was trained; `None` for a model that was loaded."""
         return self._report
 
-    def predict(self, X: Any, output: str = "value", iteration_range: tuple[int, int] | None = None) -> Any:
+    def predict(
+        self,
+        X: Any,
+        output: str = "value",
+        iteration_range: tuple[int, int] | None = None,
+        *,
+        base_margin: Any = None,
+        device: str | None = None,
+    ) -> Any:
         """Predict for a frame or an array; a frame's columns are matched by name.
 
-        `output` is `"value"` (a classifier's probabilities), `"class"` or `"margin"`. `iteration_range` is
-        the first round to use and the one after the last. A GPU array is predicted on the current GPU, and
-        a Dask collection lazily; each gives its own kind back. All else gives a NumPy array.
+        `output` is `"value"` (a classifier's probabilities), `"class"`, `"margin"`, `"leaf"` or
+        `"contributions"` (TreeSHAP). `iteration_range` is the first round to use and the one after the last.
+        `base_margin` replaces the model's `base_score`: values for each row, or the names of columns of `X`.
+
+        Rows are predicted where they are, unless `device` is `"cpu"` or `"cuda"`. Those on a GPU give a CuPy
+        array, a Dask collection gives a lazy one, and all else gives a NumPy array.
         """
-        predictor = predictor_of(self, output, iteration_range)
+        predictor = predictor_of(self, output, iteration_range, device)
         if _is_lazy(X):
             from gpuboost.model.lazy import predict_lazily
 
-            return predict_lazily(X, predictor)
-        return predictor(X, available_cores())
+            return predict_lazily(X, predictor, base_margin)
+        if _is_lazy(base_margin):
+            raise DataError("base_margin is a Dask collection, and the rows are not. Compute it first.")
+        return predictor(X, available_cores(), base_margin)
 
     def encode(self, X: Any) -> Any:
         """`X` as the trees see it: text as categories, dates as numbers. XGBoost can predict from it."""
@@ -73,9 +97,49 @@ class Model:
             return encode_lazily(X, self._contents.schema)
         return encode(X, self._contents.schema)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write XGBoost's format: JSON if `path` ends in `.json`, and binary if in `.ubj`."""
-        write_model(self._contents, path)
+    def importance(self, kind: str = "gain") -> dict[str, float]:
+        """By name, for each feature that is split, as XGBoost's `get_score` gives it.
+
+        `"weight"` counts its splits. `"gain"` and `"cover"` are means over them, and `"total_gain"` and
+        `"total_cover"` are sums.
+        """
+        return inspection.importance(self._contents, kind)
+
+    def trees_to_dataframe(self) -> "pd.DataFrame":
+        """A row for each node, with XGBoost's columns. `Category` lists the categories that go to `Yes`."""
+        return inspection.trees_to_dataframe(self._contents)
+
+    def plot_history(self, metric: str | None = None, *, ax: Any = None) -> Any:
+        """Draw a metric by round for each evaluation set; by default, the last metric. Returns the axes."""
+        return plots.plot_history(self._contents, metric, ax)
+
+    def plot_importance(self, kind: str = "gain", *, max_features: int = 20, ax: Any = None) -> Any:
+        """Draw the most important features as bars. Returns the axes."""
+        return plots.plot_importance(self._contents, kind, max_features, ax)
+
+    def plot_tree(self, tree: int = 0, *, max_depth: int = 4, ax: Any = None) -> Any:
+        """Draw the top of one tree, numbered as in `trees_to_dataframe`. Returns the axes."""
+        return plots.plot_tree(self._contents, tree, max_depth, ax)
+
+    def save(self, path: str | os.PathLike[str], *, category_names: bool = True) -> None:
+        """Write XGBoost's format: JSON if `path` ends in `.json`, and binary if in `.ubj`.
+
+        Treelite opens a model with categories only if `category_names` is false. Other programs then need
+        the codes that `encode` gives; gpuboost still finds the names.
+        """
+        write_model(self._contents, path, category_names)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain values and the model's file, which has a version, so that later releases can unpickle it."""
+        return {"ubj": to_ubjson(self._contents), "report": self._report and asdict(self._report)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._contents = from_bytes(state["ubj"], "the pickled model")
+        known, report = {each.name for each in fields(Report)}, state["report"]
+        self._report = report and Report(**{name: report[name] for name in report.keys() & known})
+
+    def _repr_html_(self) -> str:
+        return to_html(self._contents, self._report)
 
     def __repr__(self) -> str:
         ensemble, features = self._contents.ensemble, len(self._contents.schema.features)
@@ -87,10 +151,10 @@ def load(path: Any) -> Model:
     return Model(contents_of(path))
 
 
-def predictor_of(model: Model, output: str, iteration_range: tuple[int, int] | None = None) -> Predictor:
-    contents = model._contents
-    rounds = _rounds(iteration_range, contents.ensemble.rounds)
-    return Predictor(contents.ensemble, contents.schema, contents.classes, output, rounds)
+def predictor_of(
+    model: Model, output: str, iteration_range: tuple[int, int] | None = None, device: str | None = None
+) -> Predictor:
+    return Predictor(model._contents, output, _rounds(iteration_range, model.num_boosted_rounds), device)
 
 
 def _rounds(iteration_range: Any, available: int) -> range:

@@ -22,22 +22,23 @@ def check_model_path(path: str | os.PathLike[str]) -> None:
     check_destination(path)
 
 
-def write_model(contents: Contents, path: str | os.PathLike[str]) -> None:
+def write_model(contents: Contents, path: str | os.PathLike[str], category_names: bool = True) -> None:
     """A failure leaves an earlier file at `path` whole."""
     check_model_path(path)
-    data = to_ubjson(contents) if os.fspath(path).lower().endswith(".ubj") else _to_json(contents)
+    encode = to_ubjson if os.fspath(path).lower().endswith(".ubj") else _to_json
+    data = encode(contents, category_names)
     with draft_of(path) as draft:
         draft.write_bytes(data)
 
 
-def to_ubjson(contents: Contents) -> bytes:
-    return ubjson.dumps(to_typed_document(contents))
+def to_ubjson(contents: Contents, category_names: bool = True) -> bytes:
+    return ubjson.dumps(to_typed_document(contents, category_names))
 
 
-def _to_json(contents: Contents) -> bytes:
+def _to_json(contents: Contents, category_names: bool) -> bytes:
+    document = to_document(contents, category_names)
     # XGBoost's reader does not undo \u escapes.
-    text = json.dumps(to_document(contents), ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-    return text.encode()
+    return json.dumps(document, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
 
 
 def read_model(path: str | os.PathLike[str]) -> Contents:

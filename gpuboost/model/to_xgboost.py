@@ -1,6 +1,7 @@
 """Writes a model as XGBoost's document. What is ours alone goes in one of its attributes."""
 
 import json
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -23,23 +24,29 @@ _NO_PARENT = 2**31 - 1
 _INT64_TYPE = 15  # XGBoost's number for it.
 
 
-def to_document(contents: Contents) -> dict[str, Any]:
+def to_document(contents: Contents, category_names: bool = True) -> dict[str, Any]:
     """For JSON."""
-    return _with_lists(to_typed_document(contents))
+    return _with_lists(to_typed_document(contents, category_names))
 
 
-def to_typed_document(contents: Contents) -> dict[str, Any]:
-    """For UBJSON, where XGBoost insists on each array's type."""
+def to_typed_document(contents: Contents, category_names: bool = True) -> dict[str, Any]:
+    """For UBJSON, where XGBoost insists on each array's type.
+
+    Without `category_names` they go in our attribute, since Treelite refuses a file with them in XGBoost's.
+    """
     ensemble, schema = contents.ensemble, contents.schema
     classes = ensemble.outputs if ensemble.objective.task == Task.MULTICLASS else 0
     coded = contents.coded_features
     types = ["c" if f.kind == Kind.CATEGORY or f.name in coded else "float" for f in schema.features]
     best = {} if contents.best_iteration is None else {"best_iteration": str(contents.best_iteration)}
+    ours, categories = _our_part(contents), _categories(schema.features)
+    if not category_names:
+        ours["categories"], categories = _with_lists(categories["enc"]), _categories(())
     learner = {
-        "attributes": {ATTRIBUTE: json.dumps(_our_part(contents)), **best},
+        "attributes": {ATTRIBUTE: json.dumps(ours), **best},
         "feature_names": schema.names if schema.has_names else [],
         "feature_types": types if schema.has_names or "c" in types else [],
-        "gradient_booster": {"name": "gbtree", "model": _booster(ensemble, schema)},
+        "gradient_booster": {"name": "gbtree", "model": {"cats": categories, **_booster(ensemble, schema)}},
         "learner_model_param": {
             "base_score": json.dumps(_floats(ensemble.base_score), separators=(",", ":")),
             "boost_from_average": "0",
@@ -67,7 +74,6 @@ def _our_part(contents: Contents) -> dict[str, Any]:
 def _booster(ensemble: Ensemble, schema: Schema) -> dict[str, Any]:
     trees, parallel, is_pruned = ensemble.trees, ensemble.parallel_trees, ensemble.trees.is_pruned
     return {
-        "cats": _categories(schema),
         "gbtree_model_param": {"num_parallel_tree": str(parallel), "num_trees": str(len(trees))},
         "iteration_indptr": list(range(0, len(trees) + 1, ensemble.trees_per_round)),
         "tree_info": ensemble.output_of_trees.tolist(),
@@ -75,8 +81,8 @@ def _booster(ensemble: Ensemble, schema: Schema) -> dict[str, Any]:
     }
 
 
-def _categories(schema: Schema) -> dict[str, Any]:
-    features = schema.features if any(feature.categories for feature in schema.features) else ()
+def _categories(features: Sequence[Feature]) -> dict[str, Any]:
+    features = features if any(feature.categories for feature in features) else ()
     segments = [0, *accumulate(len(feature.categories) for feature in features)] if features else []
     return {
         "enc": [_category_names(feature) for feature in features],

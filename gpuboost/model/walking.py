@@ -61,13 +61,14 @@ def _add_margins(
     begin: int,
     end: int,
 ) -> None:
-    nodes, sets = trees.nodes, trees.sets
+    places = np.empty((2, _CPU_BATCH_ROWS), np.int64)
     for batch in range(begin, end, _CPU_BATCH_ROWS):
+        rows = values[batch : min(batch + _CPU_BATCH_ROWS, end)]
         for tree in range(first_tree, end_tree):
-            root, output = trees.starts[tree], tree // parallel_trees % outputs
-            for row in range(batch, min(batch + _CPU_BATCH_ROWS, end)):
-                leaf = _leaf_of(values, row, nodes, sets, root)
-                margins[output, row] += np.int32(nodes[leaf, PAYLOAD]).view(np.float32)
+            nodes, output = trees.nodes[trees.starts[tree] :], tree // parallel_trees % outputs
+            _walk(rows, nodes, trees.sets, places)
+            for row in range(len(rows)):
+                margins[output, batch + row] += np.int32(nodes[places[0, row], PAYLOAD]).view(np.float32)
 
 
 @kernel
@@ -80,32 +81,52 @@ def _find_leaves(
     begin: int,
     end: int,
 ) -> None:
-    nodes, sets = trees.nodes, trees.sets
+    places = np.empty((2, _CPU_BATCH_ROWS), np.int64)
     for batch in range(begin, end, _CPU_BATCH_ROWS):
+        rows = values[batch : min(batch + _CPU_BATCH_ROWS, end)]
         for tree in range(first_tree, end_tree):
-            root = trees.starts[tree]
-            for row in range(batch, min(batch + _CPU_BATCH_ROWS, end)):
-                leaves[row, tree - first_tree] = _leaf_of(values, row, nodes, sets, root) - root
+            _walk(rows, trees.nodes[trees.starts[tree] :], trees.sets, places)
+            for row in range(len(rows)):
+                leaves[batch + row, tree - first_tree] = places[0, row]
 
 
 @kernel
-def _leaf_of(values: np.ndarray, row: int, nodes: np.ndarray, sets: np.ndarray, root: int) -> int:
-    node = root
-    while nodes[node, LEFT] != LEAF:
-        payload, feature = nodes[node, PAYLOAD], nodes[node, FEATURE]
-        is_left = goes_left(payload, feature, values[row, feature & (MISSING_LEFT - 1)], sets)
-        node = root + nodes[node, RIGHT - is_left]
-    return node
+def _walk(rows: np.ndarray, nodes: np.ndarray, sets: np.ndarray, places: np.ndarray) -> None:
+    """Leaves each row's leaf in `places[0]`; `places[1]` lists the rows that are still on their way.
+
+    All rows take a step before any takes the next, so the processor need not wait for one to guess its way.
+    """
+    for row in range(len(rows)):
+        places[0, row], places[1, row] = 0, row
+    walking = len(rows) if nodes[0, LEFT] != LEAF else 0
+    while walking:
+        before, walking = walking, 0
+        for turn in range(before):
+            own = np.uint64(places[1, turn])
+            node = np.uint64(places[0, own])
+            payload, word = nodes[node, PAYLOAD], nodes[node, FEATURE]
+            value = rows[own, word & (MISSING_LEFT - 1)]
+            if word & CATEGORICAL:
+                is_left = category_goes_left(payload, word, value, sets)
+            else:
+                is_left = number_goes_left(payload, word, value)
+            child = np.uint32(nodes[node, RIGHT - is_left])
+            places[0, own], places[1, np.uint64(walking)] = child, own
+            walking += nodes[child, LEFT] != LEAF
 
 
 @kernel
-def goes_left(payload: int, feature: int, value: np.float32, sets: np.ndarray) -> bool:
-    if value != value:
-        return feature & MISSING_LEFT != 0
-    if not feature & CATEGORICAL:
-        return bool(max(value, LOWEST_VALUE) < np.int32(payload).view(np.float32))
+def number_goes_left(payload: int, word: int, value: np.float32) -> bool:
+    """Without a branch. Minus infinity counts as `LOWEST_VALUE`."""
+    threshold = np.int32(payload).view(np.float32)
+    is_below = (value < threshold) & (threshold > LOWEST_VALUE)
+    return bool(is_below | (value != value) & (word & MISSING_LEFT != 0))
+
+
+@kernel
+def category_goes_left(payload: int, word: int, value: np.float32, sets: np.ndarray) -> bool:
     if not 0 <= value < MOST_CODES:
-        return True
+        return bool(value == value) or word & MISSING_LEFT != 0
     category = int(value)
-    word = (category >> 5) - sets[payload]
-    return not (0 <= word < sets[payload + 1] and sets[payload + 2 + word] >> (category & 31) & 1)
+    place = (category >> 5) - sets[payload]
+    return not (0 <= place < sets[payload + 1] and sets[payload + 2 + place] >> (category & 31) & 1)

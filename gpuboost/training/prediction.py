@@ -22,10 +22,9 @@ from gpuboost.data.files import Part, Wanted, open_table
 from gpuboost.data.files.csv.forms import MISSING
 from gpuboost.data.schema import Schema
 from gpuboost.data.tables import require_columns
-from gpuboost.errors import GPUBoostError
+from gpuboost.model.inputs import moved_to
 from gpuboost.model.predictor import Predictor
 from gpuboost.runtime.arrays import to_host
-from gpuboost.runtime.cuda import why_no_gpu
 from gpuboost.runtime.threads import available_cores
 from gpuboost.training.devices import device_in_process
 
@@ -89,11 +88,6 @@ def _predict_on_rank(
 def _predict_table(predictor: Predictor, kept: int, on_gpu: bool, threads: int, table: pa.Table) -> Predicted:
     width = table.num_columns - kept
     values = predictor.schema.read(table.select(range(width)))
-    if on_gpu:
-        if obstacle := why_no_gpu():
-            raise GPUBoostError(f"Cannot predict on a GPU here: {obstacle}.")
-        import cupy
-
-        values = cupy.asarray(values)
+    values = moved_to("cuda" if on_gpu else "cpu", values)
     copies = dict(zip(table.column_names[width:], table.columns[width:], strict=True))
     return Predicted(to_host(predictor.from_encoded(values, threads)), copies)

@@ -17,6 +17,7 @@ from gpuboost.model.packing import CATEGORICAL, MISSING_LEFT, pack
 from gpuboost.model.trees import LEAF
 
 VERSION_1 = Path(__file__).with_name("format_1.json").read_bytes()
+BINARY = Path(__file__).with_name("format_1.ubj").read_bytes()
 MOST_BYTES = 20 * 2**20
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=400, suppress_health_check=list(HealthCheck)
@@ -119,7 +120,7 @@ def assert_usable(model, path):
         for feature in model._contents.schema.features
     }
     rows = pd.DataFrame(columns)
-    for output in ("value", "margin", *(() if model.classes is None else ("class",))):
+    for output in ("value", "margin", "leaf", *(() if model.classes is None else ("class",))):
         assert len(model.predict(rows, output)) == 3
     assert len(model.encode(rows)) == 3
     model.save(path)
@@ -145,6 +146,21 @@ def test_changed_bytes_are_refused_or_harmless(originals, path, data):
         patch = st.binary(max_size=2) | st.text("0123456789-.,e", max_size=3).map(str.encode)
         damaged[start : start + data.draw(st.integers(0, 2))] = data.draw(patch)
     load_or_refuse(bytes(damaged), path)
+
+
+@settings(seeded, max_examples=100)
+@given(st.randoms(use_true_random=True))
+def test_a_binary_file_that_is_cut_is_refused_and_one_that_is_changed_is_at_worst_harmless(path, random):
+    start = random.randrange(len(BINARY))
+    assert load_or_refuse(BINARY[:start], path) is None
+    patch = random.choice([random.randbytes(1), b"\x7f", b"\xff", b"[", b"d"])
+    load_or_refuse(BINARY[:start] + patch + BINARY[start + 1 :], path)
+
+
+@pytest.mark.parametrize("opening", [b"[$d#", b"[#", b"[$Z#", b"S"])
+@pytest.mark.parametrize("length", [2**62, 2**28, -1])
+def test_a_binary_file_cannot_ask_for_memory_by_stating_a_length(opening, length, path):
+    assert load_or_refuse(b"{i\1a" + opening + b"L" + length.to_bytes(8, signed=True) + b"}", path) is None
 
 
 @seeded
@@ -263,6 +279,7 @@ def test_a_feature_that_a_tree_uses_is_read_even_if_it_was_once_empty(path):
 
 def test_deep_nesting_is_refused(path):
     assert load_or_refuse(b'{"a":' + b"[" * 100_000, path) is None
+    assert load_or_refuse(b"{i\1a" + b"[" * 100_000, path) is None
 
 
 def test_a_pickle_is_not_run(path):

@@ -1,4 +1,3 @@
-import pickle
 import subprocess
 import sys
 
@@ -10,9 +9,7 @@ import polars as pl
 import pytest
 
 import gpuboost as gb
-from gpuboost.model.model import predictor_of
-from gpuboost.model.trees import LEAF, LOWEST_VALUE
-from gpuboost.runtime.arrays import to_host
+from gpuboost.runtime.cuda import why_no_gpu
 from tests.samples import FEATURES, LABELS, mixed_frame, numeric_rows, with_label
 
 FRAME = mixed_frame(1200).set_index(np.arange(1200) * 3)
@@ -22,33 +19,6 @@ FRAME = mixed_frame(1200).set_index(np.arange(1200) * 3)
 def models():
     options = {"params": {"device": "cpu"}, "num_boost_round": 4}
     return {label: gb.train(None, with_label(FRAME, label), label=label, **options) for label in LABELS}
-
-
-def naive_leaf_value(trees, tree, row):
-    root = node = trees.starts[tree]
-    while trees.left[node] != LEAF:
-        value = row[trees.feature[node]]
-        categories = trees.categories[trees.category_starts[node] : trees.category_starts[node + 1]]
-        if np.isnan(value):
-            left = trees.missing_left[node]
-        else:
-            left = (
-                value not in categories
-                if len(categories)
-                else max(value, LOWEST_VALUE) < trees.threshold[node]
-            )
-        node = root + (trees.left[node] if left else trees.right[node])
-    return trees.value[node]
-
-
-def test_margins_match_a_plain_walk_of_the_trees(models, device):
-    predictor = predictor_of(models["grade"], "margin", (1, 3))
-    values = predictor.schema.read(mixed_frame(300, seed=1))
-    values[:2, :3] = [[np.inf], [-np.inf]]
-    expected = np.tile(predictor.ensemble.base_score, (300, 1))
-    for tree in range(3, 9):
-        expected[:, tree % 3] += [naive_leaf_value(predictor.ensemble.trees, tree, row) for row in values]
-    np.testing.assert_array_equal(to_host(predictor.from_encoded(device.upload(values), 2)), expected)
 
 
 def test_columns_are_matched_by_name_and_others_are_ignored(models):
@@ -66,45 +36,36 @@ def test_a_new_category_counts_as_missing(models):
     assert (new != models["price"].predict(FRAME)).any()
 
 
-@pytest.mark.parametrize(
-    ("label", "output"), [("price", "value"), ("sold", "class"), ("grade", "value"), ("grade", "class")]
-)
-def test_a_dask_frame_gives_a_lazy_result_with_its_index(models, label, output):
-    lazy = models[label].predict(dd.from_pandas(FRAME, npartitions=3), output)
-    result = lazy.compute(scheduler="sync")
-    np.testing.assert_array_equal(result.to_numpy(), models[label].predict(FRAME, output))
-    pd.testing.assert_index_equal(result.index, FRAME.index)
-    if result.ndim == 2:
-        assert list(lazy.columns) == ["low", "mid", "top"]
-
-
-@pytest.mark.parametrize(("objective", "shape"), [("multi:softprob", (500, 3)), ("multi:softmax", (500,))])
-def test_a_dask_array_gives_a_lazy_array(objective, shape):
-    values, label = numeric_rows(500, 4)
-    model = gb.train(
-        None,
-        (values, np.digitize(label, [-1, 1])),
-        n_workers=1,
-        params={"objective": objective},
-        num_boost_round=3,
-    )
-    lazy = model.predict(da.from_array(values, chunks=(200, 3)))
-    assert lazy.shape == shape
-    np.testing.assert_array_equal(lazy.compute(scheduler="sync"), model.predict(values))
-
-
-def test_dask_collections_are_encoded_lazily(models):
-    lazy = models["price"].encode(dd.from_pandas(FRAME, npartitions=2))
-    pd.testing.assert_frame_equal(lazy.compute(scheduler="sync"), models["price"].encode(FRAME))
-
-
 def test_no_rows_give_no_predictions(models):
-    assert models["grade"].predict(FRAME[:0]).shape == (0, 3)
+    shapes = {"value": (0, 3), "class": (0,), "leaf": (0, 12), "contributions": (0, 3, 8)}
+    assert {output: models["grade"].predict(FRAME[:0], output).shape for output in shapes} == shapes
 
 
-def test_a_model_survives_pickling(models):
-    copy = pickle.loads(pickle.dumps(models["grade"]))
-    np.testing.assert_array_equal(copy.predict(FRAME), models["grade"].predict(FRAME))
+@pytest.mark.skipif(not why_no_gpu(), reason="needs a machine without a GPU")
+def test_a_gpu_that_is_asked_for_and_absent_is_an_error(models):
+    with pytest.raises(gb.GPUBoostError, match="Cannot predict on a GPU here"):
+        models["price"].predict(FRAME, device="cuda")
+
+
+@pytest.mark.parametrize("label", ["price", "grade"])
+def test_a_base_margin_may_be_columns_or_values(models, label):
+    model = models[label]
+    first = model.predict(FRAME, "margin", (0, 2))
+    margins = pd.DataFrame(first, index=FRAME.index).add_prefix("start")
+    names = list(margins) if label == "grade" else "start0"
+    rows = pd.concat([FRAME, margins], axis=1)
+    for given in (first, first.tolist(), names, rows[names], pl.from_pandas(rows[names])):
+        rest = model.predict(rows, iteration_range=(2, 4), base_margin=given)
+        np.testing.assert_array_equal(rest, model.predict(FRAME))
+
+
+def test_a_column_of_margins_is_no_feature_where_columns_go_by_position():
+    values, label = numeric_rows(100, 3)
+    model = gb.train(None, (values, label), n_workers=1, num_boost_round=2)
+    rows = pd.DataFrame(values).assign(start=label)
+    np.testing.assert_array_equal(
+        model.predict(rows, base_margin="start"), model.predict(values, base_margin=label)
+    )
 
 
 @pytest.mark.parametrize(
@@ -118,6 +79,16 @@ def test_a_model_survives_pickling(models):
         (FRAME, {"output": "class"}, "needs a classifier"),
         (FRAME, {"output": "proba"}, "output must be one of"),
         (FRAME, {"iteration_range": (0, 5)}, "from 0 to 4"),
+        (FRAME, {"device": "tpu"}, "device must be one of cpu, cuda"),
+        (FRAME, {"base_margin": "sise"}, "no column 'sise'. Did you mean 'size'"),
+        (FRAME, {"base_margin": "city"}, "base_margin cannot be read as numbers"),
+        (FRAME, {"base_margin": 0.5}, "base_margin cannot be read as numbers"),
+        (FRAME, {"base_margin": "gappy"}, "missing or infinite in 3.. rows"),
+        (FRAME, {"base_margin": np.zeros((1200, 2))}, "1,200 rows of 2, and needs 1,200 rows of 1"),
+        (FRAME, {"base_margin": FRAME["size"][::-1]}, "another index"),
+        (FRAME, {"base_margin": da.zeros(1200)}, "Compute it first"),
+        (dd.from_pandas(FRAME), {"base_margin": np.zeros(1200)}, "must name its columns"),
+        (dd.from_pandas(FRAME), {"base_margin": dd.from_pandas(FRAME["size"][5:])}, "not partitioned as"),
     ],
 )
 def test_a_request_that_does_not_fit_the_model_is_refused(models, rows, options, message):

@@ -1,4 +1,6 @@
 import json
+import pickle
+import pickletools
 from pathlib import Path
 
 import numpy as np
@@ -78,8 +80,9 @@ def test_xgboost_sees_the_best_round_and_training_on_there_voids_it(tmp_path):
     assert (longer.num_boosted_rounds, longer.best_iteration) == (4, None)
 
 
-def test_a_file_of_format_1_opens_whole():
-    model = gb.load(VERSION_1)
+@pytest.mark.parametrize("suffix", [".json", ".ubj"])
+def test_a_file_of_format_1_opens_whole(suffix):
+    model = gb.load(VERSION_1.with_suffix(suffix))
     rows = pd.DataFrame(
         {
             "size": [-1.0, 2.0, None],
@@ -97,6 +100,38 @@ def test_a_file_of_format_1_opens_whole():
     assert model.fingerprint == "7e6339c50e7fc969824426cda56b9424"
     assert (model.classes.tolist(), model.best_iteration) == (["low", "mid", "top"], 1)
     assert len(model.history["train"]["mlogloss"]) == 2
+
+
+def test_a_pickle_holds_the_whole_model_in_plain_values():
+    model = trained("grade")
+    before = pickle.dumps(model, protocol=2)
+    expected = model.predict(NEW_ROWS)
+    assert pickle.dumps(model, protocol=2) == before
+    named = {name for opcode, name, _ in pickletools.genops(before) if opcode.name == "GLOBAL"}
+    assert named == {"gpuboost.model.model Model", "_codecs encode"}
+    copy = pickle.loads(before)
+    np.testing.assert_array_equal(copy.predict(NEW_ROWS), expected)
+    assert (copy.report, copy.history, copy.fingerprint) == (model.report, model.history, model.fingerprint)
+
+
+def test_a_pickle_of_format_1_opens_whatever_its_report_has_gained():
+    report = {
+        "workers": [],
+        "rows_per_worker": [9],
+        "bytes_moved": 0,
+        "device": "cpu",
+        "seconds": {},
+        "new": 1,
+    }
+    state = {"ubj": VERSION_1.with_suffix(".ubj").read_bytes(), "report": report}
+    stored = b"cgpuboost.model.model\nModel\n)\x81" + pickle.dumps(state, protocol=3)[2:-1] + b"b."
+    model = pickle.loads(stored)
+    assert (model.fingerprint, model.report.rows_per_worker) == (gb.load(VERSION_1).fingerprint, [9])
+
+
+def test_a_checkpoint_is_named_as_one():
+    with pytest.raises(gb.DataError, match="is a checkpoint, not a model"):
+        gb.load(VERSION_1.parents[1] / "training" / "format_1.checkpoint")
 
 
 def first_tree(learner):

@@ -8,6 +8,7 @@ import pytest
 import xgboost as xgb
 
 import gpuboost as gb
+from gpuboost.model.inspection import IMPORTANCES
 from gpuboost.model.storage import contents_of
 from tests.samples import numeric_rows
 
@@ -43,6 +44,11 @@ def assert_same(model, booster, rows, **options):
     data = xgb.DMatrix(rows, enable_categorical=True, **options)
     for output, flag in (("value", {}), ("margin", {"output_margin": True})):
         np.testing.assert_allclose(model.predict(rows, output), booster.predict(data, **flag), atol=1e-5)
+    np.testing.assert_array_equal(model.predict(rows, "leaf"), booster.predict(data, pred_leaf=True))
+    theirs = booster.predict(data, pred_contribs=True)
+    np.testing.assert_allclose(model.predict(rows, "contributions"), theirs, atol=2e-5)
+    for kind in IMPORTANCES:
+        assert model.importance(kind) == pytest.approx(booster.get_score(importance_type=kind), rel=1e-5)
     some = booster.predict(data, iteration_range=(1, 3))
     np.testing.assert_allclose(model.predict(rows, iteration_range=(1, 3)), some, atol=1e-5)
 
@@ -93,6 +99,31 @@ def test_categories_without_names_are_taken_as_codes(tmp_path):
     booster = boosted({}, codes, label, feature_types=["q", "c"])
     codes[:5, 1] = [np.nan, 41, 5000, -1, 3e9]
     assert_same_there_and_back(booster, codes, tmp_path, feature_types=["q", "c"])
+    with pytest.raises(gb.DataError, match="stored no names for the categories of 'f1'"):
+        gb.load(booster).predict(frame[["size", "shop"]])
+
+
+@pytest.mark.parametrize("params", [{}, {"tree_method": "exact", "gamma": 4}], ids=["categories", "pruned"])
+def test_the_table_of_nodes_is_xgboosts(params):
+    booster = boosted(params) if params else boosted(params, *with_categories())
+    model = gb.load(booster)
+    ours, theirs = model.trees_to_dataframe(), booster.trees_to_dataframe()
+    categories = {feature.name: feature.categories for feature in model._contents.schema.features}
+    assert ours.pop("Category").tolist() == [
+        [categories[name][int(code)] for code in codes] if isinstance(codes, list) else None
+        for name, codes in zip(theirs["Feature"], theirs.pop("Category"), strict=True)
+    ]
+    ours = ours[theirs.columns]
+    pd.testing.assert_frame_equal(ours, theirs.astype(ours.dtypes))
+
+
+def test_a_base_margin_replaces_the_base_score():
+    booster = boosted({"objective": "multi:softprob", "num_class": 3}, label=CLASSES)
+    margins = np.random.default_rng(0).normal(size=(600, 3))
+    data = xgb.DMatrix(VALUES, base_margin=margins)
+    for output, flags in (("value", {}), ("contributions", {"pred_contribs": True})):
+        ours = gb.load(booster).predict(VALUES, output, (0, 2), base_margin=margins)
+        np.testing.assert_allclose(ours, booster.predict(data, iteration_range=(0, 2), **flags), atol=1e-5)
 
 
 def test_names_that_xgboost_cut_short_are_refused():

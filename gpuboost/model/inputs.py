@@ -1,0 +1,100 @@
+"""What a caller hands to `predict`, as arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import narwhals as nw
+
+from gpuboost.data.schema import Feature, Schema
+from gpuboost.data.tables import Matrix, column_names, is_frame, listed, read_table
+from gpuboost.errors import DataError, GPUBoostError
+from gpuboost.model.contents import Contents
+from gpuboost.runtime.arrays import Array, namespace_of, to_host
+from gpuboost.runtime.cuda import why_no_gpu
+
+
+def read_features(source: Any, contents: Contents, others: Sequence[str] = ()) -> Array:
+    """`others` name columns that are no features, which matters where columns go by position."""
+    if others and not contents.schema.has_names and is_frame(source):
+        frame = nw.from_native(source)
+        source = frame.drop([name for name in frame.columns if str(name) in others]).to_native()
+    if contents.coded_features and is_frame(source):
+        _require_codes(nw.from_native(source).collect_schema(), contents)
+    return contents.schema.read(source)
+
+
+def moved_to(device: str | None, values: Array) -> Array:
+    if device != "cuda":
+        return values if device is None else to_host(values)
+    if obstacle := why_no_gpu():
+        raise GPUBoostError(f"Cannot predict on a GPU here: {obstacle}.")
+    import cupy
+
+    return cupy.asarray(values)
+
+
+def margin_columns(base_margin: Any) -> list[str]:
+    """The names in `base_margin`, if it names columns."""
+    names = [base_margin] if isinstance(base_margin, str) else base_margin
+    return list(names) if isinstance(names, list | tuple) and all(isinstance(n, str) for n in names) else []
+
+
+def read_base_margin(base_margin: Any, source: Any, rows: int, outputs: int) -> Array | None:
+    """float32 `[outputs, rows]`."""
+    if base_margin is None:
+        return None
+    if names := margin_columns(base_margin):
+        if not is_frame(source):
+            raise DataError(f"base_margin names {listed(names)}, but an array has no names. Pass the values.")
+        margins = _numbers_in(source, names)
+    else:
+        _require_same_index(base_margin, source)
+        margins = _numbers_in(_in_two_dimensions(base_margin))
+    if margins.shape != (rows, outputs):
+        raise DataError(
+            f"base_margin has {len(margins):,} rows of {margins.shape[1]}, and needs {rows:,} rows of "
+            f"{outputs}: a number for each row and each of the model's outputs."
+        )
+    if wrong := int((~namespace_of(margins).isfinite(margins).all(axis=1)).sum()):
+        raise DataError(f"base_margin is missing or infinite in {wrong:,} rows. Drop or fill them.")
+    return margins.T
+
+
+def _in_two_dimensions(values: Any) -> Any:
+    if nw.dependencies.is_into_series(values):
+        return nw.from_native(values, series_only=True).alias("base_margin").to_frame().to_native()
+    if is_frame(values):
+        return values
+    array = namespace_of(values).asanyarray(values)
+    return array[:, None] if array.ndim == 1 else array
+
+
+def _numbers_in(source: Any, names: list[str] | None = None) -> Array:
+    try:
+        if is_frame(source):
+            names = names or column_names(source)
+            return Schema(tuple(map(Feature, names)), has_names=True).read(source)
+        table = read_table(source)
+        assert isinstance(table, Matrix)
+        return table.values
+    except DataError as error:
+        raise DataError(f"base_margin cannot be read as numbers. {error}") from error
+
+
+def _require_same_index(base_margin: Any, source: Any) -> None:
+    if not (hasattr(base_margin, "iloc") and hasattr(source, "iloc")) or len(base_margin) != len(source):
+        return
+    if not base_margin.index.equals(source.index):
+        raise DataError("base_margin has another index than the rows. Align it, or pass its values alone.")
+
+
+def _require_codes(types: Any, contents: Contents) -> None:
+    """XGBoost used a column's codes, which another frame may give to other categories."""
+    by_name = {str(name): dtype for name, dtype in types.items()}
+    if not contents.schema.has_names:
+        by_name = dict(zip(contents.schema.names, by_name.values(), strict=False))
+    if wrong := [name for name in contents.coded_features if by_name.get(name) in (nw.Categorical, nw.Enum)]:
+        raise DataError(
+            f"XGBoost stored no names for the categories of {listed(wrong)}. "
+            "Pass the codes that they had in training, as numbers, with NaN for what is missing."
+        )

@@ -1,0 +1,215 @@
+"""Leaves, margins and contributions on both devices, against their definitions."""
+
+from dataclasses import replace
+from functools import cache
+from itertools import combinations
+from math import comb
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import gpuboost as gb
+from gpuboost.data.schema import Feature, Schema
+from gpuboost.model.contents import Contents
+from gpuboost.model.ensemble import Ensemble
+from gpuboost.model.predictor import OUTPUTS
+from gpuboost.model.shap import tours
+from gpuboost.model.trees import LEAF, LOWEST_VALUE, Trees
+from tests.samples import FEATURES, mixed_frame, with_label
+
+CODES = 40  # Feature 0 holds categories' codes.
+
+
+def random_tree(rng, features, splits, is_chain):
+    """Some nodes have no cover, and some splits part missing from present."""
+    nodes = [{"cover": 100.0}]
+    for _ in range(splits):
+        leaves = [node for node in nodes if "left" not in node]
+        node = leaves[-1 - rng.integers(min(2, len(leaves)))] if is_chain else rng.choice(leaves)
+        share = rng.choice([0, rng.uniform(0.2, 0.8)], p=[0.02, 0.98] if is_chain else [0.15, 0.85])
+        node |= {"left": len(nodes), "right": len(nodes) + 1, "missing_left": rng.random() < 0.5}
+        node["feature"] = rng.integers(features)
+        if node["feature"]:
+            node["threshold"] = rng.choice([LOWEST_VALUE, rng.normal()], p=[0.1, 0.9])
+        else:
+            node["categories"] = sorted(rng.choice(CODES, CODES // 2, replace=False))
+        nodes += [{"cover": node["cover"] * share}, {"cover": node["cover"] * (1 - share)}]
+    return nodes
+
+
+def random_model(features, splits, is_chain=False, outputs=1, parallel=1):
+    rng = np.random.default_rng(features)
+    grown = [random_tree(rng, features, count, is_chain) for count in splits]
+    nodes = [node for tree in grown for node in tree]
+
+    def column(key, default, dtype):
+        return np.array([node.get(key, default) for node in nodes], dtype)
+
+    sets = [node.get("categories", []) for node in nodes]
+    trees = Trees(
+        starts=np.cumsum([0, *map(len, grown)]),
+        left=column("left", LEAF, np.int32),
+        right=column("right", LEAF, np.int32),
+        feature=column("feature", 0, np.int32),
+        threshold=column("threshold", 0, np.float32),
+        missing_left=column("missing_left", False, bool),
+        value=rng.normal(size=len(nodes)).astype(np.float32),
+        gain=column("gain", 1, np.float32),
+        cover=column("cover", 0, np.float32),
+        category_starts=np.cumsum([0, *map(len, sets)]),
+        categories=np.array([code for codes in sets for code in codes], np.int32),
+    )
+    ensemble = Ensemble(
+        trees, "reg:squarederror", np.arange(outputs, dtype=np.float32), parallel_trees=parallel
+    )
+    schema = Schema(tuple(Feature(f"f{position}") for position in range(features)), has_names=False)
+    return gb.Model(Contents(ensemble, schema, None, {}, None))
+
+
+def random_rows(rows, features):
+    rng = np.random.default_rng(1)
+    values = rng.normal(size=(rows, features)).astype(np.float32)
+    values[:, 0] = rng.integers(-2, CODES + 30, rows)
+    return np.where(
+        rng.random(values.shape) < 0.2,
+        rng.choice(np.float32([np.nan, np.inf, -np.inf]), values.shape),
+        values,
+    )
+
+
+def children(trees, root, node, row):
+    """The one that the row goes to, and the other."""
+    value = row[trees.feature[node]]
+    categories = trees.categories[trees.category_starts[node] : trees.category_starts[node + 1]]
+    if np.isnan(value):
+        left = trees.missing_left[node]
+    else:
+        left = (
+            value not in categories if len(categories) else max(value, LOWEST_VALUE) < trees.threshold[node]
+        )
+    both = (root + trees.left[node], root + trees.right[node])
+    return both if left else both[::-1]
+
+
+def naive_leaf(trees, tree, row):
+    root = node = trees.starts[tree]
+    while trees.left[node] != LEAF:
+        node = children(trees, root, node, row)[0]
+    return node - root
+
+
+def shapley_values(trees, tree, row):
+    """By the definition, over every subset of the features. The last is the mean."""
+    root, count = trees.starts[tree], len(row)
+    ways = cache(lambda node: children(trees, root, node, row))
+
+    def expected(node, known):
+        if trees.left[node] == LEAF:
+            return float(trees.value[node])
+        if trees.feature[node] in known:
+            return expected(ways(node)[0], known)
+        covers = [float(trees.cover[child]) for child in ways(node)]
+        shares = [cover / sum(covers) if any(covers) else 0.5 for cover in covers]
+        return sum(share * expected(child, known) for share, child in zip(shares, ways(node), strict=True))
+
+    subsets = [frozenset(some) for size in range(count + 1) for some in combinations(range(count), size)]
+    worth = {known: expected(root, known) for known in subsets}
+    return [
+        sum((worth[s | {own}] - worth[s]) / comb(count - 1, len(s)) for s in subsets if own not in s) / count
+        for own in range(count)
+    ] + [worth[frozenset()]]
+
+
+@pytest.mark.parametrize("features", [5, 120])  # The wider rows do not fit a GPU's shared memory.
+def test_leaves_and_margins_match_a_plain_walk(features, device_name):
+    model = random_model(features, [0, 9, 30] * 8, outputs=3, parallel=2)
+    rows, trees = random_rows(150, features), model._contents.ensemble.trees
+    leaves = np.array([[naive_leaf(trees, tree, row) for tree in range(6, 18)] for row in rows])
+    np.testing.assert_array_equal(model.predict(rows, "leaf", (1, 3), device=device_name), leaves)
+    margins = np.tile(np.float32([0, 1, 2]), (150, 1))
+    for tree in range(6, 18):
+        margins[:, tree // 2 % 3] += trees.value[trees.starts[tree] + leaves[:, tree - 6]]
+    np.testing.assert_array_equal(model.predict(rows, "margin", (1, 3), device=device_name), margins)
+
+
+@pytest.mark.parametrize(
+    ("features", "splits", "is_chain", "rows"),
+    [(4, [0, 1, 25, 25], False, 20), (3, [50], True, 20), (10, [45], True, 3)],
+    ids=["bushy", "deep", "two passes"],
+)
+def test_contributions_are_shapley_values(features, splits, is_chain, rows, device_name):
+    model, values = random_model(features, splits, is_chain), random_rows(rows, features)
+    trees = model._contents.ensemble.trees
+    [(tour, _)] = tours.plan_tours(trees, np.arange(len(trees)), features)
+    assert (tour.levels > 40, tour.passes) == (is_chain, 1 + (features > 8))
+    expected = [[shapley_values(trees, tree, row) for tree in range(len(trees))] for row in values]
+    found = model.predict(values, "contributions", device=device_name)
+    np.testing.assert_allclose(found, np.sum(expected, axis=1), atol=2e-6)
+
+
+def test_contributions_add_up_to_the_margin_on_paths_of_many_features(device_name, monkeypatch):
+    model = random_model(60, [0, 100, 7] * 4, is_chain=True, outputs=2, parallel=2)
+    rows = random_rows(700, 60)
+    options = {"iteration_range": (1, 3), "base_margin": np.ones((700, 2))}
+    whole = model.predict(rows, "contributions", **options)
+    assert whole.shape == (700, 2, 61)
+    np.testing.assert_allclose(whole.sum(axis=2), model.predict(rows, "margin", **options), atol=1e-5)
+    monkeypatch.setattr(tours, "_MOST_SPLITS", 60)
+    in_pieces = model.predict(rows, "contributions", device=device_name, **options)
+    np.testing.assert_allclose(in_pieces, whole, atol=1e-6)
+
+
+def test_a_model_without_trees_gives_its_base_score(device_name):
+    model, rows = random_model(2, [], outputs=2), random_rows(3, 2)
+    assert model.predict(rows, "leaf", device=device_name).shape == (3, 0)
+    assert model.predict(rows, "contributions", device=device_name).tolist() == [[[0, 0, 0], [0, 0, 1]]] * 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_chain", [False, True])
+def test_the_gpu_gives_the_cpus_contributions_bit_for_bit(is_chain, monkeypatch):
+    import cupy
+
+    from gpuboost.model.shap import touring
+
+    monkeypatch.setattr(touring, "_MOST_SCRATCH_BYTES", 300_000)  # Each block then takes several turns.
+    model, rows = random_model(30, [80] * 6, is_chain, outputs=2), random_rows(5000, 30)
+    start = np.random.default_rng(0).normal(size=(5000, 2))
+    on_gpu = model.predict(cupy.asarray(rows), "contributions", base_margin=cupy.asarray(start))
+    np.testing.assert_array_equal(on_gpu.get(), model.predict(rows, "contributions", base_margin=start))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("output", OUTPUTS)
+def test_results_come_back_where_the_rows_were(output):
+    import cupy
+    import dask.array as da
+
+    frame = mixed_frame(900)
+    model = gb.train(
+        None, with_label(frame, "grade"), label="grade", params={"device": "cpu"}, num_boost_round=3
+    )
+    found = model.predict(frame[FEATURES], output, device="cuda")
+    assert isinstance(found, np.ndarray)
+    np.testing.assert_array_equal(found, model.predict(frame, output))
+
+    numeric, rows = random_model(4, [9, 9]), random_rows(300, 4)
+    contents = numeric._contents
+    binary = replace(contents.ensemble, objective_name="binary:logitraw")
+    model = gb.Model(replace(contents, ensemble=binary, classes=(3, 7)))
+    lazy = model.predict(da.from_array(cupy.asarray(rows), chunks=(100, 4), asarray=False), output)
+    assert isinstance(lazy._meta, cupy.ndarray)
+    for found in (lazy.compute(scheduler="sync"), model.predict(cupy.asarray(rows), output, device="cpu")):
+        np.testing.assert_array_equal(found.get(), model.predict(rows, output))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("output", ["margin", "contributions"])
+def test_a_dask_cudf_frame_gives_cudf_partitions(output):
+    cudf, dask_cudf = pytest.importorskip("cudf"), pytest.importorskip("dask_cudf")
+    model, rows = random_model(4, [9, 9]), pd.DataFrame(random_rows(300, 4)).add_prefix("f")
+    lazy = model.predict(dask_cudf.from_cudf(cudf.from_pandas(rows), npartitions=2), output)
+    found = lazy.compute(scheduler="sync")
+    assert isinstance(found, cudf.Series | cudf.DataFrame)
+    np.testing.assert_array_equal(found.to_numpy(), model.predict(rows, output))
