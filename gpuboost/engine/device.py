@@ -21,6 +21,9 @@ class Device(BinningDevice, Protocol):
         Raises `MemoryError` if there is no room.
         """
 
+    def write(self, source: np.ndarray, target: Array) -> None:
+        """`upload` into a contiguous array that is there already."""
+
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
         """A callable that repeats `step`, which must do the same calls on the same arrays every time."""
 

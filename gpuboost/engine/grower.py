@@ -155,10 +155,10 @@ class StepwiseGrower:
         """Returns how many of the level's `width` nodes were split."""
         self._levels.make_room(level)
         search = self._levels.find_splits(self._tree, level)
-        ranks = self._device.download(search.best_ranks[:width])
-        if limit:
-            ranks = ranks * limit.admit(ranks)
-            search.best_ranks[:width] = self._device.upload(ranks)
+        on_device = search.best_ranks[:width]
+        ranks = self._device.download(on_device)
+        if limit and limit.admit(ranks):
+            self._device.write(ranks, on_device)
         splits = int(np.count_nonzero(ranks))
         if size + 2 * splits > len(self._tree.nodes):
             self._enlarge(1 << (size + 2 * splits).bit_length())

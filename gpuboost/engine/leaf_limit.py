@@ -18,21 +18,16 @@ class LeafLimit:
 
     def __init__(self, leaves: int, by_gain: bool) -> None:
         self._splits, self._by_gain = leaves - 1, by_gain
-        self._merits = np.empty(0, np.int64)  # By node; 0 if it has no split.
-        self._lefts = np.empty(0, np.int64)
+        self._merits = self._lefts = np.empty(0, np.int64)  # By node; 0 if it has no split, or no children.
         self._chosen = np.empty(0, bool)
 
-    def admit(self, ranks: np.ndarray) -> np.ndarray:
-        """From the next level's best ranks: which of its nodes to split."""
-        first, end = len(self._merits), len(self._merits) + len(ranks)
+    def admit(self, ranks: np.ndarray) -> int:
+        """Clears the best ranks of the next level's nodes that are not to be split, and returns how many."""
         # Equal merits are taken in the order of their nodes, which is depthwise.
         self._merits = np.concatenate([self._merits, ranks >> LANE_BITS if self._by_gain else ranks > 0])
-        self._lefts = np.concatenate([self._lefts, np.zeros_like(ranks)])
+        self._lefts = np.concatenate([self._lefts, np.zeros(len(ranks), np.int64)])
         self._chosen = _best_first(self._merits, self._lefts, self._splits)
-        admitted = self._chosen[first:]
-        splits = first + np.flatnonzero(admitted)
-        self._lefts[splits] = end + 2 * np.arange(len(splits))
-        return admitted
+        return _admit(self._chosen, self._lefts, ranks)
 
     def heirs(self, size: int) -> np.ndarray:
         """For each node: itself, or the leaf above it that takes its rows once the tree is pruned."""
@@ -60,6 +55,19 @@ def _best_first(merits: np.ndarray, lefts: np.ndarray, splits: int) -> np.ndarra
             for child in range(lefts[node], lefts[node] + 2):
                 heapq.heappush(waiting, (-merits[child], child))
     return chosen
+
+
+@kernel
+def _admit(chosen: np.ndarray, lefts: np.ndarray, ranks: np.ndarray) -> int:
+    first, left, refused = len(lefts) - len(ranks), len(lefts), 0
+    for node in range(first, len(lefts)):
+        if chosen[node]:
+            lefts[node] = left
+            left += 2
+        elif ranks[node - first]:
+            ranks[node - first] = 0
+            refused += 1
+    return refused
 
 
 @kernel

@@ -5,6 +5,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -95,16 +96,17 @@ def blocks_for(items: int, per_block: int) -> int:
 
 
 def _as_struct(fields: tuple[Any, ...]) -> np.ndarray:
-    data = b"".join(_as_bytes(field) for field in fields)
-    return np.frombuffer(data, np.dtype([("words", np.int64, len(fields))]))
+    layout, dtype, is_array = _struct_of(tuple(map(type, fields)))
+    words = [field.data.ptr if points else field or 0 for field, points in zip(fields, is_array, strict=True)]
+    return np.frombuffer(layout.pack(*words), dtype)
 
 
-def _as_bytes(field: Any) -> bytes:
-    if isinstance(field, float):
-        return struct.pack("d", field)
-    if field is None or isinstance(field, int):
-        return struct.pack("q", field or 0)
-    return struct.pack("Q", field.data.ptr)
+@cache
+def _struct_of(types: tuple[type, ...]) -> tuple[struct.Struct, np.dtype, list[bool]]:
+    """Working this out takes longer than a launch."""
+    codes = ["d" if issubclass(one, float) else "q" if issubclass(one, int | None) else "Q" for one in types]
+    dtype = np.dtype([("words", np.int64, len(types))])
+    return struct.Struct("".join(codes)), dtype, [code == "Q" for code in codes]
 
 
 class _Loaded(NamedTuple):

@@ -33,7 +33,11 @@ def test_mixed_weighted_rows(label, params):
     data, test = (
         gb.Dataset(f, label=label, weight="weight", features=FEATURES) for f in (frame, mixed_frame(999, 1))
     )
-    metrics = ["merror", "mlogloss"] if label == "grade" else ["rmse", "error", "logloss"]
+    metrics = {
+        "grade": ["merror", "mlogloss"],
+        "sold": ["rmse", "error", "logloss"],
+        "price": ["rmse", "mae"],
+    }[label]
     model = on_both(
         data, {**params, "eval_metric": metrics}, num_boost_round=40, evals={"train": data, "test": test}
     )

@@ -71,6 +71,9 @@ class CpuDevice:
         self.wait()
         return np.asarray(array)
 
+    def write(self, source: np.ndarray, target: Array) -> None:
+        target[:] = source
+
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
         return step
 

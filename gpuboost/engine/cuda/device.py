@@ -105,6 +105,9 @@ class CudaDevice:
         self.wait()
         return array.get()
 
+    def write(self, source: np.ndarray, target: Array) -> None:
+        target.set(source)
+
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
         self._replays.append(Replay(step))
         return self._replays[-1]

@@ -120,7 +120,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     build_histograms(Tiles tiles, const float2* gradients, Routes routes, Tree tree, Level level, Lanes lanes,
                      Features features, Search search) {
   extern __shared__ __align__(16) int cells[];
-  const int pairs = (tree.level_size(level.depth) + 1) / 2;
+  const int pairs = level.depth ? tree.level_size(level.depth) / 2 : 1;
   if (pairs == 0) return;
   const Span* spans = routes.spans + (level.depth > 0);
   const int total = spans[pairs - 1].end;
