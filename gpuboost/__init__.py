@@ -1,6 +1,7 @@
 """Boosted trees on reserved GPUs of a shared Dask cluster."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from gpuboost.errors import (
@@ -16,11 +17,15 @@ from gpuboost.version import __version__
 if TYPE_CHECKING:
     from gpuboost.cluster import Reservation, reserve, status
     from gpuboost.data import Dataset
+    from gpuboost.estimators import BoostingClassifier, BoostingRanker, BoostingRegressor
     from gpuboost.model import Model, load
     from gpuboost.training import train
 
 # Imported on first use: a process that only predicts loads no Dask, and one that only reserves no numba.
 _HOMES = {
+    "BoostingClassifier": "estimators",
+    "BoostingRanker": "estimators",
+    "BoostingRegressor": "estimators",
     "Dataset": "data",
     "Model": "model",
     "Reservation": "cluster",
@@ -31,6 +36,9 @@ _HOMES = {
 }
 
 __all__ = [
+    "BoostingClassifier",
+    "BoostingRanker",
+    "BoostingRegressor",
     "DataError",
     "Dataset",
     "GPUBoostError",
@@ -46,6 +54,8 @@ __all__ = [
     "status",
     "train",
 ]
+if find_spec("sklearn") is None:  # So that `import *` and `help` still work.
+    __all__ = [name for name in __all__ if _HOMES.get(name) != "estimators"]
 
 
 def __getattr__(name: str) -> Any:

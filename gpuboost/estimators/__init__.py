@@ -1,0 +1,13 @@
+"""Estimators for scikit-learn: thin layers over `train`."""
+
+from importlib.util import find_spec
+
+if find_spec("sklearn") is None:
+    raise ModuleNotFoundError(
+        "gpuboost's estimators need scikit-learn. Run `pip install 'dask-gpuboost[sklearn]'`.", name="sklearn"
+    )
+
+from gpuboost.estimators.boosting import BoostingClassifier, BoostingRegressor
+from gpuboost.estimators.ranking import BoostingRanker
+
+__all__ = ["BoostingClassifier", "BoostingRanker", "BoostingRegressor"]

@@ -1,0 +1,243 @@
+"""Boosted trees behind the constructors and methods of XGBoost's estimators."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import numpy as np
+
+from gpuboost.engine.stopping import watched
+from gpuboost.errors import DataError
+from gpuboost.estimators.fitted import ModelClassifier, ModelEstimator, ModelRegressor, Rounds, as_array
+from gpuboost.estimators.inputs import with_nan_for
+from gpuboost.model.contents import History
+from gpuboost.model.storage import contents_of
+from gpuboost.training import train
+from gpuboost.training.callbacks import Callback
+
+EvalSet = Sequence[tuple[Any, Any]] | None
+ForEvalSet = Sequence[Any] | None
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class _Params:
+    """Those that become `train`'s `params`. `None` leaves the default."""
+
+    objective: str | Callable[..., Any] | None = None
+    eval_metric: Any = None
+    disable_default_eval_metric: bool | None = None
+    base_score: float | Sequence[float] | None = None
+    boost_from_average: bool | None = None
+    learning_rate: float | Sequence[float] | Callable[[int], float] | None = None
+    random_state: int | np.random.RandomState | np.random.Generator | None = None
+    max_depth: int | None = None
+    max_leaves: int | None = None
+    max_bin: int | None = None
+    grow_policy: str | None = None
+    gamma: float | None = None
+    min_child_weight: float | None = None
+    max_delta_step: float | None = None
+    reg_alpha: float | None = None
+    reg_lambda: float | None = None
+    subsample: float | None = None
+    sampling_method: str | None = None
+    colsample_bytree: float | None = None
+    colsample_bylevel: float | None = None
+    colsample_bynode: float | None = None
+    num_parallel_tree: int | None = None
+    monotone_constraints: Any = None
+    interaction_constraints: Any = None
+    max_cat_to_onehot: int | None = None
+    max_cat_threshold: int | None = None
+    device: str | None = None
+    n_jobs: int | None = None
+    # DART's.
+    booster: str | None = None
+    rate_drop: float | None = None
+    skip_drop: float | None = None
+    one_drop: bool | None = None
+    sample_type: str | None = None
+    normalize_type: str | None = None
+    # Those of single objectives and metrics.
+    num_class: int | None = None
+    scale_pos_weight: float | None = None
+    huber_slope: float | None = None
+    quantile_alpha: float | Sequence[float] | None = None
+    expectile_alpha: float | Sequence[float] | None = None
+    tweedie_variance_power: float | None = None
+    aft_loss_distribution: str | None = None
+    aft_loss_distribution_scale: float | None = None
+    lambdarank_pair_method: str | None = None
+    lambdarank_num_pair_per_sample: int | None = None
+    lambdarank_unbiased: bool | None = None
+    lambdarank_bias_norm: float | None = None
+    lambdarank_normalization: bool | None = None
+    lambdarank_score_normalization: bool | None = None
+    ndcg_exp_gain: bool | None = None
+    # Other names for some of the above.
+    eta: float | Sequence[float] | Callable[[int], float] | None = None
+    alpha: float | None = None
+    seed: int | None = None
+    nthread: int | None = None
+    # XGBoost's own. `train` accepts the values that describe what it does.
+    tree_method: str | None = None
+    multi_strategy: str | None = None
+    feature_weights: Any = None
+    verbosity: int | None = None
+    validate_parameters: bool | None = None
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Boosting(ModelEstimator, _Params):
+    n_estimators: int | None = 100
+    early_stopping_rounds: int | None = None
+    maximize: bool | None = None
+    callbacks: Sequence[Callback] | None = None
+    importance_type: str | None = None
+    missing: float | None = np.nan
+    enable_categorical: bool | None = None  # Categories need no permission.
+    feature_types: Any = None
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        sample_weight: Any = None,
+        base_margin: Any = None,
+        eval_set: EvalSet = None,
+        sample_weight_eval_set: ForEvalSet = None,
+        base_margin_eval_set: ForEvalSet = None,
+        init_model: Any = None,
+        xgb_model: Any = None,
+        verbose: bool | int | None = True,
+    ) -> Self:
+        """`eval_set` is a list of pairs `(X, y)`. The rounds are added to `init_model` or `xgb_model`."""
+        roles = {
+            "weight": (sample_weight, sample_weight_eval_set),
+            "base_margin": (base_margin, base_margin_eval_set),
+        }
+        return self._fit((X, y), eval_set, roles, either(init_model=init_model, xgb_model=xgb_model), verbose)
+
+    @property
+    def feature_importances_(self) -> np.ndarray:
+        """By `importance_type`, or else by gain. They add up to 1, unless no tree has a split."""
+        by_name = self._model.importance(self.importance_type or "gain")
+        scores = np.array(
+            [by_name.get(name, 0) for name in contents_of(self.model_).schema.names], np.float32
+        )
+        return scores / (scores.sum() or 1)
+
+    @property
+    def best_iteration(self) -> int:
+        """The round that early stopping ended the model at, counted from 0."""
+        if self._model.best_iteration is None:
+            raise AttributeError("There is a best iteration only after early stopping.")
+        return self._model.best_iteration
+
+    @property
+    def best_score(self) -> float:
+        best = self.best_iteration
+        return watched(self._model.history)[1][best]
+
+    def evals_result(self) -> History:
+        """The model's `history`. The pairs of `eval_set` are named `validation_0`, `validation_1`, ..."""
+        return self._model.history
+
+    evals_result_ = property(evals_result)
+
+    def _fit(
+        self,
+        pair: tuple[Any, Any],
+        eval_set: EvalSet,
+        roles: Mapping[str, tuple[Any, ForEvalSet]],
+        init_model: Any,
+        verbose: bool | int | None,
+    ) -> Self:
+        """`roles` has, for fields of `Dataset`, the training data's value and those of `eval_set`."""
+        init_model = init_model._model if isinstance(init_model, ModelEstimator) else init_model
+        if hasattr(self, "model_"):
+            del self.model_  # It must not outlive a fit that notes other columns and then fails.
+        own_roles = {name: own for name, (own, _) in roles.items()}
+        data, evals = self._dataset(*pair, reset=True, **own_roles), {}
+        for index, (rows, its_roles) in enumerate(_evaluation_sets(eval_set, roles)):
+            given = zip((*rows, *its_roles.values()), (*pair, *own_roles.values()), strict=True)
+            is_training_data = all(theirs is own for theirs, own in given)
+            evals[f"validation_{index}"] = (
+                data if is_training_data else self._dataset(*rows, reset=False, **its_roles)
+            )
+        model = train(
+            data=data,
+            params=self._params(),
+            num_boost_round=100 if self.n_estimators is None else self.n_estimators,
+            evals=evals,
+            early_stopping_rounds=self.early_stopping_rounds,
+            maximize=self.maximize,
+            callbacks=self.callbacks,
+            init_model=init_model,
+            # A search would otherwise show a bar for each of its small fits.
+            progress=None if verbose and (evals or self.client is not None) else False,
+            **self._placement(),
+        )
+        self._adopt(model, data)
+        return self
+
+    def _params(self) -> dict[str, Any]:
+        if self.feature_types is not None:
+            raise DataError("feature_types is not supported. Pass a frame, with text or categories as such.")
+        params = {field.name: getattr(self, field.name) for field in fields(_Params)}
+        if isinstance(self.random_state, np.random.RandomState | np.random.Generator):
+            params["random_state"] = int.from_bytes(self.random_state.bytes(4))
+        return params
+
+    def _features(self, X: Any, reset: bool) -> Any:
+        return with_nan_for(self.missing, super()._features(X, reset))
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class BoostingRegressor(ModelRegressor, Boosting):
+    """Boosted trees for numbers, with the parameters of `XGBRegressor`. `y` may have several columns.
+
+    `client`, `n_gpus` and `n_workers` are `train`'s, and `request` is a dict of `reserve`'s keywords.
+    """
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class BoostingClassifier(ModelClassifier, Boosting):
+    """Boosted trees for classes, with the parameters of `XGBClassifier`. Classes may also be text.
+
+    `client`, `n_gpus` and `n_workers` are `train`'s, and `request` is a dict of `reserve`'s keywords.
+    """
+
+    def decision_function(self, X: Any, *, base_margin: Any = None, iteration_range: Rounds = None) -> Any:
+        """The margins: one a row for two classes, and else one for each class."""
+        return as_array(self._predict(X, "margin", iteration_range, base_margin))
+
+    def _params(self) -> dict[str, Any]:
+        params = super()._params()
+        # XGBClassifier's default, which gives way to multi:softprob if there are more classes.
+        return params | {"objective": None} if self.objective == "binary:logistic" else params
+
+
+def either(**spellings: Any) -> Any:
+    """The value of an argument that has two names."""
+    given = [value for value in spellings.values() if value is not None]
+    if len(given) > 1:
+        raise DataError(f"{' and '.join(spellings)} are both given. Keep one.")
+    return given[0] if given else None
+
+
+def _evaluation_sets(
+    eval_set: EvalSet, roles: Mapping[str, tuple[Any, ForEvalSet]]
+) -> list[tuple[tuple[Any, Any], dict[str, Any]]]:
+    pairs = [] if eval_set is None else eval_set
+    if not isinstance(pairs, Sequence) or not all(isinstance(p, tuple | list) and len(p) == 2 for p in pairs):
+        raise DataError("eval_set must be a list of pairs, such as [(X_test, y_test)].")
+    lists = {name: [None] * len(pairs) if given is None else given for name, (_, given) in roles.items()}
+    for name, given in lists.items():
+        if len(given) != len(pairs):
+            raise DataError(
+                f"eval_set has {len(pairs)} pairs, but the list of their {name}s has {len(given)} items. "
+                "Give one for each pair, or None in its place."
+            )
+    return [(pair, {name: given[index] for name, given in lists.items()}) for index, pair in enumerate(pairs)]

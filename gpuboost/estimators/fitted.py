@@ -1,0 +1,149 @@
+"""What estimators have in common whose `fit` leaves a `Model` in `model_`."""
+
+from typing import Any, ClassVar
+
+import dask
+import numpy as np
+from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags, check_array, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from gpuboost.data import Dataset
+from gpuboost.errors import DataError
+from gpuboost.estimators.inputs import by_position, checked_features, is_elsewhere
+from gpuboost.estimators.placed import PlacedEstimator
+from gpuboost.losses.objectives import Task
+from gpuboost.model import Model
+from gpuboost.model.storage import contents_of
+from gpuboost.training.train import DatasetOfClasses
+
+Rounds = tuple[int, int] | None
+
+
+class ModelEstimator(PlacedEstimator):
+    model_: Model
+    _dataset_type: ClassVar[type[Dataset]] = Dataset
+
+    def predict(
+        self, X: Any, *, output_margin: bool = False, base_margin: Any = None, iteration_range: Rounds = None
+    ) -> Any:
+        """As `Model.predict`: a Dask collection gives a lazy one, and rows on a GPU give a CuPy array."""
+        return self._predict(X, "margin" if output_margin else "value", iteration_range, base_margin)
+
+    def apply(self, X: Any, iteration_range: Rounds = None) -> Any:
+        """For each row and tree, the number of the leaf that the row ends in."""
+        return self._predict(X, "leaf", iteration_range)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.sparse = tags.target_tags.required = True
+        return tags
+
+    @property
+    def _model(self) -> Model:
+        check_is_fitted(self)
+        return self.model_
+
+    def _predict(self, X: Any, output: str, iteration_range: Rounds, base_margin: Any = None) -> Any:
+        model, features = self._model, self._features(X, reset=False)
+        return model.predict(features, output, iteration_range, base_margin=by_position(base_margin))
+
+    def _dataset(self, X: Any, y: Any, *, reset: bool, **roles: Any) -> Dataset:
+        """`reset` is for the training data, whose columns all other data must have."""
+        features = self._features(X, reset)
+        if y is None:
+            raise DataError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
+        label = y if is_elsewhere(y) else self._checked_label(by_position(y))
+        return self._dataset_type(features, label=label, **{k: by_position(v) for k, v in roles.items()})
+
+    def _features(self, X: Any, reset: bool) -> Any:
+        X = checked_features(X, self)
+        is_lazy_frame = dask.is_dask_collection(X) and hasattr(X, "columns")
+        validate_data(self, X._meta if is_lazy_frame else X, reset=reset, skip_check_array=True)
+        return X
+
+    def _checked_label(self, y: np.ndarray) -> np.ndarray:
+        # The upper bound of a survival time may be infinite.
+        return check_array(y, ensure_2d=False, ensure_all_finite=y.ndim == 1, estimator=self, input_name="y")
+
+    def _adopt(self, model: Model, data: Dataset) -> None:
+        self.model_ = model
+
+
+class ModelRegressor(RegressorMixin, ModelEstimator):
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+
+class ModelClassifier(ClassifierMixin, ModelEstimator):
+    _dataset_type = DatasetOfClasses
+
+    def predict(
+        self, X: Any, *, output_margin: bool = False, base_margin: Any = None, iteration_range: Rounds = None
+    ) -> Any:
+        """Each row's likeliest class; with several labels, 0 or 1 for each."""
+        found = self._predict(X, "margin" if output_margin else "class", iteration_range, base_margin)
+        is_plain = isinstance(found, np.ndarray) and not output_margin
+        return found.astype(self._label_type, copy=False) if is_plain else found
+
+    def predict_proba(self, X: Any, *, base_margin: Any = None, iteration_range: Rounds = None) -> Any:
+        """An array with a column for each of `classes_`."""
+        objective = contents_of(self._model).ensemble.objective_name
+        from_margins = _PROBABILITIES_BY_MARGINS.get(objective)
+        found = as_array(
+            self._predict(X, "margin" if from_margins else "value", iteration_range, base_margin)
+        )
+        found = from_margins(found) if from_margins else found
+        return found if found.ndim == 2 else np.abs(found[:, None] - np.array([1, 0], np.float32, like=found))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+    def _dataset(self, X: Any, y: Any, *, reset: bool, **roles: Any) -> Dataset:
+        data = super()._dataset(X, y, reset=reset, **roles)
+        if reset and isinstance(data.label, np.ndarray) and (data.label == data.label.flat[0]).all():
+            raise DataError(f"y has one class, {data.label.item(0)!r}, so there is nothing to learn.")
+        return data
+
+    def _checked_label(self, y: np.ndarray) -> np.ndarray:
+        y = check_array(y, ensure_2d=False, dtype=None, estimator=self, input_name="y")
+        y = column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
+        check_classification_targets(y)
+        return y
+
+    def _adopt(self, model: Model, data: Dataset) -> None:
+        classes, ensemble = model.classes, contents_of(model).ensemble
+        if classes is None:
+            raise DataError(f"A classifier cannot use {ensemble.objective_name}, which has no classes.")
+        # Text stays as objects, since a type of fixed width might cut the classes of an initial model.
+        is_numeric = isinstance(data.label, np.ndarray) and data.label.dtype.kind in "biuf"
+        self._label_type = data.label.dtype if is_numeric else classes.dtype
+        is_multilabel = ensemble.outputs > 1 and ensemble.objective.task != Task.MULTICLASS
+        self.classes_ = np.arange(ensemble.outputs) if is_multilabel else classes.astype(self._label_type)
+        self.n_classes_ = len(self.classes_)
+        super()._adopt(model, data)
+
+
+def as_array(predictions: Any) -> Any:
+    """Scorers pick columns by position, which a Dask frame does not allow."""
+    return predictions.to_dask_array() if hasattr(predictions, "to_dask_array") else predictions
+
+
+def _softmax(margins: Any) -> Any:
+    powers = np.exp(margins - margins.max(axis=1, keepdims=True))
+    return powers / powers.sum(axis=1, keepdims=True)
+
+
+# The values of these objectives are no probabilities.
+_PROBABILITIES_BY_MARGINS = {
+    "multi:softmax": _softmax,
+    "binary:logitraw": lambda margins: np.exp(-np.logaddexp(0, -margins)),
+}

@@ -1,0 +1,81 @@
+"""Where an estimator trains, and what becomes of its client when it is cloned, copied or pickled."""
+
+import copy
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+from distributed import Client, get_client
+from sklearn.base import BaseEstimator
+
+from gpuboost.cluster import Count, Reservation
+from gpuboost.cluster.awaiting import is_asynchronous
+from gpuboost.errors import ReservationError
+
+
+@dataclass(frozen=True)
+class LeftBehind:
+    """Stands for the client or reservation of an estimator that was pickled."""
+
+    scheduler: str | None  # The address of a client's.
+
+    def find_again(self) -> Client:
+        """It opens no connection to that address, which by now may be another cluster's."""
+        with suppress(ValueError):  # This process has no client.
+            client = get_client()
+            if client.scheduler and client.scheduler.address == self.scheduler:
+                return client
+        raise ReservationError(
+            "This estimator was pickled, and its client or reservation stayed behind. To fit it, call "
+            "`set_params(client=...)`, with None for this process. If `n_jobs` sent it here, use "
+            '`joblib.parallel_config(backend="threading")`.'
+        )
+
+
+@dataclass(frozen=True)
+class _Shared:
+    """In an estimator's state. Copies share the client, and a pickle leaves it behind."""
+
+    client: Client | Reservation
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    def __reduce__(self) -> Any:
+        scheduler = getattr(self.client, "scheduler", None)
+        return LeftBehind, (scheduler and scheduler.address,)
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class PlacedEstimator(BaseEstimator):
+    """Subclasses are dataclasses too, so each field is a parameter of the constructor."""
+
+    client: Client | Reservation | LeftBehind | None = None
+    n_gpus: Count | float | None = None
+    n_workers: Count | None = None
+    request: Mapping[str, Any] | None = None
+
+    def _placement(self) -> dict[str, Any]:
+        """As keywords of `train`."""
+        client = self.client.find_again() if isinstance(self.client, LeftBehind) else self.client
+        if is_asynchronous(client):
+            raise TypeError("An estimator needs a blocking client. With this one, use `await train(...)`.")
+        if not isinstance(self.request, Mapping | None):
+            raise TypeError(f"request must be a dict of `reserve`'s keywords; got {self.request!r}.")
+        return {"client": client, "n_gpus": self.n_gpus, "n_workers": self.n_workers, **(self.request or {})}
+
+    def __sklearn_clone__(self) -> Self:
+        without_client = copy.copy(self)
+        without_client.client = None
+        clone = BaseEstimator.__sklearn_clone__(without_client)
+        clone.client = self.client
+        return clone
+
+    def __getstate__(self) -> dict[str, Any]:
+        client = _Shared(self.client) if isinstance(self.client, Client | Reservation) else self.client
+        return {**super().__getstate__(), "client": client}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        client = state["client"]
+        super().__setstate__({**state, "client": client.client if isinstance(client, _Shared) else client})

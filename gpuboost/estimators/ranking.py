@@ -1,0 +1,99 @@
+"""Boosted trees that order the rows of each query."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import dask
+import narwhals as nw
+import numpy as np
+
+from gpuboost.data import Dataset
+from gpuboost.data.notices import warn
+from gpuboost.data.tables import column_names, is_frame
+from gpuboost.engine.stopping import watched
+from gpuboost.errors import DataError
+from gpuboost.estimators.boosting import Boosting, EvalSet, ForEvalSet, either
+from gpuboost.estimators.inputs import by_position
+from gpuboost.losses.metrics import higher_is_better
+from gpuboost.model.storage import contents_of
+from gpuboost.training import train
+
+_QID = "qid"
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class BoostingRanker(Boosting):
+    """Boosted trees for ranking, with the parameters of `XGBRanker`. A query's rows must be adjacent.
+
+    `client`, `n_gpus` and `n_workers` are `train`'s, and `request` is a dict of `reserve`'s keywords.
+    """
+
+    objective: Any = "rank:ndcg"
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        qid: Any = None,
+        group: Any = None,
+        sample_weight: Any = None,
+        base_margin: Any = None,
+        eval_set: EvalSet = None,
+        eval_qid: ForEvalSet = None,
+        eval_group: ForEvalSet = None,
+        sample_weight_eval_set: ForEvalSet = None,
+        base_margin_eval_set: ForEvalSet = None,
+        init_model: Any = None,
+        xgb_model: Any = None,
+        verbose: bool | int | None = True,
+    ) -> Self:
+        """`qid`, or a column of that name in `X`, gives each row's query; or `group` gives their sizes."""
+        roles = {
+            "group": (either(qid=qid, group=group), either(eval_qid=eval_qid, eval_group=eval_group)),
+            "weight": (sample_weight, sample_weight_eval_set),
+            "base_margin": (base_margin, base_margin_eval_set),
+        }
+        return self._fit((X, y), eval_set, roles, either(init_model=init_model, xgb_model=xgb_model), verbose)
+
+    def score(self, X: Any, y: Any, qid: Any = None) -> float:
+        """The last of `eval_metric`, or the objective's own, over the queries. Higher is better."""
+        margins, label, queries = map(
+            by_position, dask.compute(self.predict(X, output_margin=True), y, _queries(X, qid))
+        )
+        # One round that adds nothing to these margins has the engine take its own metric.
+        data = Dataset(np.zeros((len(label), 1)), label=label, group=queries, base_margin=margins)
+        ensemble = contents_of(self.model_).ensemble
+        params = {name: value for name, value in self._params().items() if name in _FOR_METRICS}
+        params |= {"objective": ensemble.objective_name, "eta": 0, "device": "cpu"}
+        history = train(
+            None, data, params=params, num_boost_round=1, evals={"X": data}, progress=False
+        ).history
+        metric, (value,) = watched(history)
+        return value if (higher_is_better(metric) if self.maximize is None else self.maximize) else -value
+
+    def _dataset(self, X: Any, y: Any, *, reset: bool, **roles: Any) -> Dataset:
+        data = super()._dataset(X, y, reset=reset, **roles)
+        return replace(data, group=by_position(_queries(X, data.group)))
+
+    def _features(self, X: Any, reset: bool) -> Any:
+        return super()._features(nw.from_native(X).drop(_QID).to_native() if _has_qid(X) else X, reset)
+
+
+_FOR_METRICS = ("eval_metric", "ndcg_exp_gain", "lambdarank_pair_method", "lambdarank_num_pair_per_sample")
+
+
+def _has_qid(X: Any) -> bool:
+    frame = getattr(X, "_meta", X)
+    return is_frame(frame) and _QID in column_names(frame)
+
+
+def _queries(X: Any, given: Any) -> Any:
+    if _has_qid(X):
+        return either(**{"qid": given, "a column named 'qid'": X[_QID]})
+    if given is not None:
+        return given
+    if dask.is_dask_collection(X):
+        raise DataError("Say which query each row belongs to, with `qid=` or a column named 'qid'.")
+    warn("Without `qid=` or a column named 'qid', all rows count as one query.")
+    return np.zeros(X.shape[0] if hasattr(X, "shape") else len(np.asarray(X)), np.int8)

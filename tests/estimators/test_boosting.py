@@ -1,0 +1,156 @@
+import inspect
+import re
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import ndcg_score
+
+import gpuboost as gb
+from gpuboost.losses import LossSettings
+from tests.estimators.samples import FRAME, QUERIES, SMALL, TABLE
+from tests.samples import numeric_rows
+
+X, Y = numeric_rows(900, 4)
+THREE = np.digitize(Y, [-0.5, 0.5])
+
+
+def train(data, rounds=10, **params):
+    return gb.train(None, data, n_workers=1, params=params, num_boost_round=rounds)
+
+
+@pytest.mark.parametrize(("kind", "y"), [("Classifier", Y > 0), ("Classifier", THREE), ("Regressor", Y)])
+def test_only_the_class_name_changes_from_xgboost(kind, y):
+    xgboost = pytest.importorskip("xgboost")
+    rows = X.round(1)  # So that both find the same cuts.
+    theirs = getattr(xgboost, f"XGB{kind}")(n_estimators=3, max_depth=2, learning_rate=0.5, base_score=0.5, n_jobs=1)
+    ours = getattr(gb, f"Boosting{kind}")(**theirs.get_params(), n_workers=1)
+    for one in (ours, theirs):
+        one.fit(rows, y, eval_set=[(rows, y)], verbose=False)
+    for method in ("predict", "predict_proba")[: 1 + (kind == "Classifier")]:
+        np.testing.assert_allclose(getattr(ours, method)(rows), getattr(theirs, method)(rows), atol=1e-4)
+    np.testing.assert_allclose(ours.feature_importances_, theirs.feature_importances_, atol=1e-4)
+    np.testing.assert_array_equal(ours.apply(rows), theirs.apply(rows))
+    for metric, values in theirs.evals_result()["validation_0"].items():
+        assert ours.evals_result()["validation_0"][metric] == pytest.approx(values, rel=1e-4)
+
+
+def test_every_objectives_setting_is_a_parameter():
+    assert {field.name for field in fields(LossSettings)} <= set(inspect.signature(gb.BoostingRegressor).parameters)
+    params = {"objective": "reg:quantileerror", "quantile_alpha": [0.2, 0.8], "eta": 0.5}
+    assert gb.BoostingRegressor(**SMALL, **params).fit(X, Y).model_.fingerprint == train((X, Y), **params).fingerprint
+
+
+@pytest.mark.parametrize("classes", [["b", "a", "é"], [7, -1, 30], [2.0, 5.0], [False, True]])
+def test_any_classes_come_back_as_they_were(classes):
+    y = np.array(classes)[THREE % len(classes)]
+    fitted = gb.BoostingClassifier(**SMALL).fit(X, y)
+    assert repr(fitted.classes_.tolist()) == repr(sorted(classes))
+    assert (fitted.predict(X) == fitted.classes_[fitted.predict_proba(X).argmax(axis=1)]).all()
+    assert fitted.score(X, y) > 0.8
+
+
+@pytest.mark.parametrize(
+    ("objective", "plain", "y"), [("multi:softmax", "multi:softprob", THREE), ("binary:logitraw", None, Y > 0)]
+)
+def test_objectives_whose_values_are_no_probabilities_still_give_them(objective, plain, y):
+    found, expected = (gb.BoostingClassifier(**SMALL, objective=one).fit(X, y) for one in (objective, plain))
+    np.testing.assert_allclose(found.predict_proba(X), expected.predict_proba(X), atol=1e-4)
+
+
+def test_early_stopping_weights_margins_and_callbacks_reach_train():
+    heard, weight, start = [], FRAME["weight"], FRAME["size"]
+    own, held = slice(600), slice(600, None)
+    options = {"early_stopping_rounds": 2, "callbacks": [lambda number, _: heard.append(number)], "n_workers": 1}
+    fitted = gb.BoostingRegressor(**options).fit(
+        TABLE[own],
+        FRAME["price"][own],
+        sample_weight=weight[own],
+        base_margin=start[own],
+        eval_set=[(TABLE[held], FRAME["price"][held])],
+        sample_weight_eval_set=[weight[held]],
+        base_margin_eval_set=[start[held]],
+    )
+    assert heard == list(range(fitted.best_iteration + 3))
+    data, test = (gb.Dataset(TABLE[s], label=FRAME["price"][s], weight=weight[s], base_margin=start[s]) for s in (own, held))
+    model = gb.train(None, data, evals={"validation_0": test}, **options)
+    assert (fitted.model_.fingerprint, fitted.evals_result_) == (model.fingerprint, model.history)
+    errors = fitted.predict(TABLE[held], base_margin=start[held]) - FRAME["price"][held]
+    assert fitted.best_score == pytest.approx(np.average(errors**2, weights=weight[held]) ** 0.5, rel=1e-5)
+    assert not hasattr(gb.BoostingRegressor(**SMALL).fit(X, Y), "best_iteration")
+
+
+def test_a_fit_goes_on_from_an_estimator_even_itself():
+    fitted = gb.BoostingClassifier(**SMALL).fit(X, THREE)
+    assert fitted.fit(X, THREE, xgb_model=fitted).model_.fingerprint == train((X, THREE), 20, num_class=3).fingerprint
+
+
+@pytest.mark.parametrize("convert", [np.asarray, pd.DataFrame])
+def test_another_value_may_stand_for_missing(convert):
+    filled = convert(np.nan_to_num(X, nan=-999))
+    fitted = gb.BoostingRegressor(**SMALL, missing=-999).fit(filled, Y)
+    np.testing.assert_array_equal(fitted.predict(filled), train((X, Y)).predict(X))
+
+
+def test_a_random_state_object_gives_a_seed():
+    fits = [gb.BoostingRegressor(**SMALL, subsample=0.5, random_state=np.random.RandomState(n)) for n in (0, 0, 1)]
+    first, same, other = (one.fit(X, Y).model_.fingerprint for one in fits)
+    assert first == same != other
+
+
+def test_a_ranker_takes_queries_in_three_ways_and_scores_them():
+    rows, y, qid = QUERIES.drop(columns=["grade", "qid"]), QUERIES["grade"], QUERIES["qid"]
+    expected = train(gb.Dataset(rows, label=y, group=qid), objective="rank:ndcg", ndcg_exp_gain=False)
+    ranker = gb.BoostingRanker(**SMALL, ndcg_exp_gain=False, eval_metric="ndcg@5")
+    for data, queries in ((rows, {"qid": qid}), (rows, {"group": [15] * 60}), (rows.assign(qid=qid), {})):
+        ranker.fit(data, y, eval_set=[(data[:], y)], **queries, **{f"eval_{k}": [v] for k, v in queries.items()})
+        assert ranker.model_.fingerprint == expected.fingerprint
+        assert list(ranker.feature_names_in_) == list(rows)
+    assert ranker.score(rows, y, qid) == ranker.evals_result()["validation_0"]["ndcg@5"][-1]
+    by_query = (values.reshape(60, 15) for values in (y.to_numpy(), ranker.predict(data)))
+    assert ranker.score(data, y) == pytest.approx(ndcg_score(*by_query, k=5), abs=0.005)  # Ties differ.
+    with pytest.warns(UserWarning, match="all rows count as one query"):
+        ranker.fit(rows, y)
+
+
+@pytest.mark.parametrize(
+    ("params", "options", "message"),
+    [
+        ({}, {"eval_set": (X, THREE)}, "list of pairs"),
+        ({}, {"eval_set": [(X, THREE)], "sample_weight_eval_set": [None, None]}, "weights has 2 items"),
+        ({}, {"init_model": "a.json", "xgb_model": "b.json"}, "both given"),
+        ({"objective": "reg:squarederror"}, {}, "has no classes"),
+        ({"feature_types": ["c"] * 4}, {}, "feature_types is not supported"),
+        ({"booster": "gblinear"}, {}, "not supported"),
+        ({"eta": 0.1, "learning_rate": 0.2}, {}, "two names"),
+    ],
+)
+def test_mistakes_are_refused(params, options, message):
+    with pytest.raises(gb.DataError, match=message):
+        gb.BoostingClassifier(**SMALL, **params).fit(X, THREE, **options)
+
+
+@pytest.mark.gpu
+def test_rows_on_a_gpu_stay_there():
+    import cupy
+
+    y = (Y > 0).astype(np.int32)
+    fitted = gb.BoostingClassifier(n_estimators=10, n_gpus=1).fit(cupy.asarray(X), cupy.asarray(y))
+    expected = gb.BoostingClassifier(**SMALL).fit(X, y)
+    for method in ("predict", "predict_proba"):
+        np.testing.assert_array_equal(getattr(fitted, method)(cupy.asarray(X)).get(), getattr(expected, method)(X))
+
+
+def test_scikit_learn_is_needed_by_the_estimators_alone():
+    program = (
+        "import sys; sys.modules['sklearn'] = None\n"  # As if it were not installed.
+        "from gpuboost import *; print(train.__name__)\n"
+        "from gpuboost import BoostingClassifier"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "train\n"
+    assert "pip install 'dask-gpuboost[sklearn]'" in done.stderr
