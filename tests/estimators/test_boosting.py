@@ -1,9 +1,7 @@
 import inspect
-import re
 import subprocess
 import sys
 from dataclasses import fields
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -27,7 +25,9 @@ def train(data, rounds=10, **params):
 def test_only_the_class_name_changes_from_xgboost(kind, y):
     xgboost = pytest.importorskip("xgboost")
     rows = X.round(1)  # So that both find the same cuts.
-    theirs = getattr(xgboost, f"XGB{kind}")(n_estimators=3, max_depth=2, learning_rate=0.5, base_score=0.5, n_jobs=1)
+    theirs = getattr(xgboost, f"XGB{kind}")(
+        n_estimators=3, max_depth=2, learning_rate=0.5, base_score=0.5, n_jobs=1
+    )
     ours = getattr(gb, f"Boosting{kind}")(**theirs.get_params(), n_workers=1)
     for one in (ours, theirs):
         one.fit(rows, y, eval_set=[(rows, y)], verbose=False)
@@ -40,9 +40,14 @@ def test_only_the_class_name_changes_from_xgboost(kind, y):
 
 
 def test_every_objectives_setting_is_a_parameter():
-    assert {field.name for field in fields(LossSettings)} <= set(inspect.signature(gb.BoostingRegressor).parameters)
+    assert {field.name for field in fields(LossSettings)} <= set(
+        inspect.signature(gb.BoostingRegressor).parameters
+    )
     params = {"objective": "reg:quantileerror", "quantile_alpha": [0.2, 0.8], "eta": 0.5}
-    assert gb.BoostingRegressor(**SMALL, **params).fit(X, Y).model_.fingerprint == train((X, Y), **params).fingerprint
+    assert (
+        gb.BoostingRegressor(**SMALL, **params).fit(X, Y).model_.fingerprint
+        == train((X, Y), **params).fingerprint
+    )
 
 
 @pytest.mark.parametrize("classes", [["b", "a", "é"], [7, -1, 30], [2.0, 5.0], [False, True]])
@@ -55,7 +60,8 @@ def test_any_classes_come_back_as_they_were(classes):
 
 
 @pytest.mark.parametrize(
-    ("objective", "plain", "y"), [("multi:softmax", "multi:softprob", THREE), ("binary:logitraw", None, Y > 0)]
+    ("objective", "plain", "y"),
+    [("multi:softmax", "multi:softprob", THREE), ("binary:logitraw", None, Y > 0)],
 )
 def test_objectives_whose_values_are_no_probabilities_still_give_them(objective, plain, y):
     found, expected = (gb.BoostingClassifier(**SMALL, objective=one).fit(X, y) for one in (objective, plain))
@@ -65,7 +71,11 @@ def test_objectives_whose_values_are_no_probabilities_still_give_them(objective,
 def test_early_stopping_weights_margins_and_callbacks_reach_train():
     heard, weight, start = [], FRAME["weight"], FRAME["size"]
     own, held = slice(600), slice(600, None)
-    options = {"early_stopping_rounds": 2, "callbacks": [lambda number, _: heard.append(number)], "n_workers": 1}
+    options = {
+        "early_stopping_rounds": 2,
+        "callbacks": [lambda number, _: heard.append(number)],
+        "n_workers": 1,
+    }
     fitted = gb.BoostingRegressor(**options).fit(
         TABLE[own],
         FRAME["price"][own],
@@ -76,7 +86,10 @@ def test_early_stopping_weights_margins_and_callbacks_reach_train():
         base_margin_eval_set=[start[held]],
     )
     assert heard == list(range(fitted.best_iteration + 3))
-    data, test = (gb.Dataset(TABLE[s], label=FRAME["price"][s], weight=weight[s], base_margin=start[s]) for s in (own, held))
+    data, test = (
+        gb.Dataset(TABLE[s], label=FRAME["price"][s], weight=weight[s], base_margin=start[s])
+        for s in (own, held)
+    )
     model = gb.train(None, data, evals={"validation_0": test}, **options)
     assert (fitted.model_.fingerprint, fitted.evals_result_) == (model.fingerprint, model.history)
     errors = fitted.predict(TABLE[held], base_margin=start[held]) - FRAME["price"][held]
@@ -86,7 +99,10 @@ def test_early_stopping_weights_margins_and_callbacks_reach_train():
 
 def test_a_fit_goes_on_from_an_estimator_even_itself():
     fitted = gb.BoostingClassifier(**SMALL).fit(X, THREE)
-    assert fitted.fit(X, THREE, xgb_model=fitted).model_.fingerprint == train((X, THREE), 20, num_class=3).fingerprint
+    assert (
+        fitted.fit(X, THREE, xgb_model=fitted).model_.fingerprint
+        == train((X, THREE), 20, num_class=3).fingerprint
+    )
 
 
 @pytest.mark.parametrize("convert", [np.asarray, pd.DataFrame])
@@ -97,7 +113,9 @@ def test_another_value_may_stand_for_missing(convert):
 
 
 def test_a_random_state_object_gives_a_seed():
-    fits = [gb.BoostingRegressor(**SMALL, subsample=0.5, random_state=np.random.RandomState(n)) for n in (0, 0, 1)]
+    fits = [
+        gb.BoostingRegressor(**SMALL, subsample=0.5, random_state=np.random.RandomState(n)) for n in (0, 0, 1)
+    ]
     first, same, other = (one.fit(X, Y).model_.fingerprint for one in fits)
     assert first == same != other
 
@@ -107,7 +125,9 @@ def test_a_ranker_takes_queries_in_three_ways_and_scores_them():
     expected = train(gb.Dataset(rows, label=y, group=qid), objective="rank:ndcg", ndcg_exp_gain=False)
     ranker = gb.BoostingRanker(**SMALL, ndcg_exp_gain=False, eval_metric="ndcg@5")
     for data, queries in ((rows, {"qid": qid}), (rows, {"group": [15] * 60}), (rows.assign(qid=qid), {})):
-        ranker.fit(data, y, eval_set=[(data[:], y)], **queries, **{f"eval_{k}": [v] for k, v in queries.items()})
+        ranker.fit(
+            data, y, eval_set=[(data[:], y)], **queries, **{f"eval_{k}": [v] for k, v in queries.items()}
+        )
         assert ranker.model_.fingerprint == expected.fingerprint
         assert list(ranker.feature_names_in_) == list(rows)
     assert ranker.score(rows, y, qid) == ranker.evals_result()["validation_0"]["ndcg@5"][-1]
@@ -142,7 +162,9 @@ def test_rows_on_a_gpu_stay_there():
     fitted = gb.BoostingClassifier(n_estimators=10, n_gpus=1).fit(cupy.asarray(X), cupy.asarray(y))
     expected = gb.BoostingClassifier(**SMALL).fit(X, y)
     for method in ("predict", "predict_proba"):
-        np.testing.assert_array_equal(getattr(fitted, method)(cupy.asarray(X)).get(), getattr(expected, method)(X))
+        np.testing.assert_array_equal(
+            getattr(fitted, method)(cupy.asarray(X)).get(), getattr(expected, method)(X)
+        )
 
 
 def test_scikit_learn_is_needed_by_the_estimators_alone():

@@ -53,7 +53,9 @@ def test_a_search_shares_a_reservation_and_its_pickle_says_that_it_has_none(clie
     with pytest.raises(gb.ReservationError, match=r"was pickled.*set_params\(client="):
         restored.fit(X, Y)
     np.testing.assert_array_equal(restored.predict(X), best.predict(X))
-    assert restored.set_params(client=None, n_workers=1).fit(X, Y).model_.fingerprint == best.model_.fingerprint
+    assert (
+        restored.set_params(client=None, n_workers=1).fit(X, Y).model_.fingerprint == best.model_.fingerprint
+    )
 
 
 @pytest.mark.parametrize(
