@@ -75,6 +75,13 @@ class ModelEstimator(PlacedEstimator):
 
 
 class ModelRegressor(RegressorMixin, ModelEstimator):
+    def predict(
+        self, X: Any, *, output_margin: bool = False, base_margin: Any = None, iteration_range: Rounds = None
+    ) -> Any:
+        """The model's values, widened to the float64 that scikit-learn asks of a regressor."""
+        output = "margin" if output_margin else "value"
+        return self._predict(X, output, iteration_range, base_margin).astype(np.float64)
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True

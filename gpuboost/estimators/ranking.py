@@ -77,7 +77,9 @@ class BoostingRanker(Boosting):
         return replace(data, group=by_position(_queries(X, data.group)))
 
     def _features(self, X: Any, reset: bool) -> Any:
-        return super()._features(nw.from_native(X).drop(_QID).to_native() if _has_qid(X) else X, reset)
+        if _has_qid(X):
+            X = X.drop(columns=_QID) if hasattr(X, "iloc") else nw.from_native(X).drop(_QID).to_native()
+        return super()._features(X, reset)
 
 
 _FOR_METRICS = ("eval_metric", "ndcg_exp_gain", "lambdarank_pair_method", "lambdarank_num_pair_per_sample")
