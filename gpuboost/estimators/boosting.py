@@ -8,7 +8,14 @@ import numpy as np
 
 from gpuboost.engine.stopping import watched
 from gpuboost.errors import DataError
-from gpuboost.estimators.fitted import ModelClassifier, ModelEstimator, ModelRegressor, Rounds, as_array
+from gpuboost.estimators.fitted import (
+    ModelClassifier,
+    ModelEstimator,
+    ModelRegressor,
+    Rounds,
+    all_or_nothing,
+    as_array,
+)
 from gpuboost.estimators.inputs import with_nan_for
 from gpuboost.model.contents import History
 from gpuboost.model.storage import contents_of
@@ -146,6 +153,7 @@ class Boosting(ModelEstimator, _Params):
 
     evals_result_ = property(evals_result)
 
+    @all_or_nothing
     def _fit(
         self,
         pair: tuple[Any, Any],
@@ -156,8 +164,6 @@ class Boosting(ModelEstimator, _Params):
     ) -> Self:
         """`roles` has, for fields of `Dataset`, the training data's value and those of `eval_set`."""
         init_model = init_model._model if isinstance(init_model, ModelEstimator) else init_model
-        if hasattr(self, "model_"):
-            del self.model_  # It must not outlive a fit that notes other columns and then fails.
         own_roles = {name: own for name, (own, _) in roles.items()}
         data, evals = self._dataset(*pair, reset=True, **own_roles), {}
         for index, (rows, its_roles) in enumerate(_evaluation_sets(eval_set, roles)):

@@ -1,6 +1,8 @@
 """What estimators have in common whose `fit` leaves a `Model` in `model_`."""
 
-from typing import Any, ClassVar
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ClassVar, TypeVar
 
 import dask
 import numpy as np
@@ -18,6 +20,7 @@ from gpuboost.model import Model
 from gpuboost.model.storage import contents_of
 from gpuboost.training.train import DatasetOfClasses
 
+T = TypeVar("T")
 Rounds = tuple[int, int] | None
 
 
@@ -137,6 +140,21 @@ class ModelClassifier(ClassifierMixin, ModelEstimator):
         self.classes_ = np.arange(ensemble.outputs) if is_multilabel else classes.astype(self._label_type)
         self.n_classes_ = len(self.classes_)
         super()._adopt(model, data)
+
+
+def all_or_nothing(fit: Callable[..., T]) -> Callable[..., T]:
+    """A fit that fails, perhaps after noting other columns, leaves the estimator as it was."""
+
+    @wraps(fit)
+    def call(estimator: ModelEstimator, *args: Any) -> T:
+        before = dict(vars(estimator))
+        try:
+            return fit(estimator, *args)
+        except BaseException:
+            estimator.__dict__ = before
+            raise
+
+    return call
 
 
 def as_array(predictions: Any) -> Any:

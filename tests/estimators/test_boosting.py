@@ -6,6 +6,7 @@ from dataclasses import fields
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import expit
 from sklearn.metrics import ndcg_score
 
 import gpuboost as gb
@@ -59,13 +60,21 @@ def test_any_classes_come_back_as_they_were(classes):
     assert fitted.score(X, y) > 0.8
 
 
-@pytest.mark.parametrize(
-    ("objective", "plain", "y"),
-    [("multi:softmax", "multi:softprob", THREE), ("binary:logitraw", None, Y > 0)],
-)
-def test_objectives_whose_values_are_no_probabilities_still_give_them(objective, plain, y):
-    found, expected = (gb.BoostingClassifier(**SMALL, objective=one).fit(X, y) for one in (objective, plain))
-    np.testing.assert_allclose(found.predict_proba(X), expected.predict_proba(X), atol=1e-4)
+def test_objectives_whose_values_are_no_probabilities_still_give_them():
+    found, plain = (
+        gb.BoostingClassifier(**SMALL, objective=name).fit(X, THREE) for name in ("multi:softmax", None)
+    )
+    np.testing.assert_allclose(found.predict_proba(X), plain.predict_proba(X), atol=1e-6)
+    raw = gb.BoostingClassifier(**SMALL, objective="binary:logitraw").fit(X, Y > 0)
+    np.testing.assert_allclose(raw.predict_proba(X)[:, 1], expit(raw.decision_function(X)), atol=1e-6)
+
+
+def test_a_failed_fit_leaves_the_earlier_one():
+    fitted = gb.BoostingRegressor(**SMALL).fit(X, Y)
+    with pytest.raises(gb.DataError, match="rows"):
+        fitted.fit(TABLE, Y[:-1])
+    assert (fitted.n_features_in_, hasattr(fitted, "feature_names_in_")) == (4, False)
+    np.testing.assert_array_equal(fitted.predict(X), train((X, Y)).predict(X))
 
 
 def test_early_stopping_weights_margins_and_callbacks_reach_train():
