@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -104,6 +104,7 @@ class Boosting(ModelEstimator, _Params):
     missing: float | None = np.nan
     enable_categorical: bool | None = None  # Categories need no permission.
     feature_types: Any = None
+    _default_objective: ClassVar[str | None] = None  # With None, the classes decide.
 
     def fit(
         self,
@@ -172,9 +173,12 @@ class Boosting(ModelEstimator, _Params):
             evals[f"validation_{index}"] = (
                 data if is_training_data else self._dataset(*rows, reset=False, **its_roles)
             )
+        params = self._params()
+        if self.objective is None and init_model is None:
+            params["objective"] = self._default_objective
         model = train(
             data=data,
-            params=self._params(),
+            params=params,
             num_boost_round=100 if self.n_estimators is None else self.n_estimators,
             evals=evals,
             early_stopping_rounds=self.early_stopping_rounds,
@@ -206,6 +210,8 @@ class BoostingRegressor(ModelRegressor, Boosting):
 
     `client`, `n_gpus` and `n_workers` are `train`'s, and `request` is a dict of `reserve`'s keywords.
     """
+
+    _default_objective = "reg:squarederror"
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

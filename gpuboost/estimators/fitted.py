@@ -110,6 +110,7 @@ class ModelClassifier(ClassifierMixin, ModelEstimator):
             self._predict(X, "margin" if from_margins else "value", iteration_range, base_margin)
         )
         found = from_margins(found) if from_margins else found
+        # 1 - p beside p, in a way that suits a Dask array of unknown length too.
         return found if found.ndim == 2 else np.abs(found[:, None] - np.array([1, 0], np.float32, like=found))
 
     def __sklearn_tags__(self) -> Tags:

@@ -28,7 +28,7 @@ class BoostingRanker(Boosting):
     `client`, `n_gpus` and `n_workers` are `train`'s, and `request` is a dict of `reserve`'s keywords.
     """
 
-    objective: Any = "rank:ndcg"
+    _default_objective = "rank:ndcg"
 
     def fit(
         self,

@@ -69,6 +69,11 @@ def test_objectives_whose_values_are_no_probabilities_still_give_them():
     np.testing.assert_allclose(raw.predict_proba(X)[:, 1], expit(raw.decision_function(X)), atol=1e-6)
 
 
+def test_a_regressor_takes_bools_for_numbers():
+    fitted = gb.BoostingRegressor(**SMALL).fit(X, Y > 0)
+    assert fitted.model_.fingerprint == train((X, 1.0 * (Y > 0))).fingerprint
+
+
 def test_a_failed_fit_leaves_the_earlier_one():
     fitted = gb.BoostingRegressor(**SMALL).fit(X, Y)
     with pytest.raises(gb.DataError, match="rows"):
