@@ -55,9 +55,9 @@ def main() -> None:
     parser.add_argument("--gpu-rows", type=int, default=1_000_000)
     args = parser.parse_args()
     rng = np.random.default_rng(0)
-    values = rng.standard_normal((max(TRAINING_ROWS, args.cpu_rows, args.gpu_rows), FEATURES), np.float32)
-    rows = values[:TRAINING_ROWS]
+    rows = rng.standard_normal((TRAINING_ROWS, FEATURES), np.float32)
     label = np.sin(rows).sum(axis=1) + rows[:, 0] * rows[:, 1] + rng.normal(size=len(rows))
+    values = rng.standard_normal((max(args.cpu_rows, args.gpu_rows), FEATURES), np.float32)
     for depth in (8, 12):
         params = {"max_depth": depth, "eta": 0.1, "device": "cpu" if why_no_gpu() else "cuda"}
         model = gb.train(None, (rows, label), params=params, num_boost_round=args.rounds)

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from gpuboost.data.schema import Schema
+from gpuboost.data.sparse import is_sparse
 from gpuboost.data.tables import select_columns
 from gpuboost.errors import DataError
 from gpuboost.model.encoding import encode
@@ -55,7 +56,7 @@ def _predict_for_array(array: Any, predictor: Predictor, shared: Any, base_margi
     margins = None if base_margin is None else _aligned_with_array(base_margin, array)
     _check(predictor, _no_rows(array), None if margins is None else _no_rows(margins))
     new_axes = dict(zip("ab", predictor.row_shape, strict=False))
-    like = np.empty(0) if predictor.dtype == object else array._meta  # A GPU cannot hold text.
+    like = np.empty(0) if predictor.dtype == object else _no_rows(array)  # A GPU cannot hold text.
     return da.blockwise(
         _predict_block,
         ("i", *new_axes),
@@ -115,7 +116,8 @@ def _in_whole_rows(array: Any) -> Any:
 
 
 def _no_rows(array: Any) -> Any:
-    return np.empty_like(array._meta, shape=(0, array.shape[1]))
+    meta = array._meta
+    return np.empty_like(meta.tocsr().data if is_sparse(meta) else meta, shape=(0, array.shape[1]))
 
 
 def _predict_block(block: Any, predictor: Predictor, base_margin: Any) -> Any:

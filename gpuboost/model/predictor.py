@@ -8,6 +8,7 @@ import numpy as np
 from gpuboost.checks import one_of
 from gpuboost.data.labels import Classes
 from gpuboost.data.schema import Schema
+from gpuboost.data.sparse import is_sparse
 from gpuboost.errors import DataError
 from gpuboost.losses.objectives import Task
 from gpuboost.model.contents import Contents
@@ -16,6 +17,7 @@ from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of, to_host
 from gpuboost.runtime.threads import Threads
 
 OUTPUTS = ("value", "class", "margin", "leaf", "contributions")
+_DENSE_CELLS = 1 << 25  # Of a sparse matrix at once: the whole might not fit in memory.
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,8 +70,23 @@ class Predictor:
 
     def __call__(self, source: Any, threads: int, base_margin: Any = None) -> Array:
         """The result is on the device that the rows came from."""
-        values = read_features(source, self.contents, margin_columns(base_margin))
-        start = read_base_margin(base_margin, source, len(values), self.contents.ensemble.outputs)
+        outputs = self.contents.ensemble.outputs
+        if not is_sparse(source) or source.ndim != 2:
+            values = read_features(source, self.contents, margin_columns(base_margin))
+            return self._on_device(
+                values, threads, read_base_margin(base_margin, source, len(values), outputs)
+            )
+        matrix, (rows, width) = source.tocsr(), source.shape
+        start, step = read_base_margin(base_margin, source, rows, outputs), _DENSE_CELLS // max(width, 1) + 1
+        parts = [
+            self._on_device(
+                self.schema.read(matrix[slab]), threads, None if start is None else start[:, slab]
+            )
+            for slab in (slice(begin, begin + step) for begin in range(0, max(rows, 1), step))
+        ]
+        return namespace_of(parts[0]).concatenate(parts)
+
+    def _on_device(self, values: Array, threads: int, start: Array | None) -> Array:
         moved = moved_to(self.device, values)
         if start is not None and not is_on_gpu(moved):
             start = to_host(start)

@@ -107,6 +107,28 @@ def test_treelite_predicts_the_same(name, targets, suffix, tmp_path):
     np.testing.assert_allclose(model.predict(VALUES), values, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"booster": "dart", "rate_drop": 0.5},
+        {"num_parallel_tree": 2, "subsample": 0.6},
+        {"grow_policy": "lossguide", "max_depth": 0, "max_leaves": 40},
+    ],
+    ids=["dart", "forests", "lossguide"],
+)
+def test_every_way_of_growing_opens_in_both(params, tmp_path):
+    data = (VALUES, LABELS[Task.MULTICLASS])
+    model = gb.train(
+        None, data, n_workers=1, params={"objective": "multi:softprob", **params}, num_boost_round=4
+    )
+    model.save(tmp_path / "model.ubj")
+    booster = xgb.Booster(model_file=tmp_path / "model.ubj")
+    theirs = booster.predict(xgb.DMatrix(VALUES), pred_contribs=True, iteration_range=(0, 3))
+    np.testing.assert_allclose(model.predict(VALUES, "contributions", (0, 3)), theirs, atol=1e-5)
+    theirs = treelite.gtil.predict(treelite.frontend.load_xgboost_model(tmp_path / "model.ubj"), VALUES)
+    np.testing.assert_allclose(model.predict(VALUES), theirs.squeeze(), atol=1e-5)
+
+
 @pytest.mark.parametrize("suffix", ["json", "ubj"])
 def test_without_their_names_treelite_takes_categories_as_codes(suffix, tmp_path):
     frame = with_label(mixed_frame(600), "grade")

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import tracemalloc
 
 import dask.array as da
 import dask.dataframe as dd
@@ -7,8 +8,10 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import scipy.sparse
 
 import gpuboost as gb
+from gpuboost.model import predictor
 from gpuboost.runtime.cuda import why_no_gpu
 from tests.samples import FEATURES, LABELS, mixed_frame, numeric_rows, with_label
 
@@ -34,6 +37,26 @@ def test_a_new_category_counts_as_missing(models):
     new, missing = (models["price"].predict(FRAME.assign(city=city)) for city in ("Atlantis", None))
     np.testing.assert_array_equal(new, missing)
     assert (new != models["price"].predict(FRAME)).any()
+
+
+def test_a_sparse_matrix_is_made_dense_a_slab_at_a_time():
+    rng = np.random.default_rng(0)
+    rows = scipy.sparse.random_array((1500, 300), density=0.05, format="csr", rng=rng)
+    label = rows[:, :20].sum(axis=1)
+    model = gb.train(None, (rows, label), n_workers=1, num_boost_round=2)
+    expected = model.predict(np.where(rows.toarray() == 0, np.nan, rows.toarray()), base_margin=label)
+    lazy = model.predict(
+        da.from_array(scipy.sparse.csr_matrix(rows), (700, -1), asarray=False), base_margin=label
+    )
+    np.testing.assert_array_equal(lazy.compute(scheduler="sync"), expected)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(predictor, "_DENSE_CELLS", 20_000)
+        tracemalloc.start()
+        found = model.predict(rows, base_margin=label)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    np.testing.assert_array_equal(found, expected)
+    assert peak < 1500 * 300
 
 
 def test_no_rows_give_no_predictions(models):
