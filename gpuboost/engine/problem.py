@@ -41,8 +41,11 @@ class Problem:
         )
 
 
-def define_problem(raw: RawRows, params: Params, comm: Communicator) -> Problem:
-    named, classes = _objective_and_classes(raw, params, comm)
+def define_problem(
+    raw: RawRows, params: Params, comm: Communicator, known_classes: Classes | None = None
+) -> Problem:
+    """`known_classes` are an initial model's, of which the rows may hold only some."""
+    named, classes = _objective_and_classes(raw, params, comm, known_classes)
     objective = objective_for(named.name, params.loss)
     own = OwnFunction(params.objective) if callable(params.objective) else None
     _require_fitting_rows(objective, raw, params)
@@ -140,7 +143,7 @@ def _require_fitting_metric(metric: Metric, objective: Objective, targets: int, 
 
 
 def _objective_and_classes(
-    raw: RawRows, params: Params, comm: Communicator
+    raw: RawRows, params: Params, comm: Communicator, known: Classes | None
 ) -> tuple[Objective, Classes | None]:
     labels = raw.labels
     objective = OBJECTIVES[params.objective] if isinstance(params.objective, str) else None
@@ -153,7 +156,8 @@ def _objective_and_classes(
     if objective is not None and objective.task == Task.BINARY and labels.within_unit_range:
         return objective, (False, True) if labels.kinds == {"bool"} else (0, 1)
 
-    classes = _with_absent_classes(distinct_labels(raw.partitions, labels, raw.label_name, comm), raw, params)
+    found = known or distinct_labels(raw.partitions, labels, raw.label_name, comm)
+    classes = _with_absent_classes(found, raw, params)
     if len(classes) < 2:
         raise DataError(f"The {raw.label_name} is {classes[0]!r} in every row, so there is nothing to learn.")
     if objective is None:
