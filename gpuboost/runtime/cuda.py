@@ -105,8 +105,7 @@ def _as_struct(fields: tuple[Any, ...]) -> np.ndarray:
 def _struct_of(types: tuple[type, ...]) -> tuple[struct.Struct, np.dtype, list[bool]]:
     """Working this out takes longer than a launch."""
     codes = ["d" if issubclass(one, float) else "q" if issubclass(one, int | None) else "Q" for one in types]
-    dtype = np.dtype([("words", np.int64, len(types))])
-    return struct.Struct("".join(codes)), dtype, [code == "Q" for code in codes]
+    return struct.Struct("".join(codes)), np.dtype(f"V{8 * len(types)}"), [code == "Q" for code in codes]
 
 
 class _Loaded(NamedTuple):

@@ -1,8 +1,17 @@
+import json
+import re
+from ast import literal_eval
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import gpuboost as gb
+from gpuboost.engine import params
 from gpuboost.engine.params import Params, parse_params
+
+DOCS = Path(__file__).parents[2] / "docs"
+MANUAL = (DOCS / "parameters.md").read_text()
 
 
 def test_xgboosts_aliases_mean_the_same():
@@ -31,7 +40,7 @@ def test_settings_that_describe_what_we_do_are_accepted():
 
 
 @pytest.mark.parametrize(
-    ("params", "message"),
+    ("given", "message"),
     [
         ({"max_dept": 3}, "Did you mean 'max_depth'"),
         ({"max_depth": -1}, "from 0 to"),
@@ -56,6 +65,47 @@ def test_settings_that_describe_what_we_do_are_accepted():
         ([("eta", 1)], "must be a dict"),
     ],
 )
-def test_a_bad_parameter_is_refused_with_its_cause(params, message):
+def test_a_bad_parameter_is_refused_with_its_cause(given, message):
     with pytest.raises(gb.DataError, match=message):
-        parse_params(params, rounds=3)
+        parse_params(given, rounds=3)
+
+
+def rows_under(*headings):
+    """The cells of the manual's tables, each as the list of what is quoted in it."""
+    text = "".join(MANUAL.split(f"\n## {heading}\n")[1].split("\n## ")[0] for heading in headings)
+    lines = [line for line in text.splitlines() if line.startswith("| `")]
+    return [[re.findall(r"`([^`]+)`", cell) for cell in line.split("|")[1:]] for line in lines]
+
+
+def test_the_manual_gives_every_parameter_with_its_aliases_and_default():
+    rows = rows_under("Trees", "Sampling", "DART", "Where it runs")
+    elsewhere = set(re.findall(r"^\| `(\w+)`", (DOCS / "objectives.md").read_text(), re.MULTILINE))
+    named = {name for names, *_ in rows for name in names}
+    assert named == {*params._CHECKS, *params._ALIASES} - elsewhere - {"objective", "eval_metric"}
+    for (name, *aliases), default, *_ in rows:
+        assert all(params._ALIASES[alias] == name for alias in aliases)
+        assert [literal_eval(text) for text in default] == [getattr(Params(), name)][: len(default)]
+
+
+def test_the_manual_says_what_is_only_accepted():
+    rows = rows_under("Accepted only as what we do")
+    listed = {names[0]: [text.replace('"', "'") for text in values] for names, values, *_ in rows}
+    assert listed == {name: list(map(repr, values)) for name, values in params._FIXED.items()}
+    idle = re.findall(r"`(\w+)`", MANUAL.split("## Accepted, with no effect")[1].split("##")[0])
+    assert idle == list(params._WITHOUT_EFFECT)
+
+
+@pytest.mark.parametrize("booster", ["gbtree", "dart"])
+def test_every_parameter_that_xgboost_reports_is_known(booster):
+    xgboost = pytest.importorskip("xgboost")
+    trained = xgboost.train({"booster": booster}, xgboost.DMatrix([[0], [1]], [0, 1]), 1)
+    settings = re.findall(r'_param":\s*(\{[^{}]*\})', trained.save_config())
+    theirs = {name for found in settings for name in json.loads(found)}
+    of_its_state = {"num_feature", "num_trees", "updater_seq", "rng_state"}
+    assert len(theirs) > 40
+    assert theirs - of_its_state <= {
+        *params._CHECKS,
+        *params._ALIASES,
+        *params._FIXED,
+        *params._WITHOUT_EFFECT,
+    }
