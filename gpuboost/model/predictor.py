@@ -70,20 +70,19 @@ class Predictor:
 
     def __call__(self, source: Any, threads: int, base_margin: Any = None) -> Array:
         """The result is on the device that the rows came from."""
-        outputs = self.contents.ensemble.outputs
-        if not is_sparse(source) or source.ndim != 2:
-            values = read_features(source, self.contents, margin_columns(base_margin))
-            return self._on_device(
-                values, threads, read_base_margin(base_margin, source, len(values), outputs)
-            )
-        matrix, (rows, width) = source.tocsr(), source.shape
-        start, step = read_base_margin(base_margin, source, rows, outputs), _DENSE_CELLS // max(width, 1) + 1
-        parts = [
-            self._on_device(
-                self.schema.read(matrix[slab]), threads, None if start is None else start[:, slab]
-            )
-            for slab in (slice(begin, begin + step) for begin in range(0, max(rows, 1), step))
-        ]
+        if is_sparse(source) and source.ndim == 2:
+            return self._in_slabs(source.tocsr(), threads, base_margin)
+        values = read_features(source, self.contents, margin_columns(base_margin))
+        start = read_base_margin(base_margin, source, len(values), self.contents.ensemble.outputs)
+        return self._on_device(values, threads, start)
+
+    def _in_slabs(self, matrix: Any, threads: int, base_margin: Any) -> Array:
+        rows, width = matrix.shape
+        start = read_base_margin(base_margin, matrix, rows, self.contents.ensemble.outputs)
+        step, parts = _DENSE_CELLS // max(width, 1) + 1, []
+        for begin in range(0, max(rows, 1), step):
+            own_start = None if start is None else start[:, begin : begin + step]
+            parts.append(self._on_device(self.schema.read(matrix[begin : begin + step]), threads, own_start))
         return namespace_of(parts[0]).concatenate(parts)
 
     def _on_device(self, values: Array, threads: int, start: Array | None) -> Array:
