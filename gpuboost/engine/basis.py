@@ -10,6 +10,9 @@ from gpuboost.engine.problem import Problem
 from gpuboost.errors import DataError
 from gpuboost.model.contents import Contents
 
+# What each field of a `Digest` covers.
+_PARTS = {"features": "features", "labels": "labels (or query groups or base margins)", "weights": "weights"}
+
 
 @dataclass(frozen=True)
 class Digests:
@@ -62,9 +65,7 @@ def _other_meanings(before: Contents, schema: Schema, problem: Problem) -> Itera
 
 
 def _other_rows(name: str, before: Digest, now: Digest) -> Iterator[str]:
-    parts = [
-        part for part in ("features", "labels", "weights") if getattr(before, part) != getattr(now, part)
-    ]
+    parts = [words for part, words in _PARTS.items() if getattr(before, part) != getattr(now, part)]
     if before.rows != now.rows:
         yield f"{name} had {before.rows:,} rows and has {now.rows:,}"
     elif parts:

@@ -174,8 +174,9 @@ class Boosting(ModelEstimator, _Params):
                 data if is_training_data else self._dataset(*rows, reset=False, **its_roles)
             )
         params = self._params()
-        if self.objective is None and init_model is None:
-            params["objective"] = self._default_objective
+        if init_model is None:
+            self._require_something_to_learn(data.label)
+            params["objective"] = self._default_objective if self.objective is None else params["objective"]
         model = train(
             data=data,
             params=params,

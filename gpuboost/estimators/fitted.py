@@ -73,6 +73,9 @@ class ModelEstimator(PlacedEstimator):
         # The upper bound of a survival time may be infinite.
         return check_array(y, ensure_2d=False, ensure_all_finite=y.ndim == 1, estimator=self, input_name="y")
 
+    def _require_something_to_learn(self, label: Any) -> None:
+        """For a model that starts from nothing."""
+
     def _adopt(self, model: Model, data: Dataset) -> None:
         self.model_ = model
 
@@ -118,11 +121,9 @@ class ModelClassifier(ClassifierMixin, ModelEstimator):
         tags.classifier_tags.multi_label = True
         return tags
 
-    def _dataset(self, X: Any, y: Any, *, reset: bool, **roles: Any) -> Dataset:
-        data = super()._dataset(X, y, reset=reset, **roles)
-        if reset and isinstance(data.label, np.ndarray) and (data.label == data.label.flat[0]).all():
-            raise DataError(f"y has one class, {data.label.item(0)!r}, so there is nothing to learn.")
-        return data
+    def _require_something_to_learn(self, label: Any) -> None:
+        if isinstance(label, np.ndarray) and (label == label.flat[0]).all():
+            raise DataError(f"y has one class, {label.item(0)!r}, so there is nothing to learn.")
 
     def _checked_label(self, y: np.ndarray) -> np.ndarray:
         y = check_array(y, ensure_2d=False, dtype=None, estimator=self, input_name="y")

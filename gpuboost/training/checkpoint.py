@@ -13,7 +13,7 @@ from dask.utils import parse_timedelta
 
 from gpuboost.engine.basis import DataChanged
 from gpuboost.engine.deltas import Delta
-from gpuboost.engine.fit import Job
+from gpuboost.engine.job import Job
 from gpuboost.errors import DataError
 from gpuboost.losses import objective_for
 from gpuboost.training.checkpoint_file import CheckpointFile

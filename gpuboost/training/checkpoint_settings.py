@@ -5,7 +5,7 @@ from dataclasses import fields
 from functools import partial
 from typing import Any
 
-from gpuboost.engine.fit import Job
+from gpuboost.engine.job import Job
 from gpuboost.engine.params import Params
 from gpuboost.engine.stopping import watched
 from gpuboost.losses import objective_for

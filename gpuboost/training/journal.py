@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gpuboost.engine.deltas import Delta, join
-from gpuboost.engine.fit import Job, Resumption
+from gpuboost.engine.job import Job, Resumption
 from gpuboost.engine.stopping import Metrics, metrics_at
 from gpuboost.errors import TrainingError
 from gpuboost.model import Model

@@ -33,7 +33,8 @@ from gpuboost.data.notices import warn
 from gpuboost.data.partitions import naming_evaluation_set
 from gpuboost.engine.boosting import DIVERGED
 from gpuboost.engine.deltas import Delta
-from gpuboost.engine.fit import Fitted, Host, Job, fit
+from gpuboost.engine.fit import fit
+from gpuboost.engine.job import Fitted, Host, Job
 from gpuboost.engine.params import parse_params
 from gpuboost.errors import DataError, GPUBoostError, ReservationError, TrainingError
 from gpuboost.model import Model

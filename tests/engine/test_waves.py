@@ -7,7 +7,8 @@ from gpuboost.collective import Aborted
 from gpuboost.data import digest, schema, survey, tables
 from gpuboost.data.partitions import Roles
 from gpuboost.engine.cpu import binning, exact, histograms, routing, splits, waves
-from gpuboost.engine.fit import Host, Job, fit
+from gpuboost.engine.fit import fit
+from gpuboost.engine.job import Host, Job
 from gpuboost.engine.params import Params
 from gpuboost.runtime import threads
 from tests.samples import numeric_rows

@@ -6,7 +6,8 @@ import numpy as np
 
 import gpuboost as gb
 from gpuboost.engine.deltas import join
-from gpuboost.engine.fit import Host, Job, fit
+from gpuboost.engine.fit import fit
+from gpuboost.engine.job import Host, Job
 from gpuboost.engine.params import parse_params
 from gpuboost.training.sources import as_dataset, open_source
 from tests.data.ranks import on_ranks

@@ -16,6 +16,7 @@ import gpuboost as gb
 from gpuboost.cluster import run_job
 from gpuboost.engine import deltas, fit
 from gpuboost.engine.boosting import Booster
+from gpuboost.engine.job import Host, Job
 from gpuboost.engine.params import parse_params
 from gpuboost.training.checkpoint_format import from_bytes
 from gpuboost.training.journal import Journal
@@ -88,14 +89,14 @@ def misplace_thresholds():
 
 
 def fit_on_rank(job, rank):
-    return fit.fit(job, rank.inputs, fit.Host("cpu", 1, rank.comm), rank.send)
+    return fit.fit(job, rank.inputs, Host("cpu", 1, rank.comm), rank.send)
 
 
 class Attempts:
     def __init__(self, client):
         self.client, self.received = client, []
         roles = open_source(as_dataset(dd.from_pandas(PRICES, 1), "price"), 1).roles
-        self.journal = Journal(fit.Job(parse_params(PARAMS), 99, 3, (roles, roles), {"test": 1}, True))
+        self.journal = Journal(Job(parse_params(PARAMS), 99, 3, (roles, roles), {"test": 1}, True))
 
     def run(self, ranks, parts, until=None, rows=PRICES):
         def keep(delta):

@@ -184,8 +184,14 @@ def changed(frame, column):
         ({"early_stopping_rounds": 2}, "early_stopping_rounds was None and is 2"),
         ({"evals": None}, r"evals was \['test'\] and is \[\]"),
         ({"data": changed(PRICES, "size")}, "other data: the features of the training data differ"),
-        ({"data": changed(PRICES, "price"), "rounds": 3}, "the labels of the training data differ"),
-        ({"data": PRICES[::-1]}, "the features and labels of the training data differ"),
+        (
+            {"data": changed(PRICES, "price"), "rounds": 3},
+            "the labels .or query groups or base margins. of the training data differ",
+        ),
+        (
+            {"data": PRICES[::-1]},
+            "the features and labels .or query groups or base margins. of the training data differ",
+        ),
         ({"data": PRICES[:-1]}, "had 1,500 rows and has 1,499"),
         ({"data": gb.Dataset(FRAME, weight="weight", features=FEATURES)}, "the weights of the training data"),
         ({"data": PRICES.replace("zz", "zzz")}, "categories or the dates of 'city' differ"),

@@ -87,6 +87,10 @@ def test_the_data_may_lack_a_class_but_not_bring_one():
     model = train(rows, 10, label="grade", init_model=first)
     assert model.classes.tolist() == ["low", "mid", "top"]
     assert (model.predict(rows, "class") == rows["grade"]).mean() > 0.9
+    tops = GRADES[GRADES["grade"] == "top"]
+    model = train(tops, 5, label="grade", init_model=first)
+    assert model.classes.tolist() == ["low", "mid", "top"]
+    assert (model.predict(tops)[:, 2] > first.predict(tops)[:, 2]).all()
     with pytest.raises(gb.DataError, match="'up', which is not a class"):
         train(GRADES.replace("top", "up"), 1, label="grade", init_model=first)
 

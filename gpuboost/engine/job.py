@@ -1,0 +1,76 @@
+"""What a rank is asked to do, what it works with, and what it hands back."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gpuboost.collective import Communicator
+from gpuboost.data.partitions import Roles
+from gpuboost.engine.basis import Basis
+from gpuboost.engine.continuation import trees_under
+from gpuboost.engine.deltas import Delta, join_trees
+from gpuboost.engine.dropout import shrunk
+from gpuboost.engine.params import Params
+from gpuboost.engine.stopping import Watch
+from gpuboost.model.contents import Contents, History
+from gpuboost.model.ensemble import Ensemble
+from gpuboost.model.trees import Trees
+
+Pieces = Iterable[tuple[int, Sequence[Any]]]
+
+
+@dataclass(frozen=True)
+class Resumption:
+    basis: Basis
+    earlier: Delta | None  # All rounds so far. None if no more are due, and only the data is to be checked.
+
+
+@dataclass(frozen=True)
+class Job:
+    """The same on every rank. Input 0 is the training data."""
+
+    params: Params
+    rounds: int
+    patience: int | None
+    roles: tuple[Roles, ...]  # By input.
+    evals: Mapping[str, int]  # Each evaluation set's input.
+    is_resumable: bool = False  # Whether the data is hashed.
+    resumption: Resumption | None = None
+    maximize: bool | None = None  # By default, as the watched metric has it.
+    initial: Contents | None = None  # The model that the rounds are added to.
+    may_halt: bool = False  # Whether the caller may ask for an early end.
+    has_classes: bool = False  # Whether even a label of plain numbers names classes.
+
+    @property
+    def first_round(self) -> int:
+        """The place of the job's own round 0 among the model's rounds."""
+        return self.initial.ensemble.rounds if self.initial else 0
+
+    def watch(self, earlier: History) -> Watch:
+        return Watch(self.patience, self.maximize, earlier)
+
+    def ensemble_with(self, blank: Contents, own: Sequence[Trees]) -> Ensemble:
+        """The initial model's trees, and then the job's own."""
+        initial = [trees_under(blank.schema, self.initial)] if self.initial else []
+        per_round = blank.ensemble.outputs * blank.ensemble.parallel_trees
+        own = [shrunk(trees, self.params, per_round, self.first_round) for trees in own]
+        return replace(blank.ensemble, trees=join_trees([*initial, *own]))
+
+
+@dataclass(frozen=True)
+class Host:
+    """What a rank works with."""
+
+    device: str
+    threads: int
+    comm: Communicator
+    is_halted: Callable[[], bool] = lambda: False  # Whether this rank has heard the caller ask for an end.
+
+
+@dataclass(frozen=True)
+class Fitted:
+    rest: Delta | None  # The rounds that were not sent. Only rank 0 gives them.
+    rows: int
+    seconds: dict[str, float]
+    warnings: tuple[str, ...] = ()  # For the caller's process to raise.
+    bytes_moved: int = 0  # To this rank, in pairing labels with their rows.

@@ -1,0 +1,79 @@
+"""Reads a rank's partitions, and settles with the other ranks what they mean."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from gpuboost.collective import Communicator
+from gpuboost.data.blocks import RawRows, Rows
+from gpuboost.data.digest import digest_rows
+from gpuboost.data.lookalikes import lookalike_warnings
+from gpuboost.data.partitions import naming_evaluation_set
+from gpuboost.data.schema import Schema
+from gpuboost.engine.basis import Digests, require_same_data
+from gpuboost.engine.continuation import continued_problem, continued_schema
+from gpuboost.engine.job import Job, Pieces
+from gpuboost.engine.problem import Problem, define_problem
+from gpuboost.engine.scores import require_margin_width
+from gpuboost.errors import DataError
+from gpuboost.runtime.threads import Threads
+
+
+@dataclass(frozen=True)
+class Loaded:
+    schema: Schema
+    problem: Problem
+    rows: list[Rows]  # By input.
+    digests: Digests | None
+    warnings: tuple[str, ...]
+    bytes_moved: int
+
+
+def load(job: Job, inputs: Sequence[Pieces], comm: Communicator, threads: Threads) -> Loaded:
+    is_interval, roles = job.params.objective == "survival:aft", job.roles[0]
+    if job.initial:
+        roles = replace(roles, texts=roles.choosing(job.initial.schema, job.initial.classes).texts)
+    raw = RawRows(inputs[0], roles, comm, is_interval)
+    schema, problem, warnings = _interpret(raw, job, comm)
+    rows, bytes_moved = [_encode(raw, schema, problem)], raw.bytes_moved
+    names = {index: name for name, index in job.evals.items()}
+    for index in range(1, len(inputs)):
+        with naming_evaluation_set(names[index]):
+            raw = RawRows(
+                inputs[index], job.roles[index].choosing(schema, problem.classes), comm, is_interval
+            )
+            rows.append(_encode(raw, schema, problem))
+            bytes_moved += raw.bytes_moved
+    digests = _digests(rows, job, comm, threads) if job.is_resumable else None
+    if job.resumption and digests:
+        require_same_data(job.resumption.basis, schema, problem, digests)
+    return Loaded(schema, problem, rows, digests, warnings, bytes_moved)
+
+
+def _interpret(raw: RawRows, job: Job, comm: Communicator) -> tuple[Schema, Problem, tuple[str, ...]]:
+    """The last are warnings."""
+    if job.has_classes and "number" in raw.labels.kinds:
+        raw.labels = replace(raw.labels, kinds=raw.labels.kinds - {"number"} | {"category"})
+    known_classes = job.initial.classes if job.initial else None
+    schema, problem = raw.find_schema(), define_problem(raw, job.params, comm, known_classes)
+    if job.patience and not problem.metrics:
+        raise DataError("early_stopping_rounds needs a metric to watch. Set eval_metric in params.")
+    warnings = (
+        *raw.precision_warnings(schema, problem.classes),
+        *lookalike_warnings(schema, raw.label_name, problem.classes),
+        *problem.warnings,
+    )
+    if job.initial is None:
+        return schema, problem, warnings
+    schema, about_columns = continued_schema(job.initial.schema, schema)
+    return schema, continued_problem(job.initial, problem), warnings + about_columns
+
+
+def _encode(raw: RawRows, schema: Schema, problem: Problem) -> Rows:
+    rows = raw.encode(schema, problem.objective.task, problem.classes)
+    require_margin_width(rows, problem.outputs)
+    return rows
+
+
+def _digests(rows: list[Rows], job: Job, comm: Communicator, threads: Threads) -> Digests:
+    found = [digest_rows(one, threads, comm) for one in rows]
+    return Digests(found[0], {name: found[index] for name, index in job.evals.items()})
