@@ -1,9 +1,11 @@
 """Chooses each numeric feature's cuts. They depend on the rows and their order, never on who holds them."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from gpuboost.collective import Communicator
-from gpuboost.data.blocks import Rows
+from gpuboost.data.blocks import Block, Rows
 from gpuboost.data.columns import Kind
 from gpuboost.data.kernels import FREE_SLOT, BinningDevice
 from gpuboost.data.lanes import most_cuts
@@ -17,10 +19,12 @@ from gpuboost.data.quantiles import (
 )
 from gpuboost.data.sample import Sample
 from gpuboost.data.schema import Schema
+from gpuboost.runtime.arrays import Array, to_host
 
 _LEAST_SAMPLE_ROWS = 1 << 16
 _SAMPLE_ROWS_PER_CUT = 256
 _SAMPLE_GROWTH = 16
+_SLAB_CELLS = 1 << 24  # Copied at once, to leave out the rows that weigh nothing.
 
 
 def find_cuts(
@@ -65,11 +69,11 @@ def _few_distinct_values(
     counts = np.full(features, limit + 1, np.int32)
     counts[wanted] = 0
     device_counts = device.upload(counts)
-    for block in rows.blocks:
-        if counts.min() > limit:
-            break
-        device.collect_distinct(device.upload(block.values), slots, device_counts, limit)
+    slabs = (slab for block in rows.blocks for slab in _rows_with_weight(block))
+    while counts.min() <= limit and (slab := next(slabs, None)) is not None:
+        device.collect_distinct(device.upload(slab), slots, device_counts, limit)
         counts = device.download(device_counts)
+        del slab  # Before the next block is made dense.
     few = np.flatnonzero(np.max(comm.allgather(counts), axis=0) <= limit)
     if not len(few):
         return {}
@@ -78,6 +82,18 @@ def _few_distinct_values(
         int(index): np.unique(table[table != FREE_SLOT]) for index, table in zip(few, tables, strict=True)
     }
     return {index: bits.view(np.float32) for index, bits in found.items() if len(bits) <= limit}
+
+
+def _rows_with_weight(block: Block) -> Iterator[Array]:
+    # By the bits, since CuPy takes a subnormal for zero.
+    weighs = None if block.weight is None else block.weight.view(np.int32) > 0
+    if weighs is None or weighs.all():
+        yield block.values
+        return
+    values, kept = block.values, np.flatnonzero(to_host(weighs))
+    step = max(_SLAB_CELLS // values.shape[1], 1)
+    for begin in range(0, len(kept), step):
+        yield values[block.xp.asarray(kept[begin : begin + step])]
 
 
 def _quantile_keys(sample: SortedSample, totals: np.ndarray, limit: int) -> np.ndarray:

@@ -52,6 +52,19 @@ def test_weights_count_as_repeated_rows(device, comm):
     assert sizes.max() < 1.05 * sizes.min()
 
 
+@pytest.mark.parametrize("different", [12, 400, 10**6])
+def test_rows_of_weight_zero_supply_no_cuts(device, comm, different, monkeypatch):
+    monkeypatch.setattr(cuts_module, "_SLAB_CELLS", 64)
+    rng = np.random.default_rng(0)
+    values = rng.integers(0, different, 3000)
+    kept = values % 2 == 0
+    order = np.argsort(~kept[:1000], kind="stable")  # A block with no such row, and one with only such.
+    values[:1000], kept[:1000] = values[order], kept[order]
+    spans = [(0, 300), (300, 700), (700, 1000), (1000, 3000)]
+    (cuts,) = cuts_of(device, comm, values, np.float32(np.where(kept, 1, -0.0)), spans=spans)
+    np.testing.assert_array_equal(cuts, *cuts_of(device, comm, values[kept]))
+
+
 def test_a_value_seen_once_in_a_million_rows_gets_its_bin(device, comm):
     values = np.arange(10**6) % 3
     values[777_777] = 9
