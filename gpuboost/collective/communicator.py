@@ -17,6 +17,9 @@ class Communicator:
 
     GPU arrays travel through NCCL, on CuPy's current stream; all else through the host transport.
     Every rank must make the same calls in the same order.
+
+    Users are promised `rank`, `size`, `preempted`, `allreduce`, `broadcast`, `allgather`, `barrier` and
+    `raise_if_aborted`. The rest is the engine's, and checks no arguments.
     """
 
     def __init__(self, transport: Transport, nccl: NcclLink | None = None) -> None:
