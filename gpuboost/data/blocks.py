@@ -11,6 +11,7 @@ import numpy as np
 
 from gpuboost.collective import Communicator
 from gpuboost.data import precision, vectors
+from gpuboost.data.columns import Column
 from gpuboost.data.groups import Span, find_groups
 from gpuboost.data.labels import (
     Classes,
@@ -114,16 +115,16 @@ class RawRows:
         has_amounts = classes is None and "text" not in self.labels.kinds
         for partition in self.partitions:
             share = math.ceil(precision.SAMPLE_ROWS * partition.features.rows / self.total_rows)
-            for column, values in enumerate(_exact_samples(partition, schema, share, has_amounts)):
+            for column, values in _exact_samples(partition, schema, share, has_amounts):
                 if values is not None:
                     samples[column].append(values)
+        if not (blurred := precision.blurred(samples, self._comm)):
+            return ()
         names = [
             *(f"column {name!r}" for name in schema.names),
             *[f"the {self.label_name}"] * self.labels.columns,
         ]
-        found = list(dict.fromkeys(names[column] for column in precision.blurred(samples, self._comm)))
-        if not found:
-            return ()
+        found = list(dict.fromkeys(names[column] for column in blurred))
         shown = ", ".join(found[:8]) + (f" and {len(found) - 8:,} more" if len(found) > 8 else "")
         return (
             f"Training works in float32, whose 7 digits merge different values of {shown}. "
@@ -210,18 +211,21 @@ def _bytes_of_rows(block: Block) -> int:
 
 def _exact_samples(
     partition: Partition, schema: Schema, size: int, with_label: bool
-) -> Iterator[np.ndarray | None]:
-    """Yield a sample of each feature, then of each label, as they are before float32."""
-    table, exact = partition.features, partition.exact_rows
-    rows = precision.sampled_rows(table.rows, partition.index)[:size]
-    for position, feature in enumerate(schema.features):
-        if not isinstance(table, Frame):
-            yield None if exact is None else exact[:size, position]
-        else:
-            yield precision.exact_values(table.columns[feature.name], rows, feature)
-    if with_label:
-        for label in partition.labels.values():
-            yield precision.exact_values(label, rows, Feature("label"))
+) -> Iterator[tuple[int, np.ndarray | None]]:
+    """Yield samples as they are before float32, each with its number among the features and the labels."""
+    table, exact, width = partition.features, partition.exact_rows, len(schema.features)
+    if exact is not None:
+        yield from enumerate(exact[:size].T)
+    given = {}
+    if isinstance(table, Frame):
+        given = {number: (table.columns[one.name], one) for number, one in enumerate(schema.features)}
+    for number, label in enumerate(partition.labels.values() if with_label else (), width):
+        if isinstance(label, Column) or precision.is_wide(label):
+            given[number] = label, Feature("label")
+    if given:  # Drawing the rows is a good part of a small job's loading.
+        rows = precision.sampled_rows(table.rows, partition.index)[:size]
+        for number, (vector, feature) in given.items():
+            yield number, precision.exact_values(vector, rows, feature)
 
 
 def _called(called: str, role: Role) -> str:

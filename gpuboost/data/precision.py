@@ -45,7 +45,7 @@ def is_wide(array: Any) -> bool:
 def exact_values(vector: Vector, rows: np.ndarray, feature: Feature) -> np.ndarray | None:
     """Some rows as they are before float32; `None` where that can lose nothing."""
     if not isinstance(vector, columns.Column):
-        return vector[rows] if is_wide(vector) else None
+        return vector[rows]
     if feature.kind not in (Kind.NUMBER, Kind.DATE) or vector.type in (pa.float32(), pa.bool_()):
         return None
     present = vector.take(rows).drop_null()  # Beside a null, integers would be rounded to float64.
