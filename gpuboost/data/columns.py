@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpuboost.data.device_columns import DeviceColumn, narrowed
+from gpuboost.data.device_columns import DeviceColumn
 from gpuboost.errors import DataError
-from gpuboost.runtime.arrays import Array, is_on_gpu, to_host
+from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of, to_host
+from gpuboost.runtime.formulas import apply_on_gpu
 
 Column: TypeAlias = pa.ChunkedArray | DeviceColumn
 Category: TypeAlias = int | str
@@ -110,9 +111,18 @@ def as_numbers(column: Column) -> Array:
 
 def as_float32(numbers: Array) -> Array:
     if is_on_gpu(numbers) and numbers.dtype == np.float64:
-        return narrowed(numbers)
+        if numbers.flags.f_contiguous and not numbers.flags.c_contiguous:  # `ravel` would copy it.
+            return as_float32(numbers.T).T
+        narrow = namespace_of(numbers).empty(numbers.size, np.float32)
+        apply_on_gpu(_narrowed, (numbers.ravel(),), (narrow,))
+        return narrow.reshape(numbers.shape)
     with np.errstate(over="ignore"):  # Beyond float32's range is infinite, which trees can split.
         return numbers.astype(np.float32, copy=False)
+
+
+def _narrowed(wide: Array) -> Array:
+    """As a formula it keeps the subnormals, which CuPy's own cast flushes to zero."""
+    return wide.astype(np.float32)
 
 
 def missing_rows(column: Column) -> Array | None:

@@ -11,8 +11,6 @@ import pyarrow as pa
 from gpuboost.data.pandas_columns import plain_series
 from gpuboost.runtime.arrays import Array, namespace_of, to_host
 
-_SMALLEST_NORMAL, _SMALLEST_SUBNORMAL = 2.0**-126, 2.0**-149  # Of float32.
-
 
 @dataclass(frozen=True)
 class DeviceColumn:
@@ -35,6 +33,8 @@ class DeviceColumn:
         return len(self.values)
 
     def __getitem__(self, rows: slice) -> "DeviceColumn":
+        if rows.indices(len(self)) == (0, len(self), 1):  # Its gaps are counted already.
+            return self
         return replace(self, values=self.values[rows], missing=self.missing[rows])
 
     def take(self, rows: Any) -> pa.ChunkedArray:
@@ -58,27 +58,27 @@ class DeviceColumn:
         """NaN in the rows that are missing. Beside a gap, whole numbers become float64."""
         if not self.null_count:
             return numbers
-        numbers = numbers.copy() if numbers.dtype.kind == "f" else numbers.astype(np.float64)
-        numbers[self.missing] = np.nan
-        return numbers
+        numbers = numbers if numbers.dtype.kind == "f" else numbers.astype(np.float64)
+        return self.xp.where(self.missing, numbers.dtype.type(np.nan), numbers)
 
 
 def from_cudf(series: Any) -> DeviceColumn:
-    missing = series.isna().to_cupy()
-    if missing.all():
+    """CuPy compiles a kernel for each operation and type, so cuDF's ready ones do what they can."""
+    missing, present = series.isna().to_cupy(), int(series.count())
+    if not present:
         return DeviceColumn(pa.null(), missing, missing)
-    first = int(missing.argmin())
-    row = series.iloc[first : first + 1].to_pandas()
+    has_gaps = present < len(series)
+    row = (series.dropna() if has_gaps else series).iloc[:1].to_pandas()
     sample = _in_arrow(row)
     dtype, xp = sample.type, namespace_of(missing)
     if pa.types.is_dictionary(dtype):
-        codes = series.cat.codes.fillna(0).to_cupy()
+        codes = series.cat.codes.astype(np.int32).fillna(0).to_cupy()
         return DeviceColumn(dtype, xp.maximum(codes, 0), missing, sample.dictionary)
     if row.dtype.kind == "f":
         values = series.astype(dtype.to_pandas_dtype()).to_cupy(na_value=np.nan)
         return DeviceColumn(dtype, values, xp.isnan(values))
     if pa.types.is_integer(dtype) or pa.types.is_boolean(dtype):
-        whole = series.fillna(False if pa.types.is_boolean(dtype) else 0) if missing.any() else series
+        whole = series.fillna(False if pa.types.is_boolean(dtype) else 0) if has_gaps else series
         return DeviceColumn(dtype, whole.astype(dtype.to_pandas_dtype()).to_cupy(), missing)
     if pa.types.is_timestamp(dtype) or pa.types.is_duration(dtype):
         in_utc = series.dt.tz_convert(None) if getattr(dtype, "tz", None) else series
@@ -88,18 +88,7 @@ def from_cudf(series: Any) -> DeviceColumn:
     # Text, and decimals, which cuDF would round otherwise than Arrow does.
     codes, found = series.factorize()
     dictionary = _in_arrow(found.to_pandas().to_series())
-    return DeviceColumn(dictionary.type, xp.maximum(codes, 0), missing, dictionary)
-
-
-def narrowed(wide: Array) -> Array:
-    """float64 as float32, with the subnormals that CuPy's own cast flushes to zero."""
-    xp = namespace_of(wide)
-    narrow, sizes = wide.astype(np.float32), xp.abs(wide)
-    tiny = (sizes > 0) & (sizes < _SMALLEST_NORMAL)
-    if tiny.any():
-        signs = (wide[tiny] < 0).astype(np.uint32) << np.uint32(31)
-        narrow.view(np.uint32)[tiny] = signs | xp.rint(sizes[tiny] / _SMALLEST_SUBNORMAL).astype(np.uint32)
-    return narrow
+    return DeviceColumn(dictionary.type, xp.maximum(codes.astype(np.int32), 0), missing, dictionary)
 
 
 def _in_arrow(series: Any) -> pa.Array:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpuboost.data.columns import Column, names_without_index
+from gpuboost.data.columns import Column, as_float32, names_without_index
 from gpuboost.data.device_columns import DeviceColumn, from_cudf
 from gpuboost.data.pandas_columns import plain_series
 from gpuboost.data.sparse import Sparse, is_sparse, read_sparse
@@ -71,9 +71,13 @@ class Matrix:
 Table: TypeAlias = Frame | Matrix | Sparse
 
 
+def _is_array(source: Any) -> bool:
+    """Ask this first: narwhals asks every frame library in turn, which a small job on arrays would notice."""
+    return hasattr(type(source), "strides")
+
+
 def is_frame(source: object) -> bool:
-    # narwhals asks every frame library in turn, which a small job on arrays would notice.
-    if hasattr(type(source), "strides"):
+    if _is_array(source):
         return False
     checks = (
         nw.dependencies.is_cudf_dataframe,
@@ -85,6 +89,8 @@ def is_frame(source: object) -> bool:
 
 def collected(source: Any, names: Sequence[str] | None = None) -> Any:
     """A lazy Polars frame computed, perhaps only its columns `names`, and a record batch as a table."""
+    if source is None or _is_array(source):
+        return source
     if nw.dependencies.is_polars_lazyframe(source):
         return (source if names is None else source.select(names)).collect()
     return pa.Table.from_batches([source]) if isinstance(source, pa.RecordBatch) else source
@@ -124,6 +130,8 @@ def read_table(
 
 def read_vector(source: Any, role: str) -> Vector:
     """Read a series, a list, a 1-D array, or a frame or array of one column."""
+    if _is_array(source) and (array := _unmasked(source)).ndim == 1 and array.dtype.kind in "biuf":
+        return array
     if is_frame(source):
         table = read_table(source)
         if isinstance(table, Frame) and table.width == 1:
@@ -251,7 +259,7 @@ def _read_matrix(source: Any, meanwhile: Callable[[], None]) -> Array:
 
 def _as_float32(array: Array, meanwhile: Callable[[], None]) -> Array:
     if array.dtype == np.float32 or not isinstance(array, np.ndarray):
-        return array.astype(np.float32, copy=False)
+        return as_float32(array)
     narrow, step = np.empty_like(array, np.float32), max(_SLAB_CELLS // max(array.shape[1], 1), 1)
     for begin in range(0, len(array), step):
         meanwhile()

@@ -43,6 +43,12 @@ class Series:
     def isna(self):
         return self._like(self._column.is_null(nan_is_null=True))
 
+    def count(self):
+        return len(self.dropna())
+
+    def dropna(self):
+        return self._like(self._column.filter(pc.invert(self.isna()._column)))
+
     def fillna(self, value):
         return self._like(self._column.fill_null(value))
 

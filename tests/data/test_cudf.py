@@ -11,7 +11,7 @@ import gpuboost as gb
 from gpuboost.collective import Communicator, SingleRank
 from gpuboost.data import pages
 from gpuboost.data.blocks import RawRows
-from gpuboost.data.device_columns import narrowed
+from gpuboost.data.columns import as_float32
 from gpuboost.data.labels import distinct_labels
 from gpuboost.losses.objectives import Task
 from gpuboost.runtime.arrays import namespace_of, to_host
@@ -156,9 +156,11 @@ def test_bad_data_is_refused_as_on_the_host(cudf, frame, roles, message):
         encoded(gb.Dataset(cudf.from_pandas(frame), **roles))
 
 
-def test_subnormals_are_rounded_as_on_the_host(device):
-    wide = np.r_[EDGES[:6], np.random.default_rng(0).normal(size=1000) * 2.0**-128]
-    assert_same_bits(narrowed(device.upload(wide)), np.float32(wide))
+@pytest.mark.gpu
+@pytest.mark.parametrize("view", [np.ravel, np.transpose, lambda wide: wide[:, 0], lambda wide: wide[::-1]])
+def test_subnormals_are_rounded_as_on_the_host(view):
+    wide = np.r_[EDGES[:6], np.random.default_rng(0).normal(size=1000) * 2.0**-128].reshape(-1, 2)
+    assert_same_bits(as_float32(view(pytest.importorskip("cupy").asarray(wide))), np.float32(view(wide)))
 
 
 @pytest.mark.filterwarnings("ignore:Training works in float32")
