@@ -1,5 +1,7 @@
 """Runs a user's own objective and metrics."""
 
+import threading
+import warnings
 from contextlib import suppress
 from typing import Any
 
@@ -7,11 +9,15 @@ import numpy as np
 
 from gpuboost.data.pages import Page
 from gpuboost.engine import exact
+from gpuboost.engine.ordered.rows import has_weights
 from gpuboost.engine.scores import ScoredPage, total_weight
 from gpuboost.engine.steps import Setting
 from gpuboost.errors import DataError
 from gpuboost.losses.own import OwnFunction
 from gpuboost.runtime.arrays import Array, is_on_gpu, to_host
+
+# Warning filters belong to the process, and ranks that share one must restore them in turn.
+_TRIAL_LOCK = threading.Lock()
 
 
 class _Caller:
@@ -79,7 +85,7 @@ class OwnMeter:
         self._kept: list[float] = []
         self._value = 0.0
         self._all_rows = None if self._returns_row_losses() else _AllRows(setting)
-        if self._all_rows and self._all_rows.weights is not None and not function.takes_weights:
+        if self._all_rows and has_weights(setting) and not function.takes_weights:
             raise self._error("must take sample_weight, since the evaluation set has weights.")
 
     def measure(self) -> None:
@@ -95,8 +101,10 @@ class OwnMeter:
     def _returns_row_losses(self) -> bool:
         verdicts = []
         for scored in self._setting.scored.pages[:1]:
+            scores = self._scores(scored)
             try:
-                result = self._call(scored.page.labels, self._scores(scored), None)
+                with _TRIAL_LOCK, warnings.catch_warnings(action="ignore"):
+                    result = self._call(scored.page.labels, scores, None)
                 verdicts.append(np.ndim(result) > 0 and len(result) == scored.page.rows)
             except DataError:
                 raise
@@ -152,20 +160,21 @@ class OwnMeter:
 
 
 class _AllRows:
-    """An evaluation set's rows on the host, in the order that they were given in."""
+    """An evaluation set's rows on rank 0's host, in the order that they were given in. Others get none."""
 
     def __init__(self, setting: Setting) -> None:
         self._comm, pages = setting.comm, setting.scored.data.pages
-        self._order = np.argsort(np.concatenate(self._from_all([_positions(page) for page in pages])))
+        self._order = np.argsort(self._joined([_positions(page) for page in pages]))
         self.labels = self.gather([page.labels for page in pages])
-        weights = self._from_all([page.weight for page in pages if page.weight is not None])
-        self.weights = np.concatenate(weights)[self._order] if weights else None
+        self.weights = self.gather([page.weight for page in pages]) if has_weights(setting) else None
 
     def gather(self, by_page: list[Array]) -> np.ndarray:
-        return np.concatenate(self._from_all(by_page), axis=1)[:, self._order]
+        return self._joined(by_page)[..., self._order]
 
-    def _from_all(self, by_page: list[Array]) -> list[np.ndarray]:
-        return [one for of_rank in self._comm.allgather([to_host(a) for a in by_page]) for one in of_rank]
+    def _joined(self, by_page: list[Array]) -> np.ndarray:
+        sent = [[to_host(one) for one in by_page], *[[]] * (self._comm.size - 1)]
+        parts = [one for of_rank in self._comm.exchange(sent) for one in of_rank]
+        return np.concatenate(parts, axis=-1) if parts else np.empty(0)
 
 
 def _as_float32(xp: Any, values: Any) -> Array:

@@ -92,8 +92,7 @@ def test_a_loss_for_each_row_gets_the_exact_weighted_mean(device_name, name):
     np.testing.assert_allclose(history["mean_absolute_error"], history["mae"], rtol=1e-5)
 
 
-@pytest.mark.filterwarnings("ignore:Only one class")  # From the trial call.
-def test_a_single_number_is_taken_over_all_rows_in_their_order():
+def test_a_single_number_is_taken_over_all_rows_in_their_order(recwarn):
     def by_position(y_true, y_pred, sample_weight):
         return np.arange(len(y_true)) @ np.float64(y_true + y_pred * sample_weight)
 
@@ -103,6 +102,7 @@ def test_a_single_number_is_taken_over_all_rows_in_their_order():
     params = {"objective": "binary:logistic", "eval_metric": [roc_auc_score, by_position, distance]}
     alone = train(rows, params, rounds=3)
     assert train_on_ranks(rows, params, [3, 0, 3, 2]) == (alone.fingerprint, alone.history)
+    assert not [one for one in recwarn if "one class" in str(one.message)]
     chances = alone.predict(VALUES[order])
     assert alone.history["own"]["roc_auc_score"][-1] == roc_auc_score(label, chances, sample_weight=weight)
     assert alone.history["own"]["by_position"][-1] == by_position(label, chances, weight)
