@@ -29,13 +29,28 @@ _FEWEST_RANKED_ROWS = 3
 _BACKGROUND_REGULARISER = 10.0
 
 
-class _Mass(NamedTuple):
-    """The weight of the positive or of the negative rows, in float64."""
+class _Mass:
+    """The weight of the positive or of the negative rows, in float64.
 
-    own: Array  # By slot.
-    above: Array  # By slot: that of the rows with a higher score,
-    tied: Array  # and with the same.
-    total: Array  # By list.
+    Each part is worked out when it is asked for, since it is as long as the evaluation set.
+    """
+
+    def __init__(self, lists: Lists, by_slot: Array, ties: tuple[Array, Array]) -> None:
+        self._lists, self._sums, (self._begins, self._ends) = lists, lists.prefix(by_slot), ties
+        self._edges = self._sums[lists.starts]
+        self.total = (self._edges[1:] - self._edges[:-1]).astype(np.float64)  # By list.
+
+    def own(self) -> Array:
+        """By slot."""
+        return (self._sums[1:] - self._sums[:-1]).astype(np.float64)
+
+    def above(self) -> Array:
+        """By slot: that of the rows with a higher score."""
+        return (self._sums[self._begins] - self._lists.spread(self._edges[:-1])).astype(np.float64)
+
+    def tied(self) -> Array:
+        """By slot: that of the rows with the same score."""
+        return (self._sums[self._ends] - self._sums[self._begins]).astype(np.float64)
 
 
 def start_auc(setting: Setting, name: str) -> Meter:
@@ -91,30 +106,28 @@ def _scaled_weight(pool: Pool, setting: Setting) -> tuple[Array | float, float]:
 
 def _masses(lists: Lists, scores: Array, target: Array, weight: Array | float) -> tuple[_Mass, _Mass]:
     rows, target = lists.sort(scores), target.astype(np.float64)
-    begins, ends = lists.ties()
-
-    def mass(share: Array) -> _Mass:
-        own = fixed(share, weight)[rows]
-        sums = lists.prefix(own)
-        before, edges = sums[begins], sums[lists.starts]
-        parts = (own, before - lists.spread(edges[:-1]), sums[ends] - before, edges[1:] - edges[:-1])
-        return _Mass(*(part.astype(np.float64) for part in parts))
-
-    return mass(target), mass(1.0 - target)
+    ties = lists.ties()
+    positive = _Mass(lists, fixed(target, weight)[rows], ties)
+    return positive, _Mass(lists, fixed(1.0 - target, weight)[rows], ties)
 
 
 def _roc_area(lists: Lists, positive: _Mass, negative: _Mass) -> Array:
     all_pairs = lists.xp.maximum(positive.total * negative.total, 1.0)
-    return lists.sums(negative.own * (positive.above + 0.5 * positive.tied) / lists.spread(all_pairs))
+    return lists.sums((0.5 * positive.tied() + positive.above()) * negative.own() / lists.spread(all_pairs))
 
 
 def _pr_area(lists: Lists, positive: _Mass, negative: _Mass) -> Array:
-    """Within a tie, true and false positives grow in proportion; this is the integral of that precision."""
+    shares = _precision(lists, positive, negative).clip(0.0, 1.0) * positive.own()
+    return lists.sums(shares / lists.spread(lists.xp.maximum(positive.total, 1.0)))
+
+
+def _precision(lists: Lists, positive: _Mass, negative: _Mass) -> Array:
+    """Within a tie, true and false positives grow in proportion; this is the mean of that precision."""
     xp = lists.xp
-    above, tied = positive.above + negative.above, xp.maximum(positive.tied + negative.tied, 1.0)
-    lag = (negative.above * positive.tied - positive.above * negative.tied) / tied
-    precision = (positive.tied - lag * lists.kernels.log(1.0 + tied / xp.maximum(above, 1.0))) / tied
-    return lists.sums(positive.own * precision.clip(0.0, 1.0) / lists.spread(xp.maximum(positive.total, 1.0)))
+    tied = xp.maximum(positive.tied() + negative.tied(), 1.0)
+    lag = (negative.above() * positive.tied() - positive.above() * negative.tied()) / tied
+    lag *= lists.kernels.log(1.0 + tied / xp.maximum(positive.above() + negative.above(), 1.0))
+    return (positive.tied() - lag) / tied
 
 
 def _pooled_area(
