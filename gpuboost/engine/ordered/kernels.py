@@ -11,6 +11,7 @@ from gpuboost.runtime.arrays import Array
 
 # What swapping a pair is worth.
 PAIRWISE, NDCG, MAP = 0, 1, 2
+MOST_COST = 100.0  # Of one pair, in `Bias.costs`.
 
 
 class Layout(NamedTuple):
@@ -52,6 +53,15 @@ class Pairing(NamedTuple):
     positions: Array  # int64, by row, among all ranks' rows.
 
 
+class Bias(NamedTuple):
+    """For pairs among a list's first rows as given, by the better row's place and then the worse's."""
+
+    places: int
+    scale: float  # The units in a cost of 1.
+    costs: Array  # int64 [places, places]: each pair adds its own, before its factor.
+    factors: Array  # float64 [places, places]: multiplies what a pair is worth.
+
+
 class Lambdas(NamedTuple):
     """Sums over pairs, in fixed point, so that their order cannot matter."""
 
@@ -79,6 +89,7 @@ class Kernels(Protocol):
         swaps: Swaps,
         pairing: Pairing,
         round_key: Array,
+        bias: Bias,
         lambdas: Lambdas,
     ) -> None:
         """Add each pair's gradient and hessian to both its rows."""

@@ -3,12 +3,12 @@
 import numpy as np
 
 from gpuboost.engine.ordered import relevance
-from gpuboost.engine.ordered.kernels import MAP, NDCG, Lambdas, Pairing, Swaps
+from gpuboost.engine.ordered.kernels import MAP, NDCG, Bias, Lambdas, Pairing, Swaps
 from gpuboost.engine.ordered.lists import ONE, Lists, fixed
+from gpuboost.engine.ordered.position_bias import settle_bias, start_bias
 from gpuboost.engine.ordered.rows import group_shares, group_starts, positions_of, widened
 from gpuboost.engine.scores import ScoredPage
 from gpuboost.engine.steps import Setting
-from gpuboost.errors import DataError
 from gpuboost.runtime.arrays import Array
 
 # A swap is worth at most 1, and dividing by the distance multiplies that by at most 100.
@@ -18,26 +18,33 @@ _UNITS_FOR_ALL_PAIRS = 2.0**62 / 100
 class LambdaRank:
     def __init__(self, setting: Setting, kind: int) -> None:
         _check(setting, kind)
-        self.is_recordable = kind != MAP  # Whose running sums allocate.
         shares = group_shares(setting)
         groups = sum(setting.comm.allgather(sum(map(len, shares))))
+        self._setting, self._bias = setting, start_bias(setting, groups)
+        self.is_recordable = kind != MAP and not self._bias.places  # MAP's running sums allocate.
         self._pages = [
             _Queries(scored, share * float(groups), kind, setting)
             for scored, share in zip(setting.scored.pages, shares, strict=True)
         ]
 
     def compute(self, pairs: list[Array], round_key: Array) -> None:
+        if self._bias.places:
+            self._estimate_bias(round_key)
         for queries, of_page in zip(self._pages, pairs, strict=True):
-            queries.compute(of_page[0], round_key)
+            queries.add_pairs(round_key, self._bias)
+            queries.write(of_page[0])
+
+    def _estimate_bias(self, round_key: Array) -> None:
+        self._bias.costs.fill(0)
+        for queries in self._pages:
+            queries.add_pairs(round_key, self._bias)
+        largest = settle_bias(self._bias, self._setting)
+        for queries in self._pages:
+            queries.allow_for(largest)
 
 
 def _check(setting: Setting, kind: int) -> None:
     objective = setting.problem.objective
-    if objective.settings.lambdarank_unbiased:
-        raise DataError(
-            "lambdarank_unbiased is not supported: its estimates of position bias are not kept with the "
-            "trees, so an interrupted job would end with another model. Leave it out."
-        )
     if kind == NDCG:
         relevance.require_grades(setting, objective.name)
     elif kind == MAP:
@@ -54,13 +61,17 @@ class _Queries:
         self._partners = settings.ranking_cutoff or settings.lambdarank_num_pair_per_sample or 1
         self._lists = Lists(group_starts(scored.page), setting.device)
         self._swaps, self._pairing = self._plan_swaps(kind), self._plan_pairs()
-        self._lambdas = self._allocate_lambdas()
+        self._plain = self._lambdas = self._allocate_lambdas()
         self._damps = int(settings.lambdarank_normalization and not self._draws)
         self._weights = (
             weights / self._partners if settings.lambdarank_normalization and self._draws else weights
         )
 
-    def compute(self, out: Array, round_key: Array) -> None:
+    def allow_for(self, factor: float) -> None:
+        """Coarsens the fixed point, for pairs that are worth up to `factor` times more."""
+        self._lambdas = self._plain._replace(scales=self._plain.scales / factor)
+
+    def add_pairs(self, round_key: Array, bias: Bias) -> None:
         lists, lambdas, swaps = self._lists, self._lambdas, self._swaps
         rows = lists.sort(self._margins)
         if swaps.kind == MAP:
@@ -72,8 +83,11 @@ class _Queries:
         for sums in (lambdas.gradients, lambdas.hessians, lambdas.pulls):
             sums.fill(0)
         kernels, layout, ranking = lists.kernels, lists.layout, lists.ranking
-        kernels.add_pairs(layout, ranking, self._margins, swaps, self._pairing, round_key, lambdas)
-        kernels.write_pairs(layout, ranking, lambdas, self._weights, self._damps, out)
+        kernels.add_pairs(layout, ranking, self._margins, swaps, self._pairing, round_key, bias, lambdas)
+
+    def write(self, out: Array) -> None:
+        lists = self._lists
+        lists.kernels.write_pairs(lists.layout, lists.ranking, self._lambdas, self._weights, self._damps, out)
 
     def _plan_swaps(self, kind: int) -> Swaps:
         label, unused = self._page.label, self._device.xp.empty(0, np.float64)

@@ -16,6 +16,8 @@ from tests.engine.ordered.harness import (
 
 OBJECTIVES = ["rank:ndcg", "rank:map", "rank:pairwise"]
 MEAN = {"lambdarank_pair_method": "mean"}
+DRAWN = {**MEAN, "lambdarank_num_pair_per_sample": 3}
+UNBIASED = {"lambdarank_unbiased": True}
 PLAIN = {"lambdarank_normalization": False, "lambdarank_score_normalization": False}
 
 
@@ -70,6 +72,22 @@ def test_drawn_pairs_are_uniform_over_other_labels(objective):
     np.testing.assert_allclose(gradients(case), expected, atol=0.02 * abs(expected).max())
 
 
+@pytest.mark.parametrize(("objective", "norm"), [("rank:ndcg", 1), ("rank:map", 0.5), ("rank:pairwise", 2)])
+def test_the_biases_of_places_are_those_that_xgboost_settles_on(objective, norm):
+    xgboost = pytest.importorskip("xgboost")
+    settings = {**UNBIASED, "lambdarank_bias_norm": norm, "lambdarank_num_pair_per_sample": 8}
+    case = case_for(objective, settings)
+    case = case.but(margins=np.float32(np.random.default_rng(2).normal(size=case.rows)))
+    matrix = case.matrix(np.random.default_rng(0).integers(0, 4, (case.rows, 3)))
+    params = {"objective": objective, "max_depth": 3, "nthread": 1, **settings}
+    still = xgboost.callback.LearningRateScheduler([0] * 39 + [0.3] * 2)  # Until the last round.
+    theirs = xgboost.train(params | {"eta": 0}, matrix, 41, callbacks=[still])
+    ours = xgboost.train(params, matrix, 1, obj=lambda *_: tuple(gradients(case).T.copy()))
+    ours, theirs = (booster.predict(matrix, output_margin=True) - case.margins for booster in (ours, theirs))
+    assert abs(theirs).max() > 1e-3
+    np.testing.assert_allclose(ours, theirs, atol=2e-6)
+
+
 def test_each_round_and_each_group_draws_other_pairs():
     random = np.random.default_rng(0)
     margins, labels = np.tile(random.normal(size=30), 2), np.tile(random.integers(0, 3, 30), 2)
@@ -98,7 +116,7 @@ def test_xgboost_grows_the_same_trees_from_our_gradients(objective, settings):
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
-@pytest.mark.parametrize("settings", [{}, {**MEAN, "lambdarank_num_pair_per_sample": 3}], ids=str)
+@pytest.mark.parametrize("settings", [{}, DRAWN, UNBIASED, DRAWN | UNBIASED], ids=str)
 class TestTheSameBits:
     def test_on_any_ranks(self, objective, settings):
         case = case_for(objective, settings)
@@ -125,7 +143,6 @@ def test_the_sums_of_a_huge_group_of_the_heaviest_pairs_do_not_overflow(device_n
         ("rank:ndcg", {}, 0.5, "Row 700 has the label 0.5"),
         ("rank:ndcg", {"ndcg_exp_gain": False}, -1, "takes no negative gains"),
         ("rank:map", {}, 2, "rank:map takes only 0 and 1"),
-        ("rank:map", {"lambdarank_unbiased": True}, 1, "lambdarank_unbiased is not supported"),
     ],
 )
 def test_every_rank_refuses_alike(objective, settings, label, words):

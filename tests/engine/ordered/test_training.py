@@ -16,6 +16,7 @@ JOBS = {
     "ndcg": ("grade", True, {"objective": "rank:ndcg", "eval_metric": ["ndcg@5", "auc"]}),
     "map": ("clicked", True, {"objective": "rank:map", "eval_metric": ["map@5", "pre@3", "aucpr"]}),
     "drawn pairs": ("grade", True, {"objective": "rank:pairwise", "lambdarank_pair_method": "mean"}),
+    "unbiased": ("clicked", True, {"objective": "rank:ndcg", "lambdarank_unbiased": True}),
     "cox": ("time", False, {"objective": "survival:cox"}),
     "binary": (
         "clicked",

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpuboost.engine.ordered.cpu import elementary, pairs
-from gpuboost.engine.ordered.kernels import Lambdas, Layout, Pairing, Ranking, Swaps
+from gpuboost.engine.ordered.kernels import Bias, Lambdas, Layout, Pairing, Ranking, Swaps
 from gpuboost.runtime.arrays import Array
 from gpuboost.runtime.threads import Threads
 
@@ -43,16 +43,25 @@ class CpuKernels:
         swaps: Swaps,
         pairing: Pairing,
         round_key: Array,
+        bias: Bias,
         lambdas: Lambdas,
     ) -> None:
         steps = min(pairing.partners, layout.longest) * _SERIES_STEPS
-        arguments = (ranking, margins, swaps, pairing, int(round_key[0]), lambdas)
-        self._over_lists(steps, pairs.add_pairs, layout, *arguments)
+        spans = self._divide_lists(layout, steps)
+        costs = np.zeros((len(spans), *bias.costs.shape), np.int64)  # No two threads may add to one.
+        shared = (layout, ranking, margins, swaps, pairing, int(round_key[0]))
+        calls = [
+            (*shared, bias._replace(costs=own), lambdas, *span)
+            for own, span in zip(costs, spans, strict=True)
+        ]
+        self._threads.run(pairs.add_pairs, calls)
+        bias.costs[:] += costs.sum(axis=0)
 
     def write_pairs(
         self, layout: Layout, ranking: Ranking, lambdas: Lambdas, weights: Array, damps: int, out: Array
     ) -> None:
-        self._over_lists(1, pairs.write_pairs, layout, ranking, lambdas, weights, damps, out)
+        shared = (layout, ranking, lambdas, weights, damps, out)
+        self._threads.run(pairs.write_pairs, [(*shared, *span) for span in self._divide_lists(layout, 1)])
 
     def count_lower(self, layout: Layout, scores: Array, counts: Array) -> None:
         self._threads.over(layout.rows, layout.longest, pairs.count_lower, layout, scores, counts)
@@ -62,6 +71,6 @@ class CpuKernels:
         self._threads.over(len(values), _SERIES_STEPS, function, values, out)
         return out
 
-    def _over_lists(self, row_steps: int, function: Callable[..., None], layout: Layout, *args: Any) -> None:
+    def _divide_lists(self, layout: Layout, row_steps: int) -> list[tuple[int, int]]:
         lists = len(layout.starts) - 1
-        self._threads.over(lists, row_steps * layout.rows // lists, function, layout, *args)
+        return self._threads.divide(lists, row_steps * layout.rows // lists)

@@ -3,7 +3,17 @@
 import numpy as np
 
 from gpuboost.engine.ordered.cpu.elementary import LN2, exp, log
-from gpuboost.engine.ordered.kernels import NDCG, PAIRWISE, Lambdas, Layout, Pairing, Ranking, Swaps
+from gpuboost.engine.ordered.kernels import (
+    MOST_COST,
+    NDCG,
+    PAIRWISE,
+    Bias,
+    Lambdas,
+    Layout,
+    Pairing,
+    Ranking,
+    Swaps,
+)
 from gpuboost.runtime.threads import kernel
 
 _LEAST_DISTANCE, _LEAST_HESSIAN = 0.01, 1e-16
@@ -35,6 +45,12 @@ def _force_and_curvature(advantage: float, lead: float, worth: float, scale: flo
 
 
 @kernel
+def _cost(lead: float, worth: float, scale: float) -> int:
+    """XGBoost's, which grows with the better row's `lead`."""
+    return int(np.ceil(min((max(lead, 0.0) + log(1.0 + exp(-abs(lead)))) * worth, MOST_COST) * scale))
+
+
+@kernel
 def add_pairs(
     layout: Layout,
     ranking: Ranking,
@@ -42,6 +58,7 @@ def add_pairs(
     swaps: Swaps,
     pairing: Pairing,
     round_key: int,
+    bias: Bias,
     lambdas: Lambdas,
     first_list: int,
     end_list: int,
@@ -49,6 +66,7 @@ def add_pairs(
     _, rows, slots = ranking
     kind, gains, discounts, inverse_ideals, hits, reciprocals = swaps
     count, divides_by_distance, by_label, equal_from, equal_to, positions = pairing
+    places, cost_scale, costs, factors = bias
     scales, gradients, hessians, pulls = lambdas
     draws = len(by_label) > 0
     for number in range(first_list, end_list):
@@ -78,6 +96,11 @@ def add_pairs(
                 lead = np.float64(margins[row]) - np.float64(margins[rows[other]])
                 if divides:
                     worth /= abs(lead) + _LEAST_DISTANCE
+                if max(row, rows[other]) - begin < places:
+                    better, worse = (row, rows[other]) if advantage > 0 else (rows[other], row)
+                    cell = better - begin, worse - begin
+                    costs[cell] += _cost(lead if advantage > 0 else -lead, worth, cost_scale)
+                    worth *= factors[cell]
                 force, curvature = _force_and_curvature(advantage, lead, worth, scales[number])
                 own = -force if advantage > 0 else force
                 gradients[slot] += own

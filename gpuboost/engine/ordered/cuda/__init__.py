@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuboost.engine.device import Device
-from gpuboost.engine.ordered.kernels import Lambdas, Layout, Pairing, Ranking, Swaps
+from gpuboost.engine.ordered.kernels import Bias, Lambdas, Layout, Pairing, Ranking, Swaps
 from gpuboost.runtime.arrays import Array
 from gpuboost.runtime.cuda import Kernel, blocks_for
 
@@ -52,10 +52,11 @@ class CudaKernels:
         swaps: Swaps,
         pairing: Pairing,
         round_key: Array,
+        bias: Bias,
         lambdas: Lambdas,
     ) -> None:
         draws = int(len(pairing.by_label) > 0)
-        _over_rows(_ADD_PAIRS, layout, ranking, margins, swaps, pairing, round_key, lambdas, draws)
+        _over_rows(_ADD_PAIRS, layout, ranking, margins, swaps, pairing, round_key, bias, lambdas, draws)
 
     def write_pairs(
         self, layout: Layout, ranking: Ranking, lambdas: Lambdas, weights: Array, damps: int, out: Array

@@ -2,7 +2,7 @@
 #include "elementary.cuh"
 #include "structures.cuh"
 
-constexpr double kLeastDistance = 0.01, kLeastHessian = 1e-16;
+constexpr double kLeastDistance = 0.01, kLeastHessian = 1e-16, kMostCost = 100;
 constexpr u64 kGolden = 0x9E3779B97F4A7C15;
 
 __device__ u64 mix(u64 bits) {
@@ -28,9 +28,15 @@ __device__ double worth_of_swap(const Swaps& swaps, List list, int upper, int lo
   return fabs(at_lower - at_upper - between) / swaps.hits[list.end - 1];
 }
 
+// XGBoost's, which grows with the better row's `lead`.
+__device__ i64 cost_of(double lead, double worth, double scale) {
+  return ceil(fmin((fmax(lead, 0.0) + own_log(1.0 + own_exp(-fabs(lead)))) * worth, kMostCost) * scale);
+}
+
 // A thread for each row. It keeps its own row's sums, and adds to its partners' atomically.
 extern "C" __global__ void add_pairs(Layout layout, Ranking ranking, const float* margins, Swaps swaps,
-                                     Pairing pairing, const u64* round_key, Lambdas lambdas, i64 draws) {
+                                     Pairing pairing, const u64* round_key, Bias bias, Lambdas lambdas,
+                                     i64 draws) {
   const i64 index = thread_index();
   if (index >= layout.rows) return;
   const List list = list_around(layout, index);
@@ -58,6 +64,12 @@ extern "C" __global__ void add_pairs(Layout layout, Ranking ranking, const float
     double worth = other < slot ? worth_of_swap(swaps, list, other, slot, advantage)
                                 : worth_of_swap(swaps, list, slot, other, -advantage);
     if (divides) worth /= fabs(lead) + kLeastDistance;
+    if (const int partner = ranking.rows[other]; max(row, partner) - list.begin < bias.places) {
+      const int better = advantage > 0 ? row : partner, worse = advantage > 0 ? partner : row;
+      const i64 cell = (better - list.begin) * bias.places + worse - list.begin;
+      add(bias.costs + cell, cost_of(advantage > 0 ? lead : -lead, worth, bias.scale));
+      worth *= bias.factors[cell];
+    }
     const double odds = own_exp(-fabs(lead)), likelier = 1.0 / (1.0 + odds), rarer = odds * likelier;
     const i64 force = rint(((advantage > 0) == (lead > 0) ? rarer : likelier) * worth * scale);
     const i64 curvature = ceil(fmax(likelier * rarer, kLeastHessian) * 2.0 * worth * scale);

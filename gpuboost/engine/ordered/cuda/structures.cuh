@@ -28,6 +28,13 @@ struct Pairing {
   const i64 *equal_from, *equal_to, *positions;
 };
 
+struct Bias {
+  i64 places;
+  double scale;
+  i64* costs;
+  const double* factors;
+};
+
 struct Lambdas {
   const double* scales;
   i64 *gradients, *hessians, *pulls;
