@@ -1,5 +1,7 @@
 """Each metric's loss for a row of weight 1, from the prediction, the label and the metric's constants."""
 
+import math
+
 import numpy as np
 
 from gpuboost.losses.derivatives import LEAST_FOR_LOG1P, expectile, huber_root
@@ -8,6 +10,7 @@ from gpuboost.runtime.arrays import Array
 from gpuboost.runtime.formulas import Apply, fold
 
 _LEAST_FOR_LOG = 1e-16
+_ABOUT_LEAST_NORMAL = 2e-38
 _GAMMA_OFFSET = 1e-6
 
 
@@ -58,8 +61,10 @@ def gamma_deviance(prediction: Array, label: Array) -> Array:
 
 
 def tweedie(prediction: Array, label: Array, power: Array) -> Array:
-    log_mean = log(np.maximum(prediction, _LEAST_FOR_LOG))
-    return _integrated_power(log_mean, 2.0 - power) - label * _integrated_power(log_mean, 1.0 - power)
+    # Near the power 2, the first term still moves far below the floor that keeps the second finite.
+    log_mean = log(np.maximum(prediction, _ABOUT_LEAST_NORMAL))
+    floored = np.maximum(log_mean, math.log(_LEAST_FOR_LOG))
+    return _integrated_power(log_mean, 2.0 - power) - label * _integrated_power(floored, 1.0 - power)
 
 
 def _integrated_power(log_mean: Array, exponent: Array) -> Array:

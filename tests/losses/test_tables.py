@@ -143,6 +143,12 @@ def test_metrics_are_scikit_learns():
         assert model.history["own"][name][-1] == pytest.approx(expected, rel=1e-5)
 
 
+def test_tweedies_metric_follows_predictions_that_are_nearly_zero():
+    params = {"objective": "reg:tweedie", "tweedie_variance_power": 1.9, "base_score": 1e-30, "eta": 0}
+    history = train((VALUES, np.zeros(len(VALUES))), params, rounds=1).history["own"]
+    assert history["tweedie-nloglik@1.9"] == [pytest.approx(1e-30**0.1 / 0.1, rel=1e-4)]
+
+
 @pytest.mark.parametrize(
     "name", ["absolute", "quantiles", "expectiles", "poisson", "tweedie", "hinge", "squared log"]
 )
