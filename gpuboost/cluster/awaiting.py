@@ -49,6 +49,10 @@ async def in_thread(call: Callable[[], T], undo: Callable[[T], None] = lambda re
         _cancellation.set(cancellation)
         try:
             outcome.set_result(call())
+        except StopIteration as error:  # asyncio would refuse it, and leave the task waiting for ever.
+            failure = RuntimeError("The call raised StopIteration.")
+            failure.__cause__ = error
+            outcome.set_exception(failure)
         except BaseException as error:
             outcome.set_exception(error)
 

@@ -17,6 +17,8 @@ from gpuboost.estimators.fitted import (
     as_array,
 )
 from gpuboost.estimators.inputs import with_nan_for
+from gpuboost.losses import OBJECTIVES
+from gpuboost.losses.objectives import Task
 from gpuboost.model.contents import History
 from gpuboost.model.storage import contents_of
 from gpuboost.training import train
@@ -165,6 +167,8 @@ class Boosting(ModelEstimator, _Params):
     ) -> Self:
         """`roles` has, for fields of `Dataset`, the training data's value and those of `eval_set`."""
         init_model = init_model._model if isinstance(init_model, ModelEstimator) else init_model
+        if self.early_stopping_rounds and not eval_set:
+            raise DataError("early_stopping_rounds needs rows to watch. Pass `eval_set=` to `fit`.")
         own_roles = {name: own for name, (own, _) in roles.items()}
         data, evals = self._dataset(*pair, reset=True, **own_roles), {}
         for index, (rows, its_roles) in enumerate(_evaluation_sets(eval_set, roles)):
@@ -182,7 +186,7 @@ class Boosting(ModelEstimator, _Params):
             params=params,
             num_boost_round=100 if self.n_estimators is None else self.n_estimators,
             evals=evals,
-            early_stopping_rounds=self.early_stopping_rounds,
+            early_stopping_rounds=self.early_stopping_rounds or None,
             maximize=self.maximize,
             callbacks=self.callbacks,
             init_model=init_model,
@@ -190,7 +194,7 @@ class Boosting(ModelEstimator, _Params):
             progress=None if verbose and (evals or self.client is not None) else False,
             **self._placement(),
         )
-        self._adopt(model, data)
+        self._adopt(model, data.label)
         return self
 
     def _params(self) -> dict[str, Any]:
@@ -214,6 +218,10 @@ class BoostingRegressor(ModelRegressor, Boosting):
 
     _default_objective = "reg:squarederror"
 
+    def _checked_label(self, y: np.ndarray) -> np.ndarray:
+        y = super()._checked_label(y)
+        return y.astype(np.float32) if y.dtype == bool else y  # Or the user's own objective would classify.
+
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class BoostingClassifier(ModelClassifier, Boosting):
@@ -224,10 +232,17 @@ class BoostingClassifier(ModelClassifier, Boosting):
 
     def decision_function(self, X: Any, *, base_margin: Any = None, iteration_range: Rounds = None) -> Any:
         """The margins: one a row for two classes, and else one for each class."""
-        return as_array(self._predict(X, "margin", iteration_range, base_margin))
+        margins = as_array(self._predict(X, "margin", iteration_range, base_margin))
+        is_pair = self.n_classes_ == 2 and contents_of(self.model_).ensemble.objective.task == Task.MULTICLASS
+        return margins[:, 1] - margins[:, 0] if is_pair else margins
 
     def _params(self) -> dict[str, Any]:
         params = super()._params()
+        named = OBJECTIVES.get(self.objective) if isinstance(self.objective, str) else None
+        if named and named.task not in (Task.BINARY, Task.MULTICLASS):
+            raise DataError(
+                f"A classifier cannot use {named.name}, which has no classes. Leave objective out."
+            )
         # XGBClassifier's default, which gives way to multi:softprob if there are more classes.
         return params | {"objective": None} if self.objective == "binary:logistic" else params
 

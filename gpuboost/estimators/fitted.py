@@ -1,5 +1,6 @@
 """What estimators have in common whose `fit` leaves a `Model` in `model_`."""
 
+import os
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, ClassVar, TypeVar
@@ -7,16 +8,17 @@ from typing import Any, ClassVar, TypeVar
 import dask
 import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import Tags, check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from gpuboost.data import Dataset
 from gpuboost.errors import DataError
-from gpuboost.estimators.inputs import by_position, checked_features, is_elsewhere
+from gpuboost.estimators.inputs import beside, by_position, checked_features, in_memory, is_elsewhere
 from gpuboost.estimators.placed import PlacedEstimator
 from gpuboost.losses.objectives import Task
-from gpuboost.model import Model
+from gpuboost.model import Model, load
 from gpuboost.model.storage import contents_of
 from gpuboost.training.train import DatasetOfClasses
 
@@ -37,6 +39,20 @@ class ModelEstimator(PlacedEstimator):
     def apply(self, X: Any, iteration_range: Rounds = None) -> Any:
         """For each row and tree, the number of the leaf that the row ends in."""
         return self._predict(X, "leaf", iteration_range)
+
+    def save_model(self, fname: str | os.PathLike[str]) -> None:
+        """As `Model.save`. The estimator's parameters are not in the file."""
+        self._model.save(fname)
+
+    def load_model(self, fname: str | os.PathLike[str]) -> None:
+        """Take the model in a file, gpuboost's or XGBoost's, as if `fit` had made it."""
+        model = load(fname)
+        self._adopt(model, None)
+        schema = contents_of(model).schema
+        self.n_features_in_ = len(schema.names)
+        self.__dict__.pop("feature_names_in_", None)
+        if schema.has_names:
+            self.feature_names_in_ = np.array(schema.names, object)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
@@ -60,8 +76,9 @@ class ModelEstimator(PlacedEstimator):
         features = self._features(X, reset)
         if y is None:
             raise DataError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
-        label = y if is_elsewhere(y) else self._checked_label(by_position(y))
-        return self._dataset_type(features, label=label, **{k: by_position(v) for k, v in roles.items()})
+        y = y if dask.is_dask_collection(features) else beside(features, y)
+        roles["label"] = y if is_elsewhere(y) else self._checked_label(by_position(y))
+        return self._dataset_type(features, **{name: beside(features, one) for name, one in roles.items()})
 
     def _features(self, X: Any, reset: bool) -> Any:
         X = checked_features(X, self)
@@ -76,7 +93,7 @@ class ModelEstimator(PlacedEstimator):
     def _require_something_to_learn(self, label: Any) -> None:
         """For a model that starts from nothing."""
 
-    def _adopt(self, model: Model, data: Dataset) -> None:
+    def _adopt(self, model: Model, label: Any) -> None:
         self.model_ = model
 
 
@@ -87,6 +104,10 @@ class ModelRegressor(RegressorMixin, ModelEstimator):
         """The model's values, widened to the float64 that scikit-learn asks of a regressor."""
         output = "margin" if output_margin else "value"
         return self._predict(X, output, iteration_range, base_margin).astype(np.float64)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The coefficient of determination, R²."""
+        return r2_score(in_memory(y), in_memory(self.predict(X)), sample_weight=in_memory(sample_weight))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -104,6 +125,12 @@ class ModelClassifier(ClassifierMixin, ModelEstimator):
         found = self._predict(X, "margin" if output_margin else "class", iteration_range, base_margin)
         is_plain = isinstance(found, np.ndarray) and not output_margin
         return found.astype(self._label_type, copy=False) if is_plain else found
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy."""
+        return accuracy_score(
+            in_memory(y), in_memory(self.predict(X)), sample_weight=in_memory(sample_weight)
+        )
 
     def predict_proba(self, X: Any, *, base_margin: Any = None, iteration_range: Rounds = None) -> Any:
         """An array with a column for each of `classes_`."""
@@ -131,17 +158,18 @@ class ModelClassifier(ClassifierMixin, ModelEstimator):
         check_classification_targets(y)
         return y
 
-    def _adopt(self, model: Model, data: Dataset) -> None:
+    def _adopt(self, model: Model, label: Any) -> None:
         classes, ensemble = model.classes, contents_of(model).ensemble
         if classes is None:
             raise DataError(f"A classifier cannot use {ensemble.objective_name}, which has no classes.")
-        # Text stays as objects, since a type of fixed width might cut the classes of an initial model.
-        is_numeric = isinstance(data.label, np.ndarray) and data.label.dtype.kind in "biuf"
-        self._label_type = data.label.dtype if is_numeric else classes.dtype
+        # The label's type might cut the classes of an initial model, which is also why text stays as objects.
+        is_numeric = isinstance(label, np.ndarray) and label.dtype.kind in "biuf"
+        holds_all = is_numeric and (classes.astype(label.dtype) == classes).all()
+        self._label_type = label.dtype if holds_all else classes.dtype
         is_multilabel = ensemble.outputs > 1 and ensemble.objective.task != Task.MULTICLASS
         self.classes_ = np.arange(ensemble.outputs) if is_multilabel else classes.astype(self._label_type)
         self.n_classes_ = len(self.classes_)
-        super()._adopt(model, data)
+        super()._adopt(model, label)
 
 
 def all_or_nothing(fit: Callable[..., T]) -> Callable[..., T]:

@@ -3,12 +3,14 @@
 from typing import Any
 
 import dask
+import dask.array as da
 import numpy as np
 from scipy.sparse import issparse
 from sklearn.utils import check_array
 
 from gpuboost.data.tables import is_frame
 from gpuboost.errors import DataError
+from gpuboost.runtime.arrays import to_host
 
 
 def is_elsewhere(given: Any) -> bool:
@@ -32,11 +34,34 @@ def by_position(values: Any) -> Any:
     return values.toarray() if issparse(values) else np.asarray(values)
 
 
+def in_memory(values: Any) -> Any:
+    """For scikit-learn's metrics, which take neither a GPU's values nor lazy ones of unknown length."""
+    values = _computed(values)
+    if is_elsewhere(values):
+        values = values.to_pandas() if hasattr(values, "to_pandas") else to_host(values)
+    return by_position(values)
+
+
+def beside(X: Any, values: Any) -> Any:
+    """Lazy if `X` is, and else not: a transformer may have computed `X` alone, or an encoder `y`."""
+    if not dask.is_dask_collection(X):
+        return by_position(_computed(values))
+    values = by_position(values)
+    return da.from_array(values, chunks=-1) if isinstance(values, np.ndarray) else values
+
+
 def with_nan_for(missing: float | None, X: Any) -> Any:
     if missing is None or missing != missing:
         return X
+    missing = float(missing)  # Unlike NumPy's float64, this is compared in the precision of `X`.
     if hasattr(X, "iloc"):
         return X.mask(missing == X)
-    if is_frame(X) or issparse(X) or isinstance(X, np.ma.MaskedArray):
+    if issparse(X):
+        return type(X)((with_nan_for(missing, X.data), X.indices, X.indptr), X.shape)
+    if is_frame(X) or isinstance(X, np.ma.MaskedArray):
         raise DataError(f"missing={missing!r} does not work with a {type(X).__name__}. Replace it by NaN.")
     return np.where(missing == X, np.nan, X)
+
+
+def _computed(values: Any) -> Any:
+    return values.compute() if dask.is_dask_collection(values) else values

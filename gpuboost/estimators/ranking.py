@@ -13,7 +13,7 @@ from gpuboost.data.tables import column_names, is_frame
 from gpuboost.engine.stopping import watched
 from gpuboost.errors import DataError
 from gpuboost.estimators.boosting import Boosting, EvalSet, ForEvalSet, either
-from gpuboost.estimators.inputs import by_position
+from gpuboost.estimators.inputs import beside, in_memory
 from gpuboost.losses.metrics import higher_is_better
 from gpuboost.model.storage import contents_of
 from gpuboost.training import train
@@ -49,8 +49,15 @@ class BoostingRanker(Boosting):
         verbose: bool | int | None = True,
     ) -> Self:
         """`qid`, or a column of that name in `X`, gives each row's query; or `group` gives their sizes."""
+        queries, of_evals = either(qid=qid, group=group), either(eval_qid=eval_qid, eval_group=eval_group)
+        if eval_set and queries is not None and of_evals is None:
+            raise DataError("eval_set needs its queries too. Pass `eval_qid=` or `eval_group=`.")
+        if dask.is_dask_collection(X) and group is not None:
+            raise DataError(
+                "With Dask input, give each row's query as `qid=`, in place of the sizes in `group=`."
+            )
         roles = {
-            "group": (either(qid=qid, group=group), either(eval_qid=eval_qid, eval_group=eval_group)),
+            "group": (queries, of_evals),
             "weight": (sample_weight, sample_weight_eval_set),
             "base_margin": (base_margin, base_margin_eval_set),
         }
@@ -58,9 +65,7 @@ class BoostingRanker(Boosting):
 
     def score(self, X: Any, y: Any, qid: Any = None) -> float:
         """The last of `eval_metric`, or the objective's own, over the queries. Higher is better."""
-        margins, label, queries = map(
-            by_position, dask.compute(self.predict(X, output_margin=True), y, _queries(X, qid))
-        )
+        margins, label, queries = map(in_memory, (self.predict(X, output_margin=True), y, _queries(X, qid)))
         # One round that adds nothing to these margins has the engine take its own metric.
         data = Dataset(np.zeros((len(label), 1)), label=label, group=queries, base_margin=margins)
         ensemble = contents_of(self.model_).ensemble
@@ -74,7 +79,7 @@ class BoostingRanker(Boosting):
 
     def _dataset(self, X: Any, y: Any, *, reset: bool, **roles: Any) -> Dataset:
         data = super()._dataset(X, y, reset=reset, **roles)
-        return replace(data, group=by_position(_queries(X, data.group)))
+        return replace(data, group=beside(data.source, _queries(X, data.group)))
 
     def _features(self, X: Any, reset: bool) -> Any:
         if _has_qid(X):

@@ -1,5 +1,6 @@
 """The user's callbacks, which hear of each round in the caller's own thread."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
@@ -23,6 +24,8 @@ def check_callbacks(given: Any) -> tuple[Callback, ...]:
                 "train has `early_stopping_rounds=`, `checkpoint=` and `progress=`, and `eta` may be a list "
                 "or a function."
             )
+        if inspect.iscoroutinefunction(callback):
+            raise TypeError(f"Callbacks are not awaited, so {callback!r} must be a plain `def`.")
     if not is_list or not all(map(callable, callbacks)):
         raise TypeError(f"callbacks must be a list of functions `callback(round, metrics)`; got {given!r}.")
     return callbacks

@@ -78,9 +78,8 @@ class Journal:
             metrics = metrics_at(delta.history, index)
             try:
                 self.is_halted = asks_to_stop(self._callbacks, self._job.first_round + number, metrics)
-            except (
-                Exception
-            ) as error:  # It waits until the ranks have halted, which is gentler than an abort.
+            except Exception as error:
+                # It waits until the ranks have halted, which is gentler than an abort.
                 self.is_halted, self.callback_error = True, error
             if self.is_halted:
                 return number + 1

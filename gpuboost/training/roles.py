@@ -8,7 +8,7 @@ import dask
 import numpy as np
 from narwhals.dependencies import is_pandas_index
 
-from gpuboost.data import Dataset, vectors
+from gpuboost.data import Dataset, columns, vectors
 from gpuboost.data.partitions import ROLE_NAMES, Role, Roles, names_in
 from gpuboost.data.tables import column_names, is_frame, listed, read_vector, row_count
 from gpuboost.errors import DataError
@@ -85,22 +85,36 @@ def label_columns(dataset: Dataset) -> list[str]:
 
 def with_group_sizes_spelled_out(roles: Roles, pieces: list[Any]) -> list[Any]:
     """XGBoost takes the size of each group, and a weight for each. Fewer values than rows cannot be ids."""
-    rows, places = row_count(pieces[0]), roles.pieces
-    if len(pieces[places["group"]]) >= rows:
+    rows, places, pieces = row_count(pieces[0]), roles.pieces, list(pieces)
+    if len(pieces[places["group"]]) < rows:
+        sizes = _group_sizes(pieces[places["group"]], rows)
+        pieces[places["group"]] = np.repeat(np.arange(len(sizes)), sizes)
+    elif "weight" in places and len(pieces[places["weight"]]) < rows:
+        sizes = _run_lengths(pieces[places["group"]])
+    else:
         return pieces
-    sizes = _numbers_on_host(pieces[places["group"]], "group")
-    if sizes is None or sizes.sum() != rows or (sizes < 0).any() or (sizes % 1).any():
-        raise DataError(
-            f"The features have {rows:,} rows but the group has {len(pieces[places['group']]):,} values. "
-            "Give a query id for each row, or the sizes of the groups, which add up to the rows."
-        )
-    pieces, ids = list(pieces), np.repeat(np.arange(len(sizes)), sizes.astype(np.int64))
-    pieces[places["group"]] = ids
     if "weight" in places and len(pieces[places["weight"]]) == len(sizes):
         weights = _numbers_on_host(pieces[places["weight"]], "weight")
         if weights is not None:
-            pieces[places["weight"]] = weights[ids]
+            pieces[places["weight"]] = np.repeat(weights, sizes)
     return pieces
+
+
+def _group_sizes(given: Any, rows: int) -> np.ndarray:
+    sizes = _numbers_on_host(given, "group")
+    if sizes is None or sizes.sum() != rows or (sizes < 0).any() or (sizes % 1).any():
+        raise DataError(
+            f"The features have {rows:,} rows but the group has {len(given):,} values. "
+            "Give a query id for each row, or the sizes of the groups, which add up to the rows."
+        )
+    return sizes.astype(np.int64)
+
+
+def _run_lengths(given: Any) -> np.ndarray:
+    vector = read_vector(given, "group")
+    is_text = vectors.kind_of(vector, "group") == "text"
+    ids = to_host(columns.text_codes(vector)[0] if is_text else vectors.numbers_of(vector))
+    return np.diff(np.flatnonzero(ids[1:] != ids[:-1]) + 1, prepend=0, append=len(ids))
 
 
 def _numbers_on_host(given: Any, called: str) -> np.ndarray | None:

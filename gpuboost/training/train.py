@@ -50,6 +50,14 @@ from gpuboost.training.progress import Progress, showing_progress
 from gpuboost.training.sources import Source, as_dataset, as_evaluation_set, open_source, require_label_apart
 
 _MOST_PARTS = 4096
+_FOR_XGBOOSTS_KEYWORDS = {
+    "xgb_model": "`init_model=`",
+    "verbose_eval": "`progress=`, or `callbacks=[print]`",
+    "evals_result": "the model's `history`",
+    "obj": "`objective` in params",
+    "custom_metric": "`eval_metric` in params",
+    "feval": "`eval_metric` in params",
+}
 
 
 class DatasetOfClasses(Dataset):
@@ -100,10 +108,10 @@ def train(
     maximize
         Whether that metric improves by rising. By default its name decides.
     callbacks
-        Each is called as `callback(round, metrics)` in this thread, once for every round, in order.
+        Each is called as `callback(round, metrics)` in this process, once for every round, in order.
         `metrics[eval_name][metric]` is a number. Returning `True` ends the model at that round.
     init_model
-        A `Model`, a model file, or what XGBoost trained. `num_boost_round` rounds are added to a copy of it.
+        A `Model`, a model file, a fitted estimator or XGBoost's Booster. The rounds are added to a copy.
     checkpoint
         A path or an fsspec URL where this process keeps the finished rounds. The same call resumes from it.
     progress
@@ -123,7 +131,7 @@ def train(
     datasets, eval_inputs = _datasets(data, label, evals)
     rounds = whole_number(0)("num_boost_round", num_boost_round)
     parsed, listeners = parse_params(params, rounds), check_callbacks(callbacks)
-    initial = None if init_model is None else contents_of(init_model)
+    initial = None if init_model is None else contents_of(getattr(init_model, "model_", init_model))
     parsed = inherit(initial, parsed, params or {}) if initial else parsed
     patience = _patience(early_stopping_rounds, eval_inputs)
     ranks = _expected_ranks(client, n_gpus or n_workers, request)
@@ -167,6 +175,8 @@ def _require_known_keywords(request: Mapping[str, Any]) -> None:
         return
     known = [*inspect.signature(train).parameters, *inspect.signature(reserve).parameters]
     for name in request:
+        if name in _FOR_XGBOOSTS_KEYWORDS:
+            raise TypeError(f"train takes no keyword {name!r}. Use {_FOR_XGBOOSTS_KEYWORDS[name]}.")
         if name not in known:
             hints = [f" Did you mean {nearest!r}?" for nearest in get_close_matches(name, known, 1, 0.75)]
             raise TypeError(f"train takes no keyword {name!r}.{''.join(hints)}")

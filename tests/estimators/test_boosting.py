@@ -6,6 +6,7 @@ from dataclasses import fields
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.sparse import csc_array
 from scipy.special import expit
 from sklearn.metrics import ndcg_score
 
@@ -69,7 +70,23 @@ def test_objectives_whose_values_are_no_probabilities_still_give_them():
     np.testing.assert_allclose(raw.predict_proba(X)[:, 1], expit(raw.decision_function(X)), atol=1e-6)
 
 
+def test_two_classes_have_one_margin_whatever_the_objective():
+    fitted = gb.BoostingClassifier(**SMALL, objective="multi:softprob", num_class=2).fit(X, Y > 0)
+    np.testing.assert_allclose(expit(fitted.decision_function(X)), fitted.predict_proba(X)[:, 1], atol=1e-6)
+
+
+def test_a_saved_model_loads_into_a_new_estimator(tmp_path):
+    fitted, loaded = gb.BoostingClassifier(**SMALL).fit(TABLE, FRAME["grade"]), gb.BoostingClassifier()
+    fitted.save_model(tmp_path / "model.json")
+    loaded.load_model(tmp_path / "model.json")
+    for name in ("classes_", "feature_names_in_", "n_features_in_", "feature_importances_"):
+        np.testing.assert_array_equal(getattr(loaded, name), getattr(fitted, name))
+    np.testing.assert_array_equal(loaded.predict(TABLE), fitted.predict(TABLE))
+
+
 def test_a_regressor_takes_bools_for_numbers():
+    own = gb.BoostingRegressor(**SMALL, objective=lambda y, margin: (margin - y, 1.0)).fit(X, Y > 0)
+    assert own.score(X, Y > 0) > 0.8
     fitted = gb.BoostingRegressor(**SMALL).fit(X, Y > 0)
     assert fitted.model_.fingerprint == train((X, 1.0 * (Y > 0))).fingerprint
 
@@ -119,7 +136,17 @@ def test_a_fit_goes_on_from_an_estimator_even_itself():
     )
 
 
-@pytest.mark.parametrize("convert", [np.asarray, pd.DataFrame])
+@pytest.mark.parametrize("batch", [np.int8(THREE > 0), THREE > 0, np.zeros(len(X), np.int64)])
+def test_a_later_batch_need_not_show_all_classes(batch):
+    first = gb.BoostingClassifier(**SMALL).fit(X, np.array([0, 1, 300])[THREE])
+    later = gb.BoostingClassifier(**SMALL).fit(X, batch, init_model=first)
+    assert later.classes_.tolist() == [0, 1, 300]
+    assert (later.predict(X, iteration_range=(0, 10)) == first.predict(X)).all()
+    model = gb.train(None, (X, batch), n_workers=1, num_boost_round=10, init_model=first)
+    assert model.fingerprint == later.model_.fingerprint
+
+
+@pytest.mark.parametrize("convert", [np.asarray, pd.DataFrame, csc_array])
 def test_another_value_may_stand_for_missing(convert):
     filled = convert(np.nan_to_num(X, nan=-999))
     fitted = gb.BoostingRegressor(**SMALL, missing=-999).fit(filled, Y)
@@ -149,6 +176,18 @@ def test_a_ranker_takes_queries_in_three_ways_and_scores_them():
     assert ranker.score(data, y) == pytest.approx(ndcg_score(*by_query, k=5), abs=0.005)  # Ties differ.
     with pytest.warns(UserWarning, match="all rows count as one query"):
         ranker.fit(rows, y)
+    with pytest.raises(gb.DataError, match="eval_set needs its queries"):
+        ranker.fit(rows, y, qid=qid, eval_set=[(rows, y)])
+
+
+@pytest.mark.parametrize("kind", [int, str, "category"])
+def test_a_ranker_takes_a_weight_for_each_query(kind):
+    rows, y, weights = QUERIES.drop(columns="grade"), QUERIES["grade"], np.arange(60) % 4 + 1
+    rows = rows.assign(qid=(2**60 - rows["qid"]).astype(kind))
+    by_query, by_row = (
+        gb.BoostingRanker(**SMALL).fit(rows, y, sample_weight=one) for one in (weights, weights.repeat(15))
+    )
+    assert by_query.model_.fingerprint == by_row.model_.fingerprint
 
 
 @pytest.mark.parametrize(
@@ -158,6 +197,7 @@ def test_a_ranker_takes_queries_in_three_ways_and_scores_them():
         ({}, {"eval_set": [(X, THREE)], "sample_weight_eval_set": [None, None]}, "weights has 2 items"),
         ({}, {"init_model": "a.json", "xgb_model": "b.json"}, "both given"),
         ({"objective": "reg:squarederror"}, {}, "has no classes"),
+        ({"early_stopping_rounds": 2}, {}, "Pass `eval_set=`"),
         ({"feature_types": ["c"] * 4}, {}, "feature_types is not supported"),
         ({"booster": "gblinear"}, {}, "not supported"),
         ({"eta": 0.1, "learning_rate": 0.2}, {}, "two names"),

@@ -8,6 +8,7 @@ from pathlib import Path
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.base import clone
 from sklearn.metrics import get_scorer
@@ -82,6 +83,17 @@ def test_dask_arrays_are_cross_validated(client):
     y, options = (Y > 0).astype(int), {"cv": 2, "scoring": "neg_log_loss", "error_score": "raise"}
     found = cross_val_score(on(client), da.from_array(X, (300, 4)), da.from_array(y, 300), **options)
     np.testing.assert_array_equal(found, cross_val_score(gb.BoostingClassifier(**SMALL), X, y, **options))
+
+
+def test_rows_and_labels_need_not_both_be_lazy_nor_of_known_length(client):
+    y, table = FRAME["grade"], pd.DataFrame(X)
+    lazy, expected = dd.from_pandas(table, 3), gb.BoostingClassifier(**SMALL).fit(X, y)
+    for rows, labels in ((lazy, y), (lazy.values, dd.from_pandas(y, 3))):
+        fitted = on(client).fit(rows, labels)
+        assert fitted.model_.fingerprint == expected.model_.fingerprint
+        assert fitted.score(rows, labels) == expected.score(X, y)
+    computing = make_pipeline(FunctionTransformer(np.asarray), on(client))
+    assert computing.fit(lazy, dd.from_pandas(y, 3))[-1].model_.fingerprint == expected.model_.fingerprint
 
 
 def test_a_ranker_takes_a_dask_frame_whose_queries_straddle_partitions(client):

@@ -19,7 +19,7 @@ ESTIMATORS = [kind(**SMALL) for kind in (gb.BoostingClassifier, gb.BoostingRegre
 
 
 def excused(estimator):
-    reason = "sums of float32 gradients differ in the last bit, and rows of weight 0 take part in the cuts"
+    reason = "a weighted gradient is rounded once, and those of repeated rows one by one"
     names = [f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse")]
     if isinstance(estimator, gb.BoostingRanker):
         reason, names = (
@@ -32,6 +32,18 @@ def excused(estimator):
 @parametrize_with_checks(ESTIMATORS, expected_failed_checks=excused)
 def test_check_estimator(estimator, check):
     check(estimator)
+
+
+@pytest.mark.parametrize(
+    ("kind", "method"), [(gb.BoostingClassifier, "predict_proba"), (gb.BoostingRegressor, "predict")]
+)
+def test_a_weight_repeats_or_removes_its_row_to_within_rounding(kind, method):
+    """What the excused checks ask, on their data."""
+    random = np.random.RandomState(42)
+    X, y, weights = random.rand(15, 30), random.randint(0, 3, 15), random.randint(0, 5, 15)
+    weighted = kind(n_workers=1).fit(X, y, sample_weight=weights)
+    repeated = kind(n_workers=1).fit(X.repeat(weights, axis=0), y.repeat(weights))
+    np.testing.assert_allclose(getattr(weighted, method)(X), getattr(repeated, method)(X), rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)

@@ -1,11 +1,13 @@
 """Callbacks and early stopping in the caller's own process. test_attempts.py has them on a cluster."""
 
+import asyncio
 import math
 
 import numpy as np
 import pytest
 
 import gpuboost as gb
+from gpuboost.cluster.awaiting import in_thread
 from gpuboost.engine.stopping import Watch
 from tests.samples import numeric_rows
 from tests.training.interruptions import everything_in
@@ -61,6 +63,22 @@ def test_what_is_no_list_of_functions_is_refused():
     for wrong in (print, [3], "print"):
         with pytest.raises(TypeError, match="must be a list of functions"):
             train(1, callbacks=wrong)
+
+
+def test_a_coroutine_function_is_refused_since_it_would_never_run():
+    with pytest.raises(TypeError, match="not awaited"):
+        train(1, callbacks=[asyncio.sleep])
+
+
+def test_an_awaited_call_ends_when_a_callback_runs_out_of_an_iterator():
+    call = in_thread(lambda: train(1, callbacks=[lambda *_: next(iter(()))]))
+    with pytest.raises(RuntimeError, match="raised StopIteration"):
+        asyncio.run(asyncio.wait_for(call, 120))
+
+
+def test_xgboosts_keywords_are_answered_with_ours():
+    with pytest.raises(TypeError, match=r"no keyword 'xgb_model'\. Use `init_model=`"):
+        train(1, xgb_model="model.json")
 
 
 def test_early_stopping_needs_a_metric():
