@@ -1,13 +1,14 @@
 """The arithmetic of a model: from encoded features to margins and predictions."""
 
 import hashlib
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from gpuboost.losses import LossSettings, Objective, objective_for
+from gpuboost.model.encoded import Encoded, library_of, shape_of
 from gpuboost.model.packing import Packed, pack
 from gpuboost.model.trees import LEAF, Trees
 from gpuboost.model.walking import add_margins, find_leaves
@@ -74,24 +75,24 @@ class Ensemble:
             digest.update((array.astype("<f4") + np.float32(0)).tobytes())  # The sum makes -0 into 0.
         return digest.hexdigest()[:32]
 
-    def starting_margins(self, values: Array, base_margin: Array | None = None) -> Array:
+    def starting_margins(self, values: Encoded, base_margin: Array | None = None) -> Array:
         """float32 `[outputs, rows]`, on the device of `values`. `base_margin` replaces `base_score`."""
-        xp = namespace_of(values)
+        xp = library_of(values)
         if base_margin is None:
             base_margin = self.objective.link.base_margin(self.base_score)[:, None]
-        margins = xp.empty((self.outputs, len(values)), np.float32)
+        margins = xp.empty((self.outputs, shape_of(values)[0]), np.float32)
         margins[:] = xp.asarray(base_margin)
         return margins
 
     def margins(
-        self, values: Array, rounds: range, threads: Threads, base_margin: Array | None = None
+        self, values: Encoded, rounds: range, threads: Threads, base_margin: Array | None = None
     ) -> Array:
         """`starting_margins` with the leaves of `rounds` added."""
         margins = self.starting_margins(values, base_margin)
         add_margins(values, self.packed, self.trees_of(rounds), self.parallel_trees, margins, threads)
         return margins
 
-    def leaves(self, values: Array, rounds: range, threads: Threads) -> Array:
+    def leaves(self, values: Encoded, rounds: range, threads: Threads) -> Array:
         """int32 `[rows, trees]`: the number, within each tree, of the node that a row ends in."""
         return find_leaves(values, self.packed, self.trees_of(rounds), threads)
 
@@ -107,3 +108,10 @@ class Ensemble:
     @cached_property
     def packed(self) -> Packed:
         return pack(self.trees)
+
+    @cached_property
+    def narrowed(self) -> tuple[np.ndarray, "Ensemble"]:
+        """The features that the trees name, and the same model for rows that have those alone."""
+        named = np.union1d(self.trees.feature, [0])  # Never none.
+        positions = named.searchsorted(self.trees.feature).astype(np.int32)
+        return named, replace(self, trees=replace(self.trees, feature=positions))

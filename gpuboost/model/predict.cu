@@ -18,6 +18,30 @@ __device__ void with_own_row(Values values, bool is_staged, Work work) {
   work(row, [&](int feature) { return staged[feature * blockDim.x + threadIdx.x]; });
 }
 
+struct Stored {
+  const i64* bounds;
+  const int* positions;
+  const float* entries;
+  i64 rows;
+};
+
+// A feature is found by bisection among the row's entries, and is missing if it is not among them.
+template <class Work>
+__device__ void with_own_row(Stored stored, Work work) {
+  const i64 row = (i64)blockIdx.x * blockDim.x + threadIdx.x;
+  if (row >= stored.rows) return;
+  const i64 first = stored.bounds[row];
+  const int count = stored.bounds[row + 1] - first;
+  const int* positions = stored.positions + first;
+  work(row, [&](int feature) {
+    int low = 0;
+    for (int left = count; left > 1; left -= left / 2) {
+      if (positions[low + left / 2] <= feature) low += left / 2;
+    }
+    return count && positions[low] == feature ? stored.entries[first + low] : __int_as_float(0x7fc00000);
+  });
+}
+
 struct Leaf {
   int number;
   float value;
@@ -36,28 +60,58 @@ __device__ Leaf leaf_of(Packed trees, i64 tree, ValueOf value_of) {
   return {number, __int_as_float(node.payload)};
 }
 
-// Adds in tree order, as the CPU does.
-extern "C" __global__ void add_margins(Values values, i64 is_staged, Packed trees, i64 first_tree,
-                                       i64 end_tree, i64 parallel_trees, i64 outputs, float* margins) {
-  with_own_row(values, is_staged, [&](i64 row, auto value_of) {
+struct AddMargins {
+  Packed trees;
+  i64 first_tree, end_tree, parallel_trees, outputs, rows;
+  float* margins;
+
+  // Adds in tree order, as the CPU does.
+  template <class ValueOf>
+  __device__ void operator()(i64 row, ValueOf value_of) const {
     for (i64 output = 0; output < outputs; ++output) {
-      float margin = margins[output * values.rows + row];
+      float margin = margins[output * rows + row];
       for (i64 first = first_tree + output * parallel_trees; first < end_tree;
            first += outputs * parallel_trees) {
         for (i64 tree = first; tree < first + parallel_trees; ++tree) {
           margin += leaf_of(trees, tree, value_of).value;
         }
       }
-      margins[output * values.rows + row] = margin;
+      margins[output * rows + row] = margin;
     }
-  });
+  }
+};
+
+struct FindLeaves {
+  Packed trees;
+  i64 first_tree, end_tree;
+  int* leaves;
+
+  template <class ValueOf>
+  __device__ void operator()(i64 row, ValueOf value_of) const {
+    for (i64 tree = first_tree; tree < end_tree; ++tree) {
+      leaves[row * (end_tree - first_tree) + tree - first_tree] = leaf_of(trees, tree, value_of).number;
+    }
+  }
+};
+
+extern "C" __global__ void add_margins(Values values, i64 is_staged, Packed trees, i64 first_tree,
+                                       i64 end_tree, i64 parallel_trees, i64 outputs, float* margins) {
+  with_own_row(values, is_staged,
+               AddMargins{trees, first_tree, end_tree, parallel_trees, outputs, values.rows, margins});
+}
+
+extern "C" __global__ void add_margins_of_sparse(Stored stored, Packed trees, i64 first_tree, i64 end_tree,
+                                                 i64 parallel_trees, i64 outputs, float* margins) {
+  with_own_row(stored,
+               AddMargins{trees, first_tree, end_tree, parallel_trees, outputs, stored.rows, margins});
 }
 
 extern "C" __global__ void find_leaves(Values values, i64 is_staged, Packed trees, i64 first_tree,
                                        i64 end_tree, int* leaves) {
-  with_own_row(values, is_staged, [&](i64 row, auto value_of) {
-    for (i64 tree = first_tree; tree < end_tree; ++tree) {
-      leaves[row * (end_tree - first_tree) + tree - first_tree] = leaf_of(trees, tree, value_of).number;
-    }
-  });
+  with_own_row(values, is_staged, FindLeaves{trees, first_tree, end_tree, leaves});
+}
+
+extern "C" __global__ void find_leaves_of_sparse(Stored stored, Packed trees, i64 first_tree, i64 end_tree,
+                                                 int* leaves) {
+  with_own_row(stored, FindLeaves{trees, first_tree, end_tree, leaves});
 }

@@ -1,57 +1,77 @@
 """Takes each row to its leaf in each tree, on either device."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
+from gpuboost.data.sparse import Sparse
+from gpuboost.model.encoded import Encoded, Stored, library_of, shape_of
 from gpuboost.model.packing import CATEGORICAL, FEATURE, LEFT, MISSING_LEFT, PAYLOAD, RIGHT, Packed
 from gpuboost.model.trees import LEAF, LOWEST_VALUE, MOST_CODES
-from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of
+from gpuboost.runtime.arrays import Array
 from gpuboost.runtime.cuda import Kernel, Values, blocks_for
 from gpuboost.runtime.threads import Threads, kernel
 
-_ADD_MARGINS = Kernel("add_margins", Path(__file__).with_name("predict.cu"))
-_FIND_LEAVES = Kernel("find_leaves", Path(__file__).with_name("predict.cu"))
+_SOURCE = Path(__file__).with_name("predict.cu")
 _GPU_THREADS = 128
 _MOST_STAGED_BYTES = 48 * 1024
 _CPU_BATCH_ROWS = 256  # A batch's rows stay in cache while every tree visits them.
 _CPU_STEPS_PER_TREE = 16
+_CPU_SPREAD_CELLS = 1 << 20  # Of a batch of sparse rows.
 
 
 def add_margins(
-    values: Array, packed: Packed, trees: range, parallel_trees: int, margins: Array, threads: Threads
+    values: Encoded, packed: Packed, trees: range, parallel_trees: int, margins: Array, threads: Threads
 ) -> None:
     """`trees` are whole rounds, and `margins` is `[outputs, rows]`."""
     arguments = (trees.start, trees.stop, parallel_trees, len(margins), margins)
-    if is_on_gpu(values):
-        _launch(_ADD_MARGINS, values, packed, *arguments)
+    if library_of(values) is np:
+        _run(_add_margins, values, len(trees), threads, packed, *arguments)
     else:
-        threads.over(len(values), len(trees) * _CPU_STEPS_PER_TREE, _add_margins, values, packed, *arguments)
+        _launch("add_margins", values, packed, *arguments)
 
 
-def find_leaves(values: Array, packed: Packed, trees: range, threads: Threads) -> Array:
-    leaves = namespace_of(values).empty((len(values), len(trees)), np.int32)
+def find_leaves(values: Encoded, packed: Packed, trees: range, threads: Threads) -> Array:
+    leaves = library_of(values).empty((shape_of(values)[0], len(trees)), np.int32)
     arguments = (trees.start, trees.stop, leaves)
-    if is_on_gpu(values):
-        _launch(_FIND_LEAVES, values, packed, *arguments)
+    if library_of(values) is np:
+        _run(_find_leaves, values, len(trees), threads, packed, *arguments)
     else:
-        threads.over(len(values), len(trees) * _CPU_STEPS_PER_TREE, _find_leaves, values, packed, *arguments)
+        _launch("find_leaves", values, packed, *arguments)
     return leaves
 
 
-def _launch(walk: Kernel, values: Array, packed: Packed, *arguments: Array | int) -> None:
-    staged_bytes = values.shape[1] * _GPU_THREADS * values.itemsize
+def _launch(name: str, values: Encoded, packed: Packed, *arguments: Array | int) -> None:
+    rows, features = shape_of(values)
+    blocks, on_gpu = blocks_for(rows, _GPU_THREADS), Packed(*map(library_of(values).asarray, packed))
+    if isinstance(values, Sparse):
+        Kernel(f"{name}_of_sparse", _SOURCE)(blocks, _GPU_THREADS, Stored.of(values), on_gpu, *arguments)
+        return
+    staged_bytes = features * _GPU_THREADS * values.itemsize
     is_staged = staged_bytes <= _MOST_STAGED_BYTES
-    on_gpu = Packed(*map(namespace_of(values).asarray, packed))
     arguments = (Values.of(values), int(is_staged), on_gpu, *arguments)
-    walk(
-        blocks_for(len(values), _GPU_THREADS), _GPU_THREADS, *arguments, shared_bytes=is_staged * staged_bytes
-    )
+    Kernel(name, _SOURCE)(blocks, _GPU_THREADS, *arguments, shared_bytes=is_staged * staged_bytes)
+
+
+def _run(walk: Callable[..., None], values: Encoded, trees: int, threads: Threads, *arguments: Array) -> None:
+    (rows, features), steps = shape_of(values), trees * _CPU_STEPS_PER_TREE
+    if not isinstance(values, Sparse):
+        threads.over(rows, steps, walk, values, None, *arguments)
+        return
+    stored = Stored.of(values)
+
+    def walk_sparse(begin: int, end: int) -> None:
+        batch_rows = max(min(_CPU_SPREAD_CELLS // features, _CPU_BATCH_ROWS, end - begin), 1)
+        walk(np.full((batch_rows, features), np.nan, np.float32, order="F"), stored, *arguments, begin, end)
+
+    threads.over(rows, steps, walk_sparse)
 
 
 @kernel
 def _add_margins(
     values: np.ndarray,
+    stored: Stored | None,
     trees: Packed,
     first_tree: int,
     end_tree: int,
@@ -61,9 +81,9 @@ def _add_margins(
     begin: int,
     end: int,
 ) -> None:
-    places = np.empty((2, _CPU_BATCH_ROWS), np.int64)
-    for batch in range(begin, end, _CPU_BATCH_ROWS):
-        rows = values[batch : min(batch + _CPU_BATCH_ROWS, end)]
+    places, step = np.empty((2, _CPU_BATCH_ROWS), np.int64), max(min(len(values), _CPU_BATCH_ROWS), 1)
+    for batch in range(begin, end, step):
+        rows = _next_batch(values, stored, max(batch - step, begin), batch, min(batch + step, end))
         for tree in range(first_tree, end_tree):
             nodes, output = trees.nodes[trees.starts[tree] :], tree // parallel_trees % outputs
             _walk(rows, nodes, trees.sets, places)
@@ -74,6 +94,7 @@ def _add_margins(
 @kernel
 def _find_leaves(
     values: np.ndarray,
+    stored: Stored | None,
     trees: Packed,
     first_tree: int,
     end_tree: int,
@@ -81,13 +102,30 @@ def _find_leaves(
     begin: int,
     end: int,
 ) -> None:
-    places = np.empty((2, _CPU_BATCH_ROWS), np.int64)
-    for batch in range(begin, end, _CPU_BATCH_ROWS):
-        rows = values[batch : min(batch + _CPU_BATCH_ROWS, end)]
+    places, step = np.empty((2, _CPU_BATCH_ROWS), np.int64), max(min(len(values), _CPU_BATCH_ROWS), 1)
+    for batch in range(begin, end, step):
+        rows = _next_batch(values, stored, max(batch - step, begin), batch, min(batch + step, end))
         for tree in range(first_tree, end_tree):
             _walk(rows, trees.nodes[trees.starts[tree] :], trees.sets, places)
             for row in range(len(rows)):
                 leaves[batch + row, tree - first_tree] = places[0, row]
+
+
+@kernel
+def _next_batch(values: np.ndarray, stored: Stored | None, before: int, begin: int, end: int) -> np.ndarray:
+    """For sparse rows, `values` is room for one batch, and holds the one that began at `before`.
+
+    Only the cells of stored entries are touched, so a row's cost does not depend on its width.
+    """
+    if stored is None:
+        return values[begin:end]
+    for row in range(before, begin):
+        for entry in range(stored.bounds[row], stored.bounds[row + 1]):
+            values[row - before, stored.positions[entry]] = np.nan
+    for row in range(begin, end):
+        for entry in range(stored.bounds[row], stored.bounds[row + 1]):
+            values[row - begin, stored.positions[entry]] = stored.entries[entry]
+    return values[: end - begin]
 
 
 @kernel

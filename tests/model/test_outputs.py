@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from importlib import import_module
 from itertools import combinations
 from math import comb
 
@@ -11,11 +12,15 @@ import pytest
 
 import gpuboost as gb
 from gpuboost.data.schema import Feature, Schema
+from gpuboost.data.sparse import Sparse
+from gpuboost.model import walking
 from gpuboost.model.contents import Contents
 from gpuboost.model.ensemble import Ensemble
 from gpuboost.model.predictor import OUTPUTS
-from gpuboost.model.shap import tours
+from gpuboost.model.shap import contributions, tours
 from gpuboost.model.trees import LEAF, LOWEST_VALUE, Trees
+from gpuboost.runtime.arrays import to_host
+from gpuboost.runtime.threads import Threads
 from tests.samples import FEATURES, mixed_frame, with_label
 
 CODES = 40  # Feature 0 holds categories' codes.
@@ -158,6 +163,22 @@ def test_contributions_add_up_to_the_margin_on_paths_of_many_features(device_nam
     monkeypatch.setattr(tours, "_MOST_SPLITS", 60)
     in_pieces = model.predict(rows, "contributions", device=device_name, **options)
     np.testing.assert_allclose(in_pieces, whole, atol=1e-6)
+
+
+@pytest.mark.parametrize("index_type", [np.int32, np.int64])
+def test_sparse_rows_give_the_bits_of_dense_ones(index_type, device_name, monkeypatch):
+    monkeypatch.setattr(walking, "_CPU_SPREAD_CELLS", 7 * 40)
+    xp, rng = import_module("cupy" if device_name == "cuda" else "numpy"), np.random.default_rng(0)
+    ensemble = random_model(40, [0, 9, 30] * 24, outputs=3, parallel=2)._contents.ensemble
+    dense = random_rows(900, 40).round(1)  # Zeros and NaN are stored too.
+    is_stored = rng.random(dense.shape) < rng.choice([0, 0.03, 0.3, 1], (900, 1))
+    bounds = np.cumulative_sum(is_stored.sum(axis=1), include_initial=True)
+    indices = (xp.asarray(each, index_type) for each in (bounds, is_stored.nonzero()[1]))
+    sparse = Sparse(*indices, xp.asarray(dense[is_stored]), 40).slice(50, 850)
+    dense, options = np.where(is_stored, dense, np.nan)[50:850], (range(1, 12), Threads(3))
+    for find in (ensemble.margins, ensemble.leaves, lambda *given: contributions(ensemble, *given, None)):
+        np.testing.assert_array_equal(to_host(find(sparse, *options)), find(dense, *options))
+        assert not find(sparse.slice(5, 5), *options).size
 
 
 def test_a_model_without_trees_gives_its_base_score(device_name):

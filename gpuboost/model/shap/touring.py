@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gpuboost.model.encoded import Encoded, library_of, shape_of, some_columns
 from gpuboost.model.ensemble import Ensemble
 from gpuboost.model.packing import CATEGORICAL, FEATURE, MISSING_LEFT, PAYLOAD, Packed
 from gpuboost.model.shap.tours import (
@@ -37,13 +38,23 @@ _CPU_STEPS_PER_SPLIT = 8
 
 
 def contributions(
-    ensemble: Ensemble, values: Array, rounds: range, threads: Threads, base_margin: Array | None
+    ensemble: Ensemble, values: Encoded, rounds: range, threads: Threads, base_margin: Array | None
 ) -> Array:
     """float32 `[rows, outputs, features + 1]`. The last is the expected margin, so each sums to a margin."""
+    xp, (rows, features) = library_of(values), shape_of(values)
+    results = xp.zeros((rows, ensemble.outputs, features + 1), np.float32)
+    if rows:
+        named, narrow = ensemble.narrowed  # Of wide rows, most features get nothing.
+        found = _of_dense_rows(narrow, some_columns(values, named), rounds, threads, base_margin)
+        results[:, :, xp.asarray(np.append(named, features))] = found
+    return results
+
+
+def _of_dense_rows(
+    ensemble: Ensemble, values: Array, rounds: range, threads: Threads, base_margin: Array | None
+) -> Array:
     xp, (rows, features) = namespace_of(values), values.shape
     results = xp.zeros((rows, ensemble.outputs, features + 1), np.float32)
-    if not rows:
-        return results
     results[:, :, features] = ensemble.starting_margins(values, base_margin).T
     packed, chosen = Packed(*map(xp.asarray, ensemble.packed)), np.array(ensemble.trees_of(rounds), np.int64)
     if is_on_gpu(values):
