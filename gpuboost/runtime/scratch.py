@@ -84,7 +84,7 @@ class Scratch:
     def write(self, buffer: Any) -> Stored:
         """`buffer` is anything contiguous that has the buffer protocol."""
         data, done = np.frombuffer(buffer, np.uint8), 0
-        file = self._last and self._last()
+        file = self._last() if self._last else None
         if file is None or file.size >= max(_LEAST_FILE_BYTES, self._written * _FILE_SHARE):
             file = _File(self.new_file())
             self._files.add(file)
