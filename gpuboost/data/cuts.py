@@ -28,7 +28,12 @@ _SLAB_CELLS = 1 << 24  # Copied at once, to leave out the rows that weigh nothin
 
 
 def find_cuts(
-    rows: Rows, schema: Schema, max_bin: int, device: BinningDevice, comm: Communicator
+    rows: Rows,
+    schema: Schema,
+    max_bin: int,
+    device: BinningDevice,
+    comm: Communicator,
+    most_bytes: int = 1 << 30,
 ) -> list[np.ndarray]:
     """Return rising, finite float32 cuts for every feature; none for a categorical one."""
     limit = most_cuts(max_bin)
