@@ -48,6 +48,12 @@ class Block:
         return self.label.shape[-1]
 
     @property
+    def entries(self) -> int | None:
+        """How many are stored, if it is sparse."""
+        stored = self.stored
+        return int(stored.bounds[-1] - stored.bounds[0]) if isinstance(stored, Sparse) else None
+
+    @property
     def values(self) -> Array:
         """Sparse rows are made dense anew each time, so that only one block is dense at once."""
         return self.stored.dense() if isinstance(self.stored, Sparse) else self.stored
@@ -69,6 +75,8 @@ class Rows:
     blocks: list[Block]  # By `first_row`. A query group is whole, but may span several.
     total_rows: int
     is_weighted: bool
+    label_columns: int = 1
+    margin_columns: int = 0  # 0 without a base margin.
 
     @property
     def own_rows(self) -> int:
@@ -93,8 +101,10 @@ class RawRows:
         self.labels: LabelSurvey = survey_labels(self.partitions, self.label_name, comm, is_interval)
         if roles.weight is not None:
             check_weights(self.partitions, _called("weight", roles.weight), comm)
+        self._margin_columns = 0
         if roles.base_margin is not None:
-            check_base_margins(self.partitions, _called("base_margin", roles.base_margin), comm)
+            name = _called("base_margin", roles.base_margin)
+            self._margin_columns = check_base_margins(self.partitions, name, comm)
         self._groups = None
         if roles.group is not None:
             self._groups = find_groups(self.partitions, self._first_rows, _called("group", roles.group), comm)
@@ -145,7 +155,8 @@ class RawRows:
             received = [block for of_rank in self._comm.exchange(by_rank) for block in of_rank]
             self.bytes_moved += sum(map(_bytes_of_rows, received))
             blocks = sorted(blocks + received, key=lambda block: block.first_row)
-        return Rows(blocks, self.total_rows, self._roles.weight is not None)
+        is_weighted = self._roles.weight is not None
+        return Rows(blocks, self.total_rows, is_weighted, self.labels.columns, self._margin_columns)
 
     def _count_rows(self) -> tuple[dict[int, int], int]:
         mine = [(partition.index, partition.features.rows) for partition in self.partitions]

@@ -76,11 +76,13 @@ def check_weights(partitions: Sequence[Partition], name: str, comm: Communicator
     refuse_rows(masks, f"The {name} is negative, missing or infinite", "Drop or mend them.", comm)
 
 
-def check_base_margins(partitions: Sequence[Partition], name: str, comm: Communicator) -> None:
-    _common_width((partition.base_margins for partition in partitions), name, comm)
+def check_base_margins(partitions: Sequence[Partition], name: str, comm: Communicator) -> int:
+    """Returns the number of columns."""
+    width = _common_width((partition.base_margins for partition in partitions), name, comm)
     _require_numbers((one for partition in partitions for one in partition.base_margins.values()), name)
     masks = ((partition, _not_finite(partition.base_margins.values())) for partition in partitions)
     refuse_rows(masks, f"The {name} is missing or infinite", _FINITE_CURE, comm)
+    return width
 
 
 def distinct_labels(

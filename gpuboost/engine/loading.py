@@ -15,6 +15,7 @@ from gpuboost.engine.job import Job, Pieces
 from gpuboost.engine.problem import Problem, define_problem
 from gpuboost.engine.scores import require_margin_width
 from gpuboost.errors import DataError
+from gpuboost.runtime.room import Room
 from gpuboost.runtime.threads import Threads
 
 
@@ -28,7 +29,9 @@ class Loaded:
     bytes_moved: int
 
 
-def load(job: Job, inputs: Sequence[Pieces], comm: Communicator, threads: Threads) -> Loaded:
+def load(
+    job: Job, inputs: Sequence[Pieces], comm: Communicator, threads: Threads, room: Room | None = None
+) -> Loaded:
     is_interval, roles = job.params.objective == "survival:aft", job.roles[0]
     if job.initial:
         roles = replace(roles, texts=roles.choosing(job.initial.schema, job.initial.classes).texts)
