@@ -6,12 +6,15 @@ import numpy as np
 
 from gpuboost.data.columns import Kind
 from gpuboost.data.schema import Feature, Schema
+from gpuboost.data.sparse import is_sparse, read_sparse
 from gpuboost.data.tables import is_frame
 from gpuboost.model.trees import LOWEST_VALUE
 from gpuboost.runtime.arrays import namespace_of, to_host
 
 
 def encode(source: Any, schema: Schema) -> Any:
+    if is_sparse(source):
+        return _encode_sparse(source.tocsr(), schema)
     values = schema.read(source)
     values = namespace_of(values).maximum(values, LOWEST_VALUE)
     if not is_frame(source):
@@ -23,6 +26,13 @@ def encode(source: Any, schema: Schema) -> Any:
         for feature, column in zip(schema.features, to_host(values).T, strict=True)
     }
     return pd.DataFrame(columns, index=source.index if isinstance(source, pd.DataFrame) else None)
+
+
+def _encode_sparse(matrix: Any, schema: Schema) -> Any:
+    table = read_sparse(matrix)
+    schema.require_fit(table)
+    parts = (table.xp.maximum(table.entries, LOWEST_VALUE), table.positions, table.bounds)
+    return type(matrix)(parts, shape=matrix.shape, copy=True)
 
 
 def _column(feature: Feature, values: np.ndarray) -> Any:

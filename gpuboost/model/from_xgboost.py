@@ -35,7 +35,9 @@ def from_document(document: Any) -> Contents:
     if not is_ours:
         _check_whole_names(encodings, document["version"])
         ours = _stand_in_for_our_part(learner["attributes"], ensemble)
-    schema = _schema(learner, ours.get("categories", encodings), ours, ensemble.trees)
+    schema = _schema(learner, () if ours.get("categories") else encodings, ours, ensemble.trees)
+    if ours.get("categories") and encodings:
+        _check_same_codes(schema, encodings, document["version"])
     ensemble.trees.check(np.array([len(feature.categories) for feature in schema.features]))
     classes, history = _classes(ours["classes"], ensemble), _history(ours["history"])
     return Contents(ensemble, schema, classes, history, _best_iteration(ours, ensemble.rounds))
@@ -71,6 +73,18 @@ def _check_whole_names(encodings: Any, version: Any) -> None:
         )
 
 
+def _check_same_codes(schema: Schema, encodings: Any, version: Any) -> None:
+    """XGBoost stores the categories of the frame on which it trains a model further, without comparing."""
+    has_whole_names = read_integers(version) >= _FIRST_WITH_WHOLE_NAMES
+    for feature, encoding in zip(schema.features, encodings, strict=True):
+        if has_whole_names or all(str(category).isascii() for category in feature.categories):
+            require(
+                _categories(encoding) == feature.categories,
+                f"XGBoost trained it further with other codes for the categories of {feature.name!r}. "
+                "Train on model.encode(X), or from a file that was saved with xgboost_recodes=True",
+            )
+
+
 def _check_version(version: Any) -> None:
     require(type(version) is int and version >= 1, "its format version is not a version")
     require(
@@ -92,12 +106,21 @@ def _schema(learner: Any, encodings: Any, ours: Any, trees: Trees) -> Schema:
         "its lists of features disagree",
     )
     empty = set(ours.get("empty_features", ()))
-    require({*origins, *empty} <= set(stored_names), "it describes a feature that it lacks")
+    listed = ours.get("categories", {})
+    require(
+        {*origins, *empty} <= set(stored_names) and listed.keys() <= set(names),
+        "it describes a feature that it lacks",
+    )
     # XGBoost may have trained it further, on rows that do have the feature.
     used = set(trees.feature[trees.left != LEAF].tolist())
     empty -= {name for position, name in enumerate(names) if position in used}
     features = tuple(
-        _feature(name, _categories(encoding), origins.get(name), name in empty)
+        _feature(
+            name,
+            _listed(listed[name]) if name in listed else _categories(encoding),
+            origins.get(name),
+            name in empty,
+        )
         for name, encoding in zip(names, encodings, strict=True)
     )
     # A categorical feature whose categories have no names stays a number: its code.
@@ -134,6 +157,15 @@ def _categories(encoding: Any) -> tuple[Category, ...]:
         categories = read_integers(encoding["values"])
         if bits := _UNSIGNED_BITS.get(encoding["type"]):
             categories = [category % 2**bits for category in categories]
+    return _distinct(categories)
+
+
+def _listed(stored: Any) -> tuple[Category, ...]:
+    require(_are_integers(stored) or _are_all(stored, str), "a feature's categories are not of one type")
+    return _distinct(stored)
+
+
+def _distinct(categories: list[Any]) -> tuple[Category, ...]:
     require(len(categories) <= MOST_CATEGORIES, f"a feature has more than {MOST_CATEGORIES:,} categories")
     require(len(set(categories)) == len(categories), "a feature has a category twice")
     return tuple(categories)
@@ -192,9 +224,9 @@ def _classes(stored: Any, ensemble: Ensemble) -> Classes | None:
     require(len(stored or ()) == _class_count(ensemble), "its classes do not suit its objective")
     if not stored:
         return None
-    are_integers = _are_all(stored, int) and all(-(2**63) <= label < 2**63 for label in stored)
     require(
-        are_integers or _are_all(stored, bool) or _are_all(stored, str), "its classes are not of one type"
+        _are_integers(stored) or _are_all(stored, bool) or _are_all(stored, str),
+        "its classes are not of one type",
     )
     require(len(set(stored)) == len(stored), "it has a class twice")
     return tuple(stored)
@@ -204,6 +236,10 @@ def _history(stored: Any) -> History:
     scores = [values for metrics in stored.values() for values in metrics.values()]
     require(all(_are_all(values, float) for values in scores), "its history is not lists of numbers")
     return stored
+
+
+def _are_integers(items: Any) -> bool:
+    return _are_all(items, int) and all(-(2**63) <= item < 2**63 for item in items)
 
 
 def _are_all(items: Any, kind: type) -> bool:

@@ -1,36 +1,82 @@
 """What a caller hands to `predict`, as arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import narwhals as nw
+import numpy as np
 
 from gpuboost.data.schema import Feature, Schema
-from gpuboost.data.tables import Matrix, column_names, is_frame, listed, read_table
-from gpuboost.errors import DataError, GPUBoostError
+from gpuboost.data.sparse import is_sparse, read_sparse
+from gpuboost.data.tables import (
+    Matrix,
+    collected,
+    column_names,
+    is_frame,
+    listed,
+    read_table,
+    row_count,
+    slice_rows,
+)
+from gpuboost.errors import DataError
+from gpuboost.model import slabs
 from gpuboost.model.contents import Contents
-from gpuboost.runtime.arrays import Array, namespace_of, to_host
-from gpuboost.runtime.cuda import why_no_gpu
+from gpuboost.model.encoded import Encoded
+from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of
+
+# Reading a column of a frame has a fixed cost, which about this many rows repay.
+_LEAST_FRAME_ROWS = 1 << 13
+_SPARE_ROW_BYTES = 64  # For the one column that is being converted.
 
 
-def read_features(source: Any, contents: Contents, others: Sequence[str] = ()) -> Array:
+def sliceable(source: Any, schema: Schema, others: Sequence[str]) -> Any:
+    """The same rows, in a form that can be counted and cut. `others` name columns that are no features."""
+    if is_sparse(source) and source.ndim == 2:
+        return source.tocsr()
+    if is_frame(source):
+        wanted = {*schema.names, *others}
+        is_narrowed = schema.has_names and wanted <= set(column_names(source))
+        return collected(source, list(wanted) if is_narrowed else None)
+    if getattr(source, "ndim", None) == 2 and hasattr(source, "__getitem__"):
+        return source
+    return schema.read(source)
+
+
+def lies_on_gpu(source: Any) -> bool:
+    if nw.dependencies.is_cudf_dataframe(source):
+        return read_table(source, column_names(source)[:1]).xp is not np
+    if is_frame(source):
+        return False
+    return is_on_gpu(source.indptr if is_sparse(source) else source)
+
+
+def slabs_of(source: Any, features: int, most_bytes: int) -> Iterator[tuple[int, Any]]:
+    """Cut what is `sliceable` before it is encoded. Each piece comes with its first row."""
+    rows, row_bytes, bounds = row_count(source), _SPARE_ROW_BYTES, None
+    if is_sparse(source):
+        bounds = source.indptr
+    elif is_frame(source):
+        row_bytes += 12 * features  # As Arrow's columns, and as float32.
+        if not lies_on_gpu(source):
+            most_bytes = max(most_bytes, _LEAST_FRAME_ROWS * row_bytes)
+    else:
+        row_bytes += 4 * features
+    for begin, end in slabs.cut(rows, most_bytes, row_bytes, bounds):
+        yield begin, source if end - begin == rows else slice_rows(source, begin, end)
+
+
+def read_features(source: Any, contents: Contents, others: Sequence[str] = ()) -> Encoded:
     """`others` name columns that are no features, which matters where columns go by position."""
+    if is_sparse(source):
+        table = read_sparse(source)
+        contents.schema.require_fit(table)
+        return table
     if others and not contents.schema.has_names and is_frame(source):
         frame = nw.from_native(source)
         source = frame.drop([name for name in frame.columns if str(name) in others]).to_native()
     if contents.coded_features and is_frame(source):
         _require_codes(nw.from_native(source).collect_schema(), contents)
     return contents.schema.read(source)
-
-
-def moved_to(device: str | None, values: Array) -> Array:
-    if device != "cuda":
-        return values if device is None else to_host(values)
-    if obstacle := why_no_gpu():
-        raise GPUBoostError(f"Cannot predict on a GPU here: {obstacle}.")
-    import cupy
-
-    return cupy.asarray(values)
 
 
 def margin_columns(base_margin: Any) -> list[str]:

@@ -14,11 +14,12 @@ import pandas as pd
 from gpuboost.data.schema import Schema
 from gpuboost.data.sparse import is_sparse
 from gpuboost.data.tables import select_columns
-from gpuboost.errors import DataError
+from gpuboost.errors import DataError, GPUBoostError
 from gpuboost.model.encoding import encode
 from gpuboost.model.inputs import margin_columns, read_base_margin, read_features
 from gpuboost.model.predictor import Predictor
 from gpuboost.runtime.arrays import Array, to_host
+from gpuboost.runtime.cuda import why_no_gpu
 
 # Dask already runs a task on every thread.
 _THREADS = 1
@@ -38,7 +39,10 @@ def encode_lazily(collection: Any, schema: Schema) -> Any:
         frame = _narrowed(collection, schema, [])
         return frame.map_partitions(encode, schema, meta=encode(frame._meta, schema))
     array = _in_whole_rows(collection)
-    return array.map_blocks(encode, schema=schema, meta=encode(_no_rows(array), schema))
+    meta = encode(_no_rows(array), schema)
+    if is_sparse(array._meta):
+        meta = array._meta.tocsr().astype(meta.dtype)
+    return array.map_blocks(encode, schema=schema, meta=meta)
 
 
 def _predict_for_frame(frame: Any, predictor: Predictor, shared: Any, base_margin: Any) -> Any:
@@ -121,11 +125,17 @@ def _no_rows(array: Any) -> Any:
 
 
 def _predict_block(block: Any, predictor: Predictor, base_margin: Any) -> Any:
+    if predictor.device == "cuda" and (obstacle := why_no_gpu()):
+        raise GPUBoostError(
+            f'A partition with device="cuda" was given to a worker that has no GPU to use: {obstacle}. '
+            "Compute it inside `with gpuboost.reserve(client, n_gpus=...):`, which keeps its tasks on GPU "
+            "workers, or leave `device` out."
+        )
     return predictor(block, _THREADS, base_margin)
 
 
 def _predict_partition(partition: Any, predictor: Predictor, base_margin: Any) -> Any:
-    return _like(partition, predictor(partition, _THREADS, base_margin), predictor)
+    return _like(partition, _predict_block(partition, predictor, base_margin), predictor)
 
 
 def _like(partition: Any, results: Array, predictor: Predictor) -> Any:

@@ -121,13 +121,13 @@ class Model:
         """Draw the top of one tree, numbered as in `trees_to_dataframe`. Returns the axes."""
         return plots.plot_tree(self._contents, tree, max_depth, ax)
 
-    def save(self, path: str | os.PathLike[str], *, category_names: bool = True) -> None:
+    def save(self, path: str | os.PathLike[str], *, xgboost_recodes: bool = False) -> None:
         """Write XGBoost's format: JSON if `path` ends in `.json`, and binary if in `.ubj`.
 
-        Treelite opens a model with categories only if `category_names` is false. Other programs then need
-        the codes that `encode` gives; gpuboost still finds the names.
+        Other programs take categories by the codes that `encode` gives. With `xgboost_recodes`, XGBoost
+        matches any frame's categories by name instead, but Treelite refuses a model that has some.
         """
-        write_model(self._contents, path, category_names)
+        write_model(self._contents, path, xgboost_recodes)
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain values and the model's file, which has a version, so that later releases can unpickle it."""

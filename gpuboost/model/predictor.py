@@ -1,6 +1,9 @@
 """One request for predictions, applied to one frame or array at a time."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -8,16 +11,26 @@ import numpy as np
 from gpuboost.checks import one_of
 from gpuboost.data.labels import Classes
 from gpuboost.data.schema import Schema
-from gpuboost.data.sparse import is_sparse
-from gpuboost.errors import DataError
+from gpuboost.data.sparse import Sparse
+from gpuboost.data.tables import row_count
+from gpuboost.errors import DataError, GPUBoostError
 from gpuboost.losses.objectives import Task
+from gpuboost.model import slabs
 from gpuboost.model.contents import Contents
-from gpuboost.model.inputs import margin_columns, moved_to, read_base_margin, read_features
-from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of, to_host
+from gpuboost.model.encoded import Encoded, library_of, moved_to, shape_of, some_rows
+from gpuboost.model.inputs import (
+    lies_on_gpu,
+    margin_columns,
+    read_base_margin,
+    read_features,
+    slabs_of,
+    sliceable,
+)
+from gpuboost.runtime.arrays import Array, namespace_of, to_host
+from gpuboost.runtime.cuda import why_no_gpu
 from gpuboost.runtime.threads import Threads
 
 OUTPUTS = ("value", "class", "margin", "leaf", "contributions")
-_DENSE_CELLS = 1 << 25  # Of a sparse matrix at once: the whole might not fit in memory.
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +68,11 @@ class Predictor:
         return np.dtype(np.int32 if self.output == "leaf" else np.float32)
 
     @property
+    def row_bytes(self) -> int:
+        """Of one row's result."""
+        return math.prod(self.row_shape) * self.dtype.itemsize
+
+    @property
     def columns(self) -> Classes | None:
         """A label for each number in a row's result; `None` if there is just the one."""
         ensemble, outputs = self.contents.ensemble, self.contents.output_labels
@@ -70,31 +88,44 @@ class Predictor:
 
     def __call__(self, source: Any, threads: int, base_margin: Any = None) -> Array:
         """The result is on the device that the rows came from."""
-        if is_sparse(source) and source.ndim == 2:
-            return self._in_slabs(source.tocsr(), threads, base_margin)
-        values = read_features(source, self.contents, margin_columns(base_margin))
-        start = read_base_margin(base_margin, source, len(values), self.contents.ensemble.outputs)
-        return self._on_device(values, threads, start)
+        if self.device == "cuda" and (obstacle := why_no_gpu()):
+            raise GPUBoostError(f"Cannot predict on a GPU here: {obstacle}.")
+        others = margin_columns(base_margin)
+        source = sliceable(source, self.schema, others)
+        rows = row_count(source)
+        start = read_base_margin(base_margin, source, rows, self.contents.ensemble.outputs)
+        most_bytes = slabs.gpu_bytes() if self.device == "cuda" or lies_on_gpu(source) else slabs.HOST_BYTES
 
-    def _in_slabs(self, matrix: Any, threads: int, base_margin: Any) -> Array:
-        rows, width = matrix.shape
-        start = read_base_margin(base_margin, matrix, rows, self.contents.ensemble.outputs)
-        step, parts = _DENSE_CELLS // max(width, 1) + 1, []
-        for begin in range(0, max(rows, 1), step):
-            own_start = None if start is None else start[:, begin : begin + step]
-            parts.append(self._on_device(self.schema.read(matrix[begin : begin + step]), threads, own_start))
-        return namespace_of(parts[0]).concatenate(parts)
+        def parts() -> Iterator[Array]:
+            for first, piece in slabs_of(source, len(self.schema.features), most_bytes):
+                own_start = None if start is None else start[:, first:]
+                yield from self._parts(
+                    read_features(piece, self.contents, others), threads, own_start, most_bytes
+                )
 
-    def _on_device(self, values: Array, threads: int, start: Array | None) -> Array:
-        moved = moved_to(self.device, values)
-        if start is not None and not is_on_gpu(moved):
-            start = to_host(start)
-        results = self.from_encoded(moved, threads, start)
-        if not is_on_gpu(values):
-            return to_host(results)
-        return results if results.dtype == object else namespace_of(values).asarray(results)
+        return slabs.joined(parts(), rows)
 
-    def from_encoded(self, values: Array, threads: int, base_margin: Array | None = None) -> Array:
+    def _parts(self, values: Encoded, threads: int, start: Array | None, most_bytes: int) -> Iterator[Array]:
+        """A row's work may take far more memory than the row, so a slab is cut again."""
+        home, is_sparse = library_of(values), isinstance(values, Sparse)
+        xp = home if self.device is None else import_module("cupy" if self.device == "cuda" else "numpy")
+        row_bytes = self._working_bytes + (16 if is_sparse else 4 * len(self.schema.features))
+        for begin, end in slabs.cut(shape_of(values)[0], most_bytes, row_bytes):
+            own_start = None if start is None else moved_to(xp, start[:, begin:end])
+            found = self.from_encoded(moved_to(xp, some_rows(values, begin, end)), threads, own_start)
+            yield found if found.dtype == object else moved_to(home, found)
+
+    @property
+    def _working_bytes(self) -> int:
+        """For each row, roughly."""
+        ensemble = self.contents.ensemble
+        if self.output == "leaf":
+            return self.row_bytes
+        if self.output == "contributions":
+            return self.row_bytes + (12 + 4 * ensemble.outputs) * len(ensemble.narrowed[0])
+        return 12 * ensemble.outputs + 4 * ensemble.objective.link.scratch_rows + 16
+
+    def from_encoded(self, values: Encoded, threads: int, base_margin: Array | None = None) -> Array:
         ensemble, pool = self.contents.ensemble, Threads(threads)
         if self.output == "leaf":
             return ensemble.leaves(values, self.rounds, pool)
@@ -104,7 +135,7 @@ class Predictor:
             results = contributions(ensemble, values, self.rounds, pool, base_margin)
         else:
             results = self._from_margins(ensemble.margins(values, self.rounds, pool, base_margin), pool).T
-        return namespace_of(results).ascontiguousarray(results).reshape(len(values), *self.row_shape)
+        return namespace_of(results).ascontiguousarray(results).reshape(shape_of(values)[0], *self.row_shape)
 
     def _from_margins(self, margins: Array, threads: Threads) -> Array:
         if self.output == "class":

@@ -22,21 +22,21 @@ def check_model_path(path: str | os.PathLike[str]) -> None:
     check_destination(path)
 
 
-def write_model(contents: Contents, path: str | os.PathLike[str], category_names: bool = True) -> None:
+def write_model(contents: Contents, path: str | os.PathLike[str], xgboost_recodes: bool = False) -> None:
     """A failure leaves an earlier file at `path` whole."""
     check_model_path(path)
     encode = to_ubjson if os.fspath(path).lower().endswith(".ubj") else _to_json
-    data = encode(contents, category_names)
+    data = encode(contents, xgboost_recodes)
     with draft_of(path) as draft:
         draft.write_bytes(data)
 
 
-def to_ubjson(contents: Contents, category_names: bool = True) -> bytes:
-    return ubjson.dumps(to_typed_document(contents, category_names))
+def to_ubjson(contents: Contents, xgboost_recodes: bool = False) -> bytes:
+    return ubjson.dumps(to_typed_document(contents, xgboost_recodes))
 
 
-def _to_json(contents: Contents, category_names: bool) -> bytes:
-    document = to_document(contents, category_names)
+def _to_json(contents: Contents, xgboost_recodes: bool) -> bytes:
+    document = to_document(contents, xgboost_recodes)
     # XGBoost's reader does not undo \u escapes.
     return json.dumps(document, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
 

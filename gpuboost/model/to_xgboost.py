@@ -24,24 +24,24 @@ _NO_PARENT = 2**31 - 1
 _INT64_TYPE = 15  # XGBoost's number for it.
 
 
-def to_document(contents: Contents, category_names: bool = True) -> dict[str, Any]:
+def to_document(contents: Contents, xgboost_recodes: bool = False) -> dict[str, Any]:
     """For JSON."""
-    return _with_lists(to_typed_document(contents, category_names))
+    return _with_lists(to_typed_document(contents, xgboost_recodes))
 
 
-def to_typed_document(contents: Contents, category_names: bool = True) -> dict[str, Any]:
+def to_typed_document(contents: Contents, xgboost_recodes: bool = False) -> dict[str, Any]:
     """For UBJSON, where XGBoost insists on each array's type.
 
-    Without `category_names` they go in our attribute, since Treelite refuses a file with them in XGBoost's.
+    The names of categories go in our attribute or in XGBoost's own field, which Treelite refuses.
     """
     ensemble, schema = contents.ensemble, contents.schema
     classes = ensemble.outputs if ensemble.objective.task == Task.MULTICLASS else 0
-    coded = contents.coded_features
+    coded = set(contents.coded_features)
     types = ["c" if f.kind == Kind.CATEGORY or f.name in coded else "float" for f in schema.features]
     best = {} if contents.best_iteration is None else {"best_iteration": str(contents.best_iteration)}
-    ours, categories = _our_part(contents), _categories(schema.features)
-    if not category_names:
-        ours["categories"], categories = _with_lists(categories["enc"]), _categories(())
+    ours, categories = _our_part(contents), _categories(schema.features if xgboost_recodes else ())
+    if not xgboost_recodes:
+        ours["categories"] = {f.name: f.categories for f in schema.features if f.categories}
     learner = {
         "attributes": {ATTRIBUTE: json.dumps(ours), **best},
         "feature_names": schema.names if schema.has_names else [],

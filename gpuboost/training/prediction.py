@@ -1,8 +1,8 @@
 """Predicts for the rows of files, in this process or on reserved workers."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from distributed import Client
 
 from gpuboost.cluster import (
     RankContext,
+    Reservation,
     holds_gpus,
     partitions_from_calls,
     persevere,
@@ -20,13 +21,17 @@ from gpuboost.cluster import (
 )
 from gpuboost.data.files import Part, Wanted, open_table
 from gpuboost.data.files.csv.forms import MISSING
+from gpuboost.data.files.pieces import Span
 from gpuboost.data.schema import Schema
 from gpuboost.data.tables import require_columns
-from gpuboost.model.inputs import moved_to
+from gpuboost.model import slabs
 from gpuboost.model.predictor import Predictor
-from gpuboost.runtime.arrays import to_host
 from gpuboost.runtime.threads import available_cores
 from gpuboost.training.devices import device_in_process
+
+_PART_RESULT_BYTES = 1 << 25
+_WAVE_RESULT_BYTES = 1 << 26  # For each worker. The caller holds one wave's results at a time.
+_KEPT_CELL_BYTES = 32  # A guess: text has no fixed size.
 
 
 @dataclass(frozen=True)
@@ -46,18 +51,57 @@ def predict_files(
     **request: Any,
 ) -> Iterator[Predicted]:
     """Yield the predictions in row order, a part of the files at a time, with the columns to `keep`."""
-    parts = _open_parts(path, predictor.schema, keep, n_gpus or 1)
+    row_bytes = predictor.row_bytes + len(keep) * _KEPT_CELL_BYTES
+    opened = _open_parts(path, predictor.schema, keep, n_gpus or 1)
+    parts = (smaller for part in opened for smaller in _with_small_results(part, row_bytes))
     predict = partial(_predict_table, predictor, len(keep))
     if client is None:
         on_gpu = n_gpus is not None and device_in_process(None, n_gpus, None) == "cuda"
         yield from (predict(on_gpu, available_cores(), part()) for part in parts)
         return
-    partitions = partitions_from_calls(parts)
     with reserve_for_job(client, n_gpus, None, near=[], resumes=True, **request) as held:
         work = partial(_predict_on_rank, partial(predict, holds_gpus(held)))
-        done = persevere(held, lambda attempt: run_job(held, work, [partitions]), lambda: 0, None)
+        for wave in _waves(parts, row_bytes, len(held.workers)):
+            yield from _predict_wave(held, work, wave)
+
+
+def _with_small_results(part: Part, row_bytes: int) -> Iterator[Part]:
+    """Leaves or contributions may be many times the size of their rows."""
+    span, ends = (
+        part.span,
+        np.cumulative_sum([piece.rows for piece in part.span.pieces], include_initial=True),
+    )
+    if span.rows * row_bytes <= _PART_RESULT_BYTES:
+        yield part
+        return
+    for begin, end in slabs.cut(span.rows, _PART_RESULT_BYTES, row_bytes):
+        first = int(ends.searchsorted(span.start + begin, "right")) - 1  # Earlier pieces need not be read.
+        start = span.start - int(ends[first])
+        own = Span(span.pieces[first:], start + begin, start + end)
+        yield replace(part, span=own, first_row=part.first_row + begin)
+
+
+def _waves(parts: Iterable[Part], row_bytes: int, workers: int) -> Iterator[list[Part]]:
+    wave: list[Part] = []
+    filled = 0
+    for part in parts:
+        wave.append(part)
+        filled += part.span.rows * row_bytes
+        if filled >= workers * _WAVE_RESULT_BYTES and len(wave) % workers == 0:
+            yield wave
+            wave, filled = [], 0
+    if wave:
+        yield wave
+
+
+def _predict_wave(
+    held: Reservation, work: Callable[[RankContext], dict[int, Predicted]], wave: Sequence[Part]
+) -> list[Predicted]:
+    """A fault or a preemption costs only the wave that was under way."""
+    partitions = partitions_from_calls(wave)
+    done = persevere(held, lambda attempt: run_job(held, work, [partitions]), lambda: 0, None)
     by_part = {index: results for of_rank in done.results for index, results in of_rank.items()}
-    yield from (by_part[index] for index in range(len(parts)))
+    return [by_part[index] for index in range(len(wave))]
 
 
 def _open_parts(path: str | os.PathLike[str], schema: Schema, keep: Sequence[str], count: int) -> list[Part]:
@@ -87,7 +131,5 @@ def _predict_on_rank(
 
 def _predict_table(predictor: Predictor, kept: int, on_gpu: bool, threads: int, table: pa.Table) -> Predicted:
     width = table.num_columns - kept
-    values = predictor.schema.read(table.select(range(width)))
-    values = moved_to("cuda" if on_gpu else "cpu", values)
-    copies = dict(zip(table.column_names[width:], table.columns[width:], strict=True))
-    return Predicted(to_host(predictor.from_encoded(values, threads)), copies)
+    results = replace(predictor, device="cuda" if on_gpu else "cpu")(table.select(range(width)), threads)
+    return Predicted(results, dict(zip(table.column_names[width:], table.columns[width:], strict=True)))

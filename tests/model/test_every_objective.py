@@ -130,11 +130,11 @@ def test_every_way_of_growing_opens_in_both(params, tmp_path):
 
 
 @pytest.mark.parametrize("suffix", ["json", "ubj"])
-def test_without_their_names_treelite_takes_categories_as_codes(suffix, tmp_path):
+def test_one_file_with_categories_opens_in_both(suffix, tmp_path):
     frame = with_label(mixed_frame(600), "grade")
     model = gb.train(None, frame, label="grade", params={"device": "cpu"}, num_boost_round=3)
     path, encoded = tmp_path / f"model.{suffix}", model.encode(frame)
-    model.save(path, category_names=False)
+    model.save(path)
     np.testing.assert_array_equal(gb.load(path).predict(frame), model.predict(frame))
     np.testing.assert_allclose(
         xgb.Booster(model_file=path).inplace_predict(encoded), model.predict(frame), atol=1e-5

@@ -9,7 +9,9 @@ from distributed import get_task_stream
 
 import gpuboost as gb
 from gpuboost.model.ensemble import Ensemble
+from gpuboost.model.model import predictor_of
 from gpuboost.model.predictor import OUTPUTS
+from gpuboost.training import prediction
 from tests.clusters import start_cluster
 from tests.samples import FEATURES, mixed_frame, numeric_rows, with_label
 
@@ -97,21 +99,52 @@ def arrivals():
     return Ensemble.arrivals
 
 
-def test_the_model_goes_once_to_each_worker_that_nobody_else_holds(models):
-    with start_cluster(labelled=1, plain=2) as cluster, cluster.client() as client, cluster.client() as other:
-        numeric = gb.train(None, (VALUES, LABEL), n_workers=1, num_boost_round=2)
-        requests = [
-            (models["grade"], FRAME, dd.from_pandas(FRAME, npartitions=24)),
-            (numeric, VALUES, da.from_array(VALUES, chunks=(20, 4))),
-        ]
-        with gb.reserve(other, n_gpus=1) as held:
-            for model, rows, collection in requests:
-                client.run(count_arrivals)
-                with get_task_stream(client) as stream:
-                    found = client.compute(model.predict(collection)).result()
-                np.testing.assert_array_equal(found, model.predict(rows))
-                counts = client.run(arrivals)
-                assert counts.pop(held.workers[0]) == 0
-                assert max(counts.values()) == 1
-                assert len(stream.data) > 24
-                assert {task["worker"] for task in stream.data} <= set(cluster.plain)
+@pytest.fixture(scope="module")
+def cluster():
+    with start_cluster(labelled=1, plain=2) as started:
+        yield started
+
+
+def test_the_model_goes_once_to_each_worker_that_nobody_else_holds(models, cluster):
+    numeric = gb.train(None, (VALUES, LABEL), n_workers=1, num_boost_round=2)
+    requests = [
+        (models["grade"], FRAME, dd.from_pandas(FRAME, npartitions=24)),
+        (numeric, VALUES, da.from_array(VALUES, chunks=(20, 4))),
+    ]
+    with cluster.client() as client, cluster.client() as other, gb.reserve(other, n_gpus=1) as held:
+        for model, rows, collection in requests:
+            client.run(count_arrivals)
+            with get_task_stream(client) as stream:
+                found = client.compute(model.predict(collection)).result()
+            np.testing.assert_array_equal(found, model.predict(rows))
+            counts = client.run(arrivals)
+            assert counts.pop(held.workers[0]) == 0
+            assert max(counts.values()) == 1
+            assert len(stream.data) > 24
+            assert {task["worker"] for task in stream.data} <= set(cluster.plain)
+
+
+def test_within_a_reservation_every_partition_goes_to_its_gpu_workers(models, cluster):
+    lazy = models["grade"].predict(dd.from_pandas(FRAME, npartitions=12))
+    with cluster.client() as client, gb.reserve(client, n_gpus=1), get_task_stream(client) as stream:
+        client.compute(lazy).result()
+    assert {task["worker"] for task in stream.data} == set(cluster.labelled)
+
+
+def test_files_are_predicted_on_workers_a_wave_at_a_time(models, cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr(prediction, "_PART_RESULT_BYTES", 12_000)
+    monkeypatch.setattr(prediction, "_WAVE_RESULT_BYTES", 12_000)
+    FRAME.to_parquet(tmp_path / "rows.parquet", row_group_size=170)
+    predictor, parts = predictor_of(models["grade"], "contributions"), []
+    with cluster.client() as client:
+        request = {"keep": ["price"], "workers": cluster.plain}
+        stream = prediction.predict_files(client, predictor, tmp_path / "rows.parquet", None, **request)
+        client.run(count_arrivals)
+        parts.append(next(stream))
+        assert sum(client.run(arrivals).values()) == 2
+        parts += stream
+        assert sum(client.run(arrivals).values()) > 4
+    assert max(part.results.nbytes for part in parts) <= 12_000
+    expected = models["grade"].predict(FRAME, "contributions")
+    np.testing.assert_array_equal(np.concatenate([part.results for part in parts]), expected)
+    np.testing.assert_array_equal(np.concatenate([part.kept["price"] for part in parts]), FRAME["price"])

@@ -13,13 +13,15 @@ import pytest
 import gpuboost as gb
 from gpuboost.data.schema import Feature, Schema
 from gpuboost.data.sparse import Sparse
-from gpuboost.model import walking
+from gpuboost.model import slabs, walking
 from gpuboost.model.contents import Contents
 from gpuboost.model.ensemble import Ensemble
+from gpuboost.model.model import predictor_of
 from gpuboost.model.predictor import OUTPUTS
 from gpuboost.model.shap import contributions, tours
 from gpuboost.model.trees import LEAF, LOWEST_VALUE, Trees
 from gpuboost.runtime.arrays import to_host
+from gpuboost.runtime.share import gpu_share
 from gpuboost.runtime.threads import Threads
 from tests.samples import FEATURES, mixed_frame, with_label
 
@@ -192,12 +194,10 @@ def test_a_model_without_trees_gives_its_base_score(device_name):
 def test_the_gpu_gives_the_cpus_contributions_bit_for_bit(is_chain, monkeypatch):
     import cupy
 
-    from gpuboost.model.shap import touring
-
-    monkeypatch.setattr(touring, "_MOST_SCRATCH_BYTES", 300_000)  # Each block then takes several turns.
+    monkeypatch.setattr(slabs, "gpu_bytes", lambda: 300_000)  # Each block then takes several turns.
     model, rows = random_model(30, [80] * 6, is_chain, outputs=2), random_rows(5000, 30)
-    start = np.random.default_rng(0).normal(size=(5000, 2))
-    on_gpu = model.predict(cupy.asarray(rows), "contributions", base_margin=cupy.asarray(start))
+    start = np.random.default_rng(0).normal(size=(5000, 2)).astype(np.float32)
+    on_gpu = predictor_of(model, "contributions").from_encoded(cupy.asarray(rows), 1, cupy.asarray(start).T)
     np.testing.assert_array_equal(on_gpu.get(), model.predict(rows, "contributions", base_margin=start))
 
 
@@ -223,6 +223,36 @@ def test_results_come_back_where_the_rows_were(output):
     assert isinstance(lazy._meta, cupy.ndarray)
     for found in (lazy.compute(scheduler="sync"), model.predict(cupy.asarray(rows), output, device="cpu")):
         np.testing.assert_array_equal(found.get(), model.predict(rows, output))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("output", ["value", "leaf", "contributions"])
+def test_slabs_on_the_gpu_give_the_cpus_bits(output, monkeypatch):
+    import cupy
+    import cupyx.scipy.sparse
+    import scipy.sparse
+
+    model, dense = random_model(12, [20] * 6, outputs=2), random_rows(3000, 12)
+    sparse = scipy.sparse.csr_matrix(np.where(np.random.default_rng(0).random(dense.shape) < 0.4, dense, 0))
+    start = np.random.default_rng(0).normal(size=(3000, 2))
+    monkeypatch.setattr(slabs, "gpu_bytes", lambda: 50_000)
+    for rows, uploaded in ((dense, cupy.asarray(dense)), (sparse, cupyx.scipy.sparse.csr_matrix(sparse))):
+        expected = model.predict(rows, output, base_margin=start)
+        np.testing.assert_array_equal(model.predict(rows, output, base_margin=start, device="cuda"), expected)
+        for device in (None, "cpu"):
+            found = model.predict(uploaded, output, base_margin=cupy.asarray(start), device=device)
+            np.testing.assert_array_equal(found.get(), expected)
+
+
+@pytest.mark.gpu
+def test_host_rows_larger_than_a_share_of_the_gpu_pass_through_it():
+    import cupy
+
+    model, rows = random_model(40, [9, 9]), np.tile(random_rows(1000, 40), (800, 1))
+    with gpu_share(rows.nbytes / 2 / cupy.cuda.runtime.memGetInfo()[1]):
+        found = [model.predict(rows, output, device="cuda") for output in ("value", "contributions")]
+    np.testing.assert_array_equal(found[0], model.predict(rows))
+    np.testing.assert_array_equal(found[1][-1000:], model.predict(rows[:1000], "contributions"))
 
 
 @pytest.mark.gpu

@@ -1,18 +1,23 @@
 import subprocess
 import sys
 import tracemalloc
+from dataclasses import replace
 
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 import scipy.sparse
 
 import gpuboost as gb
-from gpuboost.model import predictor
+from gpuboost.data.schema import Feature, Schema
+from gpuboost.model import inputs, slabs
+from gpuboost.model.predictor import OUTPUTS
 from gpuboost.runtime.cuda import why_no_gpu
+from tests.model.test_outputs import random_model
 from tests.samples import FEATURES, LABELS, mixed_frame, numeric_rows, with_label
 
 FRAME = mixed_frame(1200).set_index(np.arange(1200) * 3)
@@ -39,24 +44,69 @@ def test_a_new_category_counts_as_missing(models):
     assert (new != models["price"].predict(FRAME)).any()
 
 
-def test_a_sparse_matrix_is_made_dense_a_slab_at_a_time():
-    rng = np.random.default_rng(0)
-    rows = scipy.sparse.random_array((1500, 300), density=0.05, format="csr", rng=rng)
-    label = rows[:, :20].sum(axis=1)
-    model = gb.train(None, (rows, label), n_workers=1, num_boost_round=2)
-    expected = model.predict(np.where(rows.toarray() == 0, np.nan, rows.toarray()), base_margin=label)
-    lazy = model.predict(
-        da.from_array(scipy.sparse.csr_matrix(rows), (700, -1), asarray=False), base_margin=label
-    )
-    np.testing.assert_array_equal(lazy.compute(scheduler="sync"), expected)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(predictor, "_DENSE_CELLS", 20_000)
-        tracemalloc.start()
-        found = model.predict(rows, base_margin=label)
-        _, peak = tracemalloc.get_traced_memory()
+def with_peak(function, *args, **options):
+    tracemalloc.start()
+    try:
+        return function(*args, **options), tracemalloc.get_traced_memory()[1]
+    finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("output", OUTPUTS)
+@pytest.mark.parametrize("convert", [pd.DataFrame, pl.from_pandas, pl.LazyFrame, pa.table])
+def test_a_frame_in_slabs_gives_what_it_gives_whole(models, convert, output, monkeypatch):
+    rows = FRAME.astype({"shop": float}).reset_index(drop=True)
+    options = {"output": output, "base_margin": ["size", "floor", "weight"]}
+    expected = models["grade"].predict(rows, **options)
+    monkeypatch.setattr(slabs, "HOST_BYTES", 20_000)
+    monkeypatch.setattr(inputs, "_LEAST_FRAME_ROWS", 500)
+    found = models["grade"].predict(convert(rows), **options)
+    assert found.dtype == expected.dtype
     np.testing.assert_array_equal(found, expected)
-    assert peak < 1500 * 300
+
+
+@pytest.mark.parametrize("output", ["value", "leaf", "contributions"])
+@pytest.mark.parametrize("kind", ["memmap", "frame", "sparse"])
+def test_little_memory_is_needed_beyond_the_result(kind, output, tmp_path, monkeypatch):
+    values, label = numeric_rows(30_000, 20)
+    model = gb.train(
+        None, (values[:300], label[:300]), n_workers=1, params={"max_depth": 2}, num_boost_round=3
+    )
+    np.save(tmp_path / "rows.npy", values.astype(np.float64))
+    mapped = np.load(tmp_path / "rows.npy", mmap_mode="r")
+    rows = {"memmap": np.asanyarray, "frame": pd.DataFrame, "sparse": scipy.sparse.csr_array}[kind](mapped)
+    monkeypatch.setattr(slabs, "HOST_BYTES", 200_000)
+    monkeypatch.setattr(inputs, "_LEAST_FRAME_ROWS", 1)
+    model.predict(rows[:4000], output)  # Compiling takes memory too.
+    found, peak = with_peak(model.predict, rows, output)
+    assert peak - found.nbytes < values.nbytes / 3
+    monkeypatch.undo()
+    np.testing.assert_array_equal(found, model.predict(values, output))
+
+
+def test_wide_sparse_rows_are_never_made_dense():
+    rng, narrow = np.random.default_rng(0), random_model(30, [20] * 4)._contents
+    columns = np.arange(30) * 2259  # Up to 65,511.
+    trees = replace(narrow.ensemble.trees, feature=columns[narrow.ensemble.trees.feature].astype(np.int32))
+    schema = Schema(tuple(Feature(f"f{position}") for position in range(65_535)), has_names=False)
+    wide = gb.Model(replace(narrow, ensemble=replace(narrow.ensemble, trees=trees), schema=schema))
+    rows = scipy.sparse.random_array((50_000, 30), density=0.3, format="csr", rng=rng)
+    spread = scipy.sparse.csr_matrix((rows.data, columns[rows.indices], rows.indptr), (50_000, 65_535))
+    dense, start = np.where(rows.toarray() == 0, np.nan, rows.toarray()), rng.normal(size=50_000)
+    wide.predict(spread[:300])
+    found, peak = with_peak(wide.predict, spread, base_margin=start)
+    assert peak < spread.shape[0] * spread.shape[1] / 100
+    np.testing.assert_array_equal(found, gb.Model(narrow).predict(dense, base_margin=start))
+    blocks = da.from_array(spread, (20_000, -1), asarray=False)
+    lazy = wide.predict(blocks, base_margin=start)
+    np.testing.assert_array_equal(lazy.compute(scheduler="sync"), found)
+    for encoded in (wide.encode(spread), wide.encode(blocks).compute(scheduler="sync")):
+        assert (encoded.dtype, (encoded != spread.astype(np.float32)).nnz) == (np.float32, 0)
+    shares = wide.predict(spread[:9], "contributions")
+    np.testing.assert_array_equal(
+        shares[:, [*columns, -1]], gb.Model(narrow).predict(dense[:9], "contributions")
+    )
+    assert not np.delete(shares, [*columns, -1], axis=1).any()
 
 
 def test_no_rows_give_no_predictions(models):
@@ -68,6 +118,8 @@ def test_no_rows_give_no_predictions(models):
 def test_a_gpu_that_is_asked_for_and_absent_is_an_error(models):
     with pytest.raises(gb.GPUBoostError, match="Cannot predict on a GPU here"):
         models["price"].predict(FRAME, device="cuda")
+    with pytest.raises(gb.GPUBoostError, match=r"Compute it inside `with gpuboost\.reserve"):
+        models["price"].predict(dd.from_pandas(FRAME), device="cuda").compute(scheduler="sync")
 
 
 @pytest.mark.parametrize("label", ["price", "grade"])

@@ -32,10 +32,7 @@ def trained(label, objective=None, frame=FRAME):
     [("price", None), ("sold", None), ("sold", "reg:logistic"), ("grade", None), ("grade", "multi:softmax")],
 )
 def test_xgboost_and_load_both_predict_what_the_model_does(label, objective, tmp_path):
-    frame = FRAME
-    if xgb.__version__.startswith("3.2."):  # It cuts short the names of categories that are not ASCII.
-        frame = FRAME.assign(city=FRAME["city"].str.encode("ascii", "replace").str.decode("ascii"))
-    model, path = trained(label, objective, frame), tmp_path / "model.json"
+    model, path = trained(label, objective), tmp_path / "model.json"
     model.save(path)
     booster, loaded = xgb.Booster(model_file=path), gb.load(path)
 
@@ -47,6 +44,38 @@ def test_xgboost_and_load_both_predict_what_the_model_does(label, objective, tmp
     for name in ("fingerprint", "history", "best_iteration", "num_boosted_rounds"):
         assert getattr(loaded, name) == getattr(model, name)
     np.testing.assert_array_equal(loaded.classes, model.classes)
+
+
+def with_other_codes(encoded):
+    reverse = {name: encoded[name].cat.categories[::-1] for name in ("city", "shop")}
+    return encoded.assign(**{name: encoded[name].cat.reorder_categories(to) for name, to in reverse.items()})
+
+
+@pytest.mark.parametrize("suffix", ["json", "ubj"])
+def test_on_request_xgboost_matches_categories_by_name(suffix, tmp_path):
+    frame = FRAME
+    if xgb.__version__.startswith("3.2."):  # It cuts short the names of categories that are not ASCII.
+        frame = FRAME.assign(city=FRAME["city"].str.encode("ascii", "replace").str.decode("ascii"))
+    model, path = trained("price", frame=frame), tmp_path / f"model.{suffix}"
+    model.save(path, xgboost_recodes=True)
+    theirs = xgb.Booster(model_file=path).inplace_predict(with_other_codes(model.encode(frame)))
+    np.testing.assert_allclose(theirs, model.predict(frame), rtol=0, atol=1e-5)
+    np.testing.assert_array_equal(gb.load(path).predict(frame), model.predict(frame))
+
+
+def test_a_model_that_xgboost_trained_further_loads_only_if_the_codes_were_its_own(tmp_path):
+    model = trained("price")
+    model.save(tmp_path / "model.ubj")
+
+    def further(rows):
+        data = xgb.DMatrix(rows, FRAME["price"], enable_categorical=True)
+        return xgb.train({"nthread": 1}, data, 2, xgb_model=tmp_path / "model.ubj")
+
+    encoded = model.encode(FRAME)
+    booster = further(encoded)
+    np.testing.assert_allclose(gb.load(booster).predict(FRAME), booster.inplace_predict(encoded), atol=1e-5)
+    with pytest.raises(gb.DataError, match="other codes for the categories"):
+        gb.load(further(with_other_codes(encoded)))
 
 
 @pytest.mark.parametrize("names", [None, ["a[0]", "größe <1", 7]])
@@ -138,6 +167,14 @@ def first_tree(learner):
     return learner["gradient_booster"]["model"]["trees"][0]
 
 
+def with_categories(categories):
+    def damage(learner):
+        ours = json.loads(learner["attributes"]["gpuboost"])
+        learner["attributes"]["gpuboost"] = json.dumps(ours | {"categories": categories})
+
+    return damage
+
+
 def put(key, index, value):
     return lambda learner: first_tree(learner)[key].__setitem__(index, value)
 
@@ -153,6 +190,9 @@ def put(key, index, value):
         (put("categories", 0, 10**6), "category is unknown"),
         (put("categories_sizes", 0, 10**6), "categories disagree"),
         (put("default_left", 0, "yes"), "malformed"),
+        (with_categories({"town": ["a"]}), "a feature that it lacks"),
+        (with_categories({"city": ["a", 1]}), "not of one type"),
+        (with_categories({"city": ["a", "a"]}), "a category twice"),
         (lambda learner: first_tree(learner)["sum_hessian"].pop(), "wrong length"),
         (lambda learner: learner["gradient_booster"]["model"]["trees"].pop(), "rounds are incomplete"),
         (lambda learner: learner["feature_names"].pop(), "features disagree"),

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gpuboost.model import slabs
 from gpuboost.model.encoded import Encoded, library_of, shape_of, some_columns
 from gpuboost.model.ensemble import Ensemble
 from gpuboost.model.packing import CATEGORICAL, FEATURE, MISSING_LEFT, PAYLOAD, Packed
@@ -32,7 +33,6 @@ _ADD_CONTRIBUTIONS = Kernel("add_contributions", Path(__file__).parent.with_name
 _GPU_THREADS = 128
 _LEVEL_BYTES = 4 * POINTS + 1  # Of a row's stack.
 _MOST_SHARED_BYTES = 48 * 1024
-_MOST_SCRATCH_BYTES = 1 << 29
 _CPU_BATCH_ROWS = 256
 _CPU_STEPS_PER_SPLIT = 8
 
@@ -79,7 +79,7 @@ def _add_on_gpu(values: Array, packed: Packed, tour: Tour, results: Array, outpu
     stack_bytes = tour.levels * _LEVEL_BYTES * _GPU_THREADS
     shared_bytes = stack_bytes if stack_bytes <= _MOST_SHARED_BYTES else 0
     scratch_bytes = features * 8 * _GPU_THREADS + stack_bytes - shared_bytes
-    blocks = min(blocks_for(len(values), _GPU_THREADS), max(_MOST_SCRATCH_BYTES // scratch_bytes, 1))
+    blocks = min(blocks_for(len(values), _GPU_THREADS), max(slabs.gpu_bytes() // scratch_bytes, 1))
     sums = xp.empty((blocks, features, _GPU_THREADS), np.float64)
     stacks = None if shared_bytes else xp.empty((blocks, stack_bytes), np.uint8)
     arguments = (Values.of(values), packed, tour, sums, stacks, output, results.shape[1], results)
