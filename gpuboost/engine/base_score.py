@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from gpuboost.collective import Communicator
-from gpuboost.data.pages import Binned
+from gpuboost.data.pages import Binned, Page
 from gpuboost.engine import exact
 from gpuboost.engine.device import Device
-from gpuboost.engine.gradients import start_gradients
+from gpuboost.engine.gradients import add_derivatives
 from gpuboost.engine.label_quantiles import label_quantiles
 from gpuboost.engine.params import Params
 from gpuboost.engine.problem import Problem
@@ -16,8 +16,9 @@ from gpuboost.engine.scores import Scored, ScoredPage, total_weight
 from gpuboost.engine.steps import Setting
 from gpuboost.losses.derivatives import is_class
 from gpuboost.losses.objectives import UNESTIMATED_BASE_SCORE, Start, Task
-from gpuboost.losses.weighting import Weighted
+from gpuboost.losses.weighting import Weighted, product, remainder
 from gpuboost.runtime.arrays import Array
+from gpuboost.runtime.formulas import Formula, Inputs
 
 _LEAST_HESSIAN_SUM = 1e-6
 
@@ -63,14 +64,18 @@ def _label_sums(data: Binned, problem: Problem, device: Device, comm: Communicat
     for page in data.pages:
         weighted = device.xp.empty(page.rows, np.float32)
         for output in range(problem.outputs):
-            if problem.objective.task == Task.MULTICLASS:
-                device.apply(Weighted(is_class), (page.weight_or_one, page.label, float(output)), (weighted,))
-            else:
-                device.apply(
-                    np.multiply, (page.weight_or_one, page.labels[output % len(page.labels)]), (weighted,)
-                )
-            device.add_exactly(weighted.reshape(1, -1, 1), limbs[output : output + 1])
+            for formula, inputs in _label_parts(page, output, problem.objective.task):
+                device.apply(formula, inputs, (weighted,))
+                device.add_exactly(weighted.reshape(1, -1, 1), limbs[output : output + 1])
     return _totals(limbs, device, comm)[:, 0]
+
+
+def _label_parts(page: Page, output: int, task: Task) -> list[tuple[Formula, Inputs]]:
+    """Formulas whose results add up to a row's weighted label."""
+    if task == Task.MULTICLASS:
+        return [(Weighted(is_class), (page.weight_or_one, page.label, float(output)))]
+    parts = [product] if page.weight is None else [product, remainder]
+    return [(part, (page.labels[output % len(page.labels)], page.weight_or_one)) for part in parts]
 
 
 def _after_one_step(
@@ -80,10 +85,8 @@ def _after_one_step(
     xp, outputs, column = device.xp, problem.outputs, device.upload(start[:, None])
     pages = [ScoredPage(page, xp.broadcast_to(column, (outputs, page.rows)), None) for page in data.pages]
     pairs = [xp.empty((outputs, page.rows, 2), np.float32) for page in data.pages]
-    start_gradients(Setting(Scored(data, pages), problem, device, comm)).compute(pairs, None)
     limbs = device.zeros((outputs, 2, exact.LIMBS), np.int64)
-    for of_page in pairs:
-        device.add_exactly(of_page, limbs)
+    add_derivatives(Setting(Scored(data, pages), problem, device, comm), pairs, limbs)
     gradient, hessian = _totals(limbs, device, comm).T
     with np.errstate(all="ignore"):  # The first round reports an overflow.
         return (start - gradient / np.maximum(hessian, _LEAST_HESSIAN_SUM)).astype(np.float32)

@@ -14,8 +14,7 @@ from gpuboost.data.schema import Schema
 from gpuboost.engine.device import Device
 from gpuboost.engine.dropout import Dropout
 from gpuboost.engine.evaluation import start_meters
-from gpuboost.engine.fixed_point import FixedPoint
-from gpuboost.engine.gradients import start_gradients
+from gpuboost.engine.gradients import fixed_point_for, start_gradients
 from gpuboost.engine.grower import start_grower
 from gpuboost.engine.levels import Ground
 from gpuboost.engine.params import Params
@@ -76,7 +75,7 @@ class Booster:
         self._gradients = [
             device.xp.empty((problem.outputs, page.rows, 2), np.float32) for page in data.pages
         ]
-        self._fixed_point = FixedPoint(problem.outputs, data.total_rows, device, comm)
+        self._fixed_point = fixed_point_for(self._objective, problem.outputs, data.total_rows, device, comm)
         self._meters = {
             name: start_meters(Setting(scored, problem, device, comm)) for name, scored in rows.evals.items()
         }

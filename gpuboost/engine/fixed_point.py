@@ -1,6 +1,6 @@
 """Chooses the units in which gradients become integers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -21,5 +21,20 @@ class FixedPoint:
         self._magnitudes.fill(0)
         for pairs in gradients:
             self._device.add_exactly(pairs, self._magnitudes, absolute=True)
+        self._choose_from_magnitudes()
+
+    def _choose_from_magnitudes(self) -> None:
         self._comm.reduce_in_place(self._magnitudes)
         self._device.choose_units(self._magnitudes, self._total_rows, self.units)
+
+
+class FixedPointOfCounts(FixedPoint):
+    """The units that copies of the rows would have. Gradients need them before they are weighted."""
+
+    def choose_early(self, add_magnitudes: Callable[[Array], None]) -> None:
+        self._magnitudes.fill(0)
+        add_magnitudes(self._magnitudes)
+        self._choose_from_magnitudes()
+
+    def choose(self, gradients: Sequence[Array]) -> None:
+        """They are whole numbers of the units already."""

@@ -1,26 +1,75 @@
 """Computes a round's gradients."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from gpuboost.collective import Communicator
 from gpuboost.engine import exact, ordered
+from gpuboost.engine.device import Device
+from gpuboost.engine.fixed_point import FixedPoint, FixedPointOfCounts
 from gpuboost.engine.own import OwnGradients
 from gpuboost.engine.scores import ScoredPage, total_weight
 from gpuboost.engine.steps import Gradients, Setting
 from gpuboost.losses import derivatives
 from gpuboost.losses.elementary import sigmoid
 from gpuboost.losses.objectives import Task
-from gpuboost.losses.weighting import Weighted
+from gpuboost.losses.weighting import Repeated, Weighted, product, remainder, remainder_of_magnitude
 from gpuboost.runtime.arrays import Array
-from gpuboost.runtime.formulas import Inputs, apply_each
+from gpuboost.runtime.formulas import Formula, Inputs, apply_each
+
+# Times a typical gradient in fixed point, it still fits the 24 bits of a float32.
+LARGEST_COUNT = 2.0 ** (24 - exact.TYPICAL_BITS)
 
 
 def start_gradients(setting: Setting) -> Gradients:
     if setting.problem.own_objective:
         return OwnGradients(setting, setting.problem.own_objective)
+    if start := _start_beyond_one_formula(setting):
+        return start(setting)
+    return _Counted(setting) if _has_counts(setting) else _ByFormula(setting)
+
+
+def fixed_point_for(
+    gradients: Gradients, outputs: int, total_rows: int, device: Device, comm: Communicator
+) -> FixedPoint:
+    if isinstance(gradients, _Counted):
+        return gradients.fixed_point
+    return FixedPoint(outputs, total_rows, device, comm)
+
+
+def add_derivatives(setting: Setting, pairs: list[Array], limbs: Array) -> None:
+    """Add this rank's weighted pairs to int64 `[outputs, 2, LIMBS]`. `pairs` lend their room."""
+    if start := _start_beyond_one_formula(setting):
+        start(setting).compute(pairs, None)
+        for of_page in pairs:
+            setting.device.add_exactly(of_page, limbs)
+    else:
+        _ByFormula(setting).add_up(pairs, limbs)
+
+
+def _start_beyond_one_formula(setting: Setting) -> Callable[[Setting], Gradients] | None:
     name = setting.problem.objective.name
-    return (ordered.GRADIENTS.get(name) or _BEYOND_ONE_FORMULA.get(name, _ByFormula))(setting)
+    return ordered.GRADIENTS.get(name) or _BEYOND_ONE_FORMULA.get(name)
+
+
+def _has_counts(setting: Setting) -> bool:
+    """Whether the weights of all ranks are small whole numbers."""
+    weights = (page.weight for page in setting.scored.data.pages)
+    own = all(weight is not None and _are_counts(weight, setting.device) for weight in weights)
+    return all(setting.comm.allgather(own))
+
+
+def _are_counts(weights: Array, device: Device) -> bool:
+    found = device.xp.empty(len(weights), bool)
+    device.apply(_is_count, (weights,), (found,))
+    return bool(found.all())
+
+
+def _is_count(weight: Array) -> Array:
+    return np.minimum(np.rint(weight), LARGEST_COUNT) == weight
 
 
 def row_inputs(scored: ScoredPage, scores: Array, task: Task) -> list[Inputs]:
@@ -38,16 +87,52 @@ class _ByFormula:
         self._setting, self._objective = setting, setting.problem.objective
 
     def compute(self, pairs: list[Array], round_key: Array) -> None:
-        apply, objective = self._setting.device.apply, self._objective
         for scored, of_page in zip(self._setting.scored.pages, pairs, strict=True):
-            rows = zip(row_inputs(scored, scored.margins, objective.task), self._context(scored), strict=True)
-            inputs = [(*row, *objective.constants(i), *context) for i, (row, context) in enumerate(rows)]
-            apply_each(apply, objective.weighted_derivatives, inputs, [(p[:, 0], p[:, 1]) for p in of_page])
+            self._fill(of_page, self._objective.weighted_derivatives, self._inputs(scored))
+
+    def add_up(self, pairs: list[Array], limbs: Array, absolute: bool = False) -> None:
+        """Without rounding a product, so a weight adds what copies of its row would."""
+        device, weighted = self._setting.device, self._objective.weighted_derivatives
+        rest = remainder_of_magnitude if absolute else remainder
+        for scored, of_page in zip(self._setting.scored.pages, pairs, strict=True):
+            inputs = self._inputs(scored)
+            self._fill(of_page, replace(weighted, weigh=product), inputs)
+            device.add_exactly(of_page, limbs, absolute)
+            if scored.page.weight is not None:
+                self._fill(of_page, replace(weighted, weigh=rest), inputs)
+                device.add_exactly(of_page, limbs)
+
+    def _fill(self, pairs: Array, formula: Formula, inputs: Sequence[Inputs]) -> None:
+        apply_each(self._setting.device.apply, formula, inputs, [(p[:, 0], p[:, 1]) for p in pairs])
+
+    def _inputs(self, scored: ScoredPage) -> Sequence[Inputs]:
+        objective = self._objective
+        rows = zip(row_inputs(scored, scored.margins, objective.task), self._context(scored), strict=True)
+        return [(*row, *objective.constants(i), *context) for i, (row, context) in enumerate(rows)]
 
     def _context(self, scored: ScoredPage) -> Sequence[Inputs]:
         """The formula's last inputs, for each output."""
         context = self._objective.link.row_context(self._setting.device.apply, scored.margins, scored.scratch)
         return [context] * len(scored.margins)
+
+
+class _Counted(_ByFormula):
+    """Weights that are counts: a row adds to a histogram the very integers that its copies would."""
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        copies = int(total_weight(setting.scored.data, setting.device, setting.comm))
+        self.fixed_point = FixedPointOfCounts(setting.problem.outputs, copies, setting.device, setting.comm)
+        weighted = self._objective.weighted_derivatives
+        self._repeated = Repeated(weighted.formula, weighted.choices)
+
+    def compute(self, pairs: list[Array], round_key: Array) -> None:
+        self.fixed_point.choose_early(partial(self.add_up, pairs, absolute=True))
+        xp, units = self._setting.device.xp, self.fixed_point.units
+        for scored, of_page in zip(self._setting.scored.pages, pairs, strict=True):
+            by_row = xp.broadcast_to(units[:, :, None], (*units.shape, scored.page.rows))
+            inputs = [(*own, *pair) for own, pair in zip(self._inputs(scored), by_row, strict=True)]
+            self._fill(of_page, self._repeated, inputs)
 
 
 class _Smoothed(_ByFormula):

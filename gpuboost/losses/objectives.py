@@ -70,7 +70,7 @@ class Objective:
         return self.metric
 
     @property
-    def weighted_derivatives(self) -> Formula:
+    def weighted_derivatives(self) -> Weighted:
         assert self.derivatives is not None
         return Weighted(self.derivatives, self.settings.choices(self.reads))
 

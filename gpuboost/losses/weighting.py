@@ -1,6 +1,9 @@
 """Weighs a formula's results by the row."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+
+import numpy as np
 
 from gpuboost.runtime.arrays import Array
 from gpuboost.runtime.formulas import Formula
@@ -13,6 +16,43 @@ class Weighted:
 
     formula: Formula
     choices: tuple[str, ...] = ()
+    weigh: Callable[[Array, Array], Array] = np.multiply
 
     def __call__(self, weight: Array, *inputs: Array) -> tuple[Array, ...]:
-        return tuple(result * weight for result in as_tuple(self.formula(*inputs, *self.choices)))
+        return tuple(self.weigh(result, weight) for result in as_tuple(self.formula(*inputs, *self.choices)))
+
+
+def product(value: Array, weight: Array) -> Array:
+    """Of the value as an unweighted row would store it."""
+    return value.astype(np.float32) * weight
+
+
+def remainder(value: Array, weight: Array) -> Array:
+    """What `product` rounds away. It fits a float32, so the two add up to the true product."""
+    true = value.astype(np.float32).astype(np.float64) * weight
+    return true - product(value, weight)
+
+
+def remainder_of_magnitude(value: Array, weight: Array) -> Array:
+    return remainder(abs(value), weight)
+
+
+@dataclass(frozen=True)
+class Repeated:
+    """Rounds a pair of derivatives as the histograms do, and then weighs it. Takes the two units last."""
+
+    formula: Formula
+    choices: tuple[str, ...] = ()
+
+    def __call__(self, weight: Array, *inputs: Array) -> tuple[Array, Array]:
+        gradient, hessian = (one.astype(np.float32) for one in self.formula(*inputs[:-2], *self.choices))
+        gradient_unit, hessian_unit = (unit.astype(np.float32) for unit in inputs[-2:])
+        return (
+            np.rint(gradient / gradient_unit) * weight * gradient_unit,
+            _rounded_up(hessian / hessian_unit) * weight * hessian_unit,
+        )
+
+
+def _rounded_up(value: Array) -> Array:
+    nearest = np.rint(value)
+    return np.where(nearest < value, nearest + 1.0, nearest)
