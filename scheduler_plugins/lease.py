@@ -123,6 +123,7 @@ class Lease:
             id=self.id,
             workers=workers,
             gpus=gpus,
+            gpu_memory=[worker.gpu.memory if worker.gpu else None for worker in self.ranks],
             is_fraction=self.request.share < WHOLE,
             unlabelled_gpu=fell_back and any(worker.host_has_gpu for worker in everyone),
         )

@@ -8,7 +8,8 @@ RESERVE, client to scheduler, for as long as the reservation lasts::
 
     -> version, client, request, task (the key of the one that asks, if any), and what its holder is like
     <- WAITING(reason, seconds), any number, if the client wants news
-    <- GRANTED(id, workers, gpus, is_fraction, unlabelled_gpu)  |  REFUSED(reason)  |  EXPIRED(reason)
+    <- GRANTED(id, workers, gpus, gpu_memory, is_fraction, unlabelled_gpu)
+       |  REFUSED(reason)  |  EXPIRED(reason)
     <- NOTICE, if it is preempted
     -> RELEASE
     <- RELEASED  |  LOST(reason, setback), at any time
@@ -37,7 +38,7 @@ from enum import StrEnum
 from typing import Any, TypeAlias
 
 # Raise it with any change to a message.
-VERSION = 4
+VERSION = 5
 
 PLUGIN_NAME = "gpuboost"
 # The task annotation that tells one client's reservations apart: the ids of those that a graph is meant for.

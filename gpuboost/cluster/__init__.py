@@ -9,7 +9,7 @@ from gpuboost.cluster.partitions import Partitions, partitions_from_calls, parti
 from gpuboost.cluster.rank import RankContext
 from gpuboost.cluster.recovery import Attempt, persevere
 from gpuboost.cluster.request import Count
-from gpuboost.cluster.reservation import Reservation, holds_gpus, reserve
+from gpuboost.cluster.reservation import Reservation, capacities_of, holds_gpus, reserve
 
 __all__ = [
     "Attempt",
@@ -20,6 +20,7 @@ __all__ = [
     "RankContext",
     "Reservation",
     "awaitable",
+    "capacities_of",
     "clock_time",
     "holds_gpus",
     "partitions_from_calls",

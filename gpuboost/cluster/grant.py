@@ -21,6 +21,7 @@ class Grant:
         self.id: str = answer["id"]
         self.workers: tuple[str, ...] = tuple(answer["workers"])
         self.has_gpus: bool = answer["gpus"]
+        self.gpu_memory: tuple[int | None, ...] = tuple(answer["gpu_memory"])  # Where it is known.
         self.is_fraction: bool = answer["is_fraction"]
         self.passed_over_a_gpu: bool = answer["unlabelled_gpu"]
         self.preempted = False

@@ -52,8 +52,9 @@ def run_job(
     inputs: Sequence[Partitions],
     *,
     on_message: Callable[[Any], object] | None = None,
+    capacities: Sequence[int] | None = None,
 ) -> JobResult:
-    """Call `fn(rank)` on every rank.
+    """Call `fn(rank)` on every rank. The ranks share each input equally, or in proportion to `capacities`.
 
     `on_message` runs in this thread. If it returns `True`, the ranks are asked to halt; if it raises, they
     are aborted, which costs the reservation its NCCL communicator.
@@ -62,7 +63,8 @@ def run_job(
     values = {key: value for each in inputs for key, value in each.values.items()}
     staged = stage(grant, inputs)
     try:
-        returned = launch(grant, _jobs(fn, staged, grant.workers), on_message, values.__getitem__)
+        ranks = dict(zip(grant.workers, capacities or [1] * len(grant.workers), strict=True))
+        returned = launch(grant, _jobs(fn, inputs, staged, ranks), on_message, values.__getitem__)
     finally:
         for future in staged.futures:
             future.release()
@@ -70,8 +72,14 @@ def run_job(
     return JobResult([result for result, _ in returned], bytes_moved, list(grant.workers))
 
 
-def _jobs(fn: Callable[[RankContext], Any], staged: Staged, workers: Sequence[str]) -> list[Parcel]:
-    shares_by_input = [_shares(graph, staged.locations, workers) for graph in staged.graphs]
+def _jobs(
+    fn: Callable[[RankContext], Any], inputs: Sequence[Partitions], staged: Staged, workers: Mapping[str, int]
+) -> list[Parcel]:
+    """`workers` has each one's capacity, in rank order."""
+    shares_by_input = [
+        _shares(graph, each.homes, staged.locations, workers)
+        for each, graph in zip(inputs, staged.graphs, strict=True)
+    ]
     jobs = []
     for rank in range(len(workers)):
         shares = [shares[rank] for shares in shares_by_input]
@@ -81,8 +89,21 @@ def _jobs(fn: Callable[[RankContext], Any], staged: Staged, workers: Sequence[st
     return jobs
 
 
-def _shares(graph: Graph, locations: Mapping[Key, Location], workers: Sequence[str]) -> list[deque[Recipe]]:
+def _shares(
+    graph: Graph, homes: Sequence[int] | None, locations: Mapping[Key, Location], workers: Mapping[str, int]
+) -> list[deque[Recipe]]:
     recipes = graph.recipes()
+    if homes is None:
+        homes = place(_pieces(recipes, locations, list(workers)), list(workers.values()))
+    shares: list[deque[Recipe]] = [deque() for _ in workers]
+    for recipe, rank in zip(recipes, homes, strict=True):
+        shares[rank].append(recipe)
+    return shares
+
+
+def _pieces(
+    recipes: Sequence[Recipe], locations: Mapping[Key, Location], workers: Sequence[str]
+) -> list[Piece]:
     users = Counter(key for recipe in recipes for key in recipe.sources)
     rank_of = {address: rank for rank, address in enumerate(workers)}
 
@@ -94,5 +115,4 @@ def _shares(graph: Graph, locations: Mapping[Key, Location], workers: Sequence[s
                 held[rank] = held.get(rank, 0) + size
         return Piece(max(sum(nbytes.values()), 1), held)
 
-    shares = place([piece(recipe) for recipe in recipes], len(workers))
-    return [deque(recipes[index] for index in share) for share in shares]
+    return [piece(recipe) for recipe in recipes]

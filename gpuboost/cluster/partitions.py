@@ -20,6 +20,8 @@ class Partitions:
     futures: Mapping[Key, Future] = field(default_factory=dict)
     # Builds the same partitions without P2P shuffles, which need a cluster.
     without_p2p: "Callable[[], Partitions] | None" = None
+    # Each partition's rank, if they were cut for the ranks.
+    homes: Sequence[int] | None = None
 
     def __len__(self) -> int:
         return len(self.graph.outputs)

@@ -212,5 +212,12 @@ def holds_gpus(reservation: Reservation) -> bool:
     return lease_of(reservation).grant.has_gpus
 
 
+def capacities_of(reservation: Reservation, memory_limit: int | None) -> list[int]:
+    """What each rank's share of the rows is proportional to. They are equal unless every GPU is known."""
+    memories = lease_of(reservation).grant.gpu_memory
+    known = [min(memory, memory_limit or memory) for memory in memories if memory]
+    return known if len(known) == len(memories) else [1] * len(memories)
+
+
 def lease_of(reservation: Reservation) -> Lease:
     return reservation._lease

@@ -1,10 +1,9 @@
 """Turns each kind of `data` into partitions, and says how to read them."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import dask
@@ -12,7 +11,7 @@ from dask.tokenize import tokenize
 
 from gpuboost.cluster import Partitions, partitions_from_calls, partitions_from_values, partitions_of
 from gpuboost.data import Dataset
-from gpuboost.data.files import open_table
+from gpuboost.data.files import Part, open_table
 from gpuboost.data.partitions import ROLE_NAMES, Roles, require_aligned
 from gpuboost.data.places import Place
 from gpuboost.data.sparse import is_sparse
@@ -27,6 +26,7 @@ from gpuboost.data.tables import (
     slice_rows,
 )
 from gpuboost.errors import DataError
+from gpuboost.training.cutting import cut_parts, spans_for
 from gpuboost.training.roles import label_columns, roles_and_pieces, with_group_sizes_spelled_out
 
 
@@ -34,6 +34,11 @@ from gpuboost.training.roles import label_columns, roles_and_pieces, with_group_
 class Source:
     roles: Roles
     partitions: Partitions
+    _cut: "Callable[[Sequence[int]], Source] | None" = None  # Dask's partitions stay as they are.
+
+    def cut_for(self, capacities: Sequence[int]) -> "Source":
+        """The same rows, shared among ranks in proportion to their capacities."""
+        return self._cut(capacities) if self._cut and len(capacities) > 1 else self
 
 
 def as_dataset(data: Any, label: Any) -> Dataset:
@@ -132,11 +137,20 @@ def _from_files(path: Any, roles: Roles, ranks: int, for_evaluation: bool) -> So
         raise DataError(f"With a path, the {called} must name a column of its files.{_hint(called)}")
     table = open_table(path, columns=roles.needed_columns, min_parts=ranks, defer_refusals=for_evaluation)
     require_columns(roles.named_columns, table.names)
+    return _from_parts(roles, table.parts, for_evaluation)
+
+
+def _from_parts(
+    roles: Roles, parts: Sequence[Part], for_evaluation: bool, homes: Sequence[int] | None = None
+) -> Source:
+    def cut(capacities: Sequence[int]) -> Source:
+        smaller, ranks = cut_parts(parts, capacities)
+        return _from_parts(roles, smaller, for_evaluation, ranks)
+
     # Only the ranks will know which columns were text in training, so they get evaluation rows unread.
-    calls = [partial(tuple, [part]) if for_evaluation else partial(_as_pieces, part) for part in table.parts]
-    return Source(
-        replace(roles, places=tuple(part.place for part in table.parts)), partitions_from_calls(calls)
-    )
+    calls = [partial(tuple, [part]) if for_evaluation else partial(_as_pieces, part) for part in parts]
+    places = tuple(part.place for part in parts)
+    return Source(replace(roles, places=places), replace(partitions_from_calls(calls), homes=homes), cut)
 
 
 def _as_pieces(read: Callable[[], Any]) -> tuple[Any]:
@@ -172,11 +186,19 @@ def _from_memory(roles: Roles, pieces: list[Any], ranks: int) -> Source:
     for called, position in roles.pieces.items():
         require_aligned(source, pieces[position], called)
     pieces = [piece.tocsr() if is_sparse(piece) and piece.ndim == 2 else piece for piece in pieces]
-    spans = list(pairwise(row_count(source) * rank // ranks for rank in range(ranks + 1)))
-    return Source(
-        replace(roles, places=tuple(Place(None, begin) for begin, _ in spans)),
-        partitions_from_values([tuple(slice_rows(piece, *span) for piece in pieces) for span in spans]),
-    )
+    return _sliced(roles, pieces, spans_for(row_count(source), [1] * ranks))
+
+
+def _sliced(roles: Roles, pieces: list[Any], spans: Sequence[tuple[int, int]]) -> Source:
+    def cut(capacities: Sequence[int]) -> Source:
+        wanted = spans_for(spans[-1][1], capacities)
+        # Slices of sparse rows are copies, so they are made again only if they must be.
+        source = Source(placed, slices) if wanted == spans else _sliced(roles, pieces, wanted)
+        return Source(source.roles, replace(source.partitions, homes=range(len(wanted))))
+
+    placed = replace(roles, places=tuple(Place(None, begin) for begin, _ in spans))
+    slices = partitions_from_values([tuple(slice_rows(piece, *span) for piece in pieces) for span in spans])
+    return Source(placed, slices, cut)
 
 
 def _hint(called: str) -> str:

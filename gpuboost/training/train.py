@@ -21,6 +21,7 @@ from gpuboost.cluster import (
     RankContext,
     Reservation,
     awaitable,
+    capacities_of,
     holds_gpus,
     persevere,
     reserve,
@@ -236,9 +237,11 @@ class _Plan:
     def _attempt_on(self, reservation: Reservation, waited: float, attempt: Attempt) -> Model:
         device = device_on_workers(self.job.params.device, holds_gpus(reservation))
         self.progress.say("loading")
-        work = partial(_fit_on_rank, self.journal.remaining_job(), device)
-        inputs = [source.partitions for source in self.sources]
-        done = run_job(reservation, work, inputs, on_message=self._keep)
+        capacities = capacities_of(reservation, None)
+        sources = [source.cut_for(capacities) for source in self.sources]
+        job = replace(self.journal.remaining_job(), roles=tuple(source.roles for source in sources))
+        work, inputs = partial(_fit_on_rank, job, device), [source.partitions for source in sources]
+        done = run_job(reservation, work, inputs, on_message=self._keep, capacities=capacities)
         seconds = {"reserving": waited + attempt.seconds_waited}
         bytes_moved = done.bytes_moved + sum(rank.bytes_moved for rank in done.results)
         report = Report(done.workers, [], bytes_moved, device, seconds, attempt.restarts)

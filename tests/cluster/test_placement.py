@@ -9,6 +9,11 @@ def on(rank, weight=10):
     return Piece(weight, {rank: weight})
 
 
+def shares_of(pieces, capacities):
+    homes = place(pieces, capacities)
+    return [[index for index, home in enumerate(homes) if home == rank] for rank in range(len(capacities))]
+
+
 @pytest.mark.parametrize(
     ("pieces", "expected"),
     [
@@ -21,12 +26,28 @@ def on(rank, weight=10):
     ],
 )
 def test_rows_stay_unless_the_ranks_are_badly_uneven(pieces, expected):
-    assert place(pieces, 2) == expected
+    assert shares_of(pieces, [1, 1]) == shares_of(pieces, [80 << 30] * 2) == expected
+
+
+@pytest.mark.parametrize(
+    ("pieces", "capacities", "counts"),
+    [
+        ([Piece()] * 12, [1, 2, 3], [2, 4, 6]),
+        ([Piece()], [1, 2], [0, 1]),
+        ([on(0)] * 2 + [on(1)] * 10, [1, 5], [2, 10]),
+        ([on(0), on(1)] * 6, [2, 3], [6, 6]),
+        ([on(0), on(1)] * 6, [1, 5], [2, 10]),
+        ([on(0)] * 8, [20, 1, 20], [4, 0, 4]),
+    ],
+)
+def test_a_ranks_share_follows_its_capacity(pieces, capacities, counts):
+    assert list(map(len, shares_of(pieces, capacities))) == counts
 
 
 @settings(derandomize=True, deadline=None, database=None)
-@given(st.lists(st.builds(on, st.integers(0, 5), st.integers(1, 100)), max_size=30), st.integers(1, 4))
-def test_each_partition_has_one_rank(pieces, n_ranks):
-    shares = place(pieces, n_ranks)
-    assert sorted(index for share in shares for index in share) == list(range(len(pieces)))
-    assert all(share == sorted(share) for share in shares)
+@given(
+    st.lists(st.builds(on, st.integers(0, 5), st.integers(1, 100)), max_size=30),
+    st.lists(st.integers(1, 10), min_size=1, max_size=4),
+)
+def test_each_partition_has_one_rank(pieces, capacities):
+    assert sum(map(len, shares_of(pieces, capacities))) == len(pieces)
