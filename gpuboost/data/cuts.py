@@ -1,30 +1,27 @@
 """Chooses each numeric feature's cuts. They depend on the rows and their order, never on who holds them."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
 from gpuboost.collective import Communicator
-from gpuboost.data.blocks import Block, Rows
+from gpuboost.data.blocks import Rows
 from gpuboost.data.columns import Kind
-from gpuboost.data.kernels import FREE_SLOT, BinningDevice
+from gpuboost.data.distinct import few_distinct_values
+from gpuboost.data.kernels import BinningDevice
 from gpuboost.data.lanes import most_cuts
-from gpuboost.data.quantiles import (
-    LOWEST_KEY,
-    MOST_FEATURES,
-    WORDS_PER_SORT,
-    SortedSample,
-    order_key,
-    value_of,
-)
-from gpuboost.data.sample import Sample
+from gpuboost.data.quantiles import BYTES_PER_WORD, LOWEST_KEY, MOST_FEATURES, SortedSample, value_of
+from gpuboost.data.sample import Batch, Sampler
 from gpuboost.data.schema import Schema
-from gpuboost.runtime.arrays import Array, to_host
+from gpuboost.runtime.arrays import Array
 
 _LEAST_SAMPLE_ROWS = 1 << 16
 _SAMPLE_ROWS_PER_CUT = 256
 _SAMPLE_GROWTH = 16
-_SLAB_CELLS = 1 << 24  # Copied at once, to leave out the rows that weigh nothing.
+_BYTES_PER_CUT = 128  # Of the queries that find it, and their temporaries.
+# Smaller batches would take too many collectives; what outgrows the budget is sorted on the host.
+_LEAST_BATCH_BYTES, _MOST_BATCH_BYTES = 1 << 23, 1 << 29
 
 
 def find_cuts(
@@ -34,100 +31,106 @@ def find_cuts(
     device: BinningDevice,
     comm: Communicator,
     most_bytes: int = 1 << 30,
+    host_bytes: int = 1 << 30,
 ) -> list[np.ndarray]:
-    """Return rising, finite float32 cuts for every feature; none for a categorical one."""
-    limit = most_cuts(max_bin)
-    numeric = [index for index, feature in enumerate(schema.features) if feature.kind != Kind.CATEGORY]
-    distinct = _few_distinct_values(rows, len(schema.features), numeric, limit + 1, device, comm)
-    cuts = {index: value_of(np.unique(order_key(values))[1:]) for index, values in distinct.items()}
-    cuts |= _quantile_cuts(rows, [index for index in numeric if index not in distinct], limit, device, comm)
-    return [cuts.get(index, np.empty(0, np.float32)) for index in range(len(schema.features))]
+    """Return rising, finite float32 cuts for every feature; none for a categorical one.
 
-
-def _quantile_cuts(
-    rows: Rows, features: list[int], limit: int, device: BinningDevice, comm: Communicator
-) -> dict[int, np.ndarray]:
-    """A feature that too few of the sampled rows show is tried again, on ever larger samples."""
-    first_size = size = min(max(_LEAST_SAMPLE_ROWS, limit * _SAMPLE_ROWS_PER_CUT), rows.total_rows)
-    step = min(max(WORDS_PER_SORT // first_size, 1), MOST_FEATURES)
-    cuts: dict[int, np.ndarray] = {}
-    while features:
-        sample, rare = Sample(rows, size, device, comm), []
-        for begin in range(0, len(features), step):
-            batch = np.array(features[begin : begin + step])
-            ordered = SortedSample(
-                sample.words(batch, drop_missing=size > first_size), len(batch), device, comm
-            )
-            counts, totals = ordered.totals()
-            cuts.update(zip(batch.tolist(), _as_cuts(_quantile_keys(ordered, totals, limit)), strict=True))
-            rare += batch[counts[:, 0] * _SAMPLE_GROWTH < limit * _SAMPLE_ROWS_PER_CUT].tolist()
-        features = rare if size < rows.total_rows else []
-        size = min(size * _SAMPLE_GROWTH, rows.total_rows)
+    The work takes at most `most_bytes` on a GPU. The blocks are read once for features with few values, and
+    once for each size of sample, or more often if that sample is larger than `host_bytes`.
+    """
+    limit, most_bytes = most_cuts(max_bin), min(most_bytes, _MOST_BATCH_BYTES)
+    is_open = np.array([feature.kind != Kind.CATEGORY for feature in schema.features])
+    cuts = [np.empty(0, np.float32)] * len(is_open)
+    for feature, values in few_distinct_values(rows, is_open, limit + 1, device, comm, most_bytes).items():
+        cuts[feature], is_open[feature] = values[1:], False
+    if is_open.any():
+        sampler = Sampler(rows, len(is_open), device, comm, most_bytes, host_bytes)
+        for feature, found in _Quantiles(rows, limit, device, comm, most_bytes).cuts(sampler, is_open):
+            cuts[feature] = found
     return cuts
 
 
-def _few_distinct_values(
-    rows: Rows, features: int, wanted: list[int], limit: int, device: BinningDevice, comm: Communicator
-) -> dict[int, np.ndarray]:
-    """The values of each feature that has at most `limit`. All rows count: a sample misses rare values."""
-    slots = device.xp.full((features, 2 << limit.bit_length()), FREE_SLOT, np.int32)
-    counts = np.full(features, limit + 1, np.int32)
-    counts[wanted] = 0
-    device_counts = device.upload(counts)
-    slabs = (slab for block in rows.blocks for slab in _rows_with_weight(block))
-    while counts.min() <= limit and (slab := next(slabs, None)) is not None:
-        device.collect_distinct(device.upload(slab), slots, device_counts, limit)
-        counts = device.download(device_counts)
-        del slab  # Before the next block is made dense.
-    few = np.flatnonzero(np.max(comm.allgather(counts), axis=0) <= limit)
-    if not len(few):
-        return {}
-    tables = np.hstack(comm.allgather(device.download(slots[device.upload(few)])))
-    found = {
-        int(index): np.unique(table[table != FREE_SLOT]) for index, table in zip(few, tables, strict=True)
-    }
-    return {index: bits.view(np.float32) for index, bits in found.items() if len(bits) <= limit}
+class _Quantiles:
+    def __init__(
+        self, rows: Rows, limit: int, device: BinningDevice, comm: Communicator, most_bytes: int
+    ) -> None:
+        self._rows, self._limit, self._device, self._comm = rows, limit, device, comm
+        self._most_bytes = most_bytes
+        self._batch_bytes = max(min(comm.allgather(most_bytes)), _LEAST_BATCH_BYTES)
+
+    def cuts(self, sampler: Sampler, is_wanted: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """A feature that too few of the sampled rows show is tried again, on ever larger samples."""
+        total_rows, wanted_rows = self._rows.total_rows, self._limit * _SAMPLE_ROWS_PER_CUT
+        first_size = size = min(max(_LEAST_SAMPLE_ROWS, wanted_rows), total_rows)
+        features = np.flatnonzero(is_wanted)
+        expected = np.full(len(features), int(size * sampler.density) + 1)
+        while len(features):
+            batches, counts = self._batches(features, expected), []
+            enough = wanted_rows / _SAMPLE_GROWTH if size < total_rows else 1
+            samples = sampler.words(size, batches, drop_missing=size > first_size)
+            for batch in batches:
+                ordered = self._sorted(next(samples), len(batch.features))
+                counts.append(ordered.counts)
+                chosen = np.flatnonzero(ordered.counts >= enough)
+                if len(chosen):
+                    keys = _quantile_keys(ordered, chosen, self._limit)
+                    yield from zip(batch.features[chosen].tolist(), _as_cuts(keys), strict=True)
+                del ordered  # Before the next is made.
+            if size == total_rows:
+                return
+            shown, larger = np.concatenate(counts), min(size * _SAMPLE_GROWTH, total_rows)
+            is_rare = shown < enough
+            features, expected, size = features[is_rare], (shown[is_rare] + 1) * (larger // size + 1), larger
+
+    def _batches(self, features: np.ndarray, words: np.ndarray) -> list[Batch]:
+        """The same on every rank. `words` is how many each feature is expected to have."""
+        ends = np.cumulative_sum(self._bytes_for(words, 1), include_initial=True)
+        bounds = [0]
+        while (first := bounds[-1]) < len(features):
+            end = int(ends.searchsorted(ends[first] + self._batch_bytes, side="right")) - 1
+            bounds.append(min(max(end, first + 1), first + MOST_FEATURES))
+        return [Batch(features[first:end], int(words[first:end].sum())) for first, end in pairwise(bounds)]
+
+    def _sorted(self, pieces: list[Array], features: int) -> SortedSample:
+        """All ranks choose the same place, since sums on devices and on hosts travel apart."""
+        fits = self._bytes_for(sum(map(len, pieces)), features) <= self._most_bytes
+        device = self._device if all(self._comm.allgather(fits)) else None
+        return SortedSample(pieces, features, self._rows.is_weighted, device, self._comm)
+
+    def _bytes_for(self, words: Array, features: int) -> Array:
+        return words * BYTES_PER_WORD + features * self._limit * _BYTES_PER_CUT
 
 
-def _rows_with_weight(block: Block) -> Iterator[Array]:
-    # By the bits, since CuPy takes a subnormal for zero.
-    weighs = None if block.weight is None else block.weight.view(np.int32) > 0
-    if weighs is None or weighs.all():
-        yield block.values
-        return
-    values, kept = block.values, np.flatnonzero(to_host(weighs))
-    step = max(_SLAB_CELLS // values.shape[1], 1)
-    for begin in range(0, len(kept), step):
-        yield values[block.xp.asarray(kept[begin : begin + step])]
-
-
-def _quantile_keys(sample: SortedSample, totals: np.ndarray, limit: int) -> np.ndarray:
+def _quantile_keys(sample: SortedSample, features: np.ndarray, limit: int) -> np.ndarray:
     """Keys `[features, limit]` that cut features into equal weights, a frequent value being one bin."""
-    targets = totals * np.arange(1, limit + 1) // (limit + 1)
-    keys = sample.select(targets)
-    crowded = np.flatnonzero((keys[:, 1:] == keys[:, :-1]).any(axis=1) & (totals[:, 0] > 0))
+    totals = sample.weights[features, None]
+    keys = sample.select(features, totals * np.arange(1, limit + 1) // (limit + 1))
+    crowded = np.flatnonzero((keys[:, 1:] == keys[:, :-1]).any(axis=1))
     if len(crowded):
-        bounded = np.where(totals > 0, keys, 0)
-        below, through = np.hsplit(sample.weight_below(np.hstack([bounded, bounded + 1])), 2)
-        for index in crowded:
-            targets[index] = _targets_around_frequent_values(
-                keys[index], below[index], through[index], totals[index, 0]
-            )
-        keys = sample.select(targets)
-    return np.where(totals > 0, keys, LOWEST_KEY)
+        features, taken = features[crowded], keys[crowded]
+        below, through = np.hsplit(sample.weight_below(features, np.hstack([taken, taken + 1])), 2)
+        targets = _targets_around_frequent_values(taken, below, through, totals[crowded])
+        keys[crowded] = sample.select(features, targets)
+    return keys
 
 
 def _targets_around_frequent_values(
-    keys: np.ndarray, below: np.ndarray, through: np.ndarray, total: int
+    keys: np.ndarray, below: np.ndarray, through: np.ndarray, totals: np.ndarray
 ) -> np.ndarray:
     """Two cuts fence in each value that took several; the others share out the remaining weight."""
-    _, first, taken = np.unique(keys, return_index=True, return_counts=True)
-    starts, ends = below[first[taken > 1]], through[first[taken > 1]]
+    is_first = np.diff(keys, axis=1, prepend=LOWEST_KEY - 1) > 0
+    frequent = np.nonzero(is_first[:, :-1] & ~is_first[:, 1:])
+    owners, starts, ends = frequent[0], below[frequent], through[frequent]
+    firsts = owners.searchsorted(np.arange(len(keys) + 1))
+    spare, numbers = keys.shape[1] - 2 * np.diff(firsts)[:, None], np.arange(1, keys.shape[1] + 1)
+    # The features' weights are laid end to end, so that one search serves them all.
+    origins = np.cumulative_sum(totals[:, 0] + 1, include_initial=True)
     skipped = np.cumulative_sum(ends - starts, include_initial=True)
-    spare = len(keys) - 2 * len(starts)
-    even = (total - skipped[-1]) * np.arange(1, spare + 1) // (spare + 1)
-    even += skipped[np.searchsorted(starts - skipped[:-1], even, side="right")]
-    return np.minimum(np.sort(np.concatenate([starts, ends, even])), total - 1)
+    marks, earlier = origins[owners] + starts - skipped[:-1], skipped[firsts[:-1], None]
+    targets = (totals - np.diff(skipped[firsts])[:, None]) * np.minimum(numbers, spare) // (spare + 1)
+    targets += skipped[marks.searchsorted(origins[:-1, None] + targets - earlier, side="right")] - earlier
+    targets[numbers > spare] = np.stack([starts, ends], axis=1).ravel()
+    return np.minimum(np.sort(targets, axis=1), totals - 1)
 
 
 def _as_cuts(keys: np.ndarray) -> list[np.ndarray]:

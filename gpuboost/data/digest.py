@@ -12,7 +12,8 @@ import numpy as np
 
 from gpuboost.collective import Communicator
 from gpuboost.data.blocks import Rows
-from gpuboost.data.quantiles import LOWEST_KEY, MISSING_KEY, order_key
+from gpuboost.data.quantiles import MISSING_KEY, key_of_bits, order_key
+from gpuboost.data.sparse import Sparse
 from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of
 from gpuboost.runtime.formulas import Apply, apply_on_gpu
 from gpuboost.runtime.threads import Threads, kernel
@@ -22,8 +23,8 @@ _FIRST_COLUMN_KEY = 2**62  # Beyond any row's position.
 # Odd, so that what is hashed along with the labels cannot pass for them.
 _BASE_MARGIN_KEY, _GROUP_KEY = 0xD6E8FEB86659FD93, 0xA0761D6478BD642F
 _HOST_BATCH_ROWS = 2048  # Their keys stay in cache.
-_GPU_CHUNK_CELLS = 1 << 24  # Bounds the working memory, at 16 bytes a cell and 24 a row.
-_INFINITY_BITS, _SMALLEST_NORMAL_BITS = 0x7F800000, 0x00800000
+_GPU_CHUNK_CELLS = 1 << 24
+_GPU_BYTES_PER_CELL, _GPU_BYTES_PER_ROW = 32, 40
 
 
 @dataclass(frozen=True)
@@ -34,43 +35,49 @@ class Digest:
     weights: int | None
 
 
-def digest_rows(rows: Rows, threads: Threads, comm: Communicator) -> Digest:
-    """Each block is read where it lies. Values count as `order_key` sees them, so all NaNs are alike."""
+def digest_rows(rows: Rows, threads: Threads, comm: Communicator, most_bytes: int = 1 << 30) -> Digest:
+    """Values count as `order_key` sees them, so all NaNs and absent entries are alike.
 
-    def sum_of(array: Array | None, first_row: int) -> int:
+    Dense rows are read where they lie, with at most `most_bytes` of working memory on a GPU.
+    """
+
+    def sum_of(array: Array | Sparse | None, first_row: int) -> int:
         comm.raise_if_aborted()
         if array is None:
             return 0
+        if isinstance(array, Sparse):
+            return _sum_of_sparse(array, first_row, threads)
         values = array if array.ndim == 2 else array[:, None]
         if is_on_gpu(values):
-            return sum_with_arrays(values, first_row, apply_on_gpu)
+            return sum_with_arrays(values, first_row, apply_on_gpu, most_bytes)
         return sum_on_host(values, first_row, threads)
 
     sums = [0, 0, 0]
     for block in rows.blocks:
-        sums[0] += sum_of(block.values, block.first_row)
+        sums[0] += sum_of(block.stored, block.first_row)
         sums[1] += sum_of(block.label.T, block.first_row)
         sums[2] += sum_of(block.weight, block.first_row)
-        if block.base_margin is not None:
-            sums[1] += _BASE_MARGIN_KEY * sum_of(block.base_margin.T, block.first_row)
+        if (base_margin := block.base_margin) is not None:
+            sums[1] += _BASE_MARGIN_KEY * sum_of(base_margin.T, block.first_row)
         if block.group_starts is not None:
             sums[1] += _GROUP_KEY * int(_key((block.group_starts + block.first_row).view(np.uint64)).sum())
     features, labels, weights = (sum(part) % _MODULUS for part in zip(*comm.allgather(sums), strict=True))
     return Digest(rows.total_rows, features, labels, weights if rows.is_weighted else None)
 
 
-def sum_with_arrays(values: Array, first_row: int, apply: Apply) -> int:
+def sum_with_arrays(values: Array, first_row: int, apply: Apply, most_bytes: int = 1 << 30) -> int:
     xp, (rows, width) = namespace_of(values), values.shape
     column_keys = _keys(_FIRST_COLUMN_KEY, width, xp)
-    step, sums = max(_GPU_CHUNK_CELLS // width, 1), []
+    fitting = (most_bytes - column_keys.nbytes) // (width * _GPU_BYTES_PER_CELL + _GPU_BYTES_PER_ROW)
+    step, total = max(min(_GPU_CHUNK_CELLS // width, fitting), 1), 0
     for begin in range(0, rows, step):
         chunk = values[begin : begin + step]
         cells = xp.empty(chunk.shape, np.int32)
         apply(order_key, (xp.ascontiguousarray(chunk).ravel(),), (cells.ravel(),))
         terms = cells.view(np.uint32) * column_keys
         terms *= _keys(first_row + begin, len(chunk), xp)[:, None]
-        sums.append(terms.sum())
-    return sum(map(int, sums)) % _MODULUS
+        total += int(terms.sum())
+    return total % _MODULUS
 
 
 def sum_on_host(values: np.ndarray, first_row: int, threads: Threads) -> int:
@@ -83,6 +90,18 @@ def sum_on_host(values: np.ndarray, first_row: int, threads: Threads) -> int:
         sums.append(int(_sum_rows(lines, by_column, column_keys, first_row, begin, end)))
 
     threads.over(len(values), values.shape[1], add_range)
+    return sum(sums) % _MODULUS
+
+
+def _sum_of_sparse(matrix: Sparse, first_row: int, threads: Threads) -> int:
+    column_keys, sums = _keys(_FIRST_COLUMN_KEY, matrix.width, np), []
+
+    def add_range(slab: Sparse, first_row: int, begin: int, end: int) -> None:
+        bounds, bits = slab.bounds[begin : end + 1], slab.entries.view(np.int32)
+        sums.append(int(_sum_entries(bounds, slab.positions, bits, column_keys, first_row + begin)))
+
+    for begin, slab in matrix.on_host_in_slabs():
+        threads.over(slab.rows, len(slab.entries) // slab.rows + 1, add_range, slab, first_row + begin)
     return sum(sums) % _MODULUS
 
 
@@ -119,11 +138,22 @@ def _sum_rows(
 
 @kernel
 def _sum_line(bits: np.ndarray, keys: np.ndarray) -> np.uint64:
-    """Spells out `order_key` in integers, which vectorises."""
     total = np.uint64(0)
     for index in range(len(bits)):
-        magnitude = np.int32(bits[index] & MISSING_KEY)
-        cell = np.int32(0 if magnitude < _SMALLEST_NORMAL_BITS else min(magnitude, np.int32(-LOWEST_KEY)))
-        cell = np.int32(-cell if bits[index] < 0 else cell)
-        total += np.uint64(np.uint32(MISSING_KEY if magnitude > _INFINITY_BITS else cell)) * keys[index]
+        total += np.uint64(np.uint32(key_of_bits(bits[index]))) * keys[index]
+    return total
+
+
+@kernel
+def _sum_entries(
+    bounds: np.ndarray, positions: np.ndarray, bits: np.ndarray, column_keys: np.ndarray, first_row: int
+) -> np.uint64:
+    """A row's sum is that of a row of missing values, corrected for each entry."""
+    total, missing = np.uint64(0), np.uint64(MISSING_KEY)
+    all_missing = missing * column_keys.sum()
+    for row in range(len(bounds) - 1):
+        line = all_missing
+        for entry in range(bounds[row], bounds[row + 1]):
+            line += (np.uint64(np.uint32(key_of_bits(bits[entry]))) - missing) * column_keys[positions[entry]]
+        total += line * _one_key(np.uint64(first_row + row))
     return total

@@ -1,15 +1,35 @@
 """The rows that cuts are taken from. They depend on positions alone, and stay on their rank."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
 from gpuboost.collective import Communicator
 from gpuboost.data.blocks import Block, Rows
 from gpuboost.data.kernels import BinningDevice
-from gpuboost.data.quantiles import WEIGHT_BITS, WORDS_PER_SORT, pack_words, without_missing
-from gpuboost.runtime.arrays import Array, is_on_gpu, to_host
+from gpuboost.data.quantiles import (
+    BYTES_PER_WORD,
+    MISSING_KEY,
+    MOST_FEATURES,
+    WEIGHT_BITS,
+    key_of_bits,
+    one_word,
+    pack_words,
+    without_missing,
+)
+from gpuboost.data.sparse import Sparse
+from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of, to_host
+from gpuboost.runtime.cuda import Kernel, blocks_for
+from gpuboost.runtime.threads import kernel
+
+_PICK_ROWS = Kernel("pick_rows", Path(__file__).with_suffix(".cu"))
+_GPU_THREADS = 256
+_HELD_BYTES_PER_WORD = 8
+_UNWANTED = -1
 
 
 @dataclass(frozen=True)
@@ -20,6 +40,8 @@ class Stretches:
     count: int  # At most `total_rows`.
 
     def picks_between(self, first_row: int, end_row: int, xp: ModuleType) -> Array:
+        if self.count == self.total_rows:
+            return xp.arange(first_row, end_row)
         return self._picks(self._picks_before(first_row), self._picks_before(end_row), xp)
 
     def _picks_before(self, row: int) -> int:
@@ -29,47 +51,161 @@ class Stretches:
         return stretch + int(self._picks(stretch, stretch + 1, np)[0] < row)
 
     def _picks(self, begin: int, end: int, xp: ModuleType) -> Array:
-        numbers = xp.arange(begin, end + 1)
+        if xp is not np:
+            picks = xp.empty(end - begin, np.int64)
+            blocks = blocks_for(len(picks), _GPU_THREADS)
+            _PICK_ROWS(blocks, _GPU_THREADS, picks, len(picks), begin, self.total_rows, self.count)
+            return picks
+        numbers = np.arange(begin, end + 1)
         bounds = numbers * self.total_rows // self.count
         mixed = numbers[1:].view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
         mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(0xBF58476D1CE4E5B9)
         return bounds[:-1] + (mixed >> np.uint64(24)).view(np.int64) % (bounds[1:] - bounds[:-1])
 
 
-class Sample:
-    def __init__(self, rows: Rows, size: int, device: BinningDevice, comm: Communicator) -> None:
-        self._rows, self._device = rows, device
-        self._stretches = Stretches(rows.total_rows, size)
+class Batch(NamedTuple):
+    """Features that are sorted together."""
+
+    features: np.ndarray  # Rising.
+    expected_words: int
+
+
+class Sampler:
+    def __init__(
+        self,
+        rows: Rows,
+        width: int,
+        device: BinningDevice,
+        comm: Communicator,
+        most_bytes: int,
+        host_bytes: int,
+    ) -> None:
+        self._rows, self._width, self._device, self._comm = rows, width, device, comm
+        self._most_words, self._host_words = most_bytes // BYTES_PER_WORD, host_bytes // _HELD_BYTES_PER_WORD
         self._heaviest = _heaviest_weight(rows, comm) if rows.is_weighted else 1.0
+        entries = [block.entries for block in rows.blocks]
+        self._is_dense = all(count is None for count in entries)
+        density = 1.0 if None in entries else sum(filter(None, entries)) / max(rows.own_rows * width, 1)
+        self.density = max(comm.allgather(density))  # The share of the cells that are stored.
 
-    def words(self, features: np.ndarray, drop_missing: bool) -> Array:
-        """This rank's sampled values as `pack_words` gives them."""
-        stretches = self._stretches
-        step = max(WORDS_PER_SORT // len(features), 1) * stretches.total_rows // stretches.count
-        pieces = []
-        for block in self._rows.blocks:
-            for begin in range(0, block.rows, step):
-                picked = stretches.picks_between(
-                    block.first_row + begin,
-                    block.first_row + min(begin + step, block.rows),
-                    block.xp,
-                )
-                words = self._gather(block, picked - block.first_row, features)
-                pieces.append(without_missing(words) if drop_missing else words)
-        xp = self._device.xp
-        return pieces[0] if len(pieces) == 1 else xp.concatenate([xp.empty(0, np.int64), *pieces])
+    def words(self, size: int, batches: list[Batch], drop_missing: bool) -> Iterator[list[Array]]:
+        """For each batch, this rank's part of a sample of `size` rows, as pieces of words."""
+        stretches = Stretches(self._rows.total_rows, size)
+        for group in self._passes(batches):
+            is_small = len(group) == 1 and size * len(group[0]) <= self._most_words
+            keep = self._device.upload if is_small and self._is_dense else to_host
+            held: list[list[Array]] = [[] for _ in group]
+            for block in self._rows.blocks:
+                for number, words in self._read(block, stretches, group, drop_missing):
+                    self._comm.raise_if_aborted()
+                    held[number].append(keep(words))
+                    del words
+            yield from held
 
-    def _gather(self, block: Block, picked: Array, features: np.ndarray) -> Array:
-        device = self._device
-        values = device.upload(block.cells(picked, features))
-        if block.weight is None:
-            return pack_words(values, 1, device)
-        weights = to_host(block.weight[picked if is_on_gpu(block.weight) else to_host(picked)])
-        whole = np.ceil(weights.astype(np.float64) / self._heaviest * (2**WEIGHT_BITS - 1))
-        whole = device.upload(whole.astype(np.int64)[:, None])
-        return pack_words(device.xp.where(whole > 0, values, np.float32(np.nan)), whole, device)
+    def _passes(self, batches: list[Batch]) -> Iterator[list[np.ndarray]]:
+        """One pass over the blocks serves as many batches as the host can hold."""
+        is_cheap = self._is_dense and all(block.xp is not np for block in self._rows.blocks)
+        group: list[np.ndarray] = []
+        words = 0
+        for batch in batches:
+            words += batch.expected_words
+            if group and (is_cheap or words > self._host_words):
+                yield group
+                group, words = [], batch.expected_words
+            group.append(batch.features)
+        yield group
+
+    def _read(
+        self, block: Block, stretches: Stretches, group: list[np.ndarray], drop_missing: bool
+    ) -> Iterator[tuple[int, Array]]:
+        """Yield words, each with the number of their batch."""
+        stored, weight, first_row = block.stored, block.weight, block.first_row
+        if isinstance(stored, Sparse):
+            yield from self._read_entries(stored, weight, first_row, stretches, group)
+            return
+        picks_at_once = max(self._most_words // (max(map(len, group)) + 1), 1)
+        step = picks_at_once * stretches.total_rows // stretches.count
+        for begin in range(first_row, first_row + block.rows, step):
+            picked = stretches.picks_between(begin, min(begin + step, first_row + block.rows), block.xp)
+            if first_row:
+                picked -= first_row
+            weights = None if weight is None else self._device.upload(self._whole(weight, picked)[:, None])
+            for number, features in enumerate(group):
+                yield number, self._pack(_cells(stored, picked, features), weights, drop_missing)
+
+    def _pack(self, cells: Array, weights: Array | None, drop_missing: bool) -> Array:
+        cells = self._device.upload(cells)
+        if weights is not None:
+            cells = self._device.xp.where(weights > 0, cells, np.float32(np.nan))
+        words = pack_words(cells, weights, self._device)
+        return without_missing(words) if drop_missing else words
+
+    def _read_entries(
+        self,
+        matrix: Sparse,
+        weight: Array | None,
+        first_row: int,
+        stretches: Stretches,
+        group: list[np.ndarray],
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        seats = np.full(self._width, _UNWANTED, np.int32)
+        for number, features in enumerate(group):
+            seats[features] = number * MOST_FEATURES + np.arange(len(features))
+        for begin, slab in matrix.on_host_in_slabs():
+            start = first_row + begin
+            picked = stretches.picks_between(start, start + slab.rows, np) - start
+            weights = None if weight is None else self._whole(weight[begin : begin + slab.rows], picked)
+            bits = slab.entries.view(np.int32)
+            words, ends = _sample_entries(
+                slab.bounds, slab.positions, bits, picked, weights, seats, len(group)
+            )
+            yield from enumerate(np.split(words, ends[:-1]))
+
+    def _whole(self, weight: Array, picked: Array) -> np.ndarray:
+        """The picked rows' weights as integers, which are positive where the weights are."""
+        weights = to_host(weight[picked if is_on_gpu(weight) else to_host(picked)])
+        return np.ceil(weights.astype(np.float64) / self._heaviest * (2**WEIGHT_BITS - 1)).astype(np.int64)
+
+
+def _cells(values: Array, rows: Array, features: np.ndarray) -> Array:
+    first, end = int(features[0]), int(features[-1]) + 1
+    if end - first == len(features):
+        return (values if len(features) == values.shape[1] else values[:, first:end])[rows]
+    return values[rows[:, None], namespace_of(values).asarray(features)]
 
 
 def _heaviest_weight(rows: Rows, comm: Communicator) -> float:
-    mine = max((float(block.weight.max()) for block in rows.blocks if block.weight is not None), default=0)
+    weights = (block.weight for block in rows.blocks)
+    mine = max((float(weight.max()) for weight in weights if weight is not None), default=0)
     return max(comm.allgather(mine)) or 1.0
+
+
+@kernel
+def _sample_entries(
+    bounds: np.ndarray,
+    positions: np.ndarray,
+    bits: np.ndarray,
+    picked: np.ndarray,
+    weights: np.ndarray | None,
+    seats: np.ndarray,
+    batches: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return words by batch, and where each batch ends. A seat is a feature's batch and its place there."""
+    found, owners, count = np.empty(len(bits), np.int64), np.empty(len(bits), np.int32), 0
+    for index, row in enumerate(picked):
+        weight = 0 if weights is None else weights[index]
+        if weights is not None and not weight:
+            continue
+        for entry in range(bounds[row], bounds[row + 1]):
+            seat, key = seats[positions[entry]], key_of_bits(bits[entry])
+            found[count], owners[count] = one_word(seat % MOST_FEATURES, key, weight), seat // MOST_FEATURES
+            count += (seat != _UNWANTED) & (key != MISSING_KEY)  # A branch could not be predicted.
+    places, words = np.zeros(batches + 1, np.int64), np.empty(count, np.int64)
+    for index in range(count):
+        places[owners[index] + 1] += 1
+    for batch in range(batches):
+        places[batch + 1] += places[batch]
+    for index in range(count):
+        words[places[owners[index]]] = found[index]
+        places[owners[index]] += 1
+    return words, places[:-1]

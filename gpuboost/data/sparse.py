@@ -1,5 +1,6 @@
 """Sparse features. As in XGBoost, an absent entry is missing, and a stored zero is a zero."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from gpuboost.errors import DataError
-from gpuboost.runtime.arrays import Array, namespace_of
+from gpuboost.runtime.arrays import Array, namespace_of, to_host
+
+_SLAB_SIZE = 1 << 21  # In rows and in entries.
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,23 @@ class Sparse:
     def slice(self, begin: int, end: int) -> "Sparse":
         return replace(self, bounds=self.bounds[begin : end + 1])
 
+    def on_host_in_slabs(self) -> Iterator[tuple[int, "Sparse"]]:
+        """Yield runs of rows, each with its first. Their bounds are int64 from 0, their positions int32."""
+        begin = 0
+        while begin < self.rows:
+            bounds = to_host(self.bounds[begin : begin + _SLAB_SIZE + 1]).astype(np.int64)
+            last = 0
+            while (first := last) < len(bounds) - 1:
+                last = max(int(bounds.searchsorted(bounds[first] + _SLAB_SIZE, side="right")) - 1, first + 1)
+                stored = slice(int(bounds[first]), int(bounds[last]))
+                positions = _for_kernels(self.positions[stored], np.int32)
+                entries = _for_kernels(self.entries[stored], np.float32)
+                yield (
+                    begin + first,
+                    Sparse(bounds[first : last + 1] - stored.start, positions, entries, self.width),
+                )
+            begin += last
+
     def dense(self, columns: np.ndarray | None = None) -> Array:
         """float32 `[rows, columns]`; by default, all columns."""
         xp, first, end = self.xp, int(self.bounds[0]), int(self.bounds[-1])
@@ -45,6 +65,12 @@ class Sparse:
         return values
 
 
+def _for_kernels(array: Array, dtype: type) -> np.ndarray:
+    view: np.ndarray = np.ascontiguousarray(to_host(array), dtype).view()
+    view.flags.writeable = False  # Or numba compiles each kernel for both kinds.
+    return view
+
+
 def is_sparse(source: object) -> bool:
     """SciPy's and CuPy's matrices and arrays, in any format."""
     return hasattr(type(source), "tocsr")
@@ -54,9 +80,19 @@ def read_sparse(source: Any) -> Sparse:
     if source.ndim != 2 or source.dtype.kind not in "biuf":
         raise DataError(f"Sparse features must be 2-D and real; got {source.dtype} of shape {source.shape}.")
     matrix = source.tocsr()
+    _require_within_width(matrix.indices, matrix.shape[1])
     if not matrix.has_canonical_format:  # A cell that is stored twice is the sum.
         matrix = matrix.copy()
         matrix.sum_duplicates()
     with np.errstate(over="ignore"):
         entries = matrix.data.astype(np.float32, copy=False)
     return Sparse(matrix.indptr, matrix.indices, entries, matrix.shape[1])
+
+
+def _require_within_width(positions: Array, width: int) -> None:
+    """SciPy and CuPy leave this unchecked, and our kernels trust it."""
+    if len(positions) and int(positions.view(f"u{positions.itemsize}").max()) >= width:
+        raise DataError(
+            f"The sparse matrix has {width:,} columns, but its indices run from {int(positions.min()):,} "
+            f"to {int(positions.max()):,}. Correct its shape or its indices."
+        )

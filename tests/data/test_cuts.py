@@ -1,28 +1,73 @@
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+import tracemalloc
+from collections import Counter
 
 import numpy as np
 import pytest
+import scipy.sparse
 
-from gpuboost.collective import Communicator
-from gpuboost.collective.host import HostTransport
-from gpuboost.data import cuts as cuts_module
-from gpuboost.data import sample
+from gpuboost.data import distinct, sparse
 from gpuboost.data.blocks import Block, Rows
 from gpuboost.data.cuts import find_cuts
+from gpuboost.data.digest import digest_rows
 from gpuboost.data.sample import Stretches
 from gpuboost.data.schema import Feature, Schema
 from gpuboost.engine.cpu.device import CpuDevice
+from gpuboost.errors import DataError
+from gpuboost.runtime.threads import Threads
+from tests.data.ranks import on_ranks
+
+
+def rows_of(stored, weight=None, spans=None):
+    is_sparse = isinstance(stored, sparse.Sparse)
+    total = stored.rows if is_sparse else len(stored)
+    blocks = [
+        Block(
+            begin,
+            stored.slice(begin, end) if is_sparse else stored[begin:end],
+            np.zeros(end - begin, np.float32),
+            None if weight is None else weight[begin:end],
+        )
+        for begin, end in ([(0, total)] if spans is None else spans)
+    ]
+    return Rows(blocks, total, weight is not None)
+
+
+def schema_of(width):
+    return Schema(tuple(Feature(str(index)) for index in range(width)), True)
 
 
 def cuts_of(device, comm, values, weight=None, max_bin=256, spans=None):
     values = np.float32(values).reshape(len(values), -1)
-    blocks = [
-        Block(begin, values[begin:end], np.zeros(end - begin), None if weight is None else weight[begin:end])
-        for begin, end in ([(0, len(values))] if spans is None else spans)
+    return find_cuts(rows_of(values, weight, spans), schema_of(values.shape[1]), max_bin, device, comm)
+
+
+def as_sparse(values, place=np.asarray):
+    """Some of the missing values are stored."""
+    rows, columns = np.nonzero(~np.isnan(values) | (np.arange(len(values)) % 50 == 0)[:, None])
+    matrix = scipy.sparse.csr_array((values[rows, columns], (rows, columns)), values.shape)
+    return sparse.Sparse(place(matrix.indptr), place(matrix.indices), place(matrix.data), values.shape[1])
+
+
+def varied_rows(weighted, rows=100_000):
+    rng = np.random.default_rng(0)
+    columns = [
+        np.sort(rng.normal(size=rows)),
+        rng.zipf(1.5, rows),
+        np.arange(rows) // 300,
+        np.arange(rows) // 500,
+        np.where(rng.random(rows) < 0.02, rng.normal(size=rows), np.nan),
+        np.where(np.arange(rows) < 300, np.arange(rows), np.nan),
+        rng.choice([-np.inf, -0.0, 0.0, 1e-42, 7, np.nan], rows),
+        np.where(rng.random(rows) < 0.5, rng.integers(-2, 3, rows), rng.normal(size=rows)),
+        np.full(rows, np.nan),
     ]
-    schema = Schema(tuple(Feature(str(index)) for index in range(values.shape[1])), True)
-    return find_cuts(Rows(blocks, len(values), weight is not None), schema, max_bin, device, comm)
+    weight = np.float32(rng.exponential(size=rows) * (np.arange(rows) > 400)) if weighted else None
+    return np.float32(np.stack(columns, axis=1)), weight
+
+
+def outcome(rows, width, device, comm, *budgets):
+    cuts = find_cuts(rows, schema_of(width), 256, device, comm, *budgets)
+    return [one.tolist() for one in cuts], digest_rows(rows, Threads(2), comm, *budgets[:1])
 
 
 def bin_sizes(values, cuts, weight=None):
@@ -54,7 +99,7 @@ def test_weights_count_as_repeated_rows(device, comm):
 
 @pytest.mark.parametrize("different", [12, 400, 10**6])
 def test_rows_of_weight_zero_supply_no_cuts(device, comm, different, monkeypatch):
-    monkeypatch.setattr(cuts_module, "_SLAB_CELLS", 64)
+    monkeypatch.setattr(distinct, "_SLAB_CELLS", 64)
     rng = np.random.default_rng(0)
     values = rng.integers(0, different, 3000)
     kept = values % 2 == 0
@@ -109,34 +154,75 @@ def test_cuts_are_finite_whatever_the_values(device, comm):
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-def test_cuts_are_the_same_however_the_ranks_share_the_rows(comm, weighted, monkeypatch):
-    monkeypatch.setattr(cuts_module, "WORDS_PER_SORT", 3 << 16)
-    monkeypatch.setattr(sample, "WORDS_PER_SORT", 50_000)
-    rng, rows = np.random.default_rng(0), 100_000
-    sparse = np.where(rng.random(rows) < 0.02, rng.normal(size=rows), np.nan)
-    columns = [
-        np.sort(rng.normal(size=rows)),
-        rng.zipf(1.5, rows),
-        np.arange(rows) // 300,
-        np.arange(rows) // 500,
+def test_cuts_and_digest_are_the_same_whatever_the_ranks_hold_and_may_use(comm, weighted, monkeypatch):
+    monkeypatch.setattr(sparse, "_SLAB_SIZE", 9000)
+    values, weight = varied_rows(weighted)
+    shares = [
+        rows_of(as_sparse(values), weight, [(0, 10), (60_000, len(values))]),
+        rows_of(values, weight, []),
+        rows_of(values, weight, [(10, 60_000)]),
     ]
-    values = np.stack([*columns, sparse, np.where(np.arange(rows) < 300, np.arange(rows), np.nan)], axis=1)
-    weight = np.float32(rng.exponential(size=rows) * (np.arange(rows) > 400)) if weighted else None
-    shares = [[(0, 10), (60_000, rows)], [], [(10, 60_000)]]
-    transports = [HostTransport(rank, 3, "secret") for rank in range(3)]
-    addresses = [transport.listen("tcp://127.0.0.1") for transport in transports]
 
-    def on_rank(transport, spans):
-        with closing(transport):
-            transport.connect(addresses)
-            gang = Communicator(transport)
-            found = cuts_of(CpuDevice(gang, 1), gang, values, weight, spans=spans)
-            gang.barrier()
-            return [cuts.tolist() for cuts in found]
+    def on_rank(gang):
+        budgets = [(1 << 30, 1 << 30), (1 << 22, 1), (30_000, 1)][gang.rank]
+        found = outcome(shares[gang.rank], values.shape[1], CpuDevice(gang, 1), gang, *budgets)
+        gang.barrier()
+        return found
 
-    with ThreadPoolExecutor(3) as pool:
-        found = list(pool.map(on_rank, transports, shares))
-    assert found == [[cuts.tolist() for cuts in cuts_of(CpuDevice(comm, 1), comm, values, weight)]] * 3
+    expected = outcome(rows_of(values, weight), values.shape[1], CpuDevice(comm, 1), comm)
+    assert on_ranks(3, on_rank) == [expected] * 3
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("most_bytes", [200_000, 1 << 30])
+def test_cuts_and_digest_are_the_same_for_any_kind_of_block_on_any_device(device, comm, weighted, most_bytes):
+    values, weight = varied_rows(weighted)
+    width, spans = values.shape[1], [(0, 30_001), (30_001, len(values))]
+    expected = outcome(rows_of(values, weight), width, CpuDevice(comm, 1), comm)
+    for place in (np.asarray, device.upload):
+        for stored in (place(values), as_sparse(values, place)):
+            rows = rows_of(stored, place(weight) if weighted else None, spans)
+            assert outcome(rows, width, device, comm, most_bytes) == expected
+
+
+def test_thousands_of_features_each_get_their_own_cuts(device, comm):
+    values = np.float32(np.random.default_rng(0).permutation(40)[:, None] + np.arange(4100))
+    for stored in (values, as_sparse(values)):
+        cuts = find_cuts(rows_of(stored), schema_of(4100), 4, device, comm)
+        np.testing.assert_array_equal(cuts, np.arange(4100)[:, None] + [10, 20, 30])
+
+
+def test_blocks_are_read_no_more_often_for_many_features_than_for_few(comm):
+    class Counting:
+        def __init__(self, block):
+            self.block, self.reads = block, Counter()
+
+        def __getattr__(self, name):
+            self.reads[name] += 1
+            return getattr(self.block, name)
+
+    for width in (2, 300):
+        rng = np.random.default_rng(0)
+        (block,) = rows_of(rng.random((4000, width), np.float32), rng.random(4000, np.float32)).blocks
+        block = Counting(block)
+        find_cuts(Rows([block], 4000, True), schema_of(width), 256, CpuDevice(comm, 1), comm, 1 << 20)
+        assert (block.reads["stored"], block.reads["weight"], block.reads["values"]) == (2, 3, 0)
+
+
+def test_the_memory_for_wide_sparse_rows_follows_their_entries(comm):
+    rng, rows, width = np.random.default_rng(0), 100_000, 65_535
+    positions = np.int32(width ** rng.random(rows)) - 1
+    matrix = sparse.Sparse(np.arange(rows + 1), positions, rng.random(rows, np.float32), width)
+    outcome(rows_of(matrix.slice(0, 9000)), width, CpuDevice(comm, 1), comm)  # Compiles.
+    tracemalloc.start()
+    try:
+        cuts, _ = outcome(rows_of(matrix), width, CpuDevice(comm, 1), comm)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 60e6
+    assert len(cuts[0]) == 254
+    assert cuts[900] == np.sort(matrix.entries[positions == 900])[1:].tolist() != []
 
 
 @pytest.mark.parametrize(("total", "count"), [(7, 7), (10, 7), (1000, 64), (2**40, 50)])
@@ -147,3 +233,20 @@ def test_the_sample_is_the_same_wherever_the_rows_are_cut(total, count):
     for cut in np.unique(np.concatenate([whole, whole + 1, np.arange(count) * total // count])).tolist():
         parts = [stretches.picks_between(0, cut, np), stretches.picks_between(cut, total, np)]
         np.testing.assert_array_equal(np.concatenate(parts), whole)
+
+
+@pytest.mark.gpu
+def test_a_gpu_picks_the_rows_that_the_host_does():
+    import cupy
+
+    for total, count in [(10, 7), (285_000, 65_536), (2**40, 5000)]:
+        on_gpu, on_host = (Stretches(total, count).picks_between(3, total - 2, xp) for xp in (cupy, np))
+        np.testing.assert_array_equal(on_gpu.get(), on_host)
+
+
+@pytest.mark.parametrize("index", [-1, 3])
+def test_a_sparse_index_outside_the_shape_is_refused(index):
+    matrix = scipy.sparse.csr_array(np.eye(3))
+    matrix.indices[1] = index
+    with pytest.raises(DataError, match="3 columns, but its indices run from"):
+        sparse.read_sparse(matrix)
