@@ -9,6 +9,7 @@ from typing import Any
 from dask._task_spec import Alias, DataNode, GraphNode, convert_legacy_graph
 from dask.typing import Key
 
+from gpuboost.data.lending import marked
 from scheduler_plugins.internals import is_shuffle_barrier
 
 
@@ -87,23 +88,35 @@ def unchanged(value: Any) -> Any:
 class Maker:
     """Follows recipes, keeping each value only until its last use by any of them."""
 
-    def __init__(self, recipes: Iterable[Recipe], fetch: Callable[[Key], Any]) -> None:
-        self._fetch = fetch
+    def __init__(
+        self,
+        recipes: Iterable[Recipe],
+        fetch: Callable[[Key], Any],
+        is_held: Callable[[Key], bool] = lambda key: True,
+    ) -> None:
+        """`is_held` tells whether a source, or data in the graph, stays in this process's memory anyway."""
+        self._fetch, self._is_held = fetch, is_held
+        self._made: set[Key] = set()
         self._uses = Counter(key for recipe in recipes for key in recipe.sources)
         self._kept: dict[Key, Any] = {}
 
     def make(self, recipe: Recipe, checkpoint: Callable[[], None] = lambda: None) -> Any:
         uses = Counter(key for step in recipe.steps.values() for key in step.dependencies)
         values = {key: self._take(key) for key in recipe.sources}
+        held = [value for key, value in values.items() if key not in self._made and self._is_held(key)]
         for key, step in recipe.steps.items():
             checkpoint()
             values[key] = step(values)
             if self._uses[key]:
                 self._kept[key] = values[key]
+                if not isinstance(step, DataNode):
+                    self._made.add(key)
+            if isinstance(step, DataNode) and self._is_held(key):
+                held.append(values[key])
             uses.subtract(step.dependencies)
             for spent in (dependency for dependency in step.dependencies if not uses[dependency]):
                 del values[spent]
-        return values[recipe.output]
+        return marked(values[recipe.output], held)
 
     def _take(self, key: Key) -> Any:
         if key not in self._kept:

@@ -33,7 +33,7 @@ class RankJob:
     def __call__(self, rank: Rank) -> tuple[Any, int]:
         """Returns the function's result, and the bytes fetched from other workers."""
         fetcher = _Fetcher(rank, self.persisted)
-        maker = Maker((recipe for share in self.shares for recipe in share), fetcher.fetch)
+        maker = Maker((recipe for share in self.shares for recipe in share), fetcher.fetch, fetcher.is_held)
         inputs = [_partitions(share, maker, rank) for share in self.shares]
         context = RankContext(rank.comm, rank.worker.state.nthreads, inputs, rank.send, rank.halted.is_set)
         return self.fn(context), fetcher.bytes_moved
@@ -54,6 +54,11 @@ class _Fetcher:
         if key not in self._persisted:
             return self._rank.from_client(key)
         return self._rank.wait_on(self._from_cluster(self._rank.worker, key)).pop()
+
+    def is_held(self, key: Key) -> bool:
+        """Once Dask spills, what the rank kept of its data would stay in memory for the rank alone."""
+        data = self._rank.worker.data
+        return key in data and not getattr(data, "slow", None)
 
     async def _from_cluster(self, worker: Worker, key: Key) -> list[Any]:
         """Dask is not told of the copy, so it keeps none. From the list the caller takes the only one."""

@@ -1,11 +1,12 @@
 """A rank's rows as float32, each knowing its place among the rows of all ranks."""
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from gpuboost.collective import Communicator
 from gpuboost.data import precision, vectors
 from gpuboost.data.columns import Column
 from gpuboost.data.groups import Span, find_groups
+from gpuboost.data.intake import Intake
+from gpuboost.data.keeping import Keeper, Kept, alone, size_of
 from gpuboost.data.labels import (
     Classes,
     LabelSurvey,
@@ -21,51 +24,88 @@ from gpuboost.data.labels import (
     encode_labels,
     survey_labels,
 )
-from gpuboost.data.partitions import Partition, Role, Roles, names_in, read_partitions
+from gpuboost.data.lending import owner_of
+from gpuboost.data.partitions import Partition, Role, Roles, names_in
 from gpuboost.data.schema import Feature, Schema
+from gpuboost.data.slabs import Slab, Slicer, stored_entries
 from gpuboost.data.sparse import Sparse
-from gpuboost.data.survey import merge, survey
-from gpuboost.data.tables import Frame, Table, listed
+from gpuboost.data.survey import merge
+from gpuboost.data.tables import Vector, listed
 from gpuboost.errors import DataError
 from gpuboost.losses.objectives import Task
 from gpuboost.runtime.arrays import Array, namespace_of, to_host
 
-# A block at a time, host rows go to a GPU and sparse rows are made dense.
-_HOST_BLOCK_CELLS = 1 << 26
+_HOST_BLOCK_CELLS = 1 << 26  # At most. A block at a time, host rows go to a GPU.
+_ENCODED_ROLES = ("label", "weight", "base_margin")
 
 
-@dataclass(frozen=True)
+class Shape(NamedTuple):
+    """What is known of a block without reading it."""
+
+    rows: int
+    xp: ModuleType
+    entries: int | None
+
+
 class Block:
-    first_row: int  # Among the rows of all ranks, in the data's own order.
-    stored: Array | Sparse  # [rows, features]
-    label: Array  # [columns, rows]; a lone column may be 1-D.
-    weight: Array | None
-    base_margin: Array | None = None  # [columns, rows]
-    group_starts: np.ndarray | None = None  # On the host: the rows of it at which a query group begins.
+    """`stored`, `values`, `label`, `weight` and `base_margin` may read from disk at each access."""
+
+    def __init__(
+        self,
+        first_row: int,
+        stored: Array | Sparse | Kept[Array | Sparse],
+        label: Array | Kept[Array],
+        weight: Array | Kept[Array] | None,
+        base_margin: Array | Kept[Array] | None = None,
+        group_starts: np.ndarray | None = None,
+        shape: Shape | None = None,
+    ) -> None:
+        self.first_row = first_row  # Among the rows of all ranks, in the data's own order.
+        self.group_starts = group_starts  # On the host: the rows of it at which a query group begins.
+        self._stored, self._label, self._weight, self._base_margin = stored, label, weight, base_margin
+        # `entries` are those that are stored, if it is sparse.
+        self.rows, self.xp, self.entries = shape or _shape_of(self.stored)
 
     @property
-    def rows(self) -> int:
-        return self.label.shape[-1]
+    def stored(self) -> Array | Sparse:
+        """`[rows, features]`"""
+        return _got(self._stored)
 
     @property
-    def entries(self) -> int | None:
-        """How many are stored, if it is sparse."""
-        stored = self.stored
-        return int(stored.bounds[-1] - stored.bounds[0]) if isinstance(stored, Sparse) else None
+    def label(self) -> Array:
+        """`[columns, rows]`; a lone column may be 1-D."""
+        return _got(self._label)
+
+    @property
+    def weight(self) -> Array | None:
+        return _got(self._weight)
+
+    @property
+    def base_margin(self) -> Array | None:
+        """`[columns, rows]`"""
+        return _got(self._base_margin)
 
     @property
     def values(self) -> Array:
         """Sparse rows are made dense anew each time, so that only one block is dense at once."""
-        return self.stored.dense() if isinstance(self.stored, Sparse) else self.stored
-
-    @property
-    def xp(self) -> ModuleType:
-        return self.stored.xp if isinstance(self.stored, Sparse) else namespace_of(self.stored)
+        stored = self.stored
+        return stored.dense() if isinstance(stored, Sparse) else stored
 
     def cells(self, rows: Array, features: np.ndarray) -> Array:
-        if isinstance(self.stored, Sparse):
-            return self.stored.dense(features)[rows]
-        return self.stored[rows[:, None], self.xp.asarray(features)]
+        stored = self.stored
+        if isinstance(stored, Sparse):
+            return stored.dense(features)[rows]
+        return stored[rows[:, None], self.xp.asarray(features)]
+
+
+def _got(held: Any) -> Any:
+    return held() if callable(held) else held
+
+
+def _shape_of(stored: Array | Sparse) -> Shape:
+    if isinstance(stored, Sparse):
+        return Shape(stored.rows, stored.xp, stored_entries(stored))
+    return Shape(len(stored), namespace_of(stored), None)
 
 
 @dataclass(frozen=True)
@@ -84,7 +124,7 @@ class Rows:
 
 
 class RawRows:
-    """This rank's partitions, held as they came until the ranks have agreed on what they mean."""
+    """This rank's partitions, kept until the ranks have agreed on what they mean."""
 
     def __init__(
         self,
@@ -92,10 +132,19 @@ class RawRows:
         roles: Roles,
         comm: Communicator,
         is_interval: bool = False,
+        keeper: Keeper | None = None,
+        known: Schema | None = None,
+        is_surveyed: bool = True,
     ) -> None:
-        """The labels of an interval are two columns, and the upper may be infinite."""
+        """The labels of an interval are two columns, and the upper may be infinite.
+
+        `known` is an initial model's schema, or training's for an evaluation set, which is not surveyed.
+        """
+        self._keeper = keeper or Keeper()
+        slicer = Slicer(self._keeper, _HOST_BLOCK_CELLS, known, comm.raise_if_aborted)
+        self._intake = Intake(roles, comm, self._keeper, slicer, is_surveyed)
         self.label_name = _called("label", roles.label)
-        self.partitions, self.bytes_moved = read_partitions(partitions, roles, comm)
+        self.partitions, self.bytes_moved = self._intake.read(partitions)
         self._roles, self._comm = roles, comm
         self._first_rows, self.total_rows = self._count_rows()
         self.labels: LabelSurvey = survey_labels(self.partitions, self.label_name, comm, is_interval)
@@ -114,20 +163,18 @@ class RawRows:
         return self._groups is not None
 
     def find_schema(self) -> Schema:
-        mine = merge(survey(partition, self._comm.raise_if_aborted) for partition in self.partitions)
-        merged = merge(self._comm.allgather(mine))
+        merged = merge(self._comm.allgather(self._intake.survey))
         assert merged is not None
         return merged.schema()
 
     def precision_warnings(self, schema: Schema, classes: Classes | None) -> tuple[str, ...]:
         """The same on every rank. Call it before `encode`."""
         samples = defaultdict(list)
-        has_amounts = classes is None and "text" not in self.labels.kinds
-        for partition in self.partitions:
-            share = math.ceil(precision.SAMPLE_ROWS * partition.features.rows / self.total_rows)
-            for column, values in _exact_samples(partition, schema, share, has_amounts):
-                if values is not None:
-                    samples[column].append(values)
+        for column, values in self._exact_samples(
+            schema, classes is None and "text" not in self.labels.kinds
+        ):
+            if values is not None:
+                samples[column].append(values)
         if not (blurred := precision.blurred(samples, self._comm)):
             return ()
         names = [
@@ -143,23 +190,22 @@ class RawRows:
 
     def encode(self, schema: Schema, task: Task, classes: Classes | None) -> Rows:
         """Lets go of each partition as soon as it is encoded. Adds to `bytes_moved`."""
-        by_rank: list[list[Block]] = [[] for _ in range(self._comm.size)]
+        blocks, leaving = [], deque[tuple[int, Block]]()
         while self.partitions:
-            self._comm.raise_if_aborted()
             partition = self.partitions.pop(0)
             with partition.place.naming():
                 for rank, block in self._encode_partition(partition, schema, task, classes):
-                    by_rank[rank].append(block if rank == self._comm.rank else _on_host(block))
-        blocks, by_rank[self._comm.rank] = by_rank[self._comm.rank], []
+                    if rank == self._comm.rank:
+                        blocks.append(block)
+                    else:
+                        leaving.append((rank, block))
         if self._groups:
-            received = [block for of_rank in self._comm.exchange(by_rank) for block in of_rank]
-            self.bytes_moved += sum(map(_bytes_of_rows, received))
-            blocks = sorted(blocks + received, key=lambda block: block.first_row)
+            blocks = sorted([*blocks, *self._exchanged(leaving)], key=lambda block: block.first_row)
         is_weighted = self._roles.weight is not None
         return Rows(blocks, self.total_rows, is_weighted, self.labels.columns, self._margin_columns)
 
     def _count_rows(self) -> tuple[dict[int, int], int]:
-        mine = [(partition.index, partition.features.rows) for partition in self.partitions]
+        mine = [(partition.index, partition.rows) for partition in self.partitions]
         first_rows, total = {}, 0
         for index, rows in sorted(size for sizes in self._comm.allgather(mine) for size in sizes):
             first_rows[index] = total
@@ -172,71 +218,107 @@ class RawRows:
         self, partition: Partition, schema: Schema, task: Task, classes: Classes | None
     ) -> Iterator[tuple[int, Block]]:
         """Yield blocks, each with the rank that is to hold it."""
-        table = partition.features
-        labels = encode_labels(partition.labels.values(), self.labels, task, classes, self.label_name)
-        weight = None if partition.weight is None else vectors.float32_of(partition.weight)
-        margins = [vectors.float32_of(margin) for margin in partition.base_margins.values()]
-        base_margin = vectors.stacked(margins) if margins else None
-        starts = self._groups.starts[partition.index] if self._groups else None
-        for begin, end, rank in self._spans_of_blocks(partition):
-            self._comm.raise_if_aborted()
-            block = Block(
-                self._first_rows[partition.index] + begin,
-                self._encode_features(table.slice(begin, end), schema),
-                labels[:, begin:end],
-                None if weight is None else weight[begin:end],
-                None if base_margin is None else base_margin[:, begin:end],
-                None if starts is None else starts[slice(*starts.searchsorted([begin, end]))] - begin,
-            )
-            yield rank, block
-
-    def _encode_features(self, table: Table, schema: Schema) -> Array | Sparse:
-        if isinstance(table, Sparse):
-            schema.require_fit(table)
-            return table
-        return schema.encode(table, self._comm.raise_if_aborted)
-
-    def _spans_of_blocks(self, partition: Partition) -> Iterator[Span]:
-        table = partition.features
-        is_one_block = table.xp is not np and not isinstance(table, Sparse)
-        step = table.rows if is_one_block else max(1, _HOST_BLOCK_CELLS // max(table.width, 1))
+        given = {called: list(partition.vectors(called).values()) for called in _ENCODED_ROLES}
         spans = (
-            self._groups.spans[partition.index] if self._groups else [Span(0, table.rows, self._comm.rank)]
+            self._groups.spans[partition.index]
+            if self._groups
+            else [Span(0, partition.rows, self._comm.rank)]
         )
-        for first, end, rank in spans:
-            yield from (Span(begin, min(begin + step, end), rank) for begin in range(first, end, step))
+        while partition.slabs:
+            self._comm.raise_if_aborted()
+            slab = partition.slabs.popleft()
+            stored = None
+            for span in spans:
+                begin, end = max(span.begin, slab.begin), min(span.end, slab.begin + slab.rows)
+                if begin >= end:
+                    continue
+                others = self._encode_roles(partition, given, slice(begin, end), task, classes)
+                stored = stored or slab.encode(schema, self._keeper, self._comm.raise_if_aborted)
+                part, shape = _part_of(stored, slab, begin - slab.begin, end - slab.begin)
+                starts = self._groups.starts[partition.index] if self._groups else None
+                if starts is not None:
+                    starts = starts[slice(*starts.searchsorted([begin, end]))] - begin
+                yield (
+                    span.rank,
+                    Block(self._first_rows[partition.index] + begin, part, *others, starts, shape),
+                )
+
+    def _encode_roles(
+        self,
+        partition: Partition,
+        given: dict[str, list[Vector]],
+        rows: slice,
+        task: Task,
+        classes: Classes | None,
+    ) -> tuple[Kept[Array] | None, Kept[Array] | None, Kept[Array] | None]:
+        """The label, the weight and the base margin of some rows."""
+
+        def keep(called: str, values: Array) -> Kept[Array]:
+            first = next(iter(partition.given[called].values()))
+            return self._keeper.keep(values, first.is_lent and owner_of(values) is owner_of(first.read()))
+
+        labels, weights, margins = ([one[rows] for one in given[called]] for called in _ENCODED_ROLES)
+        return (
+            keep("label", encode_labels(labels, self.labels, task, classes, self.label_name)),
+            keep("weight", vectors.float32_of(weights[0])) if weights else None,
+            keep("base_margin", vectors.stacked([*map(vectors.float32_of, margins)])) if margins else None,
+        )
+
+    def _exchanged(self, leaving: deque[tuple[int, Block]]) -> Iterator[Block]:
+        """The rows of query groups that come to this rank. About a block's worth leaves at a time."""
+        while any(self._comm.allgather(bool(leaving))):
+            parcels: list[list[Any]] = [[] for _ in range(self._comm.size)]
+            room = self._keeper.block_bytes() or math.inf
+            while leaving and room > 0:
+                rank, block = leaving.popleft()
+                arrays = [
+                    _on_host(one) for one in (block.stored, block.label, block.weight, block.base_margin)
+                ]
+                parcels[rank].append((block.first_row, arrays, block.group_starts))
+                room -= _bytes_of(arrays)
+            for first_row, arrays, starts in chain.from_iterable(self._comm.exchange(parcels)):
+                self.bytes_moved += _bytes_of(arrays)
+                stored, label, weight, margin = (
+                    None if one is None else self._keeper.keep(one) for one in arrays
+                )
+                yield Block(first_row, stored, label, weight, margin, starts, _shape_of(arrays[0]))
+
+    def _exact_samples(self, schema: Schema, with_label: bool) -> Iterator[tuple[int, np.ndarray | None]]:
+        """Samples as they are before float32, each with its number among the features and the labels."""
+        numbers = {name: number for number, name in enumerate(schema.names)}
+        while self._intake.samples:
+            rows, read = self._intake.samples.pop()
+            exact, size = read(), precision.share_of_sample(rows, self.total_rows)
+            if isinstance(exact, np.ndarray):
+                yield from enumerate(exact[:size].T)
+                continue
+            for name, column in exact.items():
+                yield numbers[name], precision.exact_values(column[:size], schema.features[numbers[name]])
+        for partition in self.partitions if with_label else ():
+            size = precision.share_of_sample(partition.rows, self.total_rows)
+            for number, label in enumerate(partition.labels.values(), len(numbers)):
+                if isinstance(label, Column) or precision.is_wide(label):
+                    taken = label.take(precision.sampled_rows(partition.rows, partition.index)[:size])
+                    yield number, precision.exact_values(taken, Feature("label"))
 
 
-def _arrays_of(block: Block) -> list[Array | None]:
-    return [block.values, block.label, block.weight, block.base_margin]
+def _part_of(stored: Kept[Any], slab: Slab, begin: int, end: int) -> tuple[Kept[Any], Shape]:
+    if end - begin == slab.rows:
+        return stored, Shape(slab.rows, slab.xp, slab.entries)
+    if slab.entries is None:
+        return lambda: stored()[begin:end], Shape(end - begin, slab.xp, None)
+    return lambda: stored().slice(begin, end), _shape_of(stored().slice(begin, end))
 
 
-def _on_host(block: Block) -> Block:
-    values, label, weight, margin = (None if one is None else to_host(one) for one in _arrays_of(block))
-    return Block(block.first_row, values, label, weight, margin, block.group_starts)
+def _on_host(held: Array | Sparse | None) -> Array | Sparse | None:
+    if isinstance(held, Sparse):
+        held = alone(held)
+        return Sparse(to_host(held.bounds), to_host(held.positions), to_host(held.entries), held.width)
+    return None if held is None else to_host(held)
 
 
-def _bytes_of_rows(block: Block) -> int:
-    return sum(array.nbytes for array in _arrays_of(block) if array is not None)
-
-
-def _exact_samples(
-    partition: Partition, schema: Schema, size: int, with_label: bool
-) -> Iterator[tuple[int, np.ndarray | None]]:
-    """Yield samples as they are before float32, each with its number among the features and the labels."""
-    table, exact, width = partition.features, partition.exact_rows, len(schema.features)
-    if exact is not None:
-        yield from enumerate(exact[:size].T)
-    given = {}
-    if isinstance(table, Frame):
-        given = {number: (table.columns[one.name], one) for number, one in enumerate(schema.features)}
-    for number, label in enumerate(partition.labels.values() if with_label else (), width):
-        if isinstance(label, Column) or precision.is_wide(label):
-            given[number] = label, Feature("label")
-    if given:  # Drawing the rows is a good part of a small job's loading.
-        rows = precision.sampled_rows(table.rows, partition.index)[:size]
-        for number, (vector, feature) in given.items():
-            yield number, precision.exact_values(vector, rows, feature)
+def _bytes_of(arrays: Sequence[Array | Sparse | None]) -> int:
+    return sum(size_of(array) for array in arrays if array is not None)
 
 
 def _called(called: str, role: Role) -> str:

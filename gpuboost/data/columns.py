@@ -228,6 +228,12 @@ def _decoded(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
 
 
+def coded_if_text(column: Column) -> Column:
+    if isinstance(column, DeviceColumn) or not is_text(column.type):
+        return column
+    return pa.chunked_array(_dictionary_chunks(column))
+
+
 def _dictionary_chunks(column: pa.ChunkedArray) -> list[pa.DictionaryArray]:
     if not pa.types.is_dictionary(column.type):
         if pa.types.is_null(column.type) or is_text(column.type):

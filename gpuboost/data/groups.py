@@ -128,8 +128,8 @@ def _runs_of(group: Vector) -> _Runs:
 
 
 def _outline(partition: Partition, runs: _Runs, rank: int) -> _Outline:
-    weights = None if partition.weight is None else vectors.float32_of(partition.weight)
-    bounds = np.append(runs.starts, partition.features.rows)
+    weights = None if (given := partition.weight) is None else vectors.float32_of(given)
+    bounds = np.append(runs.starts, partition.rows)
 
     def end(run: int) -> _End:
         span = Span(int(bounds[run]), int(bounds[run + 1]), rank)
@@ -194,9 +194,9 @@ def _first_repeat(parts: Sequence[_Runs]) -> tuple[int, int | str] | None:
 
 def _other_weights(partition: Partition, starts: np.ndarray, before: _End | None) -> Array | None:
     """Marks the rows whose weight is not that of the row before them in their group."""
-    if partition.weight is None:
+    if (given := partition.weight) is None:
         return None
-    weights = vectors.float32_of(partition.weight)
+    weights = vectors.float32_of(given)
     xp = namespace_of(weights)
     differs = xp.zeros(len(weights), bool)
     differs[1:] = weights[1:] != weights[:-1]

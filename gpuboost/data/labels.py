@@ -54,7 +54,7 @@ def survey_labels(
     partitions: Sequence[Partition], name: str, comm: Communicator, is_interval: bool = False
 ) -> LabelSurvey:
     """Refuses missing and infinite labels. Only an interval's upper bound may be infinite."""
-    width = _common_width((partition.labels for partition in partitions), name, comm)
+    width = _common_width((partition.names("label") for partition in partitions), name, comm)
     mine = [_survey(label, name) for partition in partitions for label in partition.labels.values()]
     surveys = [one for of_rank in comm.allgather(mine) for one in of_rank]
     kinds = frozenset(one.kind for one in surveys)
@@ -78,7 +78,7 @@ def check_weights(partitions: Sequence[Partition], name: str, comm: Communicator
 
 def check_base_margins(partitions: Sequence[Partition], name: str, comm: Communicator) -> int:
     """Returns the number of columns."""
-    width = _common_width((partition.base_margins for partition in partitions), name, comm)
+    width = _common_width((partition.names("base_margin") for partition in partitions), name, comm)
     _require_numbers((one for partition in partitions for one in partition.base_margins.values()), name)
     masks = ((partition, _not_finite(partition.base_margins.values())) for partition in partitions)
     refuse_rows(masks, f"The {name} is missing or infinite", _FINITE_CURE, comm)
@@ -136,9 +136,9 @@ def _encode(label: Vector, found: LabelSurvey, task: Task, classes: Classes | No
     return _require_known(xp.where(known[places] == numbers, places, np.nan).astype(np.float32), label, name)
 
 
-def _common_width(tables: Iterable[dict[str, Vector]], name: str, comm: Communicator) -> int:
+def _common_width(tables: Iterable[tuple[str, ...]], name: str, comm: Communicator) -> int:
     """A lone column may have any name."""
-    mine = {tuple(table) if len(table) > 1 else ("",) for table in tables}
+    mine = {table if len(table) > 1 else ("",) for table in tables}
     first, *others = sorted(set().union(*comm.allgather(mine)))
     if others:
         shown = [listed(names) if len(names) > 1 else "one column" for names in (first, others[0])]

@@ -25,14 +25,7 @@ class Joined(NamedTuple):
 def cut_alike(
     column: dict[int, Any], table: dict[int, Any], comm: Communicator
 ) -> tuple[dict[int, Any], int]:
-    """Both are this rank's blocks, by partition. Also returns the bytes that came from other ranks.
-
-    Nothing moves unless some pair differs in length.
-    """
-    if all(
-        comm.allgather(all(row_count(column[index]) == row_count(block) for index, block in table.items()))
-    ):
-        return column, 0
+    """Both are this rank's blocks, by partition. Also returns the bytes that came from other ranks."""
     from dask.sizeof import sizeof
 
     mine = [(index, column[index], shape_of(block)) for index, block in table.items()]

@@ -1,28 +1,17 @@
-"""Splits each partition of a user's data into features and the columns that have other roles."""
+"""The roles of a partition's pieces and columns, and what a rank keeps of it."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from gpuboost.collective import Communicator
-from gpuboost.data.files import Part, Wanted
-from gpuboost.data.pairing import cut_alike, outline_of
+from gpuboost.data.keeping import Kept
 from gpuboost.data.places import Place, naming
-from gpuboost.data.precision import is_wide, sampled_rows
 from gpuboost.data.schema import Schema
+from gpuboost.data.slabs import Slab
 from gpuboost.data.tables import (
-    Frame,
-    Table,
     Vector,
-    column_names,
-    is_frame,
-    read_table,
-    read_vector,
-    read_vectors,
-    require_columns,
     row_count,
 )
 from gpuboost.errors import DataError
@@ -77,80 +66,44 @@ def names_in(role: Role) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class Partition:
-    index: int
-    place: Place
-    features: Table
-    labels: dict[str, Vector]
-    weight: Vector | None
-    group: Vector | None
-    base_margins: dict[str, Vector]
-    exact_rows: np.ndarray | None  # Of an array that `features` holds rounded: its `sampled_rows`.
+class RoleColumn:
+    """Of a label, weight, group or base margin."""
+
+    read: Kept[Vector]
+    is_lent: bool
 
 
 @dataclass(frozen=True)
-class _Unpaired:
-    """A partition whose other pieces may yet prove to be those of other rows."""
+class Partition:
+    """Its labels, weights, groups and margins may be read from disk at each access."""
 
+    index: int
     place: Place
-    features: Table
-    exact_rows: np.ndarray | None
-    outline: Any
-    given: dict[str, Any]  # By role: columns that are read, or a piece as it came.
+    rows: int
+    slabs: deque[Slab]
+    given: dict[str, dict[str, RoleColumn]]  # By role, then by name.
 
+    def names(self, called: str) -> tuple[str, ...]:
+        return tuple(self.given.get(called, ()))
 
-def read_partitions(
-    partitions: Iterable[tuple[int, Sequence[Any]]], roles: Roles, comm: Communicator
-) -> tuple[list[Partition], int]:
-    """This rank's that have rows (an empty one's types are only a guess), and the bytes moved for them."""
-    bytes_moved = 0
-    found = {index: _read_features(index, pieces, roles, comm) for index, pieces in partitions}
-    if not roles.places:  # Dask did the cutting, perhaps at other rows for the label than for the features.
-        outlines = {index: one.outline for index, one in found.items()}
-        for role in roles.pieces:
-            blocks = {index: one.given[role] for index, one in found.items()}
-            blocks, received = cut_alike(blocks, outlines, comm)
-            bytes_moved += received
-            for index, block in blocks.items():
-                found[index].given[role] = block
-    paired = (_pair(index, one, roles, comm) for index, one in found.items())
-    return [partition for partition in paired if partition.features.rows], bytes_moved
+    def vectors(self, called: str) -> dict[str, Vector]:
+        return {name: column.read() for name, column in self.given.get(called, {}).items()}
 
+    @property
+    def labels(self) -> dict[str, Vector]:
+        return self.vectors("label")
 
-def _read_features(index: int, pieces: Sequence[Any], roles: Roles, comm: Communicator) -> _Unpaired:
-    comm.raise_if_aborted()
-    place = roles.places[index] if roles.places else Place(index)
-    source = _read_part(pieces[0], roles) if isinstance(pieces[0], Part) else pieces[0]
-    with place.naming():
-        if not is_frame(source) and roles.named_columns:
-            raise DataError("An array has no column names. Pass `(X, y)`, or a frame.")
-        names = _feature_names(source, roles) if is_frame(source) else None
-        features = read_table(source, names, comm.raise_if_aborted)
-        given = {
-            called: pieces[role] if isinstance(role, int) else _read_columns(source, names_in(role))
-            for called, role in roles.given.items()
-        }
-    exact_rows = None
-    if is_wide(source):
-        exact_rows = np.asarray(np.ma.filled(source[sampled_rows(features.rows, index)], 0))
-    return _Unpaired(place, features, exact_rows, outline_of(source), given)
+    @property
+    def weight(self) -> Vector | None:
+        return next(iter(self.vectors("weight").values()), None)
 
+    @property
+    def group(self) -> Vector | None:
+        return next(iter(self.vectors("group").values()), None)
 
-def _pair(index: int, found: _Unpaired, roles: Roles, comm: Communicator) -> Partition:
-    def read(called: str) -> dict[str, Vector]:
-        if called not in roles.pieces:
-            return found.given.get(called, {})
-        comm.raise_if_aborted()
-        piece = found.given[called]
-        is_single = called in ("weight", "group")
-        vectors = {called: read_vector(piece, called)} if is_single else read_vectors(piece, called)
-        require_aligned(found.outline, piece, called)
-        return vectors
-
-    with found.place.naming():
-        labels, weights, groups, margins = map(read, ROLE_NAMES)
-    weight, group = (next(iter(one.values()), None) for one in (weights, groups))
-    return Partition(index, found.place, found.features, labels, weight, group, margins, found.exact_rows)
+    @property
+    def base_margins(self) -> dict[str, Vector]:
+        return self.vectors("base_margin")
 
 
 def naming_evaluation_set(name: str) -> AbstractContextManager[None]:
@@ -170,22 +123,3 @@ def require_aligned(features: Any, values: Any, role: str) -> None:
             f"The features and the {role} have different indexes. Put them in one order, "
             f"or pass the {role} as an array to pair the rows by position."
         )
-
-
-def _read_part(part: Part, roles: Roles) -> Any:
-    names = roles.needed_columns or part.names
-    require_columns(names, part.names, part.reader.file.path)
-    return part.choosing([Wanted.of(name, roles.texts) for name in names])()
-
-
-def _feature_names(frame: Any, roles: Roles) -> Sequence[str]:
-    if roles.features is not None:
-        return roles.features
-    taken = set(roles.named_columns)
-    return [name for name in column_names(frame) if name not in taken]
-
-
-def _read_columns(frame: Any, names: Sequence[str]) -> dict[str, Vector]:
-    table = read_table(frame, names)
-    assert isinstance(table, Frame)
-    return table.columns

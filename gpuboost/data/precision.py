@@ -4,6 +4,7 @@ It looks at a small sample on purpose: values so close that a sample seldom hold
 a bin anyway.
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,7 @@ from gpuboost.collective import Communicator
 from gpuboost.data import columns
 from gpuboost.data.columns import Kind
 from gpuboost.data.schema import Feature
-from gpuboost.data.tables import Vector
+from gpuboost.data.tables import Frame, Table, Vector
 
 SAMPLE_ROWS = 2048
 _FEW_VALUES = 256  # Each of so few would get a bin of its own.
@@ -37,18 +38,41 @@ def sampled_rows(rows: int, seed: int) -> np.ndarray:
     return np.random.default_rng(seed).choice(rows, min(rows, SAMPLE_ROWS), replace=False)
 
 
+def share_of_sample(rows: int, total_rows: int) -> int:
+    return math.ceil(SAMPLE_ROWS * rows / total_rows)
+
+
 def is_wide(array: Any) -> bool:
     """Whether it is a host array whose type holds numbers that float32 does not."""
     return isinstance(array, np.ndarray) and array.dtype.kind in "iuf" and not np.can_cast(array.dtype, "f4")
 
 
-def exact_values(vector: Vector, rows: np.ndarray, feature: Feature) -> np.ndarray | None:
-    """Some rows as they are before float32; `None` where that can lose nothing."""
-    if not isinstance(vector, columns.Column):
-        return vector[rows]
+def exact_rows(source: Any, table: Table, rows: np.ndarray) -> np.ndarray | dict[str, Vector]:
+    """Some rows of what float32 may round. `table` is `source` as it was read."""
+    if not isinstance(table, Frame):
+        return np.asarray(np.ma.filled(source[rows], 0))
+    return {name: column.take(rows) for name, column in table.columns.items() if _may_round(column.type)}
+
+
+def is_worth_sampling(source: Any, table: Table) -> bool:
+    """Drawing the rows is a good part of a small job's loading."""
+    if isinstance(table, Frame):
+        return any(_may_round(column.type) for column in table.columns.values())
+    return is_wide(source)
+
+
+def _may_round(dtype: pa.DataType) -> bool:
+    is_exact = dtype in (pa.float32(), pa.bool_())
+    return (columns.is_numeric(dtype) and not is_exact) or pa.types.is_temporal(columns.value_type(dtype))
+
+
+def exact_values(vector: Vector, feature: Feature) -> np.ndarray | None:
+    """Sampled rows as they are before float32; `None` where that can lose nothing."""
+    if not isinstance(vector, pa.ChunkedArray):
+        return vector
     if feature.kind not in (Kind.NUMBER, Kind.DATE) or vector.type in (pa.float32(), pa.bool_()):
         return None
-    present = vector.take(rows).drop_null()  # Beside a null, integers would be rounded to float64.
+    present = vector.drop_null()  # Beside a null, integers would be rounded to float64.
     if columns.kind_of(present, feature.name) is None:
         return None
     if pa.types.is_decimal(present.type) and present.type.scale == 0:  # How databases store long ids.

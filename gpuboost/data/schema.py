@@ -1,7 +1,7 @@
 """What a model's features are, and how any table becomes the float32 matrix that trees see."""
 
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -130,26 +130,30 @@ class Schema:
             self.require_fit(table)
             return table.dense() if isinstance(table, Sparse) else table.values
         values = table.xp.empty((table.rows, len(self.features)), np.float32, order="F")
-        for position, (feature, column) in enumerate(zip(self.features, self._matched(table), strict=True)):
+        for position, name in enumerate(self.matched(list(table.columns))):
             meanwhile()
-            values[:, position] = columns.as_float32(feature.encode(column))
+            values[:, position] = columns.as_float32(self.features[position].encode(table.columns[name]))
         return values
 
     def require_fit(self, table: Matrix | Sparse) -> None:
-        self._require_width(table)
+        self.require_array(table.width)
+
+    def require_array(self, width: int) -> None:
+        self._require_width(width)
         others = [feature.name for feature in self.features if feature.kind in (Kind.CATEGORY, Kind.DATE)]
         if others:
             raise DataError(
                 f"An array cannot stand for the categories or dates in {listed(others)}. Pass a frame."
             )
 
-    def _matched(self, frame: Frame) -> list[Column]:
-        if not self.has_names and set(frame.columns) != set(self.names):
-            self._require_width(frame)
-            return list(frame.columns.values())
-        require_columns(self.names, list(frame.columns))
-        return [frame.columns[name] for name in self.names]
+    def matched(self, names: Sequence[str]) -> Sequence[str]:
+        """Of a frame's columns, the one for each feature."""
+        if not self.has_names and set(names) != set(self.names):
+            self._require_width(len(names))
+            return names
+        require_columns(self.names, names)
+        return self.names
 
-    def _require_width(self, table: Table) -> None:
-        if table.width != len(self.features):
-            raise DataError(f"The data has {table.width} columns, but training had {len(self.features)}.")
+    def _require_width(self, width: int) -> None:
+        if width != len(self.features):
+            raise DataError(f"The data has {width} columns, but training had {len(self.features)}.")

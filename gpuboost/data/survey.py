@@ -8,10 +8,9 @@ import numpy as np
 from gpuboost.data import columns
 from gpuboost.data.columns import MOST_CATEGORIES, Category, Column, Kind
 from gpuboost.data.lanes import MOST_LANES
-from gpuboost.data.partitions import Partition
 from gpuboost.data.places import Place
 from gpuboost.data.schema import Feature, Schema
-from gpuboost.data.tables import Frame, listed
+from gpuboost.data.tables import Frame, Table, listed
 from gpuboost.errors import DataError
 from gpuboost.runtime.arrays import namespace_of, to_host
 
@@ -69,21 +68,19 @@ class Survey:
             )
 
 
-def survey(partition: Partition, meanwhile: Callable[[], None]) -> Survey:
-    table, place = partition.features, partition.place
+def survey(table: Table, partition: int, place: Place, meanwhile: Callable[[], None]) -> Survey:
     if table.width > MOST_LANES:
         raise DataError(f"The data has {table.width:,} features, and the limit is {MOST_LANES:,}. Use fewer.")
     if not isinstance(table, Frame):
         names = tuple(f"f{position}" for position in range(table.width))
-        return Survey(partition.index, place, names, False, {})
+        return Survey(partition, place, names, False, {})
     _require_storable(list(table.columns))
     findings = {}
-    with place.naming():
-        for name, column in table.columns.items():
-            meanwhile()
-            findings[name] = _examine(column, name, place)
+    for name, column in table.columns.items():
+        meanwhile()
+        findings[name] = _examine(column, name, place)
     present = {name: found for name, found in findings.items() if found}
-    return Survey(partition.index, place, tuple(findings), True, present)
+    return Survey(partition, place, tuple(findings), True, present)
 
 
 def merge(surveys: Iterable[Survey | None]) -> Survey | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from gpuboost.collective import Communicator
 from gpuboost.data.blocks import RawRows, Rows
 from gpuboost.data.digest import digest_rows
+from gpuboost.data.keeping import Keeper
 from gpuboost.data.lookalikes import lookalike_warnings
 from gpuboost.data.partitions import naming_evaluation_set
 from gpuboost.data.schema import Schema
@@ -35,15 +36,15 @@ def load(
     is_interval, roles = job.params.objective == "survival:aft", job.roles[0]
     if job.initial:
         roles = replace(roles, texts=roles.choosing(job.initial.schema, job.initial.classes).texts)
-    raw = RawRows(inputs[0], roles, comm, is_interval)
+    keeper = Keeper(room)
+    raw = RawRows(inputs[0], roles, comm, is_interval, keeper, job.initial.schema if job.initial else None)
     schema, problem, warnings = _interpret(raw, job, comm)
     rows, bytes_moved = [_encode(raw, schema, problem)], raw.bytes_moved
     names = {index: name for name, index in job.evals.items()}
     for index in range(1, len(inputs)):
         with naming_evaluation_set(names[index]):
-            raw = RawRows(
-                inputs[index], job.roles[index].choosing(schema, problem.classes), comm, is_interval
-            )
+            roles = job.roles[index].choosing(schema, problem.classes)
+            raw = RawRows(inputs[index], roles, comm, is_interval, keeper, schema, is_surveyed=False)
             rows.append(_encode(raw, schema, problem))
             bytes_moved += raw.bytes_moved
     digests = _digests(rows, job, comm, threads) if job.is_resumable else None

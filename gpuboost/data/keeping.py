@@ -1,0 +1,141 @@
+"""Holds what a rank has read: in memory while its share of the room lasts, and on disk after that."""
+
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Generic, TypeAlias, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from gpuboost.data.device_columns import DeviceColumn
+from gpuboost.data.lending import owner_of
+from gpuboost.data.sparse import Sparse
+from gpuboost.runtime.arrays import Array, is_on_gpu
+from gpuboost.runtime.room import Room
+from gpuboost.runtime.scratch import Scratch
+
+T = TypeVar("T")
+# Calling it gives the value, perhaps from disk. Dropping it frees the memory or the disk.
+Kept: TypeAlias = Callable[[], T]
+
+_KEPT_SHARE, _BLOCK_SHARE = 1 / 4, 1 / 16
+_LEAST_BLOCK_BYTES = 1 << 18  # Below this, a block's bookkeeping outweighs what it saves.
+
+
+@dataclass
+class _Account:
+    room: int
+    used: int = 0
+
+
+class _InMemory(Generic[T]):
+    def __init__(self, value: T, size: int, account: _Account) -> None:
+        self._value, self._size, self._account = value, size, account
+        account.used += size
+
+    def __call__(self) -> T:
+        return self._value
+
+    def __del__(self) -> None:
+        self._account.used -= self._size
+
+
+class _OnDisk(Generic[T]):
+    """Pickle hands over the host's buffers without a copy, and puts a GPU's arrays back on the GPU."""
+
+    def __init__(self, value: T, scratch: Scratch) -> None:
+        buffers: list[pickle.PickleBuffer] = []
+        self._pickle = scratch.write(pickle.dumps(value, protocol=5, buffer_callback=buffers.append))
+        self._buffers = [scratch.write(buffer.raw()) for buffer in buffers]
+
+    def __call__(self) -> T:
+        return pickle.loads(self._pickle.read().data, buffers=[one.read().data for one in self._buffers])
+
+
+class Keeper:
+    """One for all of a job's inputs. Without a room, everything stays in memory."""
+
+    def __init__(self, room: Room | None = None) -> None:
+        self._room = room
+
+    def keep(self, value: T, is_lent: bool = False) -> Kept[T]:
+        if self._room is None or is_lent:
+            return lambda: value
+        value = alone(value)
+        size, account = size_of(value), self._device if _is_on_device(value) else self._host
+        if account.used + size <= account.room * _KEPT_SHARE:
+            return _InMemory(value, size, account)
+        return _OnDisk(value, self._room.scratch)
+
+    def block_bytes(self, on_gpu: bool = False) -> int | None:
+        """A GPU's block passes through the host on its way to the disk."""
+        if self._room is None:
+            return None
+        room = min(self._host.room, self._device.room) if on_gpu else self._host.room
+        return max(int(room * _BLOCK_SHARE), _LEAST_BLOCK_BYTES)
+
+    @cached_property
+    def _host(self) -> _Account:
+        assert self._room
+        return _Account(self._room.host_bytes)
+
+    @cached_property
+    def _device(self) -> _Account:
+        assert self._room
+        return _Account(self._room.device_bytes())
+
+
+def is_on_disk(kept: Kept[Any]) -> bool:
+    return isinstance(kept, _OnDisk)
+
+
+def alone(value: Any) -> Any:
+    """A view would keep all of its partition in memory, and Arrow would write all of it."""
+    if isinstance(value, dict):
+        return {name: alone(one) for name, one in value.items()}
+    if isinstance(value, pa.ChunkedArray):
+        if pa.types.is_string_view(value.type):
+            value = value.cast(pa.large_string())
+        return pa.chunked_array([pa.concat_arrays([chunk]) for chunk in value.chunks], value.type)
+    if isinstance(value, DeviceColumn):
+        return replace(value, values=_own_array(value.values), missing=_own_array(value.missing))
+    if isinstance(value, Sparse):
+        first, end = int(value.bounds[0]), int(value.bounds[-1])
+        positions, entries = _own_array(value.positions[first:end]), _own_array(value.entries[first:end])
+        return Sparse(value.bounds - first, positions, entries, value.width)
+    if hasattr(type(value), "iloc"):
+        return value.copy()
+    return _own_array(value) if hasattr(type(value), "strides") else value
+
+
+def _own_array(array: Array) -> Array:
+    is_whole = getattr(owner_of(array), "nbytes", None) == array.nbytes
+    if is_whole and (array.flags.c_contiguous or array.flags.f_contiguous):
+        return array
+    return array.copy(order="K")
+
+
+def size_of(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(map(size_of, value.values()))
+    if isinstance(value, DeviceColumn):
+        return value.values.nbytes + value.missing.nbytes
+    if isinstance(value, Sparse):
+        return value.bounds.nbytes + value.positions.nbytes + value.entries.nbytes
+    if isinstance(value, pa.ChunkedArray):
+        return value.get_total_buffer_size()
+    if hasattr(type(value), "strides"):
+        return value.nbytes
+    from dask.sizeof import sizeof
+
+    return sizeof(value)
+
+
+def _is_on_device(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(map(_is_on_device, value.values()))
+    if isinstance(value, DeviceColumn | Sparse):
+        return value.xp is not np
+    return hasattr(type(value), "to_cupy") or (hasattr(type(value), "strides") and is_on_gpu(value))

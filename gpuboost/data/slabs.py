@@ -1,0 +1,133 @@
+"""Cuts a partition's features into slabs, and encodes each as far as it can before the schema is known."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from gpuboost.data import columns
+from gpuboost.data.columns import Column, Kind
+from gpuboost.data.keeping import Keeper, Kept, is_on_disk
+from gpuboost.data.schema import Feature, Schema
+from gpuboost.data.sparse import Sparse, is_sparse, read_sparse
+from gpuboost.data.tables import Frame, Matrix, Table, read_table, slice_rows
+from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of
+
+_CELL_BYTES, _CELLS_PER_ENTRY = 4, 2
+
+
+@dataclass(frozen=True)
+class Slab:
+    """The features of a block's worth of rows."""
+
+    begin: int  # Within the partition.
+    rows: int
+    width: int
+    xp: ModuleType
+    numbers: Kept[Array | Sparse]  # float32 [rows, columns]: all but those that are `waiting`.
+    names: tuple[str, ...] | None  # A frame's.
+    waiting: dict[str, Kept[Column]]  # What they become depends on the schema.
+    entries: int | None = None
+
+    def encode(self, schema: Schema, keeper: Keeper, meanwhile: Callable[[], None]) -> Kept[Array | Sparse]:
+        """Numbers that are on disk are not written again: the other columns join them at each read."""
+        if self.names is None:
+            schema.require_array(self.width)
+            return self.numbers
+        order = schema.matched(self.names)
+        if not self.waiting and tuple(order) == self.names:
+            return self.numbers
+        places = {name: place for place, name in enumerate(order)}
+        late = self.xp.empty((self.rows, len(self.waiting)), np.float32, order="F")
+        for position, (name, column) in enumerate(self.waiting.items()):
+            meanwhile()
+            late[:, position] = columns.as_float32(schema.features[places[name]].encode(column()))
+        early = [places[name] for name in self.names if name not in self.waiting]
+        join = partial(_joined, self.numbers, early, [places[name] for name in self.waiting])
+        return (
+            partial(join, keeper.keep(late)) if is_on_disk(self.numbers) else keeper.keep(join(lambda: late))
+        )
+
+
+def _joined(early: Kept[Array], early_places: list[int], late_places: list[int], late: Kept[Array]) -> Array:
+    parts = [(early_places, early()), (late_places, late())]
+    first = parts[0][1]
+    values = namespace_of(first).empty((len(first), len(early_places + late_places)), np.float32, order="F")
+    for places, part in parts:
+        for position, place in enumerate(places):
+            values[:, place] = part[:, position]
+    return values
+
+
+class Slicer:
+    def __init__(
+        self, keeper: Keeper, most_cells: int, known: Schema | None, meanwhile: Callable[[], None]
+    ) -> None:
+        self._keeper, self._most_cells, self._meanwhile = keeper, most_cells, meanwhile
+        # In these columns a number may stand for a category.
+        self._no_amounts = {one.name for one in known.features if one.kind != Kind.NUMBER} if known else set()
+
+    def tables(self, source: Any, names: Sequence[str] | None) -> Iterator[tuple[Any, Table]]:
+        """Yield each slab as it came and as it is read. Reading may copy, so the cutting comes first."""
+        if is_sparse(source):
+            yield from ((None, slab) for slab in self._sparse_slabs(read_sparse(source)))
+            return
+        if names is None and getattr(source, "ndim", None) != 2:
+            yield source, read_table(source)  # A list, or something to refuse.
+            return
+        rows, step = len(source), self._rows_per_slab(source, names)
+        for begin in range(0, max(rows, 1), step):
+            part = source if step >= rows else slice_rows(source, begin, begin + step)
+            yield part, _with_text_coded(read_table(part, names, self._meanwhile))
+
+    def keep(self, table: Table, begin: int, is_lent: bool) -> Slab:
+        keep, shape = self._keeper.keep, (begin, table.rows, table.width, table.xp)
+        if isinstance(table, Sparse):
+            return Slab(*shape, keep(table, is_lent), None, {}, stored_entries(table))
+        if isinstance(table, Matrix):
+            return Slab(*shape, keep(table.values, is_lent), None, {})
+        waiting = {
+            name: keep(column, is_lent and not pa.types.is_dictionary(column.type))
+            for name, column in table.columns.items()
+            if name in self._no_amounts or not columns.is_numeric(column.type)
+        }
+        ready = Schema(tuple(Feature(name) for name in table.columns if name not in waiting), has_names=True)
+        return Slab(*shape, keep(ready.encode(table, self._meanwhile)), tuple(table.columns), waiting)
+
+    def _rows_per_slab(self, source: Any, names: Sequence[str] | None) -> int:
+        on_gpu = hasattr(type(source), "to_cupy") or (names is None and is_on_gpu(source))
+        if on_gpu and names is None and source.dtype == np.float32:
+            return max(len(source), 1)  # It is where it will be binned, and needs no converting.
+        return max(self._cells(on_gpu) // max(source.shape[1] if names is None else len(names), 1), 1)
+
+    def _cells(self, on_gpu: bool) -> int:
+        allowed = self._keeper.block_bytes(on_gpu)
+        return self._most_cells if allowed is None else min(allowed // _CELL_BYTES, self._most_cells)
+
+    def _sparse_slabs(self, table: Sparse) -> Iterator[Sparse]:
+        """A row counts as an entry, since it has a bound and a label."""
+        xp, most = table.xp, self._cells(table.xp is not np) // _CELLS_PER_ENTRY
+        if len(table.entries) + table.rows <= most:
+            yield table
+            return
+        costs, begin = table.bounds + xp.arange(table.rows + 1), 0
+        while begin < table.rows:
+            beyond = int(xp.searchsorted(costs, costs[begin : begin + 1] + most, side="right")[0])
+            end = max(beyond - 1, begin + 1)
+            yield table.slice(begin, end)
+            begin = end
+
+
+def stored_entries(rows: Sparse) -> int:
+    return int(rows.bounds[-1] - rows.bounds[0])
+
+
+def _with_text_coded(table: Table) -> Table:
+    """Four bytes a row, however long the text. The survey and the encoding both start from the codes."""
+    if not isinstance(table, Frame):
+        return table
+    return Frame({name: columns.coded_if_text(column) for name, column in table.columns.items()}, table.rows)
