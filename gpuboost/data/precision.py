@@ -66,7 +66,7 @@ def _may_round(dtype: pa.DataType) -> bool:
     return (columns.is_numeric(dtype) and not is_exact) or pa.types.is_temporal(columns.value_type(dtype))
 
 
-def exact_values(vector: Vector, feature: Feature) -> np.ndarray | None:
+def exact_values(vector: pa.ChunkedArray | np.ndarray, feature: Feature) -> np.ndarray | None:
     """Sampled rows as they are before float32; `None` where that can lose nothing."""
     if not isinstance(vector, pa.ChunkedArray):
         return vector

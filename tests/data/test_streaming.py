@@ -134,7 +134,7 @@ def test_spilling_changes_neither_the_model_nor_its_scores(tmp_path, tiny_blocks
         # The categories come as plain numbers there, and the columns in another order.
         test = frame.astype({"size": int})[list(frame.columns[::-1])]
         data, params = gb.Dataset(frame, label="y", weight="w"), {"device": device_name, "max_depth": 3}
-        return gb.train(None, data, params=params, rounds=2, evals={"test": test})
+        return gb.train(None, data, params=params, num_boost_round=2, evals={"test": test})
 
     expected, room = train(), room_of(0, tmp_path)
     monkeypatch.setattr(fit, "load", lambda *given, **_: loading.load(*given[:4], room))
