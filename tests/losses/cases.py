@@ -17,6 +17,7 @@ _RNG = np.random.default_rng(0)
 # So few values that any library makes the same bins.
 VALUES = _RNG.integers(0, 6, (ROWS, 3)).astype(np.float32)
 WEIGHT = np.float32(_RNG.uniform(0.2, 2, ROWS))
+COUNTS = np.random.default_rng(1).integers(0, 4, ROWS)
 SIGNAL = 0.3 * VALUES[:, 0] - 0.2 * VALUES[:, 1] + 0.3 * np.sin(VALUES[:, 2]) + _RNG.normal(0, 0.4, ROWS)
 
 
@@ -52,6 +53,9 @@ class Case(NamedTuple):
 
     def rows(self, part=slice(None), weighted=True):
         return gb.Dataset(VALUES[part], label=self.label[part], weight=WEIGHT[part] if weighted else None)
+
+    def counted_rows(self):
+        return gb.Dataset(VALUES, label=self.label, weight=COUNTS)
 
 
 def _case(objective, label_kind, *metrics, **params):
