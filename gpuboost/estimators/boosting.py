@@ -205,8 +205,8 @@ class Boosting(ModelEstimator, _Params):
             params["random_state"] = int.from_bytes(self.random_state.bytes(4))
         return params
 
-    def _features(self, X: Any, reset: bool) -> Any:
-        return with_nan_for(self.missing, super()._features(X, reset))
+    def _features(self, X: Any) -> Any:
+        return with_nan_for(self.missing, super()._features(X))
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

@@ -31,10 +31,18 @@ class ModelEstimator(PlacedEstimator):
     _dataset_type: ClassVar[type[Dataset]] = Dataset
 
     def predict(
-        self, X: Any, *, output_margin: bool = False, base_margin: Any = None, iteration_range: Rounds = None
+        self,
+        X: Any,
+        *,
+        output_margin: bool = False,
+        validate_features: bool = True,
+        base_margin: Any = None,
+        iteration_range: Rounds = None,
     ) -> Any:
         """As `Model.predict`: a Dask collection gives a lazy one, and rows on a GPU give a CuPy array."""
-        return self._predict(X, "margin" if output_margin else "value", iteration_range, base_margin)
+        return self._predict(
+            X, "margin" if output_margin else "value", iteration_range, base_margin, validate_features
+        )
 
     def apply(self, X: Any, iteration_range: Rounds = None) -> Any:
         """For each row and tree, the number of the leaf that the row ends in."""
@@ -67,24 +75,35 @@ class ModelEstimator(PlacedEstimator):
         check_is_fitted(self)
         return self.model_
 
-    def _predict(self, X: Any, output: str, iteration_range: Rounds, base_margin: Any = None) -> Any:
-        model, features = self._model, self._features(X, reset=False)
+    def _predict(
+        self,
+        X: Any,
+        output: str,
+        iteration_range: Rounds,
+        base_margin: Any = None,
+        validate_features: bool = True,
+    ) -> Any:
+        model, features = self._model, self._features(X)
+        if validate_features:
+            self._check_columns(features, reset=False)
         return model.predict(features, output, iteration_range, base_margin=by_position(base_margin))
 
     def _dataset(self, X: Any, y: Any, *, reset: bool, **roles: Any) -> Dataset:
         """`reset` is for the training data, whose columns all other data must have."""
-        features = self._features(X, reset)
+        features = self._features(X)
+        self._check_columns(features, reset)
         if y is None:
             raise DataError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
         y = y if dask.is_dask_collection(features) else beside(features, y)
         roles["label"] = y if is_elsewhere(y) else self._checked_label(by_position(y))
         return self._dataset_type(features, **{name: beside(features, one) for name, one in roles.items()})
 
-    def _features(self, X: Any, reset: bool) -> Any:
-        X = checked_features(X, self)
+    def _features(self, X: Any) -> Any:
+        return checked_features(X, self)
+
+    def _check_columns(self, X: Any, reset: bool) -> None:
         is_lazy_frame = dask.is_dask_collection(X) and hasattr(X, "columns")
         validate_data(self, X._meta if is_lazy_frame else X, reset=reset, skip_check_array=True)
-        return X
 
     def _checked_label(self, y: np.ndarray) -> np.ndarray:
         # The upper bound of a survival time may be infinite.
@@ -99,11 +118,17 @@ class ModelEstimator(PlacedEstimator):
 
 class ModelRegressor(RegressorMixin, ModelEstimator):
     def predict(
-        self, X: Any, *, output_margin: bool = False, base_margin: Any = None, iteration_range: Rounds = None
+        self,
+        X: Any,
+        *,
+        output_margin: bool = False,
+        validate_features: bool = True,
+        base_margin: Any = None,
+        iteration_range: Rounds = None,
     ) -> Any:
         """The model's values, widened to the float64 that scikit-learn asks of a regressor."""
         output = "margin" if output_margin else "value"
-        return self._predict(X, output, iteration_range, base_margin).astype(np.float64)
+        return self._predict(X, output, iteration_range, base_margin, validate_features).astype(np.float64)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The coefficient of determination, R²."""
@@ -119,10 +144,18 @@ class ModelClassifier(ClassifierMixin, ModelEstimator):
     _dataset_type = DatasetOfClasses
 
     def predict(
-        self, X: Any, *, output_margin: bool = False, base_margin: Any = None, iteration_range: Rounds = None
+        self,
+        X: Any,
+        *,
+        output_margin: bool = False,
+        validate_features: bool = True,
+        base_margin: Any = None,
+        iteration_range: Rounds = None,
     ) -> Any:
         """Each row's likeliest class; with several labels, 0 or 1 for each."""
-        found = self._predict(X, "margin" if output_margin else "class", iteration_range, base_margin)
+        found = self._predict(
+            X, "margin" if output_margin else "class", iteration_range, base_margin, validate_features
+        )
         is_plain = isinstance(found, np.ndarray) and not output_margin
         return found.astype(self._label_type, copy=False) if is_plain else found
 
@@ -132,12 +165,21 @@ class ModelClassifier(ClassifierMixin, ModelEstimator):
             in_memory(y), in_memory(self.predict(X)), sample_weight=in_memory(sample_weight)
         )
 
-    def predict_proba(self, X: Any, *, base_margin: Any = None, iteration_range: Rounds = None) -> Any:
+    def predict_proba(
+        self,
+        X: Any,
+        *,
+        validate_features: bool = True,
+        base_margin: Any = None,
+        iteration_range: Rounds = None,
+    ) -> Any:
         """An array with a column for each of `classes_`."""
         objective = contents_of(self._model).ensemble.objective_name
         from_margins = _PROBABILITIES_BY_MARGINS.get(objective)
         found = as_array(
-            self._predict(X, "margin" if from_margins else "value", iteration_range, base_margin)
+            self._predict(
+                X, "margin" if from_margins else "value", iteration_range, base_margin, validate_features
+            )
         )
         found = from_margins(found) if from_margins else found
         # 1 - p beside p, in a way that suits a Dask array of unknown length too.

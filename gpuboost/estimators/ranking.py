@@ -37,18 +37,23 @@ class BoostingRanker(Boosting):
         *,
         qid: Any = None,
         group: Any = None,
-        sample_weight: Any = None,
+        group_weight: Any = None,
         base_margin: Any = None,
         eval_set: EvalSet = None,
         eval_qid: ForEvalSet = None,
         eval_group: ForEvalSet = None,
-        sample_weight_eval_set: ForEvalSet = None,
+        eval_group_weight: ForEvalSet = None,
         base_margin_eval_set: ForEvalSet = None,
         init_model: Any = None,
         xgb_model: Any = None,
         verbose: bool | int | None = True,
+        **xgboost_names: Any,
     ) -> Self:
-        """`qid`, or a column of that name in `X`, gives each row's query; or `group` gives their sizes."""
+        """`qid`, or a column of that name in `X`, gives each row's query; or `group` gives their sizes.
+
+        A weight belongs to a query, so it is no `sample_weight` in scikit-learn's sense. XGBoost's
+        `sample_weight` and `sample_weight_eval_set` stand for `group_weight` and `eval_group_weight`.
+        """
         queries, of_evals = either(qid=qid, group=group), either(eval_qid=eval_qid, eval_group=eval_group)
         if eval_set and queries is not None and of_evals is None:
             raise DataError("eval_set needs its queries too. Pass `eval_qid=` or `eval_group=`.")
@@ -58,7 +63,7 @@ class BoostingRanker(Boosting):
             )
         roles = {
             "group": (queries, of_evals),
-            "weight": (sample_weight, sample_weight_eval_set),
+            "weight": _weights(group_weight, eval_group_weight, **xgboost_names),
             "base_margin": (base_margin, base_margin_eval_set),
         }
         return self._fit((X, y), eval_set, roles, either(init_model=init_model, xgb_model=xgb_model), verbose)
@@ -81,13 +86,29 @@ class BoostingRanker(Boosting):
         data = super()._dataset(X, y, reset=reset, **roles)
         return replace(data, group=beside(data.source, _queries(X, data.group)))
 
-    def _features(self, X: Any, reset: bool) -> Any:
+    def _features(self, X: Any) -> Any:
         if _has_qid(X):
             X = X.drop(columns=_QID) if hasattr(X, "iloc") else nw.from_native(X).drop(_QID).to_native()
-        return super()._features(X, reset)
+        return super()._features(X)
 
 
 _FOR_METRICS = ("eval_metric", "ndcg_exp_gain", "lambdarank_pair_method", "lambdarank_num_pair_per_sample")
+
+
+def _weights(
+    own: Any,
+    of_evals: ForEvalSet,
+    /,
+    sample_weight: Any = None,
+    sample_weight_eval_set: ForEvalSet = None,
+    **unknown: Any,
+) -> tuple[Any, ForEvalSet]:
+    if unknown:
+        raise TypeError(f"BoostingRanker.fit() got an unexpected keyword argument {next(iter(unknown))!r}")
+    return (
+        either(group_weight=own, sample_weight=sample_weight),
+        either(eval_group_weight=of_evals, sample_weight_eval_set=sample_weight_eval_set),
+    )
 
 
 def _has_qid(X: Any) -> bool:

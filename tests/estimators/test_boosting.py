@@ -185,9 +185,40 @@ def test_a_ranker_takes_a_weight_for_each_query(kind):
     rows, y, weights = QUERIES.drop(columns="grade"), QUERIES["grade"], np.arange(60) % 4 + 1
     rows = rows.assign(qid=(2**60 - rows["qid"]).astype(kind))
     by_query, by_row = (
-        gb.BoostingRanker(**SMALL).fit(rows, y, sample_weight=one) for one in (weights, weights.repeat(15))
+        gb.BoostingRanker(**SMALL).fit(rows, y, group_weight=one) for one in (weights, weights.repeat(15))
     )
     assert by_query.model_.fingerprint == by_row.model_.fingerprint
+
+
+def test_a_ranker_takes_xgboosts_names_for_its_weights_and_no_others():
+    rows, y, weights = QUERIES.drop(columns="grade"), QUERIES["grade"], np.arange(60) % 4 + 1
+
+    def history(**options):
+        return gb.BoostingRanker(n_estimators=2).fit(rows, y, eval_set=[(rows, y)], **options).evals_result()
+
+    ours = history(group_weight=weights, eval_group_weight=[weights[::-1]])
+    assert ours == history(sample_weight=weights, sample_weight_eval_set=[weights[::-1]])
+    assert ours not in (history(group_weight=weights), history(eval_group_weight=[weights[::-1]]))
+    with pytest.raises(gb.DataError, match="group_weight and sample_weight are both given"):
+        history(group_weight=weights, sample_weight=weights)
+    with pytest.raises(TypeError, match="unexpected keyword argument 'sample_weights'"):
+        history(sample_weights=weights)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("kind", "method"), [("Regressor", "predict"), ("Classifier", "predict"), ("Classifier", "predict_proba")]
+)
+def test_without_validate_features_columns_need_not_keep_their_order_or_have_names(kind, method):
+    frame = pd.DataFrame(X, columns=list("abcd"))
+    predict = getattr(getattr(gb, f"Boosting{kind}")(n_estimators=2).fit(frame, THREE), method)
+    with pytest.raises(ValueError, match="same order"):
+        predict(frame.iloc[:, ::-1], validate_features=True)
+    for other in (frame.iloc[:, ::-1], X):
+        np.testing.assert_array_equal(predict(other, validate_features=False), predict(frame))
+    for narrow in (frame.iloc[:, 1:], X[:, 1:]):
+        with pytest.raises(gb.DataError):
+            predict(narrow, validate_features=False)
 
 
 @pytest.mark.parametrize(

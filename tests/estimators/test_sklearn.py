@@ -8,7 +8,11 @@ from sklearn.metrics import get_scorer, roc_auc_score
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, parametrize_with_checks
+from sklearn.utils.estimator_checks import (
+    check_dataframe_column_names_consistency,
+    check_sample_weight_equivalence_on_dense_data,
+    parametrize_with_checks,
+)
 
 import gpuboost as gb
 from tests.estimators.samples import FRAME, QUERIES, SMALL, TABLE
@@ -18,32 +22,14 @@ pytestmark = pytest.mark.filterwarnings("ignore:Without `qid=`")
 ESTIMATORS = [kind(**SMALL) for kind in (gb.BoostingClassifier, gb.BoostingRegressor, gb.BoostingRanker)]
 
 
-def excused(estimator):
-    reason = "a weighted gradient is rounded once, and those of repeated rows one by one"
-    names = [f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse")]
-    if isinstance(estimator, gb.BoostingRanker):
-        reason, names = (
-            "its weights are by query, not by row",
-            [*names, "check_sample_weights_not_overwritten"],
-        )
-    return dict.fromkeys(names, reason)
-
-
-@parametrize_with_checks(ESTIMATORS, expected_failed_checks=excused)
+@parametrize_with_checks(ESTIMATORS)
 def test_check_estimator(estimator, check):
     check(estimator)
 
 
-@pytest.mark.parametrize(
-    ("kind", "method"), [(gb.BoostingClassifier, "predict_proba"), (gb.BoostingRegressor, "predict")]
-)
-def test_a_weight_repeats_or_removes_its_row_to_within_rounding(kind, method):
-    """What the excused checks ask, on their data."""
-    random = np.random.RandomState(42)
-    X, y, weights = random.rand(15, 30), random.randint(0, 3, 15), random.randint(0, 5, 15)
-    weighted = kind(n_workers=1).fit(X, y, sample_weight=weights)
-    repeated = kind(n_workers=1).fit(X.repeat(weights, axis=0), y.repeat(weights))
-    np.testing.assert_allclose(getattr(weighted, method)(X), getattr(repeated, method)(X), rtol=0, atol=1e-6)
+@pytest.mark.parametrize("kind", [gb.BoostingClassifier, gb.BoostingRegressor])
+def test_weights_still_equal_copies_after_the_default_number_of_rounds(kind):
+    check_sample_weight_equivalence_on_dense_data(kind.__name__, kind())
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)
