@@ -26,9 +26,7 @@ _THREADS = 1
 
 
 def predict_lazily(collection: Any, predictor: Predictor, base_margin: Any = None) -> Any:
-    # As a task of its own, the model travels once to each worker, not once a partition. Scattered, it
-    # would be lost with its worker, and would tie the result to one client.
-    shared = dask.delayed(predictor, name=f"gpuboost-model-{uuid.uuid4().hex}", traverse=False)
+    shared = _as_task(predictor)
     if isinstance(collection, dd.DataFrame):
         return _predict_for_frame(collection, predictor, shared, base_margin)
     return _predict_for_array(_in_whole_rows(collection), predictor, shared, base_margin)
@@ -37,12 +35,20 @@ def predict_lazily(collection: Any, predictor: Predictor, base_margin: Any = Non
 def encode_lazily(collection: Any, schema: Schema) -> Any:
     if isinstance(collection, dd.DataFrame):
         frame = _narrowed(collection, schema, [])
-        return frame.map_partitions(encode, schema, meta=encode(frame._meta, schema))
+        return frame.map_partitions(encode, _as_task(schema), meta=encode(frame._meta, schema))
     array = _in_whole_rows(collection)
     meta = encode(_no_rows(array), schema)
     if is_sparse(array._meta):
         meta = array._meta.tocsr().astype(meta.dtype)
-    return array.map_blocks(encode, schema=schema, meta=meta)
+    return array.map_blocks(encode, _as_task(schema), meta=meta)
+
+
+def _as_task(value: Predictor | Schema) -> Any:
+    """So it travels once to each worker, not once a partition, and Dask does not look through its fields.
+
+    Scattered, it would be lost with its worker, and would tie the result to one client.
+    """
+    return dask.delayed(value, name=f"gpuboost-model-{uuid.uuid4().hex}", traverse=False)
 
 
 def _predict_for_frame(frame: Any, predictor: Predictor, shared: Any, base_margin: Any) -> Any:

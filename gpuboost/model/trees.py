@@ -88,5 +88,5 @@ class Trees:
 
 
 def require(condition: np.ndarray | bool, fault: str) -> None:
-    if not np.all(condition):
+    if condition is not True and not np.all(condition):  # It is called for each of very many features.
         raise DataError(fault)
