@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import narwhals as nw
-import numpy as np
 
 from gpuboost.data.schema import Feature, Schema
 from gpuboost.data.sparse import is_sparse, read_sparse
@@ -23,6 +22,7 @@ from gpuboost.model import slabs
 from gpuboost.model.contents import Contents
 from gpuboost.model.encoded import Encoded
 from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of
+from gpuboost.runtime.cuda import why_no_gpu
 
 # Reading a column of a frame has a fixed cost, which about this many rows repay.
 _LEAST_FRAME_ROWS = 1 << 13
@@ -43,10 +43,8 @@ def sliceable(source: Any, schema: Schema, others: Sequence[str]) -> Any:
 
 
 def lies_on_gpu(source: Any) -> bool:
-    if nw.dependencies.is_cudf_dataframe(source):
-        return read_table(source, column_names(source)[:1]).xp is not np
     if is_frame(source):
-        return False
+        return nw.dependencies.is_cudf_dataframe(source) and not why_no_gpu()
     return is_on_gpu(source.indptr if is_sparse(source) else source)
 
 

@@ -15,6 +15,7 @@ from gpuboost.model.notebook import to_html
 from gpuboost.model.predictor import Predictor, class_array
 from gpuboost.model.report import Report
 from gpuboost.model.storage import contents_of, from_bytes, to_ubjson, write_model
+from gpuboost.model.to_xgboost import with_stored_settings
 from gpuboost.runtime.threads import available_cores
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ class Model:
     """Boosted trees. `train` and `load` make one."""
 
     def __init__(self, contents: Contents, report: Report | None = None) -> None:
-        self._contents = contents
+        self._contents = with_stored_settings(contents)
         self._report = report
 
     @property

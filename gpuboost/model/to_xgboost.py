@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from gpuboost.data.columns import Kind
 from gpuboost.data.schema import Feature, Schema
 from gpuboost.losses.objectives import Task
-from gpuboost.losses.xgboost_config import to_config
+from gpuboost.losses.xgboost_config import from_config, to_config
 from gpuboost.model.contents import Contents
 from gpuboost.model.ensemble import Ensemble
 from gpuboost.model.trees import LEAF, Trees
@@ -57,6 +58,13 @@ def to_typed_document(contents: Contents, xgboost_recodes: bool = False) -> dict
         "objective": to_config(ensemble.objective, ensemble.outputs),
     }
     return {"learner": learner, "version": _XGBOOST_VERSION}
+
+
+def with_stored_settings(contents: Contents) -> Contents:
+    """Only the settings that a file holds, so that a model hands down the same before and after saving."""
+    ensemble = contents.ensemble
+    _, settings = from_config(to_config(ensemble.objective, ensemble.outputs))
+    return replace(contents, ensemble=replace(ensemble, settings=settings))
 
 
 def _our_part(contents: Contents) -> dict[str, Any]:

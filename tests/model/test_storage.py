@@ -47,7 +47,8 @@ def test_xgboost_and_load_both_predict_what_the_model_does(label, objective, tmp
 
 
 def with_other_codes(encoded):
-    reverse = {name: encoded[name].cat.categories[::-1] for name in ("city", "shop")}
+    # As lists, since XGBoost 3.2 misreads a reversed view of integers.
+    reverse = {name: list(encoded[name].cat.categories)[::-1] for name in ("city", "shop")}
     return encoded.assign(**{name: encoded[name].cat.reorder_categories(to) for name, to in reverse.items()})
 
 
@@ -141,6 +142,15 @@ def test_a_pickle_holds_the_whole_model_in_plain_values():
     copy = pickle.loads(before)
     np.testing.assert_array_equal(copy.predict(NEW_ROWS), expected)
     assert (copy.report, copy.history, copy.fingerprint) == (model.report, model.history, model.fingerprint)
+
+
+def test_a_model_hands_down_the_same_settings_as_its_pickle():
+    data = numeric_rows(300, 3)
+    params = {"objective": "reg:pseudohubererror", "huber_slope": 0.3, "max_delta_step": 0.1}
+    model = gb.train(None, data, n_workers=1, params=params, num_boost_round=2)
+    starts = (model, pickle.loads(pickle.dumps(model)))
+    longer = [gb.train(None, data, n_workers=1, init_model=start, num_boost_round=2) for start in starts]
+    assert longer[0].fingerprint == longer[1].fingerprint
 
 
 def test_a_pickle_of_format_1_opens_whatever_its_report_has_gained():
