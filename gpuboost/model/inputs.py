@@ -60,7 +60,17 @@ def slabs_of(source: Any, features: int, most_bytes: int) -> Iterator[tuple[int,
     else:
         row_bytes += 4 * features
     for begin, end in slabs.cut(rows, most_bytes, row_bytes, bounds):
-        yield begin, source if end - begin == rows else slice_rows(source, begin, end)
+        yield begin, source if end - begin == rows else _sliced(source, begin, end)
+
+
+def _sliced(source: Any, begin: int, end: int) -> Any:
+    if not is_sparse(source):
+        return slice_rows(source, begin, end)
+    # SciPy's own slices drop entries that lie beyond the width, which should be refused.
+    bounds = source.indptr[begin : end + 1]
+    stored = slice(int(bounds[0]), int(bounds[-1]))
+    parts = (source.data[stored], source.indices[stored], bounds - stored.start)
+    return type(source)(parts, shape=(end - begin, source.shape[1]))
 
 
 def read_features(source: Any, contents: Contents, others: Sequence[str] = ()) -> Encoded:

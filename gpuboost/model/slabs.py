@@ -25,10 +25,10 @@ def cut(rows: int, most_bytes: int, row_bytes: int, bounds: Array | None = None)
     step, begin = max(most_bytes // max(row_bytes, 1), 1), 0
     while True:
         end = min(begin + step, rows)
-        if bounds is not None and int(bounds[end]) > (
-            last := int(bounds[begin]) + most_bytes // _ENTRY_BYTES
-        ):
-            end = begin + max(int(to_host(bounds[begin:end]).searchsorted(last, "right")) - 1, 1)
+        if bounds is not None:
+            last = int(bounds[begin]) + most_bytes // _ENTRY_BYTES
+            if int(bounds[end]) > last:
+                end = begin + max(int(to_host(bounds[begin:end]).searchsorted(last, "right")) - 1, 1)
         yield begin, end
         if end == rows:
             return

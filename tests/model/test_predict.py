@@ -84,6 +84,14 @@ def test_little_memory_is_needed_beyond_the_result(kind, output, tmp_path, monke
     np.testing.assert_array_equal(found, model.predict(values, output))
 
 
+def test_an_entry_beyond_the_width_is_refused_in_any_slab(monkeypatch):
+    monkeypatch.setattr(slabs, "HOST_BYTES", 1000)
+    rows = scipy.sparse.csr_array(np.ones((100, 3)))
+    rows.indices[-1] = 3
+    with pytest.raises(gb.DataError, match="has 3 columns, but its indices"):
+        random_model(3, [2]).predict(rows)
+
+
 def test_wide_sparse_rows_are_never_made_dense():
     rng, narrow = np.random.default_rng(0), random_model(30, [20] * 4)._contents
     columns = np.arange(30) * 2259  # Up to 65,511.
