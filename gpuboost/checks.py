@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
@@ -44,6 +45,16 @@ def share(allows_zero: bool) -> Callable[[str, Any], float]:
         return float(value)
 
     return check
+
+
+def byte_count(name: str, value: Any) -> int:
+    from dask.utils import parse_bytes
+
+    with suppress(ValueError, OverflowError):
+        count = parse_bytes(value) if isinstance(value, str) else value
+        if _is_between(count, 1, 2**62):
+            return int(count)
+    raise DataError(f'{name} must be a positive number of bytes, or text such as "8GB"; got {value!r}.')
 
 
 def flag(name: str, value: Any) -> bool:

@@ -50,6 +50,11 @@ class Lanes:
         return int(self.first_cell[-1])
 
     @property
+    def first_lanes(self) -> np.ndarray:
+        """int32 `[features + 1]`."""
+        return np.searchsorted(self.feature, np.arange(self.feature[-1] + 2)).astype(np.int32)
+
+    @property
     def most_for_categories(self) -> int:
         """How many lanes the categorical feature with the most takes; at least 1."""
         return max(int(self.first_category.max()), 0) // PER_LANE + 1

@@ -3,24 +3,25 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 
-from gpuboost.collective import Communicator
 from gpuboost.data.blocks import Block, Rows
+from gpuboost.data.extents import group_bounds
 from gpuboost.data.kernels import BinningDevice
 from gpuboost.data.lanes import LaneTables
-from gpuboost.errors import DataError
+from gpuboost.data.layouts import Bins, SparseBins
+from gpuboost.data.paging import PagedBins
+from gpuboost.data.sparse import Sparse
 from gpuboost.runtime.arrays import Array
 
-# Kernels number a page's rows in 32 bits.
-PAGE_ROWS = 1 << 30
+_BYTES_PER_VALUE = 16  # On its way to a bin, with the temporaries of making it dense or converting it.
 
 
 @dataclass(frozen=True)
 class Page:
-    bins: Any  # In the device's own layout.
+    """What stays on the device, wherever the page's bins are."""
+
     labels: Array  # float32 [columns, rows]
     weight: Array | None  # The same throughout a query group.
     # int64 [runs, 2], on the host: where each run of adjacent rows starts, in this page and among all rows.
@@ -47,85 +48,105 @@ class Binned:
 
     pages: list[Page]
     total_rows: int
+    bins: PagedBins
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """Rows of one block that go into one page."""
+
+    block: Block
+    values: Array | Sparse  # The whole block's.
+    own: slice
 
 
 def bin_pages(
-    rows: Rows, lanes: LaneTables, device: BinningDevice, comm: Communicator, for_histograms: bool
+    rows: Rows, lanes: LaneTables, bins: PagedBins, device: BinningDevice, slab_bytes: int
 ) -> Binned:
-    """Empties `rows`, so that each block is freed once it is binned."""
-    pages = list(_empty_pages(rows, lanes, device, for_histograms))
-    number = offset = 0
-    while rows.blocks:
-        comm.raise_if_aborted()
-        block, begin = rows.blocks.pop(0), 0
-        values = block.values
-        while begin < block.rows:
-            page = pages[number]
-            count = min(block.rows - begin, page.rows - offset)
-            device.bin_rows(device.upload(values[begin : begin + count]), lanes, page.bins, offset)
-            _copy_columns(block, slice(begin, begin + count), page, slice(offset, offset + count), device)
-            begin, offset = begin + count, offset + count
-            if offset == page.rows:
-                number, offset = number + 1, 0
-        device.wait()  # The block's memory may belong to another stream, which could reuse it at once.
-        del values  # Before the next block is made dense.
-    return Binned(pages, rows.total_rows)
-
-
-def _empty_pages(
-    rows: Rows, lanes: LaneTables, device: BinningDevice, for_histograms: bool
-) -> Iterator[Page]:
-    xp, own_rows, bounds = device.xp, rows.own_rows, _group_bounds(rows)
-    first = 0
-    while first < own_rows:
-        size, group_starts = min(PAGE_ROWS, own_rows - first), None
-        if bounds is not None:
-            group_starts = bounds[(bounds >= first) & (bounds <= first + size)] - first
-            if not (size := int(group_starts[-1])):
-                raise DataError(f"A query group has more than {PAGE_ROWS:,} rows. Split it.")
-        label, margin = rows.blocks[0].label, rows.blocks[0].base_margin
-        yield Page(
-            device.new_bins(size, lanes.count_, for_histograms),
-            xp.empty((len(label) if label.ndim == 2 else 1, size), np.float32),
-            xp.empty(size, np.float32) if rows.is_weighted else None,
-            _runs(rows, first, size),
-            None if margin is None else xp.empty((len(margin), size), np.float32),
-            group_starts,
+    """Empties `rows`, so that each block is freed once it is binned. It works in about `slab_bytes` more."""
+    sizes, groups = [extent.rows for extent in bins.placement.extents], group_bounds(rows)
+    pieces, pages, slab = _pieces(rows, sizes), [], max(slab_bytes // _BYTES_PER_VALUE, 1)
+    for number, (first, size) in enumerate(zip(accumulate(sizes, initial=0), sizes, strict=False)):
+        with bins.filling(number) as own_bins:
+            columns: dict[str, Array] = {}
+            runs: list[tuple[int, int]] = []
+            filled = 0
+            while filled < size:
+                piece = next(pieces)
+                _bin(piece, lanes, own_bins, filled, device, slab)
+                _copy_columns(piece, columns, filled, size, device)
+                position = piece.block.first_row + piece.own.start
+                if not runs or runs[-1][1] - runs[-1][0] != position - filled:
+                    runs.append((filled, position))
+                filled += piece.own.stop - piece.own.start
+                device.wait()  # The block's memory may belong to another stream, which could reuse it at once.
+                del piece
+        starts = (
+            None if groups is None else groups[slice(*groups.searchsorted([first, first + size + 1]))] - first
         )
-        first += size
+        pages.append(
+            Page(
+                columns["label"],
+                columns.get("weight"),
+                np.array(runs, np.int64),
+                columns.get("base_margin"),
+                starts,
+            )
+        )
+    return Binned(pages, rows.total_rows, bins)
 
 
-def _group_bounds(rows: Rows) -> np.ndarray | None:
-    """Among this rank's rows, with their end."""
-    firsts = [0, *accumulate(block.rows for block in rows.blocks)]
-    starts = [
-        first + block.group_starts
-        for first, block in zip(firsts, rows.blocks, strict=False)
-        if block.group_starts is not None
-    ]
-    return np.concatenate([*starts, firsts[-1:]]) if starts else None
+def _pieces(rows: Rows, sizes: list[int]) -> Iterator[_Piece]:
+    begin = end = 0
+    for room in sizes:
+        while room:
+            if begin == end:
+                block = rows.blocks.pop(0)
+                values, begin, end = block.stored, 0, block.rows
+            count = min(end - begin, room)
+            yield _Piece(block, values, slice(begin, begin + count))
+            begin, room = begin + count, room - count
+            if begin == end:
+                del block, values
 
 
-def _copy_columns(block: Block, source: slice, page: Page, target: slice, device: BinningDevice) -> None:
-    for own, given in (
-        (page.labels, block.label),
-        (page.weight, block.weight),
-        (page.base_margin, block.base_margin),
-    ):
-        if own is not None and given is not None:
-            own[..., target] = device.upload(given[..., source])
+def _bin(
+    piece: _Piece, lanes: LaneTables, bins: Bins, first_row: int, device: BinningDevice, slab: int
+) -> None:
+    values, own = piece.values, piece.own
+    if isinstance(bins, SparseBins):
+        _bin_entries(values.slice(own.start, own.stop), lanes, bins, first_row, device, slab)
+        return
+    is_sparse = isinstance(values, Sparse)
+    needs_copy = is_sparse or not isinstance(values, device.xp.ndarray)
+    step = max(slab // lanes.count_, 1) if needs_copy else own.stop
+    for begin in range(own.start, own.stop, step):
+        end = min(begin + step, own.stop)
+        dense = values.slice(begin, end).dense() if is_sparse else values[begin:end]
+        device.bin_rows(device.upload(dense), lanes, bins, first_row + begin - own.start)
 
 
-def _runs(rows: Rows, first: int, size: int) -> np.ndarray:
-    runs: list[tuple[int, int]] = []
-    begin = -first
-    for block in rows.blocks:
-        skipped = max(-begin, 0)
-        if (
-            skipped < block.rows
-            and begin < size
-            and not (runs and runs[-1][1] - runs[-1][0] == block.first_row - begin)
-        ):
-            runs.append((begin + skipped, block.first_row + skipped))
-        begin += block.rows
-    return np.array(runs, np.int64)
+def _bin_entries(
+    values: Sparse, lanes: LaneTables, bins: SparseBins, first_row: int, device: BinningDevice, slab: int
+) -> None:
+    first, end = int(values.bounds[0]), int(values.bounds[-1])
+    shift = (int(device.download(bins.starts[first_row])) if first_row else 0) - first
+    starts = bins.starts[first_row : first_row + values.rows + 1]
+    starts[:] = device.upload(values.bounds)
+    starts += shift
+    for begin in range(first, end, slab):
+        part = slice(begin, min(begin + slab, end))
+        features = device.upload(values.positions[part].astype(np.int32, copy=False))
+        device.bin_entries(features, device.upload(values.entries[part]), lanes, bins, begin + shift)
+
+
+def _copy_columns(
+    piece: _Piece, columns: dict[str, Array], first_row: int, size: int, device: BinningDevice
+) -> None:
+    for name in ("label", "weight", "base_margin"):
+        if (given := getattr(piece.block, name)) is not None:
+            given = given[None] if name == "label" and given.ndim == 1 else given
+            if name not in columns:
+                columns[name] = device.row_array((*given.shape[:-1], size), np.float32)
+            part = given[..., piece.own]
+            columns[name][..., first_row : first_row + part.shape[-1]] = device.upload(part)

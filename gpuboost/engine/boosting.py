@@ -9,7 +9,7 @@ from itertools import groupby
 import numpy as np
 
 from gpuboost.collective import Communicator
-from gpuboost.data.lanes import Lanes
+from gpuboost.data.lanes import Lanes, LaneTables
 from gpuboost.data.schema import Schema
 from gpuboost.engine.device import Device
 from gpuboost.engine.dropout import Dropout
@@ -17,6 +17,7 @@ from gpuboost.engine.evaluation import start_meters
 from gpuboost.engine.gradients import fixed_point_for, start_gradients
 from gpuboost.engine.grower import start_grower
 from gpuboost.engine.levels import Ground
+from gpuboost.engine.memory_plan import TreeRoom
 from gpuboost.engine.params import Params
 from gpuboost.engine.problem import Problem
 from gpuboost.engine.randomness import hashed
@@ -40,6 +41,8 @@ Step = Callable[[], None]
 class TrainingSet:
     schema: Schema
     lanes: Lanes
+    tables: LaneTables
+    room: TreeRoom
     trained: Scored
     evals: Mapping[str, Scored]  # `trained` itself may be among them.
 
@@ -63,25 +66,34 @@ class Booster:
         """`first_round` is how many rounds the model had before this job, whose own are counted from 0."""
         self._rows, self._params, self._device, self._comm = rows, params, device, comm
         self._first_round, self._trees = first_round, problem.outputs * params.num_parallel_tree
-        self._held_out = [
-            page for one in rows.evals.values() if one is not rows.trained for page in one.pages
-        ]
+        self._held_out = list(
+            {id(one): one for one in rows.evals.values() if one is not rows.trained}.values()
+        )
         self._now = device.zeros((2,), np.int64)
         self._clock = Clock(self._now[:1], self._now[1:].view(np.float64))
         data = rows.trained.data
-        ground = Ground(data, rows.schema, rows.lanes, params, problem.objective.largest_step, self._clock)
+        ground = Ground(
+            data,
+            rows.schema,
+            rows.lanes,
+            rows.tables,
+            rows.room,
+            params,
+            problem.objective.largest_step,
+            self._clock,
+        )
         self._grower = start_grower(ground, self._trees, device, comm)
         self._objective = start_gradients(Setting(rows.trained, problem, device, comm))
         self._gradients = [
-            device.xp.empty((problem.outputs, page.rows, 2), np.float32) for page in data.pages
+            device.row_array((problem.outputs, page.rows, 2), np.float32) for page in data.pages
         ]
         self._fixed_point = fixed_point_for(self._objective, problem.outputs, data.total_rows, device, comm)
         self._meters = {
             name: start_meters(Setting(scored, problem, device, comm)) for name, scored in rows.evals.items()
         }
-        pages = [*rows.trained.pages, *self._held_out]
+        sets = [rows.trained, *self._held_out]
         self.dropout = (
-            Dropout(pages, params, problem.outputs, first_round, device) if params.has_dropout else None
+            Dropout(sets, params, problem.outputs, first_round, device) if params.has_dropout else None
         )
 
     def rounds(self, numbers: range, meanwhile: Callable[[], None]) -> Iterator[Round]:
@@ -136,8 +148,9 @@ class Booster:
             gradients = [pairs[output] for pairs in self._gradients]
             margins = [scored.margins[output] for scored in self._rows.trained.pages]
             tree = self._grower.grow(number, gradients, self._fixed_point.units[output], margins)
-            for scored in self._held_out:
-                self._device.add_leaves(scored.page.bins, None, tree, scored.margins[output])
+            for one in self._held_out:
+                for bins, scored in zip(one.data.bins, one.pages, strict=True):
+                    self._device.add_leaves(bins, None, tree, scored.margins[output])
 
     def _collect(self) -> Iterator[Round]:
         trees = self._grower.collect()

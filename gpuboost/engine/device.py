@@ -7,19 +7,27 @@ import numpy as np
 
 from gpuboost.data.kernels import BinningDevice
 from gpuboost.data.lanes import LaneTables
+from gpuboost.data.layouts import Bins, DenseLayout
 from gpuboost.engine.structures import Draw, Features, Level, Search, SplitParams, Tree
 from gpuboost.runtime.arrays import Array
+from gpuboost.runtime.scratch import Scratch
 
 
 class Device(BinningDevice, Protocol):
     name: str
     has_queue: bool  # Whether kernels run after their calls have returned.
 
-    def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
-        """A record type may come as bytes along one more axis; `as_records` undoes that on the host.
+    def dense_layouts(self, lanes: int) -> tuple[DenseLayout, DenseLayout]:
+        """For training rows: the fastest, and the smallest."""
 
-        Raises `MemoryError` if there is no room.
-        """
+    def confine(self, scratch: Scratch, mapped_bytes: int, thread_bytes: int) -> None:
+        """Tell the CPU what `MemoryPlan` allows it."""
+
+    def release(self) -> None:
+        """Give back the memory of arrays that are gone, so that large ones find room."""
+
+    def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        """A record type may come as bytes along one more axis; `as_records` undoes that on the host."""
 
     def write(self, source: np.ndarray, target: Array) -> None:
         """`upload` into a contiguous array that is there already."""
@@ -39,6 +47,12 @@ class Device(BinningDevice, Protocol):
     def widen_routes(self, routes: Any, tree: Tree) -> Any:
         """The same routes, with room for all the nodes that `tree` can hold."""
 
+    def restart_routes(self, routes: Any, rows: int) -> None:
+        """Let unsampled routes serve a page of fewer rows than they were made for."""
+
+    def sampled_rows(self, routes: Any) -> Array:
+        """The rows that `sample_rows` took, until they are routed. It waits for the device."""
+
     def count_importances(self, gradients: Array, counts: Array) -> None:
         """Count float32 `[rows, 2]` into int64 `[IMPORTANCE_BUCKETS]`."""
 
@@ -57,13 +71,13 @@ class Device(BinningDevice, Protocol):
         """In each row of uint8 `[rows, features]`, set `count` of the features that are set in `offered`."""
 
     def forbid_interactions(
-        self, tree: Tree, level: Level, lanes: LaneTables, groups: Array, allowed: Array
+        self, tree: Tree, depth: int, lanes: LaneTables, groups: Array, allowed: Array
     ) -> None:
         """Leave each node the features of its path, and those of the groups that hold its whole path."""
 
     def build_histograms(
         self,
-        bins: Any,
+        bins: Bins,
         gradients: Array,
         routes: Any,
         tree: Tree,
@@ -78,6 +92,9 @@ class Device(BinningDevice, Protocol):
         for the root's sum.
         """
 
+    def fill_missing(self, level: Level, lanes: LaneTables, search: Search) -> None:
+        """After the last sparse page: give each lane's missing bin what its others lack of the node's total."""
+
     def find_splits(
         self,
         tree: Tree,
@@ -89,7 +106,7 @@ class Device(BinningDevice, Protocol):
     ) -> None:
         """Subtract the siblings' histograms, and rank each lane's best split of each node.
 
-        At depth 0 it first makes the root, whose value is NaN if the gradients overflowed.
+        At the first lane of depth 0 it makes the root, whose value is NaN if the gradients overflowed.
         """
 
     def apply_splits(
@@ -104,14 +121,15 @@ class Device(BinningDevice, Protocol):
     ) -> None:
         """Give each node the split of its best rank, and create the next level, of `most` pairs at most."""
 
-    def route_rows(self, bins: Any, routes: Any, tree: Tree, depth: int) -> None:
-        """Move a page's rows down from `depth`, and list those of the nodes to be built."""
+    def route_rows(self, bins: Bins, routes: Any, tree: Tree, level: Level) -> None:
+        """Move a page's rows down to the level's depth, and list those of all nodes that are built there."""
 
     def add_leaves(
-        self, bins: Any, routes: Any | None, tree: Tree, margins: Array, scale: float = 1.0
+        self, bins: Bins, routes: Any | None, tree: Tree, margins: Array, scale: float = 1.0
     ) -> None:
         """Add `scale` times each row's leaf to its margin. Without `routes`, rows start at the root."""
 
 
-def as_records(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    return array if array.dtype == dtype else array.view(dtype)[..., 0]
+def as_records(array: Array, dtype: np.dtype, shape: tuple[int, ...] = (-1,)) -> Array:
+    """On a GPU they stay as they are, since its kernels need only their address."""
+    return array.view(dtype).reshape(shape) if isinstance(array, np.ndarray) else array

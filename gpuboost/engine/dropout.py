@@ -7,13 +7,14 @@ plays the drops again and folds the shrinking into the leaves.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 
 from gpuboost.engine.device import Device
 from gpuboost.engine.params import Params
 from gpuboost.engine.randomness import hashed
-from gpuboost.engine.scores import ScoredPage
+from gpuboost.engine.scores import Scored
 from gpuboost.engine.structures import Tree
 from gpuboost.model.trees import Trees
 from gpuboost.runtime.arrays import Array
@@ -80,16 +81,13 @@ class Dropout:
     """Takes the dropped trees out of the margins and puts them back, walking no others."""
 
     def __init__(
-        self, pages: Sequence[ScoredPage], params: Params, outputs: int, first_round: int, device: Device
+        self, sets: Sequence[Scored], params: Params, outputs: int, first_round: int, device: Device
     ) -> None:
-        self._pages, self._outputs, self._parallel, self._device = (
-            pages,
-            outputs,
-            params.num_parallel_tree,
-            device,
-        )
+        self._pages = [page for one in sets for page in one.pages]
+        self._outputs, self._parallel, self._device = outputs, params.num_parallel_tree, device
+        self._sets = sets
         self._drops = Drops(params, outputs * self._parallel, first_round)
-        self._withheld = [device.xp.empty_like(scored.margins) for scored in pages]
+        self._withheld = [device.row_array(scored.margins.shape, np.float32) for scored in self._pages]
         self._trees: list[Tree] = []
 
     def begin_round(self) -> float:
@@ -127,8 +125,8 @@ class Dropout:
 
     def _add_tree(self, number: int, scale: float, sums: Sequence[Array]) -> None:
         output = number // self._parallel % self._outputs
-        for scored, of_page in zip(self._pages, sums, strict=True):
-            self._device.add_leaves(scored.page.bins, None, self._trees[number], of_page[output], scale)
+        for bins, of_page in zip(chain.from_iterable(one.data.bins for one in self._sets), sums, strict=True):
+            self._device.add_leaves(bins, None, self._trees[number], of_page[output], scale)
 
     def _add_withheld(self, factor: float) -> None:
         for scored, withheld in zip(self._pages, self._withheld, strict=True):

@@ -8,7 +8,7 @@ from gpuboost.engine.constraints import direction_table, group_table
 from gpuboost.engine.device import Device
 from gpuboost.engine.params import Params
 from gpuboost.engine.randomness import hashed
-from gpuboost.engine.structures import Draw, Features, Level, Tree
+from gpuboost.engine.structures import Draw, Features, Tree
 from gpuboost.runtime.arrays import Array
 
 
@@ -37,19 +37,19 @@ class FeatureChoice:
         if differs_by_node and nodes > len(self._in_nodes):
             self._in_nodes = self._device.zeros((nodes, self._count), np.uint8)
 
-    def choose(self, tree: Tree, number: int, level: Level, lanes: LaneTables) -> Features:
+    def choose(self, tree: Tree, number: int, depth: int, pairs: int, lanes: LaneTables) -> Features:
         """`number` is the tree's in its round."""
-        allowed, nodes = self._features.in_node, self._in_nodes[: 2 * level.pairs]
-        if self._by_tree < self._count and not level.depth:
+        allowed, nodes = self._features.in_node, self._in_nodes[: 2 * pairs]
+        if self._by_tree < self._count and not depth:
             self._keep(self._by_tree, self._all, allowed, "tree", number)
         if self._by_level < self._by_tree:
-            allowed = self._keep(self._by_level, allowed, self._in_level, "level", number, level.depth)
+            allowed = self._keep(self._by_level, allowed, self._in_level, "level", number, depth)
         if self._by_node < self._by_level:
-            allowed = self._keep(self._by_node, allowed, nodes, "node", number, level.depth)
-        if self._groups is not None and level.depth:
+            allowed = self._keep(self._by_node, allowed, nodes, "node", number, depth)
+        if self._groups is not None and depth:
             if allowed is not nodes:
                 nodes[:] = allowed
-            self._device.forbid_interactions(tree, level, lanes, self._groups, nodes)
+            self._device.forbid_interactions(tree, depth, lanes, self._groups, nodes)
             allowed = nodes
         return self._features._replace(in_node=allowed, node_step=self._count if allowed is nodes else 0)
 

@@ -2,17 +2,17 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from gpuboost.collective import Communicator
-from gpuboost.data.blocks import Rows
 from gpuboost.data.cuts import find_cuts
-from gpuboost.data.lanes import Lanes, lay_out
+from gpuboost.data.lanes import Lanes, LaneTables, lay_out
 from gpuboost.data.pages import Binned, bin_pages
+from gpuboost.data.paging import PagedBins, Tier
 from gpuboost.data.schema import Schema
 from gpuboost.data.tables import listed
 from gpuboost.engine.assembly import assemble
@@ -26,11 +26,14 @@ from gpuboost.engine.device import Device
 from gpuboost.engine.disassembly import disassemble
 from gpuboost.engine.job import Fitted, Host, Job, Pieces
 from gpuboost.engine.loading import Loaded, load
+from gpuboost.engine.memory_plan import DataSet, MemoryPlan, Planner
+from gpuboost.engine.needs import row_needs, tree_needs
 from gpuboost.engine.scores import margins_under, start_scores
 from gpuboost.errors import DataError, TrainingError
 from gpuboost.model.contents import Contents
 from gpuboost.model.ensemble import Ensemble
 from gpuboost.runtime.cuda import why_no_gpu
+from gpuboost.runtime.room import Room, open_room
 
 
 def fit(job: Job, inputs: Sequence[Pieces], host: Host, send: Callable[[Delta], object]) -> Fitted:
@@ -40,29 +43,33 @@ def fit(job: Job, inputs: Sequence[Pieces], host: Host, send: Callable[[Delta], 
             f'Cannot train on a GPU here: {obstacle}. For the CPU engine, set device="cpu" in params.'
         )
     threads = job.params.nthread if job.params.nthread > 0 else host.threads
-    is_first, run = host.comm.rank == 0, _Run(job, host, Waves(threads, host.comm))
-    loaded = load(job, inputs, host.comm, run.threads)
-    run.end_phase("loading")
-    own_rows, rest = loaded.rows[0].own_rows, None
-    if not job.resumption or job.resumption.earlier:
-        with open_device(host.device, host.comm, threads) as device:
-            rest = run.train(loaded, device, send if is_first else lambda delta: None)
-        run.end_phase("training")  # Freeing its graph and buffers is part of its cost.
-    return Fitted(rest if is_first else None, own_rows, run.seconds, loaded.warnings, loaded.bytes_moved)
+    with open_room(host.device, job.params.memory_limit, host.site) as room:
+        is_first, run = host.comm.rank == 0, _Run(job, host, room, Waves(threads, host.comm))
+        loaded = load(job, inputs, host.comm, run.threads)
+        run.end_phase("loading")
+        own_rows, rest = loaded.rows[0].own_rows, None
+        if not job.resumption or job.resumption.earlier:
+            with open_device(host.device, host.comm, threads) as device:
+                rest = run.train(loaded, device, send if is_first else lambda delta: None)
+            run.end_phase("training")  # Freeing its graph and buffers is part of its cost.
+    return Fitted(
+        rest if is_first else None, own_rows, run.seconds, loaded.warnings, loaded.bytes_moved, run.pages
+    )
 
 
 def open_device(name: str, comm: Communicator, threads: int) -> AbstractContextManager[Device]:
     if name == "cpu":
-        return nullcontext(CpuDevice(comm, threads))
+        return closing(CpuDevice(comm, threads))
     from gpuboost.engine.cuda.device import open_cuda
 
     return open_cuda(comm)
 
 
 class _Run:
-    def __init__(self, job: Job, host: Host, threads: Waves) -> None:
+    def __init__(self, job: Job, host: Host, room: Room, threads: Waves) -> None:
         self.seconds = dict.fromkeys(("loading", "binning", "training"), 0.0)
-        self._job, self._comm, self.threads = job, host.comm, threads
+        self.pages = dict.fromkeys((tier.value for tier in Tier), 0)
+        self._job, self._comm, self._room, self.threads = job, host.comm, room, threads
         self._hears_halt, self._is_halted = host.is_halted, False
         self._earlier = job.resumption.earlier if job.resumption else None
         self._phase_start = time.perf_counter()
@@ -103,32 +110,64 @@ class _Run:
             self._is_halted = any(self._comm.allgather(self._hears_halt()))
 
     def _prepare(self, loaded: Loaded, device: Device) -> tuple[Basis, TrainingSet]:
-        job, ensemble = self._job, self._ensemble_so_far(loaded.schema)
+        job, ensemble, scratch = self._job, self._ensemble_so_far(loaded.schema), self._room.scratch
+        cuts = find_cuts(
+            loaded.rows[0],
+            loaded.schema,
+            job.params.max_bin,
+            device,
+            self._comm,
+            self._room.device_bytes() // 2,
+        )
+        lanes = lay_out(loaded.schema, cuts)
+        tables = lanes.tables(device.upload)
+        plan = self._plan(loaded, lanes, tables, device)
         # Before binning, which frees the rows.
-        grown = [ensemble and margins_under(ensemble, one, device, self.threads) for one in loaded.rows]
-        lanes, binned = self._bin(loaded.schema, loaded.rows, device)
+        grown = [
+            ensemble and margins_under(ensemble, one, device, self.threads, plan.slab_bytes)
+            for one in loaded.rows
+        ]
+        binned = [
+            bin_pages(rows, tables, PagedBins(placement, device, scratch), device, plan.slab_bytes)
+            for rows, placement in zip(loaded.rows, plan.placements, strict=True)
+        ]
         self.end_phase("binning")
         basis = (
             job.resumption.basis if job.resumption else self._first_basis(loaded, lanes, binned[0], device)
         )
         blank = basis.blank.ensemble
+        if plan.is_tight:
+            device.release()
         scored = [start_scores(one, loaded.problem, blank, grown.pop(0), device) for one in binned]
-        return basis, TrainingSet(
-            loaded.schema, lanes, scored[0], {name: scored[index] for name, index in job.evals.items()}
-        )
+        evals = {name: scored[index] for name, index in job.evals.items()}
+        return basis, TrainingSet(loaded.schema, lanes, tables, plan.trees, scored[0], evals)
+
+    def _plan(self, loaded: Loaded, lanes: Lanes, tables: LaneTables, device: Device) -> MemoryPlan:
+        params, problem, scored = self._job.params, loaded.problem, set(self._job.evals.values())
+        sets = [
+            DataSet.of(
+                rows,
+                row_needs(rows, problem, params, index == 0, index in scored),
+                lanes,
+                tables,
+                device,
+                index == 0,
+            )
+            for index, rows in enumerate(loaded.rows)
+        ]
+        needs = tree_needs(lanes, params, loaded.rows[0].total_rows, problem.outputs)
+        plan = Planner(sets, needs, device, self._room).plan(params.subsample, self._comm)
+        self.pages = plan.pages
+        device.confine(self._room.scratch, plan.mapped_bytes, plan.thread_bytes)
+        if plan.is_tight:
+            device.release()
+        return plan
 
     def _ensemble_so_far(self, schema: Schema) -> Ensemble | None:
         job = self._job
         if job.resumption and self._earlier and not job.params.has_dropout:  # Which replays them on bins.
             return job.ensemble_with(job.resumption.basis.blank, [self._earlier.trees])
         return job.ensemble_with(replace(job.initial, schema=schema), []) if job.initial else None
-
-    def _bin(self, schema: Schema, rows: list[Rows], device: Device) -> tuple[Lanes, list[Binned]]:
-        lanes = lay_out(schema, find_cuts(rows[0], schema, self._job.params.max_bin, device, self._comm))
-        tables = lanes.tables(device.upload)
-        return lanes, [
-            bin_pages(one, tables, device, self._comm, for_histograms=one is rows[0]) for one in rows
-        ]
 
     def _first_basis(self, loaded: Loaded, lanes: Lanes, data: Binned, device: Device) -> Basis:
         objective, params = loaded.problem.objective, self._job.params

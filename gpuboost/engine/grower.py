@@ -9,15 +9,15 @@ import numpy as np
 from gpuboost.collective import Communicator
 from gpuboost.engine.device import Device, as_records
 from gpuboost.engine.leaf_limit import LeafLimit, prune
-from gpuboost.engine.levels import CELL_BYTES, Ground, Levels
-from gpuboost.engine.structures import MASK_WORDS, NODE, RULE, Level, Tree
+from gpuboost.engine.levels import Ground, Levels
+from gpuboost.engine.structures import MASK_WORDS, NODE, RULE, Tree
+from gpuboost.engine.workspace import bytes_for, whole_level
 from gpuboost.runtime.arrays import Array
 
 # Past these, the worst case costs more than asking the device for each level's size.
 _MOST_PLANNED_DEPTH = 12
 _MOST_PLANNED_HISTOGRAM_BYTES = 1 << 31
-_MOST_TREE_BYTES = 1 << 27  # For the rounds of a batch.
-_FIRST_NODES = 1 << 11
+_FIRST_NODES, _FIRST_HISTOGRAM_BYTES = 1 << 7, 1 << 30
 
 
 class Grower(Protocol):
@@ -39,10 +39,18 @@ class Grower(Protocol):
 
 def start_grower(ground: Ground, trees: int, device: Device, comm: Communicator) -> Grower:
     """For `trees` a round. It goes by sizes alone, since all ranks must choose alike."""
-    depth, leaves = ground.params.max_depth, ground.params.max_leaves
-    if device.has_queue and 0 < depth <= _MOST_PLANNED_DEPTH and not 0 < leaves < 2**depth:
+    depth, leaves, room = ground.params.max_depth, ground.params.max_leaves, ground.room
+    if (
+        device.has_queue
+        and room.is_resident
+        and 0 < depth <= _MOST_PLANNED_DEPTH
+        and not 0 < leaves < 2**depth
+    ):
         plan = _Plan(ground, trees)
-        if plan.histogram_bytes <= _MOST_PLANNED_HISTOGRAM_BYTES and plan.round_bytes <= _MOST_TREE_BYTES:
+        if (
+            plan.histogram_bytes <= min(room.histogram_bytes, _MOST_PLANNED_HISTOGRAM_BYTES)
+            and plan.most_rounds > 0
+        ):
             return PlannedGrower(plan, Levels(ground, device, comm), device)
     return StepwiseGrower(ground, Levels(ground, device, comm), device)
 
@@ -53,23 +61,23 @@ class _Plan:
     def __init__(self, ground: Ground, trees: int) -> None:
         depth, self.trees, self._mask_words = ground.params.max_depth, trees, _mask_words(ground)
         self.pairs = [max(1, min(2**level, ground.data.total_rows) // 2) for level in range(depth + 1)]
-        self.levels = [Level(level, self.pairs[level], level == depth - 1) for level in range(depth)]
+        self.levels = [
+            whole_level(ground.lanes, level, self.pairs[level], level < depth - 1) for level in range(depth)
+        ]
         self.nodes = 2 * sum(self.pairs)  # One to spare, which keeps every part aligned.
-        self.histogram_bytes = (
-            sum(level.slots for level in self.levels[-2:]) * ground.lanes.cells * CELL_BYTES
-        )
+        self.histogram_bytes = bytes_for(self.levels)
         node_bytes = (NODE.itemsize, RULE.itemsize, 4 * self._mask_words)
         self._ends = np.cumsum(
             [*(self.nodes * size for size in node_bytes), 4 * (_MOST_PLANNED_DEPTH + 4)]
         ).tolist()
         self.tree_bytes = self._ends[-1]
-        self.round_bytes = trees * self.tree_bytes
+        # Beside the round that is growing, each that is kept is copied once more to be collected.
+        self.most_rounds = (ground.room.tree_bytes // (trees * self.tree_bytes) - 1) // 2
 
     def tree_in(self, data: Array) -> Tree:
         """All parts of a tree lie in one run of bytes, so that a round is set aside with one copy."""
         nodes, rules, masks, starts = (data[a:b] for a, b in zip([0, *self._ends], self._ends, strict=False))
-        if isinstance(data, np.ndarray):
-            nodes, rules = nodes.view(NODE), rules.view(RULE)
+        nodes, rules = as_records(nodes, NODE), as_records(rules, RULE)
         return Tree(
             nodes,
             rules,
@@ -85,21 +93,23 @@ class PlannedGrower:
     is_recordable = True
 
     def __init__(self, plan: _Plan, levels: Levels, device: Device) -> None:
-        self.most_rounds = _MOST_TREE_BYTES // plan.round_bytes
+        self.most_rounds = plan.most_rounds
         self._plan, self._levels, self._device = plan, levels, device
         self._round = device.zeros((plan.trees, plan.tree_bytes), np.uint8)
         self._trees = [plan.tree_in(data) for data in self._round]
         self._kept: list[Array] = []
         levels.track(self._trees[0])
-        for level in reversed(plan.levels):
-            levels.make_room(level)
+        levels.make_room(plan.levels[-1].pairs)
+        levels.workspace.reserve(plan.histogram_bytes)
 
     def grow(self, number: int, gradients: Sequence[Array], units: Array, margins: Sequence[Array]) -> Tree:
         tree, levels = self._trees[number], self._levels
         levels.begin(number, gradients, units)
         for level, next_pairs in zip(self._plan.levels, self._plan.pairs[1:], strict=True):
-            levels.apply_splits(tree, level, levels.find_splits(tree, level), next_pairs)
-        levels.add_leaves(tree, self._plan.levels[-1], margins)
+            levels.apply_splits(
+                tree, levels.find_splits(tree, level.depth, level.pairs, not level.keeps), next_pairs
+            )
+        levels.add_leaves(tree, level.depth, margins)
         return tree
 
     def keep(self) -> None:
@@ -122,6 +132,7 @@ class StepwiseGrower:
         self._tree = _new_tree(_FIRST_NODES, _mask_words(ground), device)
         self._grown: list[Tree] = []
         levels.track(self._tree)
+        levels.workspace.reserve(min(ground.room.histogram_bytes, _FIRST_HISTOGRAM_BYTES))
 
     def grow(self, number: int, gradients: Sequence[Array], units: Array, margins: Sequence[Array]) -> Tree:
         params, levels = self._params, self._levels
@@ -129,17 +140,16 @@ class StepwiseGrower:
         levels.begin(number, gradients, units)
         size = width = 1
         for depth in count():
-            level = Level(depth, (width + 1) // 2, depth + 1 == params.max_depth)
-            width = 2 * self._split(level, width, size, limit)
+            width = 2 * self._split(depth, width, size, limit)
             size += width
-            if level.is_last or not width:
+            if depth + 1 == params.max_depth or not width:
                 break
         tree, heirs = self._tree, limit.heirs(size) if limit else None
         if (
             heirs is not None
         ):  # Rows have gone on below the leaves that are left, so they get those values there.
             tree.nodes[:size] = tree.nodes[self._device.upload(heirs)]
-        levels.add_leaves(tree, level, margins)
+        levels.add_leaves(tree, depth, margins)
         grown = self._download(size)
         self._grown.append(grown if heirs is None else prune(grown, heirs))
         return tree
@@ -151,18 +161,19 @@ class StepwiseGrower:
         grown, self._grown = self._grown, []
         return grown
 
-    def _split(self, level: Level, width: int, size: int, limit: LeafLimit | None) -> int:
+    def _split(self, depth: int, width: int, size: int, limit: LeafLimit | None) -> int:
         """Returns how many of the level's `width` nodes were split."""
-        self._levels.make_room(level)
-        search = self._levels.find_splits(self._tree, level)
-        on_device = search.best_ranks[:width]
+        found = self._levels.find_splits(
+            self._tree, depth, (width + 1) // 2, depth + 1 == self._params.max_depth
+        )
+        on_device = found.search.best_ranks[:width]
         ranks = self._device.download(on_device)
         if limit and limit.admit(ranks):
             self._device.write(ranks, on_device)
         splits = int(np.count_nonzero(ranks))
         if size + 2 * splits > len(self._tree.nodes):
             self._enlarge(1 << (size + 2 * splits).bit_length())
-        self._levels.apply_splits(self._tree, level, search, splits)
+        self._levels.apply_splits(self._tree, found, splits)
         return splits
 
     def _enlarge(self, nodes: int) -> None:

@@ -1,7 +1,7 @@
 """What a rank is asked to do, what it works with, and what it hands back."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gpuboost.collective import Communicator
@@ -15,6 +15,7 @@ from gpuboost.engine.stopping import Watch
 from gpuboost.model.contents import Contents, History
 from gpuboost.model.ensemble import Ensemble
 from gpuboost.model.trees import Trees
+from gpuboost.runtime.room import Site
 
 Pieces = Iterable[tuple[int, Sequence[Any]]]
 
@@ -65,6 +66,7 @@ class Host:
     threads: int
     comm: Communicator
     is_halted: Callable[[], bool] = lambda: False  # Whether this rank has heard the caller ask for an end.
+    site: Site = field(default_factory=Site)
 
 
 @dataclass(frozen=True)
@@ -74,3 +76,4 @@ class Fitted:
     seconds: dict[str, float]
     warnings: tuple[str, ...] = ()  # For the caller's process to raise.
     bytes_moved: int = 0  # To this rank, in pairing labels with their rows.
+    pages: dict[str, int] = field(default_factory=dict)  # The bytes of bins, by where they were kept.

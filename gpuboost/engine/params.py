@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuboost.checks import Check, flag, number, one_of, share, whole_number
+from gpuboost.checks import Check, byte_count, flag, number, one_of, share, whole_number
 from gpuboost.data.labels import MOST_CLASSES
 from gpuboost.engine.constraints import Directions, Groups, check_directions, check_groups
 from gpuboost.errors import DataError
@@ -56,6 +56,7 @@ class Params:
     sample_type: str = "uniform"
     normalize_type: str = "tree"
     device: str | None = None
+    memory_limit: int | None = None  # Bytes.
     nthread: int = 0  # All that the process may use, unless positive.
 
     @property
@@ -78,13 +79,19 @@ def _numbers(least: float) -> Check:
     return check
 
 
+def _class_count(name: str, value: Any) -> int | None:
+    """0 is XGBoost's default, and 1 means the same to it."""
+    count = whole_number(0, MOST_CLASSES)(name, value)
+    return count if count > 1 else None
+
+
 def _device(name: str, value: Any) -> str:
     return "cpu" if one_of("cpu", "cuda", "cuda:0", "gpu")(name, value) == "cpu" else "cuda"
 
 
 _CHECKS: dict[str, Check] = {
     "objective": check_objective,
-    "num_class": whole_number(2, MOST_CLASSES),
+    "num_class": _class_count,
     "num_target": whole_number(1, MOST_CLASSES),
     "eval_metric": check_metrics,
     "disable_default_eval_metric": flag,
@@ -116,7 +123,8 @@ _CHECKS: dict[str, Check] = {
     "sample_type": one_of("uniform", "weighted"),
     "normalize_type": one_of("tree", "forest"),
     "device": _device,
-    "nthread": whole_number(-1, MOST_THREADS),
+    "memory_limit": byte_count,
+    "nthread": whole_number(-MOST_THREADS, MOST_THREADS),
     **settings.CHECKS,
 }
 _ALIASES = {

@@ -39,7 +39,7 @@ class GradientSampler(UniformSampler):
         super().__init__(data, share, device, comm)
         self._wanted_rows = share * data.total_rows
         self._counts = device.zeros((IMPORTANCE_BUCKETS,), np.int64)
-        self._scaled = [device.xp.empty((1, page.rows, 2), np.float32) for page in data.pages]
+        self._scaled = [device.row_array((1, page.rows, 2), np.float32) for page in data.pages]
         self._fixed_point = FixedPoint(1, data.total_rows, device, comm)
 
     def sample(

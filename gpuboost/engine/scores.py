@@ -7,6 +7,7 @@ import numpy as np
 from gpuboost.collective import Communicator
 from gpuboost.data.blocks import Rows
 from gpuboost.data.pages import Binned, Page
+from gpuboost.data.sparse import Sparse
 from gpuboost.engine import exact
 from gpuboost.engine.device import Device
 from gpuboost.engine.problem import Problem
@@ -33,32 +34,48 @@ class Scored:
 
 
 def require_margin_width(rows: Rows, outputs: int) -> None:
-    for block in rows.blocks:
-        if block.base_margin is not None and (columns := len(block.base_margin)) != outputs:
-            raise DataError(
-                f"base_margin has {columns} column{'s' * (columns != 1)}, but the model has {outputs} "
-                f"output{'s' * (outputs != 1)}. Give a column for each class, target or quantile."
-            )
+    if (columns := rows.margin_columns) not in (0, outputs):
+        raise DataError(
+            f"base_margin has {columns} column{'s' * (columns != 1)}, but the model has {outputs} "
+            f"output{'s' * (outputs != 1)}. Give a column for each class, target or quantile."
+        )
 
 
-def margins_under(ensemble: Ensemble, rows: Rows, device: Device, threads: Threads) -> Array:
+def margins_under(ensemble: Ensemble, rows: Rows, device: Device, threads: Threads, slab_bytes: int) -> Array:
     """float32 `[outputs, own rows]`, from rows that are not yet binned, so that any trees will do.
 
     The predictor adds the same leaves in the same order as training did, so it gives the same bits.
     """
-    margins = device.xp.empty((ensemble.outputs, rows.own_rows), np.float32)
-    step, filled = max(_MOST_WALKS // max(len(ensemble.trees), 1), 1), 0
+    margins, filled = device.row_array((ensemble.outputs, rows.own_rows), np.float32), 0
     for block in rows.blocks:
-        for begin in range(0, block.rows, step):
-            part = slice(begin, begin + step)
-            values = device.upload(block.values[part])
-            start = None if block.base_margin is None else device.upload(block.base_margin[:, part])
-            margins[:, filled : filled + len(values)] = ensemble.margins(
-                values, range(ensemble.rounds), threads, start
+        stored, base = block.stored, block.base_margin
+        values_per_row = stored.shape[1] if block.entries is None else 4 * (block.entries // block.rows + 1)
+        step = (
+            min(
+                _MOST_WALKS // max(len(ensemble.trees), 1),
+                slab_bytes // (8 * (values_per_row + ensemble.outputs)),
             )
-            filled += len(values)
+            + 1
+        )
+        for begin in range(0, block.rows, step):
+            end = min(begin + step, block.rows)
+            start = None if base is None else device.upload(base[:, begin:end])
+            margins[:, filled + begin : filled + end] = ensemble.margins(
+                _uploaded(stored, begin, end, device), range(ensemble.rounds), threads, start
+            )
             device.wait()
+        filled += block.rows
     return margins
+
+
+def _uploaded(stored: Array | Sparse, begin: int, end: int, device: Device) -> Array | Sparse:
+    if not isinstance(stored, Sparse):
+        return device.upload(stored[begin:end])
+    bounds = stored.bounds[begin : end + 1]
+    own = slice(int(bounds[0]), int(bounds[-1]))
+    return Sparse(
+        *map(device.upload, (bounds - own.start, stored.positions[own], stored.entries[own])), stored.width
+    )
 
 
 def start_scores(
@@ -68,12 +85,12 @@ def start_scores(
     base = device.upload(problem.objective.link.base_margin(blank.base_score)[:, None])
     scored, first = [], 0
     for page in data.pages:
-        margins = device.xp.empty((problem.outputs, page.rows), np.float32)
+        margins = device.row_array((problem.outputs, page.rows), np.float32)
         if grown is not None:
             margins[:] = grown[:, first : first + page.rows]
         else:
             margins[:] = base if page.base_margin is None else page.base_margin
-        scratch = device.xp.empty((problem.objective.link.scratch_rows, page.rows), np.float32)
+        scratch = device.row_array((problem.objective.link.scratch_rows, page.rows), np.float32)
         scored.append(ScoredPage(page, margins, scratch))
         first += page.rows
     return Scored(data, scored)

@@ -65,28 +65,41 @@ class Tree(NamedTuple):
 
 
 class Level(NamedTuple):
-    """The nodes at one depth, as sibling pairs; the root counts as a pair.
+    """The nodes at one depth as sibling pairs, of which the root is one; or a window on them and their lanes.
 
     Rows are summed for the lighter node of each pair, into slot `pair`. Its sibling's histogram is a
-    subtraction from the parent's, and is kept in slot `pairs + pair` unless the level is the last.
+    subtraction from the parent's, and is kept in slot `pairs + pair`. Where the parents' are gone, rows are
+    summed for both, and slots follow the nodes.
     """
 
     depth: int
+    first_pair: int
     pairs: int  # At most this many.
-    is_last: bool
+    first_lane: int
+    end_lane: int
+    first_cell: int
+    cells: int
+    builds_both: bool
+    keeps: bool  # Whether the next level will subtract from these.
+
+    @property
+    def built(self) -> int:
+        return 2 * self.pairs if self.builds_both else self.pairs
 
     @property
     def slots(self) -> int:
-        return self.pairs if self.is_last or not self.depth else 2 * self.pairs
+        return 2 * self.pairs if self.builds_both or (self.keeps and self.depth) else self.pairs
 
 
 class Search(NamedTuple):
-    """Where a level's splits are found."""
+    """Where the splits of a level, or of a window, are found."""
 
     histograms: Array  # int64 [slots, cells, 2]
     parents: Array  # Likewise, of the level above.
-    candidates: Array  # CANDIDATE [nodes of a level, lanes]
-    best_ranks: Array  # int64 [nodes of a level]; 0 for no split, and between levels
+    candidates: Array  # CANDIDATE [nodes, lanes]
+    # CANDIDATE [nodes of the level, lanes of a mask]: the best of all windows so far. Empty for a whole level.
+    winners: Array
+    best_ranks: Array  # int64 [nodes of the level]; 0 for no split, and between levels
     units: Array  # float64 [2]: what 1 stands for in a gradient and in a hessian sum
     eta: Array  # float64 [1]
 

@@ -21,3 +21,10 @@ def device_budget(memory_limit: int | None) -> Iterator[Callable[[], int]]:
         return min(free, memory_limit - pool.used_bytes() + used_before) if memory_limit else free
 
     yield free_bytes
+
+
+def release_cached_memory() -> None:
+    """Give back the blocks that this thread's pool keeps for reuse."""
+    import cupy
+
+    cupy.get_default_memory_pool().free_all_blocks(cupy.cuda.get_current_stream())

@@ -10,6 +10,7 @@ from gpuboost.runtime.device_budget import device_budget
 from gpuboost.runtime.scratch import Scratch
 
 _USABLE_OF_AVAILABLE = 0.8
+_LEAST_SHARE = 0.05  # A worker that Dask keeps full of data can still run a small job.
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Room:
     host_bytes: int  # What the job may add to the process's memory, as of its start.
     device_bytes: Callable[[], int]  # What it may still allocate on a GPU. On the CPU, `host_bytes`.
     scratch: Scratch
+    bound: str = "memory_limit"  # What to raise for more, in a message.
 
 
 @contextmanager
@@ -33,12 +35,20 @@ def open_room(device: str, memory_limit: int | None, site: Site) -> Iterator[Roo
     """For the CPU engine the host is the device, so `memory_limit` caps that."""
     host = int(psutil.virtual_memory().available * _USABLE_OF_AVAILABLE)
     if site.most_resident:
-        host = min(host, max(site.most_resident - psutil.Process().memory_info().rss, 0))
+        host = min(host, max(site.most_resident - _resident_bytes(), int(site.most_resident * _LEAST_SHARE)))
     host = int(host * site.share)
     with ExitStack() as stack:
         scratch = stack.enter_context(closing(Scratch(site.folder)))
         if device == "cpu":
+            bound = "memory_limit" if memory_limit and memory_limit < host else "the worker's memory"
             host = min(host, memory_limit or host)
-            yield Room(host, lambda: host, scratch)
+            yield Room(host, lambda: host, scratch, bound)
         else:
-            yield Room(host, stack.enter_context(device_budget(memory_limit)), scratch)
+            bound = (
+                "memory_limit" if memory_limit else "n_gpus" if site.share < 1 else "the GPU's free memory"
+            )
+            yield Room(host, stack.enter_context(device_budget(memory_limit)), scratch, bound)
+
+
+def _resident_bytes() -> int:
+    return int(psutil.Process().memory_info().rss)

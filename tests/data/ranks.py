@@ -1,5 +1,6 @@
 """Several ranks as threads, which load and bin the partitions that they are dealt."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -8,8 +9,10 @@ from gpuboost.collective.host import HostTransport
 from gpuboost.data.blocks import RawRows
 from gpuboost.data.cuts import find_cuts
 from gpuboost.data.digest import Digest, digest_rows
+from gpuboost.data.extents import cut_into_pages
 from gpuboost.data.lanes import lay_out
 from gpuboost.data.pages import Page, bin_pages
+from gpuboost.data.paging import PagedBins, Placement, Tier
 from gpuboost.engine.fit import open_device
 from gpuboost.losses.objectives import Task
 from gpuboost.runtime.threads import Threads
@@ -48,6 +51,13 @@ def on_ranks(size, work):
             transport.close()
 
 
+def resident_pages(rows, lanes, device, layout=None):
+    layout = layout or device.dense_layouts(len(lanes))[0]
+    extents = cut_into_pages(rows, layout, math.inf, math.inf)
+    bins = PagedBins(Placement(layout, extents, [Tier.DEVICE] * len(extents)), device, None)
+    return bin_pages(rows, lanes.tables(device.upload), bins, device, 1 << 30)
+
+
 def load(data, ranks=1, holders=None, task=Task.REGRESSION, classes=None, device_name="cpu"):
     """`holders` gives each partition's rank; by default they are dealt in turn."""
     source = open_source(as_dataset(data, None), ranks)
@@ -60,7 +70,7 @@ def load(data, ranks=1, holders=None, task=Task.REGRESSION, classes=None, device
         rows = raw.encode(schema, task, classes)
         digest = digest_rows(rows, Threads(1), comm)
         with open_device(device_name, comm, 1) as device:
-            lanes = lay_out(schema, find_cuts(rows, schema, 16, device, comm)).tables(device.upload)
-            return Loaded(bin_pages(rows, lanes, device, comm, True).pages, digest, raw.bytes_moved)
+            lanes = lay_out(schema, find_cuts(rows, schema, 16, device, comm))
+            return Loaded(resident_pages(rows, lanes, device).pages, digest, raw.bytes_moved)
 
     return on_ranks(ranks, work)

@@ -9,7 +9,7 @@ import pytest
 
 import gpuboost as gb
 from gpuboost.collective import Communicator, SingleRank
-from gpuboost.data import pages
+from gpuboost.data import extents
 from gpuboost.data.blocks import RawRows
 from gpuboost.data.columns import as_float32
 from gpuboost.data.labels import distinct_labels
@@ -109,7 +109,7 @@ def test_groups_that_straddle_ranks_keep_their_bits(cudf):
 
 @pytest.mark.parametrize("on_device", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_arrays_on_either_side_fill_a_devices_pages(device_name, on_device, monkeypatch):
-    monkeypatch.setattr(pages, "PAGE_ROWS", 100)
+    monkeypatch.setattr(extents, "PAGE_ROWS", 100)
     place = pytest.importorskip("cupy").asarray if on_device else np.asarray
     numbers, ids = FRAME[["y", "z", "w"]].to_numpy(), np.arange(ROWS) // 7
     given = {"label": numbers[:, :2], "weight": numbers[:, 2], "group": ids, "base_margin": numbers[:, 1:]}

@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 
 import gpuboost as gb
-from gpuboost.data import blocks, pages
+from gpuboost.data import blocks, extents
 from tests.clusters import start_cluster
 from tests.data.ranks import load
 
@@ -66,7 +66,7 @@ def test_only_the_rows_that_straddle_ranks_move(cuts, holders, moved_rows):
 def test_any_partitioning_gives_the_same_groups_and_digest(seed, monkeypatch):
     expected, rng = load(ranked(FRAME))[0].digest, np.random.default_rng(seed)
     monkeypatch.setattr(blocks, "_HOST_BLOCK_CELLS", 5)
-    monkeypatch.setattr(pages, "PAGE_ROWS", 13)
+    monkeypatch.setattr(extents, "PAGE_ROWS", 13)
     frame = FRAME.assign(q=FRAME["q"].astype(str)) if seed % 2 else FRAME
     cuts = sorted(rng.integers(0, ROWS + 1, 2 * seed)) if seed > 1 else None
     ranks = load(ranked(frame, cuts), 3, None if cuts is None else rng.integers(0, 3, 20).tolist())
@@ -170,6 +170,6 @@ def test_a_cluster_ranks_straddling_groups_as_one_process_does_and_reports_what_
 
 
 def test_a_group_that_no_page_could_hold_is_refused(monkeypatch):
-    monkeypatch.setattr(pages, "PAGE_ROWS", 11)
+    monkeypatch.setattr(extents, "PAGE_ROWS", 11)
     with pytest.raises(gb.DataError, match="more than 11 rows"):
         load(ranked(FRAME))

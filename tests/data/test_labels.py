@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import gpuboost as gb
-from gpuboost.data import pages
+from gpuboost.data import extents
 from gpuboost.losses.objectives import Task
 from gpuboost.training.sources import as_dataset, as_evaluation_set
 from tests.data.ranks import load
@@ -46,7 +46,7 @@ def named(source):
 )
 def test_every_way_to_give_several_columns_gives_the_same_pages(data, monkeypatch):
     (expected,) = load(gb.Dataset(X, label=Y, base_margin=MARGIN))
-    monkeypatch.setattr(pages, "PAGE_ROWS", 11)
+    monkeypatch.setattr(extents, "PAGE_ROWS", 11)
     ranks = load(data, 3)
     np.testing.assert_array_equal(joined(ranks, "labels"), np.float32(Y.T), strict=True)
     np.testing.assert_array_equal(joined(ranks, "base_margin"), np.float32(MARGIN.T), strict=True)

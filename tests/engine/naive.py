@@ -6,14 +6,18 @@ from itertools import combinations
 import numpy as np
 
 from gpuboost.collective import Communicator, SingleRank
+from gpuboost.data.blocks import Block, Rows
 from gpuboost.data.columns import Kind
 from gpuboost.data.lanes import Lanes, lay_out
-from gpuboost.data.pages import Binned, Page
+from gpuboost.data.layouts import SparseLayout
 from gpuboost.data.schema import Feature, Schema
+from gpuboost.data.sparse import Sparse
 from gpuboost.engine.grower import start_grower
 from gpuboost.engine.levels import Ground, Levels
+from gpuboost.engine.memory_plan import TreeRoom
 from gpuboost.engine.params import parse_params
 from gpuboost.engine.structures import CATEGORICAL, MISSING_LEFT, Clock
+from tests.data.ranks import resident_pages
 
 
 @dataclass(frozen=True)
@@ -22,17 +26,21 @@ class LanesOfSchema(Lanes):
 
 
 def random_features(rows, features, seed, categories=6):
-    """Values, and lanes for them. Every third feature is categorical, and every second has missing values."""
+    """Values, and lanes for them. Every third feature may be categorical, and every second has missing values."""
     rng = np.random.default_rng(seed)
     values = rng.normal(size=(rows, features)).astype(np.float32)
     described, cuts = [], []
     for index in range(features):
-        if index % 3 == 2:
+        if categories and index % 3 == 2:
             values[:, index] = rng.integers(0, categories, rows)
             described.append(Feature(str(index), Kind.CATEGORY, tuple(range(categories))))
         else:
             described.append(Feature(str(index)))
-        cuts.append(np.unique(rng.normal(size=[254, 9, 0, 1, 40][index % 5]).astype(np.float32)))
+        cuts.append(
+            np.unique(
+                rng.normal(size=[254, 9, 0 if categories else 600, 1, 40][index % 5]).astype(np.float32)
+            )
+        )
         if index % 2:
             values[rng.random(rows) < 0.2, index] = np.nan
     schema = Schema(tuple(described), True)
@@ -126,20 +134,47 @@ def depths(tree):
     return found
 
 
+def binned(values, lanes, device, sparse=False, layout=None, cut=0):
+    """In one page, from two blocks if `cut`."""
+    blocks = []
+    for first, part in [(0, values[:cut]), (cut, values[cut:])][not cut :]:
+        is_stored = ~np.isnan(part)
+        is_stored[::9] = True  # A stored NaN is missing too.
+        stored = Sparse(
+            np.r_[0, is_stored.sum(axis=1).cumsum()], is_stored.nonzero()[1], part[is_stored], part.shape[1]
+        )
+        blocks.append(Block(first, stored if sparse else part, np.zeros(len(part), np.float32), None))
+    if sparse:
+        layout = SparseLayout(device.upload(lanes.feature), device.upload(lanes.first_lanes))
+    return resident_pages(Rows(blocks, len(values), False), lanes, device, layout)
+
+
 class Bench:
     """Grows one tree on one page, from given gradients."""
 
-    def __init__(self, device, values, lanes, gradients, units=(2.0**-18, 2.0**-18), key=0, **params):
+    def __init__(
+        self,
+        device,
+        values,
+        lanes,
+        gradients,
+        units=(2.0**-18, 2.0**-18),
+        key=0,
+        room=1 << 30,
+        sparse=False,
+        **params,
+    ):
         self.device, self.lanes, self.params = device, lanes, parse_params(params)
         self.bins, self.units = bins_of(values, lanes), np.array(units)
         self.pairs, self.gradients = fixed_point(gradients, self.units), device.upload(gradients)
         self.margins = device.upload(np.zeros(len(values), np.float32))
-        self.page = device.new_bins(len(values), len(lanes), True)
-        device.bin_rows(device.upload(values), lanes.tables(device.upload), self.page, 0)
-        data = Binned([Page(self.page, self.margins[None], None, np.zeros((1, 2), np.int64))], len(values))
+        data, tables = binned(values, lanes, device, sparse), lanes.tables(device.upload)
+        (self.page,) = data.bins
         clock = Clock(device.upload(np.array([key])), device.upload(np.array([self.params.eta])))
         step = self.params.loss.max_delta_step or 0.0
-        ground = Ground(data, lanes.schema, lanes, self.params, step, clock)
+        ground = Ground(
+            data, lanes.schema, lanes, tables, TreeRoom(room, 1 << 28, True), self.params, step, clock
+        )
         self.grower = start_grower(ground, 1, device, Communicator(SingleRank()))
 
     def grow(self):
@@ -151,10 +186,10 @@ class Bench:
         """Returns the tree, and each level with its histograms."""
         noted, find_splits = [], Levels.find_splits
 
-        def noting(levels, tree, level):
-            search = find_splits(levels, tree, level)
-            noted.append((level, self.device.download(search.histograms).copy()))
-            return search
+        def noting(*arguments):
+            found = find_splits(*arguments)
+            noted.append((found.level, self.device.download(found.search.histograms).copy()))
+            return found
 
         monkeypatch.setattr(Levels, "find_splits", noting)
         return self.grow(), noted

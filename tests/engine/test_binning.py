@@ -2,30 +2,21 @@ import numpy as np
 import pytest
 
 from gpuboost.data.kernels import FREE_SLOT
+from gpuboost.data.layouts import DenseLayout
 from tests.engine import naive
 
 
-def layouts(device, bins, lanes):
-    """Each copy that the device keeps, as [rows, lanes]."""
-    if device.name == "cpu":
-        return [copy for copy in (bins.by_lane.T, bins.by_row) if copy is not None]
-    found = [] if bins.columns.data is None else [device.download(bins.columns.data).T]
-    return (
-        found if bins.tiles.data is None else [*found, np.hstack(device.download(bins.tiles.data))[:, :lanes]]
-    )
-
-
-@pytest.mark.parametrize("for_histograms", [True, False])
+@pytest.mark.parametrize("layout", ["fastest", "smallest", "columns"])
 @pytest.mark.parametrize(("features", "order"), [(1, "C"), (7, "F"), (13, "C"), (33, "F"), (70, "C")])
-def test_bins_match_a_plain_count_of_cuts(device, features, order, for_histograms):
+def test_bins_match_a_plain_count_of_cuts(device, features, order, layout):
     values, lanes = naive.random_features(2501, features, seed=features, categories=300)
     values[:6, 0] = [np.inf, -np.inf, -0.0, lanes.cuts[0, 0], lanes.cuts[0, 253], np.nan]
-    bins = device.new_bins(len(values), len(lanes), for_histograms)
-    for begin, end in [(0, 1001), (1001, 2501)]:
-        block = device.upload(np.array(values[begin:end], order=order))
-        device.bin_rows(block, lanes.tables(device.upload), bins, begin)
+    layouts = dict(zip(["fastest", "smallest"], device.dense_layouts(len(lanes)), strict=True))
+    layout = layouts.get(layout, DenseLayout(len(lanes), 0, True))
+    (bins,) = naive.binned(np.array(values, order=order), lanes, device, layout=layout, cut=1001).bins
 
-    copies = layouts(device, bins, len(lanes))
+    copies = [] if bins.columns is None else [device.download(bins.columns).T]
+    copies += [] if bins.tiles is None else [np.hstack(device.download(bins.tiles))[:, : len(lanes)]]
     assert copies
     for copy in copies:
         np.testing.assert_array_equal(copy, naive.bins_of(values, lanes))

@@ -18,7 +18,7 @@ def test_every_nodes_histogram_holds_just_its_rows(device, monkeypatch, rows, fe
     for level, histograms in noted:
         for in_level, node in enumerate(np.flatnonzero(depths == level.depth)):
             is_built = tree.nodes["parent_slot"][node] == BUILT
-            if is_built or not level.is_last:
+            if is_built or level.keeps:
                 expected = naive.histogram(bench.bins[rows_of[node]], bench.pairs[rows_of[node]], bench.lanes)
                 np.testing.assert_array_equal(
                     histograms[in_level // 2 + level.pairs * (not is_built)], expected

@@ -20,7 +20,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import gpuboost as gb
 from gpuboost.cli import main
-from gpuboost.data import blocks, pages
+from gpuboost.data import blocks, extents
 from gpuboost.engine import deltas, scores
 from gpuboost.engine.boosting import Booster
 from gpuboost.training.checkpoint_format import from_bytes, to_bytes
@@ -68,7 +68,7 @@ def test_more_rounds_go_on_to_the_undisturbed_model_on_either_device(path, devic
     }
     expected = train(None, 45, **options)
     monkeypatch.setattr(blocks, "_HOST_BLOCK_CELLS", 3000)
-    monkeypatch.setattr(pages, "PAGE_ROWS", 700)
+    monkeypatch.setattr(extents, "PAGE_ROWS", 700)
     monkeypatch.setattr(scores, "_MOST_WALKS", 1000)
     monkeypatch.setattr(deltas, "_SECONDS_BETWEEN_DELTAS", 0)
     train(path, 2, device=device_name, **options)

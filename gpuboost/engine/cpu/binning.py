@@ -4,6 +4,7 @@ import numpy as np
 
 from gpuboost.data.kernels import FREE_SLOT
 from gpuboost.data.lanes import BINS, FIRST_CATEGORY_BIN, OTHER_LANES_BIN, PER_LANE, LaneTables
+from gpuboost.data.layouts import CODE_BITS, SparseBins
 from gpuboost.runtime.threads import kernel
 
 _BATCH_ROWS = 512  # A batch's values and bins stay in cache while each lane visits them.
@@ -48,6 +49,24 @@ def bin_rows(
                 else:
                     found = 1 + _cuts_passed(value, cuts)
                 by_lane[lane, first_row + row] = found
+
+
+@kernel
+def bin_entries(
+    features: np.ndarray,
+    values: np.ndarray,
+    cuts: np.ndarray,
+    bins: SparseBins,
+    first: int,
+    begin: int,
+    end: int,
+) -> None:
+    for item in range(begin, end):
+        feature, value = features[item], values[item]
+        code = int(value == value)
+        for lane in range(bins.first_lanes[feature], bins.first_lanes[feature + 1]):
+            code += _cuts_passed(value, cuts[lane])
+        bins.entries[first + item] = feature << CODE_BITS | code
 
 
 @kernel

@@ -4,7 +4,7 @@ import numpy as np
 
 from gpuboost.data.lanes import BINS, FIRST_CATEGORY_BIN, PER_LANE, LaneTables
 from gpuboost.engine.cpu.loss import NO_SPLIT, Best, Loss, Sum, consider, free_weight, loss_in, propose
-from gpuboost.engine.cpu.splits import cells_of
+from gpuboost.engine.cpu.splits import cells_of, nodes_in
 from gpuboost.engine.structures import CATEGORICAL, MASK_WORDS, Features, Level, Search, SplitParams, Tree
 from gpuboost.runtime.threads import kernel
 
@@ -26,7 +26,7 @@ def find_splits(
     first = tree.level_starts[level.depth]
     for lane in features.categorical_lanes[begin:end]:
         feature = lanes.feature[lane]
-        if not features.in_tree[feature]:
+        if not (features.in_tree[feature] and level.first_lane <= lane < level.end_lane):
             continue
         is_one_hot = features.categories[feature] < params.max_cat_to_onehot
         end_lane = lane + (features.categories[feature] + PER_LANE - 1) // PER_LANE
@@ -35,7 +35,7 @@ def find_splits(
             np.empty((end_cell - first_cell, 2), np.int64),
             np.empty(end_cell - first_cell, np.int64),
         )
-        for in_level in range(tree.level_starts[level.depth + 1] - first):
+        for in_level in nodes_in(tree, level):
             node = tree.nodes[first + in_level]
             cells = cells_of(node, level, in_level, search, first_cell, end_cell, spare)
             if not features.in_node[in_level if features.node_step else 0, feature]:
@@ -43,7 +43,9 @@ def find_splits(
             loss, total = loss_in(node, params, search.units, 0), (node.gradient, node.hessian)
             ordered = _in_order(cells, loss, keys)
             best = _best_set(cells, ordered, total, loss, is_one_hot)
-            candidates = search.candidates[in_level, lane:end_lane]
+            candidates = search.candidates[
+                in_level - 2 * level.first_pair, lane - level.first_lane : end_lane - level.first_lane
+            ]
             propose(candidates[0], best, loss, total, cells[0, 1] != 0, CATEGORICAL)
             candidates[0].bin = 0
             _write_masks(candidates, ordered, best[1], is_one_hot)

@@ -1,15 +1,15 @@
 """Runs the CPU kernels over threads. `engine/device.py` says what each does."""
 
-import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 
 from gpuboost.collective import Communicator
 from gpuboost.data.lanes import LaneTables
+from gpuboost.data.layouts import Bins, DenseBins, DenseLayout, SparseBins
 from gpuboost.engine.cpu import (
     binning,
     categories,
@@ -20,21 +20,20 @@ from gpuboost.engine.cpu import (
     sampling,
     splits,
 )
+from gpuboost.engine.cpu.mapped import MappedArrays
+from gpuboost.engine.cpu.slot import Slot
 from gpuboost.engine.cpu.waves import Waves
 from gpuboost.engine.exact import LIMBS
 from gpuboost.engine.structures import Draw, Features, Level, Search, SplitParams, Tree
 from gpuboost.runtime.arrays import Array, to_host
 from gpuboost.runtime.formulas import Apply, apply_on_cpu
+from gpuboost.runtime.scratch import Scratch
+from gpuboost.runtime.threads import Threads
 
 _NO_POSITIONS = np.empty(0, np.int32)
 _NO_PAIRS = np.empty((0, 2), np.float32)
 _SEARCH_STEPS = 8  # About what a binary search, or scoring a cell, costs.
 _ROW_STEPS = 4  # And moving or fetching a row.
-
-
-class Bins(NamedTuple):
-    by_lane: np.ndarray
-    by_row: np.ndarray | None  # For histograms.
 
 
 class Routes(NamedTuple):
@@ -54,12 +53,30 @@ class CpuDevice:
         self._comm = comm
         self.threads = Waves(threads, comm)
         self.apply: Apply = partial(apply_on_cpu, self.threads)
+        self._reader = ThreadPoolExecutor(1, thread_name_prefix="gpuboost-pages")
+        self._mapped: MappedArrays | None = None
+        self._thread_bytes = 1 << 62
+
+    def close(self) -> None:
+        self._reader.shutdown(cancel_futures=True)
+        if self._mapped:
+            self._mapped.close()
+
+    def confine(self, scratch: Scratch, mapped_bytes: int, thread_bytes: int) -> None:
+        self._mapped = MappedArrays(scratch, mapped_bytes) if mapped_bytes else None
+        self._thread_bytes = thread_bytes
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
-        # The system would promise the memory now, and kill the process when it is used.
-        if math.prod(shape) * np.dtype(dtype).itemsize > psutil.virtual_memory().available:
-            raise MemoryError
         return np.zeros(shape, dtype)
+
+    def row_array(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        return (self._mapped.empty if self._mapped else np.empty)(shape, dtype)
+
+    def new_slot(self, size: int, reads_disk: bool) -> Slot:
+        return Slot(size, self._reader)
+
+    def release(self) -> None:
+        pass
 
     def upload(self, array: Array) -> Array:
         return to_host(array)
@@ -80,16 +97,21 @@ class CpuDevice:
     def collect_distinct(self, values: Array, slots: Array, counts: Array, limit: int) -> None:
         self.threads.over(len(slots), len(values), binning.collect_distinct, values, slots, counts, limit)
 
-    def new_bins(self, rows: int, lanes: int, for_histograms: bool) -> Bins:
-        return Bins(
-            np.empty((lanes, rows), np.uint8), np.empty((rows, lanes), np.uint8) if for_histograms else None
-        )
+    def dense_layouts(self, lanes: int) -> tuple[DenseLayout, DenseLayout]:
+        return DenseLayout(lanes, lanes, True), DenseLayout(lanes, lanes, False)
 
-    def bin_rows(self, values: Array, lanes: LaneTables, bins: Any, first_row: int) -> None:
+    def bin_rows(self, values: Array, lanes: LaneTables, bins: DenseBins, first_row: int) -> None:
         rows, steps = len(values), lanes.count_ * _SEARCH_STEPS
-        self.threads.over(rows, steps, binning.bin_rows, values, lanes, bins.by_lane, first_row)
-        if bins.by_row is not None:
-            self.threads.over(rows, lanes.count_, binning.copy_by_row, bins.by_lane, bins.by_row, first_row)
+        self.threads.over(rows, steps, binning.bin_rows, values, lanes, _for_routing(bins), first_row)
+        if bins.tiles is not None and bins.columns is not None:
+            self.threads.over(rows, lanes.count_, binning.copy_by_row, bins.columns, bins.tiles[0], first_row)
+
+    def bin_entries(
+        self, features: Array, values: Array, lanes: LaneTables, bins: SparseBins, first: int
+    ) -> None:
+        self.threads.over(
+            len(values), _SEARCH_STEPS, binning.bin_entries, features, values, lanes.cuts, bins, first
+        )
 
     def add_exactly(self, values: Array, limbs: Array, absolute: bool = False) -> None:
         batch, rows, columns = values.shape
@@ -99,9 +121,21 @@ class CpuDevice:
         exact.choose_units(magnitudes.reshape(-1, LIMBS), total_rows, units.reshape(-1))
 
     def new_routes(self, rows: int, is_sampled: bool) -> Routes:
-        sampled = np.empty(rows if is_sampled else 0, bool)
-        positions, all_rows = np.empty(rows, np.int32), np.arange(rows, dtype=np.int32)
-        return Routes(positions, all_rows, np.empty(rows, np.int32), np.array([[0, rows]]), sampled)
+        positions, root_rows, listed_rows = self.row_array((3, rows), np.int32)
+        root_rows[:] = np.arange(rows, dtype=np.int32)
+        return Routes(
+            positions,
+            root_rows,
+            listed_rows,
+            np.array([[0, rows]]),
+            self.row_array((rows * is_sampled,), bool),
+        )
+
+    def restart_routes(self, routes: Any, rows: int) -> None:
+        routes.spans[0, 1] = rows
+
+    def sampled_rows(self, routes: Any) -> Array:
+        return routes.root_rows[: routes.spans[0, 1]]
 
     def widen_routes(self, routes: Any, tree: Tree) -> Routes:
         return routes._replace(spans=np.resize(routes.spans, (len(tree.nodes) // 2 + 2, 2)))
@@ -128,16 +162,16 @@ class CpuDevice:
         )
 
     def forbid_interactions(
-        self, tree: Tree, level: Level, lanes: LaneTables, groups: Array, allowed: Array
+        self, tree: Tree, depth: int, lanes: LaneTables, groups: Array, allowed: Array
     ) -> None:
-        nodes = _level_size(tree, level.depth)
+        nodes = _level_size(tree, depth)
         self.threads.over(
-            nodes, groups.size, interactions.forbid, tree, level.depth, lanes.feature, groups, allowed
+            nodes, groups.size, interactions.forbid, tree, depth, lanes.feature, groups, allowed
         )
 
     def build_histograms(
         self,
-        bins: Any,
+        bins: Bins,
         gradients: Array,
         routes: Any,
         tree: Tree,
@@ -146,30 +180,44 @@ class CpuDevice:
         features: Features,
         search: Search,
     ) -> None:
-        spans = routes.spans[1 : 1 + level.pairs] if level.depth else routes.spans[:1]
-        ends, built = np.cumsum(spans[:, 1] - spans[:, 0]), search.histograms
+        first_span = (level.depth > 0) + 2 * level.first_pair
+        spans, built = routes.spans[first_span : first_span + level.built], search.histograms
+        is_wanted = features.in_tree[lanes.feature] > 0
+        is_wanted[0], is_wanted[: level.first_lane], is_wanted[level.end_lane :] = True, False, False
+        first_cell = np.where(is_wanted, lanes.first_cell[:-1] - level.first_cell, -1)
         listed = routes.listed_rows if level.depth else routes.root_rows
-        is_wanted = features.in_tree[lanes.feature]
-        is_wanted[0] = 1
-        common = (
-            bins.by_row,
-            gradients,
-            search.units,
-            listed,
-            spans,
-            lanes.first_cell,
-            is_wanted.nonzero()[0],
-            built,
+        sums = histograms.Sums(
+            gradients, search.units, listed, spans, first_cell, is_wanted.nonzero()[0], built
         )
-        for first, last in self.threads.spans(int(ends[-1]), lanes.count_ + _ROW_STEPS):
-            ranges = [(first + b, first + e) for b, e in self.threads.divide(last - first, lanes.count_)]
-            starts_in = np.searchsorted(ends[:-1], [begin for begin, _ in ranges], side="right")
+        if isinstance(bins, SparseBins):
+            build, source, steps = (
+                histograms.build_sparse,
+                bins,
+                _ROW_STEPS * len(bins.entries) // bins.rows + 1,
+            )
+        else:
+            build, source, steps = histograms.build_histograms, bins.tiles[0], len(sums.wanted_lanes)
+        ends = np.cumsum(spans[:, 1] - spans[:, 0])
+        for first, last in self.threads.spans(int(ends[-1]), steps + _ROW_STEPS):
+            # Each further thread needs a histogram of its own, which must be cleared and added.
+            most = 1 + min(self._thread_bytes // built[0].nbytes, (last - first) * steps // (2 * level.cells))
+            ranges = Threads(min(self.threads.count, most)).divide(last - first, steps)
+            starts_in = np.searchsorted(ends[:-1], [first + begin for begin, _ in ranges], side="right")
             # No other thread writes to the histogram in which the first one starts.
             spills = [built[starts_in[0]], *(np.zeros_like(built[0]) for _ in ranges[1:])]
-            calls = [(*common, spill, *span) for spill, span in zip(spills, ranges, strict=True)]
-            self.threads.run(histograms.build_histograms, calls)
-            for spill, pair in zip(spills[1:], starts_in[1:], strict=True):
-                built[pair] += spill
+            self.threads.run(
+                build,
+                [
+                    (source, sums, spill, first + b, first + e)
+                    for spill, (b, e) in zip(spills, ranges, strict=True)
+                ],
+            )
+            for spill, slot in zip(spills[1:], starts_in[1:], strict=True):
+                built[slot] += spill
+
+    def fill_missing(self, level: Level, lanes: LaneTables, search: Search) -> None:
+        first_cell = lanes.first_cell[level.first_lane : level.end_lane + 1] - level.first_cell
+        self.threads.over(level.built, level.cells, histograms.fill_missing, first_cell, search.histograms)
 
     def find_splits(
         self,
@@ -180,14 +228,17 @@ class CpuDevice:
         search: Search,
         params: SplitParams,
     ) -> None:
-        if not level.depth:
+        if not level.depth and not level.first_lane:
             splits.make_root(tree, lanes, search, params)
-        steps = 2 * level.pairs * search.histograms.shape[1] // lanes.count_ * _SEARCH_STEPS
-        arguments = (tree, level, lanes, features, search, params)
-        self.threads.over(lanes.count_, steps, splits.find_splits, *arguments)
+        own_lanes, arguments = (
+            level.end_lane - level.first_lane,
+            (tree, level, lanes, features, search, params),
+        )
+        steps = 2 * level.pairs * level.cells // own_lanes * _SEARCH_STEPS
+        self.threads.over(own_lanes, steps, splits.find_splits, *arguments)
         if categorical := len(features.categorical_lanes):
             self.threads.over(categorical, steps, categories.find_splits, *arguments)
-        splits.rank_candidates(search, _level_size(tree, level.depth))
+        splits.rank_candidates(tree, level, search)
 
     def apply_splits(
         self,
@@ -201,28 +252,31 @@ class CpuDevice:
     ) -> None:
         splits.apply_splits(tree, level, lanes, features, search, params)
 
-    def route_rows(self, bins: Any, routes: Any, tree: Tree, depth: int) -> None:
-        ranges = self.threads.divide(len(routes.positions), _ROW_STEPS)
-        buckets = 1 + _level_size(tree, depth + 1)
+    def route_rows(self, bins: Bins, routes: Any, tree: Tree, level: Level) -> None:
+        source = _for_routing(bins)
+        ranges = self.threads.divide(
+            source.rows if isinstance(source, SparseBins) else source.shape[1], _ROW_STEPS
+        )
+        buckets = 1 + _level_size(tree, level.depth)
         # The spare counts keep each thread's own off the next one's cache line.
         counts = np.zeros((len(ranges), buckets + 16), np.int64)
         shares = [
             (routes.positions, routes.sampled, own, *span) for own, span in zip(counts, ranges, strict=True)
         ]
         self.threads.run_ranges(
-            routing.move_down, [(bins.by_lane, tree, depth, *s) for s in shares], _ROW_STEPS
+            routing.move_down, [(source, tree, level.depth - 1, *s) for s in shares], _ROW_STEPS
         )
-        routing.plan_spans(tree, depth, counts, buckets, routes.spans)
-        first_child = int(tree.level_starts[depth + 1])
+        routing.plan_spans(tree, level, counts, buckets, routes.spans)
+        first_child = int(tree.level_starts[level.depth])
         self.threads.run_ranges(
             routing.list_rows, [(first_child, routes.listed_rows, *s) for s in shares], _ROW_STEPS
         )
 
     def add_leaves(
-        self, bins: Any, routes: Any | None, tree: Tree, margins: Array, scale: float = 1.0
+        self, bins: Bins, routes: Any | None, tree: Tree, margins: Array, scale: float = 1.0
     ) -> None:
         positions = _NO_POSITIONS if routes is None else routes.positions
-        arguments = (bins.by_lane, tree, positions, np.float32(scale), margins)
+        arguments = (_for_routing(bins), tree, positions, np.float32(scale), margins)
         self.threads.over(len(margins), _SEARCH_STEPS, routing.add_leaves, *arguments)
 
     def _add_up(
@@ -234,6 +288,12 @@ class CpuDevice:
         calls = [(*args, part, *span) for part, span in zip(parts, ranges, strict=True)]
         self.threads.run_ranges(function, calls, steps)
         total += parts.sum(axis=0)
+
+
+def _for_routing(bins: Bins) -> Any:
+    if isinstance(bins, SparseBins):
+        return bins
+    return bins.tiles[0].T if bins.columns is None else bins.columns
 
 
 def _level_size(tree: Tree, depth: int) -> int:

@@ -1,43 +1,51 @@
 """Sums gradient pairs by bin."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
 
+from gpuboost.data.layouts import CODE_BITS, SparseBins
 from gpuboost.engine.cpu.intrinsics import add_pair, prefetch
-from gpuboost.runtime.threads import kernel
+from gpuboost.engine.cpu.sparse import CODE_MASK, bin_in
+from gpuboost.runtime.threads import inlined, kernel
 
 _ROWS_AHEAD = 12
 
 
+class Sums(NamedTuple):
+    """What to add up, and where."""
+
+    gradients: np.ndarray
+    units: np.ndarray
+    listed_rows: np.ndarray
+    spans: np.ndarray  # Of `listed_rows`, by slot. Items count them one after the other.
+    first_cell: np.ndarray  # By lane, within the window; negative for a lane that is left out.
+    wanted_lanes: np.ndarray
+    histograms: np.ndarray
+
+
 @kernel
-def build_histograms(
-    by_row: np.ndarray,
-    gradients: np.ndarray,
-    units: np.ndarray,
-    listed_rows: np.ndarray,
-    spans: np.ndarray,
-    first_cell: np.ndarray,
-    wanted_lanes: np.ndarray,
-    histograms: np.ndarray,
-    spill: np.ndarray,
-    begin: int,
-    end: int,
-) -> None:
-    """Add items `begin` to `end` of the `spans` of `listed_rows`, counted one span after the other.
+def build_histograms(by_row: np.ndarray, sums: Sums, spill: np.ndarray, begin: int, end: int) -> None:
+    """Add items `begin` to `end`.
 
     A span that starts before `begin` is being written by another thread, so its part goes to `spill`.
     """
-    gradient_scale, hessian_scale = np.float32(1 / units[0]), np.float32(1 / units[1])
-    lanes, before = by_row.shape[1], 0
-    for pair in range(len(spans)):
-        start, rows = spans[pair, 0], spans[pair, 1] - spans[pair, 0]
-        histogram = spill if before < begin else histograms[pair]
+    gradients, listed_rows, first_cell, wanted_lanes = (
+        sums.gradients,
+        sums.listed_rows,
+        sums.first_cell,
+        sums.wanted_lanes,
+    )
+    scales, lanes, before = _scales(sums), by_row.shape[1], 0
+    for slot in range(len(sums.spans)):
+        start, rows = sums.spans[slot, 0], sums.spans[slot, 1] - sums.spans[slot, 0]
+        histogram = spill if before < begin else sums.histograms[slot]
         for item in range(start + max(begin - before, 0), start + min(end - before, rows)):
             ahead = listed_rows[min(item + _ROWS_AHEAD, start + rows - 1)]
             prefetch(by_row, ahead * lanes)
             prefetch(gradients, ahead * 2)
             row = np.uint64(listed_rows[item])
-            gradient = np.int64(np.rint(gradients[row, 0] * gradient_scale))
-            hessian = np.int64(np.ceil(gradients[row, 1] * hessian_scale))
+            gradient, hessian = _fixed(gradients, row, scales)
             if len(wanted_lanes) == lanes:
                 for lane in range(lanes):
                     add_pair(histogram, first_cell[lane] + by_row[row, lane], gradient, hessian)
@@ -45,3 +53,52 @@ def build_histograms(
                 for lane in wanted_lanes:
                     add_pair(histogram, first_cell[lane] + by_row[row, lane], gradient, hessian)
         before += rows
+
+
+@kernel
+def build_sparse(bins: SparseBins, sums: Sums, spill: np.ndarray, begin: int, end: int) -> None:
+    """Likewise. Each node's total goes to its first cell, for `fill_missing`."""
+    starts, entries, first_lanes, first_cell = bins.starts, bins.entries, bins.first_lanes, sums.first_cell
+    scales, before = _scales(sums), 0
+    for slot in range(len(sums.spans)):
+        start, rows = sums.spans[slot, 0], sums.spans[slot, 1] - sums.spans[slot, 0]
+        histogram = spill if before < begin else sums.histograms[slot]
+        for item in range(start + max(begin - before, 0), start + min(end - before, rows)):
+            row = sums.listed_rows[item]
+            gradient, hessian = _fixed(sums.gradients, row, scales)
+            add_pair(histogram, 0, gradient, hessian)
+            for place in range(starts[row], starts[row + 1]):
+                feature, code = np.int64(entries[place] >> CODE_BITS), np.int64(entries[place] & CODE_MASK)
+                for lane in range(first_lanes[feature], first_lanes[feature + 1]):
+                    if code and first_cell[lane] >= 0:
+                        add_pair(
+                            histogram,
+                            first_cell[lane] + bin_in(lane - first_lanes[feature], code),
+                            gradient,
+                            hessian,
+                        )
+        before += rows
+
+
+@kernel
+def fill_missing(first_cell: np.ndarray, histograms: np.ndarray, begin: int, end: int) -> None:
+    """For slots `begin` to `end`. `first_cell` has the window's lanes, and their end."""
+    for cells in histograms[begin:end]:
+        total = (cells[0, 0], cells[0, 1])
+        for lane in range(len(first_cell) - 1):
+            gradient, hessian = total
+            for cell in range(first_cell[lane] + 1, first_cell[lane + 1]):
+                gradient, hessian = gradient - cells[cell, 0], hessian - cells[cell, 1]
+            cells[first_cell[lane], 0], cells[first_cell[lane], 1] = gradient, hessian
+
+
+@inlined
+def _scales(sums: Sums) -> tuple[np.float32, np.float32]:
+    return np.float32(1 / sums.units[0]), np.float32(1 / sums.units[1])
+
+
+@inlined
+def _fixed(
+    gradients: np.ndarray, row: Any, scales: tuple[np.float32, np.float32]
+) -> tuple[np.int64, np.int64]:
+    return np.int64(np.rint(gradients[row, 0] * scales[0])), np.int64(np.ceil(gradients[row, 1] * scales[1]))

@@ -32,6 +32,8 @@ def loss_in(node: Any, params: SplitParams, units: Any, direction: int) -> Loss:
 
 @kernel
 def own_slot(node: Any, level: Level, in_level: int) -> int:
+    if level.builds_both:
+        return in_level - 2 * level.first_pair
     return in_level // 2 + (0 if node.parent_slot == BUILT else level.pairs)
 
 

@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 
 from gpuboost.data.lanes import BINS, OTHER_LANES_BIN
-from gpuboost.engine.structures import BUILT, CATEGORICAL, MASK_WORDS, Tree
+from gpuboost.engine.cpu.sparse import bin_at
+from gpuboost.engine.structures import BUILT, CATEGORICAL, MASK_WORDS, Level, Tree
 from gpuboost.runtime.threads import inlined, kernel
 
 
 @kernel
 def move_down(
-    by_lane: np.ndarray,
+    bins: Any,
     tree: Tree,
     depth: int,
     positions: np.ndarray,
@@ -25,21 +26,22 @@ def move_down(
     for row in range(begin, end):
         node = positions[row] if depth else np.int32(0)
         if rules[node].left:
-            node = _child(by_lane, rules, masks, node, row)
+            node = _child(bins, rules, masks, node, row)
         positions[row] = node
         counts[_bucket(node - first_child, sampled, row)] += 1
 
 
 @kernel
-def plan_spans(tree: Tree, depth: int, counts: np.ndarray, buckets: int, spans: np.ndarray) -> None:
+def plan_spans(tree: Tree, level: Level, counts: np.ndarray, buckets: int, spans: np.ndarray) -> None:
     """Turn each thread's `counts` into where it lists its rows, and note the built nodes' spans."""
-    place, before_children = 0, tree.level_starts[depth + 1] - 1
+    place, before_children = 0, tree.level_starts[level.depth] - 1
     for bucket in range(buckets):
         start = place
         for thread in range(len(counts)):
             place, counts[thread, bucket] = place + counts[thread, bucket], place
-        if bucket and tree.nodes[before_children + bucket].parent_slot == BUILT:
-            spans[(bucket + 1) // 2, 0], spans[(bucket + 1) // 2, 1] = start, place
+        if bucket and (level.builds_both or tree.nodes[before_children + bucket].parent_slot == BUILT):
+            span = spans[bucket if level.builds_both else (bucket + 1) // 2]
+            span[0], span[1] = start, place
 
 
 @kernel
@@ -60,7 +62,7 @@ def list_rows(
 
 @kernel
 def add_leaves(
-    by_lane: np.ndarray,
+    bins: Any,
     tree: Tree,
     positions: np.ndarray,
     scale: np.float32,
@@ -73,7 +75,7 @@ def add_leaves(
     for row in range(begin, end):
         node = positions[row] if len(positions) else np.int32(0)
         while rules[node].left:
-            node = _child(by_lane, rules, masks, node, row)
+            node = _child(bins, rules, masks, node, row)
         margins[row] += nodes[node].value * scale
 
 
@@ -83,10 +85,10 @@ def _bucket(in_level: int, sampled: np.ndarray, row: int) -> int:
 
 
 @inlined
-def _child(by_lane: np.ndarray, rules: np.ndarray, masks: np.ndarray, node: Any, row: int) -> np.int32:
+def _child(bins: Any, rules: np.ndarray, masks: np.ndarray, node: Any, row: int) -> np.int32:
     rule = rules[node]
-    bit = np.int64(by_lane[rule.lane, row])
+    bit = np.int64(bin_at(bins, rule.lane, row))
     if masks.shape[1] > MASK_WORDS and rule.flags & CATEGORICAL:
         while bit % BINS == OTHER_LANES_BIN:
-            bit += BINS - OTHER_LANES_BIN + by_lane[rule.lane + bit // BINS + 1, row]
+            bit += BINS - OTHER_LANES_BIN + bin_at(bins, rule.lane + bit // BINS + 1, row)
     return np.int32(rule.left + (masks[node, bit >> 5] >> (bit & 31) & 1))

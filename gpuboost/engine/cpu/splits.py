@@ -44,17 +44,21 @@ def make_root(tree: Tree, lanes: LaneTables, search: Search, params: SplitParams
 
 
 @inlined
+def nodes_in(tree: Tree, level: Level) -> range:
+    """Counted within the level."""
+    size = tree.level_starts[level.depth + 1] - tree.level_starts[level.depth]
+    return range(2 * level.first_pair, min(2 * (level.first_pair + level.pairs), size))
+
+
+@inlined
 def cells_of(node: Any, level: Level, in_level: int, search: Search, first: int, end: int, spare: Any) -> Any:
-    """A node's histogram from cell `first` to `end`. On the last level a subtraction is left in `spare`."""
-    built = search.histograms[in_level // 2, first:end]
-    if node.parent_slot == BUILT:
-        return built
-    parent = search.parents[node.parent_slot, first:end]
-    cells = (
-        spare[: end - first]
-        if level.is_last
-        else search.histograms[own_slot(node, level, in_level), first:end]
-    )
+    """A node's histogram from cell `first` to `end`. A subtraction that is not kept is left in `spare`."""
+    first, end = first - level.first_cell, end - level.first_cell
+    slot = own_slot(node, level, in_level)
+    if level.builds_both or node.parent_slot == BUILT:
+        return search.histograms[slot, first:end]
+    built, parent = search.histograms[in_level // 2, first:end], search.parents[node.parent_slot, first:end]
+    cells = search.histograms[slot, first:end] if level.keeps else spare[: end - first]
     for cell in range(end - first):
         cells[cell, 0] = parent[cell, 0] - built[cell, 0]
         cells[cell, 1] = parent[cell, 1] - built[cell, 1]
@@ -72,16 +76,17 @@ def find_splits(
     begin: int,
     end: int,
 ) -> None:
-    """For the numeric ones of lanes `begin` to `end`. Every other gets a candidate of gain 0."""
+    """For the numeric ones of the window's lanes `begin` to `end`. Every other gets a candidate of gain 0."""
     first, spare = tree.level_starts[level.depth], np.empty((BINS, 2), np.int64)
-    for in_level in range(tree.level_starts[level.depth + 1] - first):
+    for in_level in nodes_in(tree, level):
         node = tree.nodes[first + in_level]
         total, allowed = (
             (node.gradient, node.hessian),
             features.in_node[in_level if features.node_step else 0],
         )
-        for lane in range(begin, end):
-            candidate, feature = search.candidates[in_level, lane], lanes.feature[lane]
+        for own in range(begin, end):
+            lane = level.first_lane + own
+            candidate, feature = search.candidates[in_level - 2 * level.first_pair, own], lanes.feature[lane]
             candidate.gain = 0
             if lanes.first_category[lane] >= 0 or not features.in_tree[feature]:
                 continue
@@ -101,13 +106,22 @@ def find_splits(
 
 
 @kernel
-def rank_candidates(search: Search, nodes: int) -> None:
-    for in_level in range(nodes):
-        best = 0
-        for lane in range(search.candidates.shape[1]):
-            bits = np.float64(search.candidates[in_level, lane].gain).view(np.int64)
-            best = max(best, int(bits | _LANE_MASK) - lane if bits else 0)
-        search.best_ranks[in_level] = best
+def rank_candidates(tree: Tree, level: Level, search: Search) -> None:
+    for in_level in nodes_in(tree, level):
+        candidates, best = search.candidates[in_level - 2 * level.first_pair], 0
+        for own in range(len(candidates)):
+            bits = np.float64(candidates[own].gain).view(np.int64)
+            best = max(best, int(bits | _LANE_MASK) - level.first_lane - own if bits else 0)
+        if best <= search.best_ranks[in_level]:
+            continue
+        search.best_ranks[in_level], own = best, _lane_of(best) - level.first_lane
+        for part in range(min(search.winners.shape[1], len(candidates) - own)):
+            search.winners[in_level, part] = candidates[own + part]
+
+
+@kernel
+def _lane_of(rank: int) -> int:
+    return _LANE_MASK - (rank & _LANE_MASK)
 
 
 @kernel
@@ -120,11 +134,14 @@ def apply_splits(
         rule.left = 0
         if not rank:
             continue
-        lane = _LANE_MASK - (rank & _LANE_MASK)
-        split = search.candidates[index - first, lane]
+        lane, search.best_ranks[index - first] = _lane_of(rank), 0
+        parts = (
+            search.winners[index - first] if len(search.winners) else search.candidates[index - first, lane:]
+        )
+        split = parts[0]
         node.gain = split.gain
         rule.left, rule.lane, rule.bin, rule.flags = left, lane, split.bin, split.flags
-        _write_mask(tree.masks[index], search.candidates[index - first], lane, lanes)
+        _write_mask(tree.masks[index], parts, lane, lanes)
 
         sums = (
             (split.gradient, split.hessian),
@@ -148,13 +165,13 @@ def apply_splits(
 
 
 @kernel
-def _write_mask(mask: np.ndarray, candidates: np.ndarray, first_lane: int, lanes: LaneTables) -> None:
+def _write_mask(mask: np.ndarray, parts: np.ndarray, first_lane: int, lanes: LaneTables) -> None:
     """Here a threshold gets a mask too, and missing values a bit, so that routing needs no branches."""
-    split, lane = candidates[first_lane], first_lane
+    split, lane = parts[0], first_lane
     if split.flags & CATEGORICAL:
         while lane < lanes.count_ and lanes.feature[lane] == lanes.feature[first_lane]:
             for word in range(MASK_WORDS):
-                mask[(lane - first_lane) * MASK_WORDS + word] = candidates[lane].mask[word]
+                mask[(lane - first_lane) * MASK_WORDS + word] = parts[lane - first_lane].mask[word]
             lane += 1
     else:
         for word in range(MASK_WORDS):

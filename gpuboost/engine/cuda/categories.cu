@@ -78,9 +78,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
                     SplitParams params) {
   __shared__ i64 keys[kCapacity];
   __shared__ Chosen chosen;
-  const int in_level = blockIdx.x, lane = features.categorical_lanes[blockIdx.y],
+  const int in_level = 2 * level.first_pair + blockIdx.x, lane = features.categorical_lanes[blockIdx.y],
             feature = lanes.feature[lane];
-  if (in_level >= tree.level_size(level.depth) || !features.in_tree[feature]) return;
+  if (in_level >= tree.level_size(level.depth) || !level.has_lane(lane) || !features.in_tree[feature]) return;
   const Node node = tree.nodes[tree.level_starts[level.depth] + in_level];
   const int all = features.categories[feature], own_lanes = (all + kPerLane - 1) / kPerLane;
   const Categories categories{NodeCells(node, in_level, lane, level, lanes, search),
@@ -123,7 +123,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     }
   }
   if (threadIdx.x == 0)
-    propose(best, categories.loss, node.sum, missing.hessian, 0, kCategorical, in_level, lane, lanes, search);
+    propose(best, categories.loss, node.sum, missing.hessian, 0, kCategorical, in_level, lane, level, search);
   __syncthreads();
 
   static_assert(kThreads == kBins);
@@ -133,6 +133,6 @@ extern "C" __global__ void __launch_bounds__(kThreads)
                             key >= chosen.first && key <= chosen.last;
     const u32 word = __ballot_sync(kWholeWarp, goes_right);
     if (threadIdx.x % kWarp == 0)
-      search.candidates[in_level * lanes.count + lane + part].mask.words[threadIdx.x / kWarp] = word;
+      search.candidate(level, in_level, lane)[part].mask.words[threadIdx.x / kWarp] = word;
   }
 }

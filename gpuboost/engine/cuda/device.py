@@ -10,14 +10,19 @@ import cupy
 import numpy as np
 
 from gpuboost.collective import Communicator
+from gpuboost.data.kernels import Slot
 from gpuboost.data.lanes import BINS, LaneTables
+from gpuboost.data.layouts import Bins, DenseBins, DenseLayout, SparseBins
+from gpuboost.engine.cuda.conveyor import Conveyor
 from gpuboost.engine.cuda.replay import Replay
 from gpuboost.engine.exact import LIMBS
 from gpuboost.engine.structures import MASK_WORDS, Draw, Features, Level, Search, SplitParams, Tree
 from gpuboost.runtime.allowance import return_unused_memory
 from gpuboost.runtime.arrays import Array
 from gpuboost.runtime.cuda import Kernel, Values, blocks_for, borrowed_stream
+from gpuboost.runtime.device_budget import release_cached_memory
 from gpuboost.runtime.formulas import Apply, apply_on_gpu
+from gpuboost.runtime.scratch import Scratch
 from gpuboost.runtime.share import current_share, sparing_captures
 
 _HERE = Path(__file__).parent
@@ -35,9 +40,15 @@ _MAKE_ROOT = Kernel("make_root", _HERE / "splits.cu")
 _FIND_THRESHOLDS = Kernel("find_thresholds", _HERE / "splits.cu")
 _FIND_CATEGORIES = Kernel("find_categories", _HERE / "categories.cu")
 _APPLY_SPLITS = Kernel("apply_splits", _HERE / "splits.cu")
-_PLAN_SPANS = Kernel("plan_spans", _HERE / "routing.cu")
-_ROUTE_ROWS = {lean: Kernel("route_rows" + "_lean" * lean, _HERE / "routing.cu") for lean in (False, True)}
-_ADD_LEAVES = {lean: Kernel("add_leaves" + "_lean" * lean, _HERE / "routing.cu") for lean in (False, True)}
+_KEEP_WINNERS = Kernel("keep_winners", _HERE / "splits.cu")
+_PLAN_SPANS = Kernel("plan_spans", _HERE / "spans.cu")
+_PLAN_ALL_SPANS = Kernel("plan_all_spans", _HERE / "spans.cu")
+_LIST_SIBLINGS = {
+    lean: Kernel("list_siblings" + "_lean" * lean, _HERE / "spans.cu") for lean in (False, True)
+}
+_BIN_ENTRIES = Kernel("bin_entries", _HERE / "sparse.cu")
+_BUILD_SPARSE = Kernel("build_histograms", _HERE / "sparse.cu")
+_FILL_MISSING = Kernel("fill_missing", _HERE / "sparse.cu")
 
 # These follow the kernels' own constants.
 _WARP, _THREADS = 32, 256
@@ -62,15 +73,6 @@ class Tiles(NamedTuple):
     width_log2: int
 
 
-class Bins(NamedTuple):
-    tiles: Tiles
-    columns: Tiles
-
-    @property
-    def for_routing(self) -> Tiles:
-        return self.tiles if self.columns.data is None else self.columns
-
-
 class Routes(NamedTuple):
     positions: Array
     listed_rows: Array
@@ -89,10 +91,24 @@ class CudaDevice:
         self._comm = comm
         self._processors = _processors_of(cupy.cuda.runtime.getDevice())
         self._replays: list[Replay] = []
+        self._conveyor: Conveyor | None = None
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
         dtype = np.dtype(dtype)
         return cupy.zeros((*shape, dtype.itemsize), np.uint8) if dtype.names else cupy.zeros(shape, dtype)
+
+    def confine(self, scratch: Scratch, mapped_bytes: int, thread_bytes: int) -> None:
+        pass
+
+    def row_array(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        return cupy.empty(shape, dtype)
+
+    def new_slot(self, size: int, reads_disk: bool) -> Slot:
+        self._conveyor = self._conveyor or Conveyor()
+        return self._conveyor.new_slot(size, reads_disk)
+
+    def release(self) -> None:
+        release_cached_memory()
 
     def upload(self, array: Array) -> Array:
         is_records = array.dtype.names is not None
@@ -116,22 +132,30 @@ class CudaDevice:
         """NCCL cannot finish an abort while a graph lives, and a traceback may keep one alive for long."""
         while self._replays:
             self._replays.pop().close()
+        if self._conveyor:
+            self._conveyor.close()
 
     def collect_distinct(self, values: Array, slots: Array, counts: Array, limit: int) -> None:
         grid = self._filling(blocks_for(len(values), 256), blocks_for(values.shape[1], _TILE_LANES), 8)
         _COLLECT_DISTINCT(grid, _THREADS, Values.of(values), slots, slots.shape[1], counts, limit)
 
-    def new_bins(self, rows: int, lanes: int, for_histograms: bool) -> Bins:
-        width = min(max(4, 1 << (lanes - 1).bit_length()), _TILE_LANES)
-        tiles = cupy.empty((blocks_for(lanes, width), rows, width), np.uint8) if for_histograms else None
-        with_columns = lanes <= _MOST_LANES_WITH_COLUMNS or not for_histograms
-        columns = cupy.empty((lanes, rows), np.uint8) if with_columns else None
-        return Bins(Tiles(tiles, rows, width.bit_length() - 1), Tiles(columns, rows, 0))
+    def dense_layouts(self, lanes: int) -> tuple[DenseLayout, DenseLayout]:
+        width = _tile_width(lanes)
+        return DenseLayout(lanes, width, lanes <= _MOST_LANES_WITH_COLUMNS), DenseLayout(lanes, width, False)
 
-    def bin_rows(self, values: Array, lanes: LaneTables, bins: Any, first_row: int) -> None:
-        tiles = blocks_for(lanes.count_, 1 << bins.tiles.width_log2)
-        grid = self._filling(blocks_for(len(values), 512), tiles, 12)
-        _BIN_ROWS(grid, _THREADS, Values.of(values), lanes, bins.tiles, bins.columns, first_row)
+    def bin_rows(self, values: Array, lanes: LaneTables, bins: DenseBins, first_row: int) -> None:
+        width = _tile_width(lanes.count_)
+        tiles = Tiles(None, 0, width.bit_length() - 1) if bins.tiles is None else _tiles(bins)
+        columns = Tiles(None, 0, 0) if bins.columns is None else _for_routing(bins)
+        grid = self._filling(blocks_for(len(values), 512), blocks_for(lanes.count_, width), 12)
+        _BIN_ROWS(grid, _THREADS, Values.of(values), lanes, tiles, columns, first_row)
+
+    def bin_entries(
+        self, features: Array, values: Array, lanes: LaneTables, bins: SparseBins, first: int
+    ) -> None:
+        _BIN_ENTRIES(
+            blocks_for(len(values), _THREADS), _THREADS, features, values, len(values), lanes, bins, first
+        )
 
     def add_exactly(self, values: Array, limbs: Array, absolute: bool = False) -> None:
         batch, rows, columns = values.shape
@@ -155,6 +179,12 @@ class CudaDevice:
         segments, spans = _lengthened(routes.segments, nodes), _lengthened(routes.spans, nodes // 2 + 2)
         return routes._replace(positions=positions, segments=segments, spans=spans)
 
+    def restart_routes(self, routes: Any, rows: int) -> None:
+        routes.segments[0, 1] = routes.spans[0, 1] = rows
+
+    def sampled_rows(self, routes: Any) -> Array:
+        return routes.listed_rows[: self.download(routes.spans[0])[1]]
+
     def count_importances(self, gradients: Array, counts: Array) -> None:
         blocks, _ = self._filling(blocks_for(len(gradients), 4096), 1, 8)
         _COUNT_IMPORTANCES(blocks, _THREADS, gradients, len(gradients), counts)
@@ -174,13 +204,13 @@ class CudaDevice:
         _KEEP_FEATURES(len(kept), _THREADS, offered, len(offered), count, draw, kept)
 
     def forbid_interactions(
-        self, tree: Tree, level: Level, lanes: LaneTables, groups: Array, allowed: Array
+        self, tree: Tree, depth: int, lanes: LaneTables, groups: Array, allowed: Array
     ) -> None:
-        _FORBID_INTERACTIONS(len(allowed), _THREADS, tree, level.depth, lanes, groups, *groups.shape, allowed)
+        _FORBID_INTERACTIONS(len(allowed), _THREADS, tree, depth, lanes, groups, *groups.shape, allowed)
 
     def build_histograms(
         self,
-        bins: Any,
+        bins: Bins,
         gradients: Array,
         routes: Any,
         tree: Tree,
@@ -189,11 +219,27 @@ class CudaDevice:
         features: Features,
         search: Search,
     ) -> None:
-        tiles = len(bins.tiles.data)
+        arguments = (gradients, routes, tree, level, lanes, features, search)
+        if isinstance(bins, SparseBins):
+            _BUILD_SPARSE(self._filling(blocks_for(bins.rows, _THREADS), 1, 16), _THREADS, bins, *arguments)
+            return
+        width = _tile_width(lanes.count_)
+        tiles = blocks_for(level.end_lane, width) - level.first_lane // width
         # One block fills a processor. Many tiles do not divide them evenly, and a second wave evens them out.
         grid = self._filling(len(gradients), tiles, 1 if tiles <= 8 else 2)
-        arguments = (bins.tiles, gradients, routes, tree, level, lanes, features, search)
-        _BUILD_HISTOGRAMS(grid, _HISTOGRAM_THREADS, *arguments, shared_bytes=_HISTOGRAM_BYTES)
+        _BUILD_HISTOGRAMS(grid, _HISTOGRAM_THREADS, _tiles(bins), *arguments, shared_bytes=_HISTOGRAM_BYTES)
+
+    def fill_missing(self, level: Level, lanes: LaneTables, search: Search) -> None:
+        for first, end in ((level.first_lane + 1, level.end_lane), (level.first_lane, level.first_lane + 1)):
+            _FILL_MISSING(
+                (level.built, blocks_for(end - first, _THREADS // _WARP)),
+                _THREADS,
+                level,
+                lanes,
+                search,
+                first,
+                end,
+            )
 
     def find_splits(
         self,
@@ -204,13 +250,17 @@ class CudaDevice:
         search: Search,
         params: SplitParams,
     ) -> None:
-        if not level.depth:
+        if not level.depth and not level.first_lane:
             _MAKE_ROOT(1, _WARP, tree, lanes, search, params)
         arguments = (tree, level, lanes, features, search, params)
         _FIND_THRESHOLDS(
-            (level.pairs, blocks_for(lanes.count_, _SPLIT_LANES_PER_BLOCK)), _SPLIT_THREADS, *arguments
+            (level.pairs, blocks_for(level.end_lane - level.first_lane, _SPLIT_LANES_PER_BLOCK)),
+            _SPLIT_THREADS,
+            *arguments,
         )
         _FIND_CATEGORIES((2 * level.pairs, len(features.categorical_lanes)), _THREADS, *arguments)
+        if len(search.winners):
+            _KEEP_WINNERS(blocks_for(2 * level.pairs, _THREADS), _THREADS, *arguments[:-1])
 
     def apply_splits(
         self,
@@ -224,21 +274,57 @@ class CudaDevice:
     ) -> None:
         _APPLY_SPLITS(1, _THREADS, tree, level, lanes, features, search, params, most)
 
-    def route_rows(self, bins: Any, routes: Any, tree: Tree, depth: int) -> None:
-        blocks = blocks_for(bins.tiles.rows, _ROUTED_ROWS_PER_BLOCK)
-        _ROUTE_ROWS[_is_lean(tree)](blocks, _THREADS, bins.for_routing, routes, tree, depth)
-        _PLAN_SPANS(1, _THREADS, routes, tree, depth)
+    def route_rows(self, bins: Bins, routes: Any, tree: Tree, level: Level) -> None:
+        source, above = _for_routing(bins), level.depth - 1
+        blocks = blocks_for(source.rows, _ROUTED_ROWS_PER_BLOCK)
+        _routing_kernel("route_rows", type(source), _is_lean(tree))(
+            blocks, _THREADS, source, routes, tree, above
+        )
+        _PLAN_SPANS(1, _THREADS, routes, tree, above)
+        if level.builds_both:
+            _LIST_SIBLINGS[_is_lean(tree)](
+                blocks_for(source.rows, _THREADS), _THREADS, routes, source.rows, tree, level.depth
+            )
+            _PLAN_ALL_SPANS(1, _THREADS, routes, tree, level.depth)
 
     def add_leaves(
-        self, bins: Any, routes: Any | None, tree: Tree, margins: Array, scale: float = 1.0
+        self, bins: Bins, routes: Any | None, tree: Tree, margins: Array, scale: float = 1.0
     ) -> None:
-        positions = None if routes is None else routes.positions
-        blocks = blocks_for(len(margins), _ROUTED_ROWS_PER_BLOCK)
-        _ADD_LEAVES[_is_lean(tree)](blocks, _THREADS, bins.for_routing, positions, tree, scale, margins)
+        source, positions = _for_routing(bins), None if routes is None else routes.positions
+        launch = _routing_kernel("add_leaves", type(source), _is_lean(tree))
+        launch(
+            blocks_for(len(margins), _ROUTED_ROWS_PER_BLOCK),
+            _THREADS,
+            source,
+            positions,
+            tree,
+            scale,
+            margins,
+        )
 
     def _filling(self, most: int, groups: int, blocks_per_processor: int) -> tuple[int, int]:
         """A grid of `groups` rows that fills the GPU, with at most `most` blocks in each."""
         return min(most, max(1, self._processors * blocks_per_processor // groups)), groups
+
+
+def _tile_width(lanes: int) -> int:
+    return min(max(4, 1 << (lanes - 1).bit_length()), _TILE_LANES)
+
+
+def _tiles(bins: DenseBins) -> Tiles:
+    _, rows, width = bins.tiles.shape
+    return Tiles(bins.tiles, rows, width.bit_length() - 1)
+
+
+def _for_routing(bins: Bins) -> Tiles | SparseBins:
+    if isinstance(bins, SparseBins):
+        return bins
+    return _tiles(bins) if bins.columns is None else Tiles(bins.columns, bins.columns.shape[1], 0)
+
+
+@cache
+def _routing_kernel(name: str, source: type, is_lean: bool) -> Kernel:
+    return Kernel(name + "_lean" * is_lean, _HERE / ("routing.cu" if source is Tiles else "sparse.cu"))
 
 
 def _is_lean(tree: Tree) -> bool:

@@ -1,5 +1,5 @@
 // Sums gradient pairs by bin. The sums are integers, so the order of the atomics cannot show in them.
-#include "structures.cuh"
+#include "built_rows.cuh"
 
 constexpr int kThreads = 1024;
 constexpr int kColumns = 32;
@@ -17,9 +17,11 @@ struct SharedHistogram {
   static constexpr int kWords = kBins * 2 * kColumns;
   int* cells;
   Lanes lanes;
+  Level level;
   int width;
 
-  __device__ int lane_of(int column) const { return blockIdx.y * width + (column & (width - 1)); }
+  __device__ int first_lane() const { return ((int)level.first_lane & -width) + blockIdx.y * width; }
+  __device__ int lane_of(int column) const { return first_lane() + (column & (width - 1)); }
   __device__ static int first_byte() { return threadIdx.x / 8 % 4; }
   __device__ static int column_at(int step) { return threadIdx.x % 8 * 4 + (first_byte() + step) % 4; }
 
@@ -48,7 +50,7 @@ struct SharedHistogram {
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
       const int lane = lane_of(column_at(step));
-      if (lane >= lanes.count) continue;
+      if (!level.has_lane(lane)) continue;
       Sum* cell = histogram + lanes.first_cell[lane] + (four_bins >> 8 * step & 255);
       carry(before[step].x, pair.x, &cell->gradient);
       carry(before[step].y, pair.y, &cell->hessian);
@@ -79,7 +81,7 @@ struct SharedHistogram {
 __device__ void add_rows(const SharedHistogram& shared, Tiles tiles, const float2* gradients, float2 scale,
                          const int* listed, int begin, int end, Sum* histogram) {
   const int words_log2 = tiles.width_log2 - 2, rows_per_step = kThreads >> words_log2;
-  const u32* words = (const u32*)&tiles.at(0, blockIdx.y * shared.width) + threadIdx.x % (1 << words_log2);
+  const u32* words = (const u32*)&tiles.at(0, shared.first_lane()) + threadIdx.x % (1 << words_log2);
   for (int first = begin + (threadIdx.x >> words_log2); first < end; first += rows_per_step * kRowsInFlight) {
     int rows[kRowsInFlight];
     u32 bins[kRowsInFlight];
@@ -103,46 +105,30 @@ __device__ void add_rows(const SharedHistogram& shared, Tiles tiles, const float
   }
 }
 
-__device__ int first_span_ending_after(int item, const Span* spans, int count) {
-  int low = 0, high = count - 1;
-  while (low < high) {
-    const int middle = (low + high) / 2;
-    if (spans[middle].end > item)
-      high = middle;
-    else
-      low = middle + 1;
-  }
-  return low;
-}
-
 // blockIdx.y is the tile. The blocks of a tile take equal shares of the rows of all nodes to build.
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     build_histograms(Tiles tiles, const float2* gradients, Routes routes, Tree tree, Level level, Lanes lanes,
                      Features features, Search search) {
   extern __shared__ __align__(16) int cells[];
-  const int pairs = level.depth ? tree.level_size(level.depth) / 2 : 1;
-  if (pairs == 0) return;
-  const Span* spans = routes.spans + (level.depth > 0);
-  const int total = spans[pairs - 1].end;
+  const BuiltRows built(routes, tree, level);
+  const int total = built.end - built.begin;
   const i64 share = max((total + gridDim.x - 1) / gridDim.x, (u32)sqrtf(kRowsPerFlush * total * gridDim.y));
-  int done = min(blockIdx.x * share, (i64)total);
-  const int last = min(done + share, (i64)total);
+  int done = built.begin + min(blockIdx.x * share, (i64)total);
+  const int last = min(done + share, (i64)built.end);
   if (done == last) return;
 
-  const SharedHistogram shared{cells, lanes, 1 << tiles.width_log2};
+  const SharedHistogram shared{cells, lanes, level, 1 << tiles.width_log2};
   const float2 scale{(float)(1 / search.units[0]), (float)(1 / search.units[1])};
   const int lane = shared.lane_of(shared.flushed_column());
-  const bool flushes = lane == 0 || (lane < lanes.count && features.in_tree[lanes.feature[lane]]);
-  const int* listed = level.depth || routes.sampled ? routes.listed_rows : nullptr;
+  const bool flushes = level.has_lane(lane) && (lane == 0 || features.in_tree[lanes.feature[lane]]);
   shared.clear();
-  for (int pair = first_span_ending_after(done, spans, pairs); done < last; ++pair) {
-    const Span span = spans[pair];
-    const int end = min(span.end, last);
+  for (int slot = built.slot_of(done); done < last; ++slot) {
+    const int end = min(built.spans[slot].end, last);
     if (end == done) continue;
-    const int offset = span.start - (pair ? spans[pair - 1].end : 0);
-    Sum* histogram = lanes.histogram(search.histograms, pair);
+    const int offset = built.offset(slot);
+    Sum* histogram = level.histogram(search.histograms, slot);
     __syncthreads();
-    add_rows(shared, tiles, gradients, scale, listed, done + offset, end + offset, histogram);
+    add_rows(shared, tiles, gradients, scale, built.listed, done + offset, end + offset, histogram);
     __syncthreads();
     if (flushes) shared.flush(histogram);
     done = end;

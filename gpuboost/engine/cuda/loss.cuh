@@ -102,12 +102,12 @@ struct NodeCells {
 
   __device__ NodeCells(const Node& node, int in_level, int lane, Level level, Lanes lanes, Search search) {
     const int first = lanes.first_cell[lane];
-    const bool is_built = node.parent_slot == kBuilt;
-    built = lanes.histogram(search.histograms + first, in_level / 2);
-    parent = is_built ? nullptr : lanes.histogram(search.parents + first, node.parent_slot);
-    kept = is_built || level.is_last
+    const bool is_built = level.is_built(node);
+    built = level.histogram(search.histograms + first, level.built_slot(in_level));
+    parent = is_built ? nullptr : level.histogram(search.parents + first, node.parent_slot);
+    kept = is_built || !level.keeps
                ? nullptr
-               : lanes.histogram(search.histograms + first, level.slot_of(node, in_level));
+               : level.histogram(search.histograms + first, level.slot_of(node, in_level));
   }
 
   __device__ Sum operator[](int cell) const { return parent ? parent[cell] - built[cell] : built[cell]; }
@@ -115,14 +115,14 @@ struct NodeCells {
 
 // For one thread. Ranks the split among its node's, if it is worth making.
 __device__ inline void propose(Best best, const Loss& loss, Sum total, bool has_missing, int bin, int flags,
-                               int in_level, int lane, Lanes lanes, Search search) {
+                               int in_level, int lane, Level level, Search search) {
   const double unsplit = loss.score(total), gain = best.score - unsplit;
   if (!(gain > fabs(unsplit) * kGainNoise && gain >= loss.params.gamma)) return;
 
   // Where training saw no missing value, one goes with the greater weight.
   const bool left_is_heavier = 2 * best.left.hessian >= total.hessian;
   const bool missing_left = has_missing ? best.order % 2 == 0 : left_is_heavier;
-  Candidate& candidate = search.candidates[in_level * lanes.count + lane];
+  Candidate& candidate = *search.candidate(level, in_level, lane);
   candidate.left = best.left;
   candidate.gain = gain;
   candidate.bin = bin;

@@ -60,9 +60,9 @@ extern "C" __global__ void __launch_bounds__(kWarpsPerBlock* kWarp)
     find_thresholds(Tree tree, Level level, Lanes lanes, Features features, Search search,
                     SplitParams params) {
   __shared__ LaneHistogram of_warps[kWarpsPerBlock];
-  const int warp = threadIdx.x / kWarp, in_level = 2 * blockIdx.x + warp % 2;
-  const int lane = blockIdx.y * (kWarpsPerBlock / 2) + warp / 2;
-  if (in_level >= tree.level_size(level.depth) || lane >= lanes.count) return;
+  const int warp = threadIdx.x / kWarp, in_level = 2 * (level.first_pair + blockIdx.x) + warp % 2;
+  const int lane = level.first_lane + blockIdx.y * (kWarpsPerBlock / 2) + warp / 2;
+  if (in_level >= tree.level_size(level.depth) || lane >= level.end_lane) return;
   const int feature = lanes.feature[lane], count = lanes.cells(lane);
   const Node node = tree.nodes[tree.level_starts[level.depth] + in_level];
   const NodeCells own(node, in_level, lane, level, lanes, search);
@@ -82,7 +82,23 @@ extern "C" __global__ void __launch_bounds__(kWarpsPerBlock* kWarp)
       });
   best = best.of_warp();
   if (threadIdx.x % kWarp == 0)
-    propose(best, loss, node.sum, missing.hessian, best.order / 2 + 1, 0, in_level, lane, lanes, search);
+    propose(best, loss, node.sum, missing.hessian, best.order / 2 + 1, 0, in_level, lane, level, search);
+}
+
+__device__ Candidate* winner_of(int in_level, Tree tree, Search search) {
+  return search.winners + in_level * (tree.mask_words / kMaskWords);
+}
+
+// A thread for each node of a window, whose candidates the next window will overwrite.
+extern "C" __global__ void keep_winners(Tree tree, Level level, Lanes lanes, Features features,
+                                        Search search) {
+  const int own = blockIdx.x * blockDim.x + threadIdx.x, in_level = 2 * level.first_pair + own;
+  if (own >= 2 * level.pairs || in_level >= tree.level_size(level.depth)) return;
+  const u64 rank = search.best_ranks[in_level];
+  const int lane = kLaneMask - (rank & kLaneMask);
+  if (rank == 0 || !level.has_lane(lane)) return;
+  for (int part = 0; part == 0 || part * kPerLane < features.categories[lanes.feature[lane]]; ++part)
+    winner_of(in_level, tree, search)[part] = search.candidate(level, in_level, lane)[part];
 }
 
 // Under a monotone constraint, the middle of the children's weights parts all leaves below them.
@@ -122,7 +138,8 @@ extern "C" __global__ void apply_splits(Tree tree, Level level, Lanes lanes, Fea
 
     const int lane = kLaneMask - (rank & kLaneMask), feature = lanes.feature[lane],
               left = first_child + 2 * pair;
-    const Candidate* split = search.candidates + (id - first) * lanes.count + lane;
+    const Candidate* split =
+        search.winners ? winner_of(id - first, tree, search) : search.candidate(level, id - first, lane);
     const int direction = split->bin > 1 ? features.directions[feature] : 0;
     make_children(tree, id, level.slot_of(tree.nodes[id], id - first), left, *split, direction, params,
                   search);

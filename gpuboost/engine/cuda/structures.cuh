@@ -59,10 +59,18 @@ struct Tree {
 };
 
 struct Level {
-  i64 depth, pairs, is_last;
+  i64 depth, first_pair, pairs, first_lane, end_lane, first_cell, cells, builds_both, keeps;
 
+  __device__ bool has_lane(int lane) const { return lane >= (int)first_lane && lane < (int)end_lane; }
+  __device__ int in_window(int in_level) const { return in_level - 2 * (int)first_pair; }
+  __device__ bool is_built(const Node& node) const { return builds_both || node.parent_slot == kBuilt; }
+  __device__ int built_slot(int in_level) const { return builds_both ? in_window(in_level) : in_level / 2; }
   __device__ i64 slot_of(const Node& node, int in_level) const {
-    return in_level / 2 + (node.parent_slot == kBuilt ? 0 : pairs);
+    return built_slot(in_level) + (is_built(node) ? 0 : pairs);
+  }
+  // To be indexed by the cells of all lanes.
+  __device__ Sum* histogram(Sum* histograms, i64 slot) const {
+    return histograms + slot * cells - first_cell;
   }
 };
 
@@ -70,9 +78,15 @@ struct Search {
   Sum* histograms;
   Sum* parents;
   Candidate* candidates;
+  Candidate* winners;
   u64* best_ranks;
   const double* units;
   const double* eta;
+
+  __device__ Candidate* candidate(const Level& level, int in_level, int lane) const {
+    return candidates + level.in_window(in_level) * (level.end_lane - level.first_lane) + lane -
+           level.first_lane;
+  }
 };
 
 struct Features {
@@ -99,7 +113,6 @@ struct Lanes {
   const int* first_cell;
 
   __device__ int cells(int lane) const { return first_cell[lane + 1] - first_cell[lane]; }
-  __device__ Sum* histogram(Sum* histograms, i64 slot) const { return histograms + slot * first_cell[count]; }
 };
 
 // Bins as [tile][row][lane of the tile]. A tile of 32 lanes is one memory sector a row; tiles of one
@@ -112,6 +125,7 @@ struct Tiles {
     const u32 width = 1 << width_log2;
     return data[(u64)(lane & -width) * (u32)rows + ((u64)row * width + (lane & (width - 1)))];
   }
+  __device__ int load(u32 row, u32 lane) const { return __ldg(&at(row, lane)); }
 };
 
 // A node's share of a page's row list. Only a built node's rows are written there.
@@ -128,6 +142,6 @@ struct Routes {
   void* positions;  // Each row's node.
   int* listed_rows;
   Segment* segments;  // By node.
-  Span* spans;        // The root's, then one for each pair of a level.
+  Span* spans;        // The root's, then one for each built node of a level.
   u8* sampled;        // By row; null if all are.
 };

@@ -140,7 +140,6 @@ def _setting(case, pages, device, comm):
         rows, sizes = _rows_of(case, units), np.diff(case.starts)[units]
         firsts = np.flatnonzero(np.diff(rows, prepend=-2) > 1)
         page = Page(
-            bins=None,
             labels=upload(labels[:, rows]),
             weight=None if case.weight is None else upload(np.repeat(case.weight[units], sizes)),
             runs=np.c_[firsts, rows[firsts]],
@@ -149,7 +148,9 @@ def _setting(case, pages, device, comm):
         scratch = device.xp.empty((objective.link.scratch_rows, len(rows)), np.float32)
         scored.append(ScoredPage(page, upload(margins[:, rows]), scratch))
     problem = SimpleNamespace(objective=objective, outputs=len(margins))
-    return Setting(Scored(Binned([one.page for one in scored], case.rows), scored), problem, device, comm)
+    return Setting(
+        Scored(Binned([one.page for one in scored], case.rows, None), scored), problem, device, comm
+    )
 
 
 def groups_of(case):

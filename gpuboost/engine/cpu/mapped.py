@@ -1,0 +1,73 @@
+"""Arrays in scratch files, for the labels, margins and gradients of more rows than memory holds."""
+
+import math
+import mmap
+import os
+import threading
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import psutil
+
+from gpuboost.runtime.scratch import Scratch
+
+_FILE_BYTES = 1 << 30  # Each mapping holds a file open.
+_ALIGNMENT = 64
+_SECONDS_BETWEEN_LOOKS = 0.005
+
+
+class MappedArrays:
+    """Dask counts the parts that were touched against the worker, so a thread hands them back to the system.
+
+    That loses nothing, and is safe while a kernel works on them.
+    """
+
+    def __init__(self, scratch: Scratch, resident_bytes: int) -> None:
+        self._scratch, self._resident_bytes = scratch, resident_bytes
+        self._maps: list[mmap.mmap] = []
+        self._file, self._used = scratch.new_file(), 0
+        self._is_closed = threading.Event()
+        self._trimmer = threading.Thread(target=self._trim, name="gpuboost-rows", daemon=True)
+        self._trimmer.start()
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        count = math.prod(shape)
+        size = count * np.dtype(dtype).itemsize + _ALIGNMENT & -_ALIGNMENT
+        with self._scratch.writing(size):
+            if not self._maps or self._used + size > len(self._maps[-1]):
+                self._map(max(size, _FILE_BYTES))
+            # On a full disk, touching a part that has no room yet would kill the process.
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(self._file.fileno(), self._used, size)
+        self._used += size
+        return np.frombuffer(self._maps[-1], dtype, count, self._used - size).reshape(shape)
+
+    def close(self) -> None:
+        self._is_closed.set()
+        self._trimmer.join()
+        self._file.close()
+        while self._maps:
+            one = self._maps.pop()
+            with suppress(OSError, AttributeError):  # A traceback may keep the arrays, but not their space.
+                one.madvise(mmap.MADV_REMOVE)
+            with suppress(BufferError):
+                one.close()
+
+    def _map(self, size: int) -> None:
+        if self._maps:
+            self._file.close()
+            self._file, self._used = self._scratch.new_file(), 0
+        self._file.truncate(size)
+        self._maps.append(mmap.mmap(self._file.fileno(), size))
+
+    def _trim(self) -> None:
+        process = psutil.Process()
+        least = process.memory_info().rss
+        while not self._is_closed.wait(_SECONDS_BETWEEN_LOOKS):
+            resident = process.memory_info().rss
+            least = min(least, resident)
+            if resident > least + self._resident_bytes:
+                for one in list(self._maps):
+                    one.madvise(mmap.MADV_DONTNEED)
+                least = process.memory_info().rss

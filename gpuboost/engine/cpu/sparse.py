@@ -1,0 +1,45 @@
+"""Reads a row's bin from either kind of page. `data/layouts.py` explains a sparse entry."""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import overload
+
+from gpuboost.data.lanes import BINS, PER_LANE
+from gpuboost.data.layouts import CODE_BITS, SparseBins
+from gpuboost.runtime.threads import kernel
+
+CODE_MASK = 2**CODE_BITS - 1
+
+
+@kernel
+def bin_in(part: int, code: Any) -> int:
+    """The bin in a feature's lane number `part`, for a code that is not 0."""
+    return min(max(code - part * PER_LANE, 1), BINS - 1)
+
+
+def bin_at(bins: Any, lane: Any, row: Any) -> Any:
+    """For uint8 `[lanes, rows]`. Kernels may also pass `SparseBins`."""
+    return bins[lane, row]
+
+
+def _sparse_bin_at(bins: Any, lane: Any, row: Any) -> Any:
+    return _search(bins, lane, row)
+
+
+@overload(bin_at, inline="always")
+def _bin_at_for(bins: Any, lane: Any, row: Any) -> Any:
+    return bin_at if isinstance(bins, types.Array) else _sparse_bin_at
+
+
+@kernel
+def _search(bins: SparseBins, lane: int, row: int) -> int:
+    feature, low, high = bins.lane_features[lane], bins.starts[row], bins.starts[row + 1]
+    while low < high:
+        middle = (low + high) // 2
+        entry = np.int64(bins.entries[middle])
+        if entry >> CODE_BITS == feature:
+            return bin_in(lane - bins.first_lanes[feature], entry & CODE_MASK) if entry & CODE_MASK else 0
+        low, high = (middle + 1, high) if entry >> CODE_BITS < feature else (low, middle)
+    return 0

@@ -1,0 +1,102 @@
+// Bins, sums and routes the rows of sparse pages. data/layouts.py explains an entry.
+#include "built_rows.cuh"
+
+constexpr int kCodeBits = 16, kCodeMask = (1 << kCodeBits) - 1;
+
+// The bin in a feature's lane number `part`, for a code that is not 0.
+__device__ int bin_in(int part, int code) { return min(max(code - part * kPerLane, 1), kBins - 1); }
+
+struct Bins {
+  i64 rows;
+  const i64* starts;
+  u32* entries;
+  const int* lane_features;
+  const int* first_lanes;
+
+  __device__ int load(u32 row, u32 lane) const {
+    const u32 feature = lane_features[lane];
+    i64 low = starts[row], high = starts[row + 1];
+    while (low < high) {
+      const i64 middle = (low + high) / 2;
+      const u32 entry = entries[middle];
+      if (entry >> kCodeBits == feature)
+        return entry & kCodeMask ? bin_in(lane - first_lanes[feature], entry & kCodeMask) : kMissingBin;
+      if (entry >> kCodeBits < feature)
+        low = middle + 1;
+      else
+        high = middle;
+    }
+    return kMissingBin;
+  }
+};
+
+#include "routing.cuh"
+
+extern "C" __global__ void bin_entries(const int* features, const float* values, i64 count, Lanes lanes,
+                                       Bins bins, i64 first) {
+  const i64 item = (i64)blockIdx.x * blockDim.x + threadIdx.x;
+  if (item >= count) return;
+  const int feature = features[item];
+  const float value = values[item];
+  int code = value == value;
+  for (int lane = bins.first_lanes[feature]; lane < bins.first_lanes[feature + 1]; ++lane) {
+    int passed = 0;
+    for (int step = kBins / 2; step; step /= 2)
+      passed += step * (lanes.cuts[(i64)lane * kBins + passed + step - 1] <= value);
+    code += passed;
+  }
+  bins.entries[first + item] = (u32)feature << kCodeBits | code;
+}
+
+__device__ void add_to(Sum* cell, Sum sum) {
+  atomicAdd((u64*)&cell->gradient, (u64)sum.gradient);
+  atomicAdd((u64*)&cell->hessian, (u64)sum.hessian);
+}
+
+// A few threads share each row's entries, and take a run of rows. The cells are too many for shared memory.
+// Each node's total goes to its first cell, for fill_missing.
+extern "C" __global__ void build_histograms(Bins bins, const float2* gradients, Routes routes, Tree tree,
+                                            Level level, Lanes lanes, Features features, Search search) {
+  constexpr int kThreadsPerRow = 8;
+  const BuiltRows built(routes, tree, level);
+  const i64 teams = gridDim.x * blockDim.x / kThreadsPerRow,
+            team = (blockIdx.x * blockDim.x + threadIdx.x) / kThreadsPerRow;
+  const i64 total = built.end - built.begin;
+  int item = built.begin + total * team / teams;
+  const int last = built.begin + total * (team + 1) / teams;
+  if (item == last) return;
+
+  const float2 scale{(float)(1 / search.units[0]), (float)(1 / search.units[1])};
+  for (int slot = built.slot_of(item); item < last; ++slot) {
+    Sum *histogram = level.histogram(search.histograms, slot), all{};
+    const int offset = built.offset(slot);
+    for (const int end = min(built.spans[slot].end, last); item < end; ++item) {
+      const int row = built.listed ? built.listed[item + offset] : item;
+      const Sum pair{__float2int_rn(gradients[row].x * scale.x), __float2int_ru(gradients[row].y * scale.y)};
+      all = all + pair;
+      for (i64 place = bins.starts[row] + threadIdx.x % kThreadsPerRow; place < bins.starts[row + 1];
+           place += kThreadsPerRow) {
+        const int feature = bins.entries[place] >> kCodeBits, code = bins.entries[place] & kCodeMask;
+        if (!code || !features.in_tree[feature]) continue;
+        for (int first = bins.first_lanes[feature], lane = first; lane < bins.first_lanes[feature + 1];
+             ++lane) {
+          if (level.has_lane(lane))
+            add_to(histogram + lanes.first_cell[lane] + bin_in(lane - first, code), pair);
+        }
+      }
+    }
+    if (threadIdx.x % kThreadsPerRow == 0 && (all.gradient || all.hessian))
+      add_to(histogram + level.first_cell, all);
+  }
+}
+
+// A warp for each of lanes `first` to `end` in slot blockIdx.x. The window's first lane must come last.
+extern "C" __global__ void fill_missing(Level level, Lanes lanes, Search search, i64 first, i64 end) {
+  const int lane = first + (blockIdx.y * blockDim.x + threadIdx.x) / kWarp;
+  if (lane >= end) return;
+  Sum *histogram = level.histogram(search.histograms, blockIdx.x),
+      *cells = histogram + lanes.first_cell[lane], own{};
+  for (int bin = 1 + threadIdx.x % kWarp; bin < lanes.cells(lane); bin += kWarp) own = own + cells[bin];
+  const Sum present = warp_prefix(own);
+  if (threadIdx.x % kWarp == kWarp - 1) cells[kMissingBin] = histogram[level.first_cell] - present;
+}

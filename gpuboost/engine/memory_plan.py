@@ -1,0 +1,227 @@
+"""Divides a rank's budget between its rows, its histograms and its pages, before any is allocated."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from gpuboost.collective import Communicator
+from gpuboost.data.blocks import Rows
+from gpuboost.data.extents import cut_into_pages, whole_extent
+from gpuboost.data.lanes import Lanes, LaneTables
+from gpuboost.data.layouts import DenseLayout, Extent, Layout, SparseLayout
+from gpuboost.data.paging import Placement, Tier
+from gpuboost.engine.device import Device
+from gpuboost.engine.needs import RowNeeds, TreeNeeds
+from gpuboost.errors import TrainingError
+from gpuboost.runtime.room import Room
+from gpuboost.runtime.scratch import ADVICE
+from gpuboost.runtime.sizes import in_words
+
+_USABLE = 0.97  # The rest is for small arrays, and for what a pool wastes.
+_SMALL_BYTES = 1 << 15
+_SMALL_SHARE = 16  # The budget over this is the most for trees, and for what the CPU's threads keep apart.
+_MOST_PAGE_BYTES, _MOST_SLAB_BYTES = 1 << 27, 1 << 30
+_TRAINING_SLOTS, _EVALUATION_SLOTS = 3, 2
+_HOST_SHARE = 0.7  # The rest is for the rows that are yet to be binned.
+# An entry costs several times a dense cell's time, and four times its memory.
+_CELLS_PER_SPARSE_ENTRY = 8
+_MOST_COMPACTED_SHARE = 0.75
+_COMPACT_ROW_BYTES = 20  # Beside its bins.
+
+
+@dataclass(frozen=True)
+class TreeRoom:
+    """All but the last are the same on every rank, since they shape the all-reduces."""
+
+    histogram_bytes: int
+    tree_bytes: int
+    is_resident: bool  # Whether all pages of all ranks are on their devices.
+    compact_rows: int = 0  # How many sampled rows can be gathered on the device.
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    placements: list[Placement]  # By data set.
+    trees: TreeRoom
+    slab_bytes: int  # To work in while binning.
+    mapped_bytes: int  # If not 0, row arrays are on disk, and about this much of them may be in memory.
+    thread_bytes: int  # For the CPU's threads.
+
+    @property
+    def is_tight(self) -> bool:
+        """Whether freed blocks that a pool keeps could get in the way."""
+        return self.slab_bytes < _MOST_SLAB_BYTES or not self.trees.is_resident
+
+    @property
+    def pages(self) -> dict[str, int]:
+        return {tier.value: sum(sum(one.sizes_in(tier)) for one in self.placements) for tier in Tier}
+
+
+@dataclass(frozen=True)
+class DataSet:
+    rows: Rows
+    needs: RowNeeds
+    layouts: tuple[Layout, Layout]  # The fastest, and the smallest.
+    whole: Extent
+    slots: int
+
+    @classmethod
+    def of(
+        cls, rows: Rows, needs: RowNeeds, lanes: Lanes, tables: LaneTables, device: Device, is_trained: bool
+    ) -> "DataSet":
+        whole = whole_extent(rows)
+        layouts: tuple[Layout, Layout] = device.dense_layouts(len(lanes))
+        is_sparse = all(block.entries is not None for block in rows.blocks)
+        if is_sparse and whole.entries * _CELLS_PER_SPARSE_ENTRY < whole.rows * len(lanes):
+            layouts = (SparseLayout(tables.feature, device.upload(lanes.first_lanes)),) * 2
+        elif not is_trained:
+            layouts = (DenseLayout(len(lanes), 0, True),) * 2
+        return cls(rows, needs, layouts, whole, _TRAINING_SLOTS if is_trained else _EVALUATION_SLOTS)
+
+
+@dataclass(frozen=True)
+class _Division:
+    histograms: int
+    trees: int
+    left: int  # For resident pages, if there are others; else unused.
+    layout: int
+    page: float = math.inf  # The most bytes in one.
+    mapped: int = 0
+
+
+class Planner:
+    """The first data set is the one that is trained on."""
+
+    def __init__(self, sets: Sequence[DataSet], needs: TreeNeeds, device: Device, room: Room) -> None:
+        self._sets, self._needs, self._room, self._is_cpu = sets, needs, room, device.name == "cpu"
+        self._kept, self._held = sum(one.needs.kept for one in sets), sum(one.needs.held for one in sets)
+
+    def plan(self, sampled_share: float, comm: Communicator) -> MemoryPlan:
+        budget = self._room.device_bytes()
+        division = self._divide(budget)
+        if division is None:
+            raise self._refusal(self._least_budget(budget), budget)
+        placements, compact_rows = [self._cut(one, division) for one in self._sets], 0
+        if is_paged := division.page < math.inf:
+            # A page that holds a large query group takes larger slots.
+            left = division.left - sum(
+                one.slots * max(_largest_page(one) - int(division.page), 0) for one in placements
+            )
+            if left < 0:
+                raise self._refusal(budget - 2 * left, budget)
+            compact_rows, compact_bytes = _compaction(placements[0], sampled_share, left)
+            placements = self._place(placements, left - compact_bytes)
+        self._require_disk(placements, self._kept if division.mapped else 0)
+        of_ranks = comm.allgather((division.histograms, division.trees, not is_paged))
+        histograms, trees, is_resident = map(min, zip(*of_ranks, strict=True))
+        slab = min(
+            division.histograms + division.trees + (0 if is_paged else division.left), _MOST_SLAB_BYTES
+        )
+        return MemoryPlan(
+            placements,
+            TreeRoom(histograms, trees, is_resident, compact_rows),
+            slab,
+            division.mapped,
+            budget // _SMALL_SHARE,
+        )
+
+    def _divide(self, budget: int) -> _Division | None:
+        """Histograms come before resident pages: each window of a level reads all other pages again."""
+        least, most = self._needs.least_histograms, self._needs.most_histograms
+        trees, threads = min(self._needs.trees, budget // _SMALL_SHARE), self._is_cpu * budget // _SMALL_SHARE
+        free = int(budget * _USABLE) - _SMALL_BYTES - trees - threads - self._held
+        passing = sum(one.needs.passing * one.whole.rows for one in self._sets)
+        for layout in range(2):
+            left = (
+                free - self._kept - passing - sum(one.layouts[layout].size(one.whole) for one in self._sets)
+            )
+            if left >= max(least, min(most, (free - self._kept) // 4)):
+                return _Division(min(most, left), trees, max(left - most, 0), layout)
+
+        mapped = budget // 8 if self._is_cpu and self._kept > free // 2 else 0
+        free -= mapped or self._kept
+        histograms = max(least, min(most, free // 2))
+        buffers = sum(one.slots + 1 for one in self._sets) + 1  # Also for what passes, and for compaction.
+        page = min((free - histograms) // (buffers + 2), _MOST_PAGE_BYTES)
+        if page <= 0:
+            return None
+        pages = sum(
+            max(one.layouts[1].size(one.whole), one.needs.passing * one.whole.rows) / page
+            for one in self._sets
+        )
+        left = int(free - histograms - buffers * page - pages * self._needs.per_page)
+        return _Division(histograms, trees, left, 1, page, mapped) if left >= 0 else None
+
+    def _least_budget(self, too_little: int) -> int:
+        enough = max(too_little, _SMALL_BYTES)
+        while self._divide(enough) is None:
+            enough += enough // 50
+        return enough
+
+    def _cut(self, data: DataSet, division: _Division) -> Placement:
+        layout = data.layouts[division.layout]
+        extents = cut_into_pages(data.rows, layout, division.page, division.page / data.needs.passing)
+        return Placement(layout, extents, [Tier.DEVICE] * len(extents), data.slots)
+
+    def _place(self, cut: Sequence[Placement], on_device: int) -> list[Placement]:
+        staging = sum(one.slots * _largest_page(one) for one in cut)
+        on_host = 0 if self._is_cpu else int(self._room.host_bytes * _HOST_SHARE) - staging
+        placed = []
+        for one in cut:
+            sizes, tiers = one.sizes_in(Tier.DEVICE), [Tier.DISK] * len(one.tiers)
+            slots = one.slots * _largest_page(one)  # Which a set that is wholly resident does not need.
+            on_device = _fill(
+                tiers, sizes, Tier.DEVICE, on_device + slots * (sum(sizes) <= on_device + slots)
+            )
+            on_host = _fill(tiers, sizes, Tier.HOST, on_host)
+            placed.append(replace(one, tiers=tiers))
+        return placed
+
+    def _require_disk(self, placements: Sequence[Placement], mapped: int) -> None:
+        needed, scratch = mapped + sum(sum(one.sizes_in(Tier.DISK)) for one in placements), self._room.scratch
+        if needed and needed > (free := scratch.free_bytes()):
+            raise TrainingError(
+                f"The rows that do not fit in memory need {in_words(needed)} in the scratch folder "
+                f"{scratch.folder}, which has {in_words(free)} free. {ADVICE}"
+            )
+
+    def _refusal(self, needed: int, budget: int) -> TrainingError:
+        rows, kind = sum(one.whole.rows for one in self._sets), "host" if self._is_cpu else "GPU"
+        return TrainingError(
+            f"Even with its bins paged out, this job needs {in_words(needed)} of {kind} memory on a worker with "
+            f"{rows:,} rows, and {in_words(max(budget, 0))} is available. Labels, margins and gradients take "
+            f"{in_words(self._kept + self._held)}. Use more workers, or raise {self._room.bound}."
+        )
+
+
+def _largest_page(placement: Placement) -> int:
+    return max(map(placement.layout.size, placement.extents), default=0)
+
+
+def _compaction(placement: Placement, share: float, room: int) -> tuple[int, int]:
+    """The rows and the bytes to set aside for a tree's sample, if that fits and spares reading."""
+    if (
+        share > _MOST_COMPACTED_SHARE
+        or not isinstance(placement.layout, DenseLayout)
+        or not placement.extents
+    ):
+        return 0, 0
+    expected = share * sum(extent.rows for extent in placement.extents)
+    rows = math.ceil(1.02 * expected + 6 * math.sqrt(expected))
+    size = placement.layout.size(Extent(rows, 0)) + rows * _COMPACT_ROW_BYTES
+    return (rows, size) if size <= room < sum(placement.sizes_in(Tier.DEVICE)) else (0, 0)
+
+
+def _fill(tiers: list[Tier], sizes: Sequence[int], tier: Tier, room: int) -> int:
+    """Lift pages from the disk, spread evenly so that work on them overlaps the others' loading.
+
+    Returns the room that is left.
+    """
+    below = [page for page, own in enumerate(tiers) if own == Tier.DISK]
+    total, seen, taken = sum(sizes[page] for page in below), 0, 0
+    for page in below:
+        seen += sizes[page]
+        if (taken + sizes[page]) * total <= seen * room:
+            tiers[page] = tier
+            taken += sizes[page]
+    return room - taken

@@ -1,0 +1,119 @@
+"""The memory for histograms and candidates, and how a level is cut into windows where that is short."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from gpuboost.data.lanes import Lanes
+from gpuboost.engine.device import Device, as_records
+from gpuboost.engine.structures import CANDIDATE, Level
+from gpuboost.runtime.arrays import Array
+
+_CELL_BYTES = 16
+
+
+def whole_level(lanes: Lanes, depth: int, pairs: int, keeps: bool) -> Level:
+    return Level(depth, 0, pairs, 0, len(lanes), 0, lanes.cells, False, keeps)
+
+
+def bytes_for(levels: Sequence[Level]) -> int:
+    """To take these in turn, whole and with subtraction."""
+    return max(_histogram_bytes(above) + _own_bytes(level) for above, level in pairwise([levels[0], *levels]))
+
+
+def least_bytes(lanes: Lanes) -> int:
+    """For one pair and one feature."""
+    return int(np.diff(_pair_bytes_before(lanes)[_cut_places(lanes)]).max())
+
+
+class Workspace:
+    """One buffer. Levels take its ends in turn, so that the parents' histograms are still there.
+
+    Every rank is given the same bound, and so makes the same windows and the same all-reduces.
+    """
+
+    def __init__(self, lanes: Lanes, most_bytes: int, device: Device) -> None:
+        self._lanes, self._most, self._device = lanes, most_bytes - most_bytes % _CELL_BYTES, device
+        self._words = device.xp.empty(0, np.int64)
+        self._above: Level | None = None  # If its histograms were kept.
+
+    def reserve(self, size: int) -> None:
+        if (size := min(size, self._most)) > self._words.nbytes:
+            self._words, self._above = self._device.xp.empty(0, np.int64), None
+            self._words = self._device.xp.empty(size // 8, np.int64)
+
+    def windows(self, depth: int, pairs: int, is_last: bool) -> list[Level]:
+        """For the next level. The cheapest way that fits is taken."""
+        whole = whole_level(self._lanes, depth, pairs, not is_last)
+        needed = _own_bytes(whole) + self._parent_bytes(whole)
+        if needed > self._words.nbytes:  # Growing loses the parents, so it is done in large steps.
+            self.reserve(4 * needed)
+        ways = [whole, whole._replace(keeps=False)] if self._above or not depth else []
+        for way in (*ways, whole._replace(builds_both=depth > 0)):
+            if _own_bytes(way) + self._parent_bytes(way) <= self._words.nbytes:
+                return [way]
+        return self._cut(whole._replace(builds_both=depth > 0, keeps=False))
+
+    def enter(self, level: Level) -> tuple[Array, Array, Array]:
+        """Returns its histograms, its parents' and its candidates."""
+        is_odd, size, words = level.depth % 2, _histogram_bytes(level) // 8, self._words
+        parents, end = self._parent_bytes(level) // 8, _own_bytes(level) // 8
+
+        def part(begin: int, end: int, from_the_back: int) -> Array:
+            return words[len(words) - end : len(words) - begin] if from_the_back else words[begin:end]
+
+        self._above = level if level.keeps else None
+        return (
+            part(0, size, is_odd).reshape(level.slots, level.cells, 2),
+            part(0, parents, not is_odd).reshape(parents // (2 * level.cells), level.cells, 2),
+            as_records(
+                part(size, end, is_odd), CANDIDATE, (2 * level.pairs, level.end_lane - level.first_lane)
+            ),
+        )
+
+    def _parent_bytes(self, level: Level) -> int:
+        return _histogram_bytes(self._above) if self._above and level.depth and not level.builds_both else 0
+
+    def _cut(self, level: Level) -> list[Level]:
+        """By nodes if it can, since each has rows of its own, while every window of lanes visits them again."""
+        room, before, cells = self._words.nbytes, _pair_bytes_before(self._lanes), self._lanes.first_cell
+        places, spans, first = _cut_places(self._lanes), [], 0
+        while first < len(self._lanes):
+            end = int(places[np.searchsorted(before[places], before[first] + room, side="right") - 1])
+            spans.append(
+                {
+                    "first_lane": first,
+                    "end_lane": end,
+                    "first_cell": int(cells[first]),
+                    "cells": int(cells[end] - cells[first]),
+                }
+            )
+            first = end
+        step = max(room // int(before[-1]), 1)
+        return [
+            level._replace(first_pair=pair, pairs=min(step, level.pairs - pair), **span)
+            for pair in range(0, level.pairs, step)
+            for span in spans
+        ]
+
+
+def _histogram_bytes(level: Level) -> int:
+    return level.slots * level.cells * _CELL_BYTES
+
+
+def _own_bytes(level: Level) -> int:
+    return (
+        _histogram_bytes(level) + 2 * level.pairs * (level.end_lane - level.first_lane) * CANDIDATE.itemsize
+    )
+
+
+def _pair_bytes_before(lanes: Lanes) -> np.ndarray:
+    return 2 * (
+        lanes.first_cell.astype(np.int64) * _CELL_BYTES + np.arange(len(lanes) + 1) * CANDIDATE.itemsize
+    )
+
+
+def _cut_places(lanes: Lanes) -> np.ndarray:
+    """The lanes of a categorical feature are searched together."""
+    return np.append(np.flatnonzero(lanes.first_category <= 0), len(lanes))
