@@ -27,7 +27,7 @@ def cut_into_pages(rows: Rows, layout: Layout, most_bytes: float, most_rows: flo
     if places is None:
         places = np.append(np.arange(0, whole.rows, whole.rows // _MOST_PLACES + 1), whole.rows)
     entries = _entries_before(places, rows) if isinstance(layout, SparseLayout) else np.zeros_like(places)
-    sizes = layout.size(Extent(places, entries))  # type: ignore[arg-type]
+    sizes = np.asarray(layout.size(Extent(places, entries)))  # type: ignore[arg-type]
     extents, first = [], 0
     while first < len(places) - 1:
         by_bytes = np.searchsorted(sizes, sizes[first] + min(most_bytes, sizes[-1]), side="right")

@@ -79,7 +79,7 @@ def bin_pages(
                 if not runs or runs[-1][1] - runs[-1][0] != position - filled:
                     runs.append((filled, position))
                 filled += piece.own.stop - piece.own.start
-                device.wait()  # The block's memory may belong to another stream, which could reuse it at once.
+                device.wait()  # The block's memory may belong to another stream, which could reuse it.
                 del piece
         starts = (
             None if groups is None else groups[slice(*groups.searchsorted([first, first + size + 1]))] - first
@@ -117,12 +117,10 @@ def _bin(
     if isinstance(bins, SparseBins):
         _bin_entries(values.slice(own.start, own.stop), lanes, bins, first_row, device, slab)
         return
-    is_sparse = isinstance(values, Sparse)
-    needs_copy = is_sparse or not isinstance(values, device.xp.ndarray)
-    step = max(slab // lanes.count_, 1) if needs_copy else own.stop
+    step = own.stop if isinstance(values, device.xp.ndarray) else max(slab // lanes.count_, 1)
     for begin in range(own.start, own.stop, step):
         end = min(begin + step, own.stop)
-        dense = values.slice(begin, end).dense() if is_sparse else values[begin:end]
+        dense = values.slice(begin, end).dense() if isinstance(values, Sparse) else values[begin:end]
         device.bin_rows(device.upload(dense), lanes, bins, first_row + begin - own.start)
 
 

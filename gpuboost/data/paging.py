@@ -35,7 +35,7 @@ class Placement:
 
 
 class PagedBins:
-    """Iterating gives each page's bins. They are valid for kernels that are launched before the next is taken.
+    """Iterating gives each page's bins, for kernels that are launched before the next is taken.
 
     The slots load ahead, round and round, so a pass finds its first pages there already.
     """

@@ -93,7 +93,7 @@ class Device(BinningDevice, Protocol):
         """
 
     def fill_missing(self, level: Level, lanes: LaneTables, search: Search) -> None:
-        """After the last sparse page: give each lane's missing bin what its others lack of the node's total."""
+        """After the last sparse page: give each lane's missing bin the rest of the node's total."""
 
     def find_splits(
         self,

@@ -155,7 +155,7 @@ class _Run:
             )
             for index, rows in enumerate(loaded.rows)
         ]
-        needs = tree_needs(lanes, params, loaded.rows[0].total_rows, problem.outputs)
+        needs = tree_needs(lanes, params, loaded.rows[0].total_rows, problem.outputs, device.name)
         plan = Planner(sets, needs, device, self._room).plan(params.subsample, self._comm)
         self.pages = plan.pages
         device.confine(self._room.scratch, plan.mapped_bytes, plan.thread_bytes)

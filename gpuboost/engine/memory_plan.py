@@ -18,7 +18,7 @@ from gpuboost.runtime.scratch import ADVICE
 from gpuboost.runtime.sizes import in_words
 
 _USABLE = 0.97  # The rest is for small arrays, and for what a pool wastes.
-_SMALL_BYTES = 1 << 15
+_SMALL_BYTES = 1 << 14
 _SMALL_SHARE = 16  # The budget over this is the most for trees, and for what the CPU's threads keep apart.
 _MOST_PAGE_BYTES, _MOST_SLAB_BYTES = 1 << 27, 1 << 30
 _TRAINING_SLOTS, _EVALUATION_SLOTS = 3, 2
@@ -140,17 +140,22 @@ class Planner:
 
         mapped = budget // 8 if self._is_cpu and self._kept > free // 2 else 0
         free -= mapped or self._kept
-        histograms = max(least, min(most, free // 2))
-        buffers = sum(one.slots + 1 for one in self._sets) + 1  # Also for what passes, and for compaction.
-        page = min((free - histograms) // (buffers + 2), _MOST_PAGE_BYTES)
+        for histograms in (max(least, min(most, free // part)) for part in (2, 8)):
+            page, left = self._pages_in(free - histograms)
+            if left >= 0:
+                return _Division(histograms, trees, left, 1, page, mapped)
+        return None
+
+    def _pages_in(self, room: int) -> tuple[int, int]:
+        """A page's size, and the room that is left for resident ones."""
+        buffers = sum(one.slots for one in self._sets) + 1  # The last is for what passes with a page.
+        page = min(room // (2 * buffers), _MOST_PAGE_BYTES)
         if page <= 0:
-            return None
-        pages = sum(
-            max(one.layouts[1].size(one.whole), one.needs.passing * one.whole.rows) / page
-            for one in self._sets
+            return 0, -1
+        cut = sum(
+            max(one.layouts[1].size(one.whole), one.needs.passing * one.whole.rows) for one in self._sets
         )
-        left = int(free - histograms - buffers * page - pages * self._needs.per_page)
-        return _Division(histograms, trees, left, 1, page, mapped) if left >= 0 else None
+        return page, room - buffers * page - cut * self._needs.per_page // page
 
     def _least_budget(self, too_little: int) -> int:
         enough = max(too_little, _SMALL_BYTES)
@@ -188,7 +193,7 @@ class Planner:
     def _refusal(self, needed: int, budget: int) -> TrainingError:
         rows, kind = sum(one.whole.rows for one in self._sets), "host" if self._is_cpu else "GPU"
         return TrainingError(
-            f"Even with its bins paged out, this job needs {in_words(needed)} of {kind} memory on a worker with "
+            f"Even in pages, this job needs {in_words(needed)} of {kind} memory on a worker with "
             f"{rows:,} rows, and {in_words(max(budget, 0))} is available. Labels, margins and gradients take "
             f"{in_words(self._kept + self._held)}. Use more workers, or raise {self._room.bound}."
         )
@@ -208,7 +213,7 @@ def _compaction(placement: Placement, share: float, room: int) -> tuple[int, int
         return 0, 0
     expected = share * sum(extent.rows for extent in placement.extents)
     rows = math.ceil(1.02 * expected + 6 * math.sqrt(expected))
-    size = placement.layout.size(Extent(rows, 0)) + rows * _COMPACT_ROW_BYTES
+    size = placement.layout.size(Extent(rows, 0)) + rows * _COMPACT_ROW_BYTES + _largest_page(placement)
     return (rows, size) if size <= room < sum(placement.sizes_in(Tier.DEVICE)) else (0, 0)
 
 

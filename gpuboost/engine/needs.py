@@ -16,7 +16,9 @@ _ROUTES = 12  # A row's node, and its place in two lists.
 _SORTING = 160  # For each row that an objective or a metric sorts.
 _OWN_FUNCTION = 48  # For each output: its copies and temporaries.
 _DEEPEST = 40  # Beyond this, the rows alone bound a level.
-_ROUTES_PER_NODE, _PER_PAGE = 20, 8192
+_ROUTES_PER_NODE = 16
+_PER_PAGE = {"cpu": 1024, "cuda": 5120}  # A GPU's pool rounds each array up to 512 bytes.
+_SPECULATION = 4  # A tree with a leaf limit grows about this many times its nodes before it is pruned.
 _KEPT_TREES, _MOST_KEPT_TREE_BYTES = 65, 1 << 28
 
 
@@ -64,14 +66,17 @@ def row_needs(rows: Rows, problem: Problem, params: Params, is_trained: bool, is
     return RowNeeds(kept * rows.own_rows, held_bytes, passing)
 
 
-def tree_needs(lanes: Lanes, params: Params, total_rows: int, outputs: int) -> TreeNeeds:
+def tree_needs(lanes: Lanes, params: Params, total_rows: int, outputs: int, device: str) -> TreeNeeds:
     depth = min(params.max_depth or _DEEPEST, _DEEPEST)
     widest = min(total_rows // 2, params.max_leaves or total_rows)
     pairs = [max(1, min(2**level // 2, widest)) for level in range(depth + 1)]
     last = [
         whole_level(lanes, d, pairs[d], d + 1 != params.max_depth) for d in range(max(depth - 3, 0), depth)
     ]
-    nodes, parts = min(2 * sum(pairs), 2 * total_rows + 1), lanes.most_for_categories
+    nodes, parts = (
+        min(2 * sum(pairs), 2 * (_SPECULATION * params.max_leaves or total_rows)),
+        lanes.most_for_categories,
+    )
     tree = nodes * (NODE.itemsize + RULE.itemsize + 4 * MASK_WORDS * parts + _ROUTES_PER_NODE)
     by_level = 2 * pairs[depth - 1] * (CANDIDATE.itemsize * parts + len(lanes))
     kept = min(tree * outputs * params.num_parallel_tree * _KEPT_TREES, _MOST_KEPT_TREE_BYTES)
@@ -79,5 +84,5 @@ def tree_needs(lanes: Lanes, params: Params, total_rows: int, outputs: int) -> T
         least_histograms=least_bytes(lanes),
         most_histograms=bytes_for(last),
         trees=max(3 * tree, kept) + by_level,
-        per_page=_PER_PAGE + _ROUTES_PER_NODE * min(nodes, 1 << 16),
+        per_page=_PER_PAGE[device] + _ROUTES_PER_NODE * min(nodes, total_rows // 8 + 1),
     )

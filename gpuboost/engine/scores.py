@@ -49,7 +49,9 @@ def margins_under(ensemble: Ensemble, rows: Rows, device: Device, threads: Threa
     margins, filled = device.row_array((ensemble.outputs, rows.own_rows), np.float32), 0
     for block in rows.blocks:
         stored, base = block.stored, block.base_margin
-        values_per_row = stored.shape[1] if block.entries is None else 4 * (block.entries // block.rows + 1)
+        values_per_row = (
+            4 * ((block.entries or 0) // block.rows + 1) if isinstance(stored, Sparse) else stored.shape[1]
+        )
         step = (
             min(
                 _MOST_WALKS // max(len(ensemble.trees), 1),
@@ -73,9 +75,10 @@ def _uploaded(stored: Array | Sparse, begin: int, end: int, device: Device) -> A
         return device.upload(stored[begin:end])
     bounds = stored.bounds[begin : end + 1]
     own = slice(int(bounds[0]), int(bounds[-1]))
-    return Sparse(
-        *map(device.upload, (bounds - own.start, stored.positions[own], stored.entries[own])), stored.width
+    bounds, positions, entries = map(
+        device.upload, (bounds - own.start, stored.positions[own], stored.entries[own])
     )
+    return Sparse(bounds, positions, entries, stored.width)
 
 
 def start_scores(

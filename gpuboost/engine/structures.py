@@ -97,7 +97,7 @@ class Search(NamedTuple):
     histograms: Array  # int64 [slots, cells, 2]
     parents: Array  # Likewise, of the level above.
     candidates: Array  # CANDIDATE [nodes, lanes]
-    # CANDIDATE [nodes of the level, lanes of a mask]: the best of all windows so far. Empty for a whole level.
+    # CANDIDATE [nodes of the level, lanes of a mask]: the best of its windows so far, or empty.
     winners: Array
     best_ranks: Array  # int64 [nodes of the level]; 0 for no split, and between levels
     units: Array  # float64 [2]: what 1 stands for in a gradient and in a hessian sum

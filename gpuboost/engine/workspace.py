@@ -53,7 +53,7 @@ class Workspace:
         for way in (*ways, whole._replace(builds_both=depth > 0)):
             if _own_bytes(way) + self._parent_bytes(way) <= self._words.nbytes:
                 return [way]
-        return self._cut(whole._replace(builds_both=depth > 0, keeps=False))
+        return self._cut(whole._replace(builds_both=depth > 0))
 
     def enter(self, level: Level) -> tuple[Array, Array, Array]:
         """Returns its histograms, its parents' and its candidates."""
@@ -76,23 +76,16 @@ class Workspace:
         return _histogram_bytes(self._above) if self._above and level.depth and not level.builds_both else 0
 
     def _cut(self, level: Level) -> list[Level]:
-        """By nodes if it can, since each has rows of its own, while every window of lanes visits them again."""
+        """By nodes if it can: each has its own rows, which every window of lanes would visit again."""
         room, before, cells = self._words.nbytes, _pair_bytes_before(self._lanes), self._lanes.first_cell
         places, spans, first = _cut_places(self._lanes), [], 0
         while first < len(self._lanes):
             end = int(places[np.searchsorted(before[places], before[first] + room, side="right") - 1])
-            spans.append(
-                {
-                    "first_lane": first,
-                    "end_lane": end,
-                    "first_cell": int(cells[first]),
-                    "cells": int(cells[end] - cells[first]),
-                }
-            )
+            spans.append((first, end, int(cells[first]), int(cells[end] - cells[first])))
             first = end
         step = max(room // int(before[-1]), 1)
         return [
-            level._replace(first_pair=pair, pairs=min(step, level.pairs - pair), **span)
+            Level(level.depth, pair, min(step, level.pairs - pair), *span, level.builds_both, keeps=False)
             for pair in range(0, level.pairs, step)
             for span in spans
         ]

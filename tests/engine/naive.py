@@ -26,7 +26,7 @@ class LanesOfSchema(Lanes):
 
 
 def random_features(rows, features, seed, categories=6):
-    """Values, and lanes for them. Every third feature may be categorical, and every second has missing values."""
+    """Values and their lanes. Every third feature may be categorical, and every second has gaps."""
     rng = np.random.default_rng(seed)
     values = rng.normal(size=(rows, features)).astype(np.float32)
     described, cuts = [], []

@@ -189,6 +189,7 @@ class CpuDevice:
         sums = histograms.Sums(
             gradients, search.units, listed, spans, first_cell, is_wanted.nonzero()[0], built
         )
+        build: Callable[..., None]
         if isinstance(bins, SparseBins):
             build, source, steps = (
                 histograms.build_sparse,

@@ -277,7 +277,7 @@ class CudaDevice:
     def route_rows(self, bins: Bins, routes: Any, tree: Tree, level: Level) -> None:
         source, above = _for_routing(bins), level.depth - 1
         blocks = blocks_for(source.rows, _ROUTED_ROWS_PER_BLOCK)
-        _routing_kernel("route_rows", type(source), _is_lean(tree))(
+        _routing_kernel("route_rows", isinstance(bins, SparseBins), _is_lean(tree))(
             blocks, _THREADS, source, routes, tree, above
         )
         _PLAN_SPANS(1, _THREADS, routes, tree, above)
@@ -291,7 +291,7 @@ class CudaDevice:
         self, bins: Bins, routes: Any | None, tree: Tree, margins: Array, scale: float = 1.0
     ) -> None:
         source, positions = _for_routing(bins), None if routes is None else routes.positions
-        launch = _routing_kernel("add_leaves", type(source), _is_lean(tree))
+        launch = _routing_kernel("add_leaves", isinstance(bins, SparseBins), _is_lean(tree))
         launch(
             blocks_for(len(margins), _ROUTED_ROWS_PER_BLOCK),
             _THREADS,
@@ -323,8 +323,8 @@ def _for_routing(bins: Bins) -> Tiles | SparseBins:
 
 
 @cache
-def _routing_kernel(name: str, source: type, is_lean: bool) -> Kernel:
-    return Kernel(name + "_lean" * is_lean, _HERE / ("routing.cu" if source is Tiles else "sparse.cu"))
+def _routing_kernel(name: str, is_sparse: bool, is_lean: bool) -> Kernel:
+    return Kernel(name + "_lean" * is_lean, _HERE / ("sparse.cu" if is_sparse else "routing.cu"))
 
 
 def _is_lean(tree: Tree) -> bool:
