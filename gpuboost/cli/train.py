@@ -39,10 +39,9 @@ def _value_of(text: str) -> Any:
 @click.option(
     "--label",
     "labels",
-    required=True,
     multiple=True,
     metavar="NAME",
-    help="The column to learn. Repeat it for several.",
+    help="The column to learn. Repeat it for several. LIBSVM files need none.",
 )
 @click.option("--out", required=True, metavar="MODEL", help="The .json or .ubj file to write.")
 @click.option("--weight", metavar="NAME", help="A column of row weights.")
@@ -90,8 +89,9 @@ def train(
     gpus: int | None,
     **reservation: Any,
 ) -> None:
-    """Train on FILE: a Parquet or CSV file, a folder or a quoted glob."""
+    """Train on FILE: a Parquet, CSV or LIBSVM file, a folder or a quoted glob."""
     import gpuboost as gb
+    from gpuboost.data.files.libsvm import libsvm_files
     from gpuboost.model.storage import check_model_path
 
     if early_stopping and not eval_file:
@@ -103,9 +103,14 @@ def train(
     ):
         raise click.UsageError("--checkpoint and --out name one file. Choose two names.")
     check_model_path(out)
-    refuse_to_overwrite(out, file, eval_file, init_model)
+    libsvm = {path: libsvm_files(path) for path in (file, eval_file) if path}
+    if not labels and not all(libsvm.values()):
+        raise click.UsageError(
+            "Name the column to learn with --label. If a file is LIBSVM, end its path with ?format=libsvm."
+        )
+    refuse_to_overwrite(out, *libsvm, init_model, *(one.path for files in libsvm.values() for one in files))
     request = {name: value for name, value in reservation.items() if value}
-    label = list(labels) if len(labels) > 1 else labels[0]
+    label = list(labels) if len(labels) > 1 else next(iter(labels), None)
     dataset = partial(gb.Dataset, label=label, weight=weight, group=group)
     with connect(scheduler, gpus, request) as client:
         model = gb.train(

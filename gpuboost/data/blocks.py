@@ -91,12 +91,6 @@ class Block:
         stored = self.stored
         return stored.dense() if isinstance(stored, Sparse) else stored
 
-    def cells(self, rows: Array, features: np.ndarray) -> Array:
-        stored = self.stored
-        if isinstance(stored, Sparse):
-            return stored.dense(features)[rows]
-        return stored[rows[:, None], self.xp.asarray(features)]
-
 
 def _got(held: Any) -> Any:
     return held() if callable(held) else held

@@ -12,7 +12,7 @@ class Dataset:
     Parameters
     ----------
     source
-        A frame, a 2-D array, a sparse matrix, or a Parquet or CSV path or glob.
+        A frame, a 2-D array, a sparse matrix, or a Parquet, CSV or LIBSVM path or glob.
     label
         The name of a column, or a value for each row. For several targets, or the two bounds of an
         interval: a list of names, a frame or a 2-D array.

@@ -11,6 +11,7 @@ import numpy as np
 from gpuboost.collective import Communicator
 from gpuboost.data import precision
 from gpuboost.data.files import Part, Wanted
+from gpuboost.data.files.libsvm import LibsvmPart
 from gpuboost.data.keeping import Keeper, Kept
 from gpuboost.data.lending import is_lent
 from gpuboost.data.pairing import cut_alike, outline_of
@@ -69,6 +70,8 @@ class Intake:
         self._comm.raise_if_aborted()
         roles = self._roles
         place = roles.places[index] if roles.places else Place(index)
+        if isinstance(pieces[0], LibsvmPart):
+            pieces = pieces[0].filled(pieces[1:], roles.width)
         source = _read_part(pieces[0], roles) if isinstance(pieces[0], Part) else pieces[0]
         is_held = source is pieces[0] and is_lent(pieces, 0)
         with place.naming():

@@ -32,6 +32,7 @@ class Roles:
     base_margin: Role | None = None
     # For a first piece that is a `Part`, still unread: the columns that were text in training.
     texts: Mapping[str, Collection[Any]] = field(default_factory=dict, compare=False, repr=False)
+    width: int | None = None  # For an unread part of a LIBSVM file: how many features training had.
     # By partition, where we did the cutting. Only messages depend on it.
     places: tuple[Place, ...] = field(default=(), compare=False, repr=False)
 
@@ -58,7 +59,8 @@ class Roles:
         texts: dict[str, Collection[Any]] = dict(schema.texts)
         if classes and isinstance(classes[0], str) and isinstance(self.label, str):
             texts[self.label] = classes
-        return replace(self, texts=texts, features=tuple(schema.names) if schema.has_names else self.features)
+        features = tuple(schema.names) if schema.has_names else self.features
+        return replace(self, texts=texts, features=features, width=len(schema.features))
 
 
 def names_in(role: Role) -> tuple[str, ...]:

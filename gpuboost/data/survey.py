@@ -70,7 +70,10 @@ class Survey:
 
 def survey(table: Table, partition: int, place: Place, meanwhile: Callable[[], None]) -> Survey:
     if table.width > MOST_LANES:
-        raise DataError(f"The data has {table.width:,} features, and the limit is {MOST_LANES:,}. Use fewer.")
+        raise DataError(
+            f"The data has {table.width:,} features, and the limit is {MOST_LANES:,}. "
+            "Drop the columns that are empty or rare, or hash them into fewer."
+        )
     if not isinstance(table, Frame):
         names = tuple(f"f{position}" for position in range(table.width))
         return Survey(partition, place, names, False, {})

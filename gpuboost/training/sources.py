@@ -12,6 +12,7 @@ from dask.tokenize import tokenize
 from gpuboost.cluster import Partitions, partitions_from_calls, partitions_from_values, partitions_of
 from gpuboost.data import Dataset
 from gpuboost.data.files import Part, open_table
+from gpuboost.data.files.libsvm import LibsvmPart, LibsvmTable
 from gpuboost.data.partitions import ROLE_NAMES, Roles, require_aligned
 from gpuboost.data.places import Place
 from gpuboost.data.sparse import is_sparse
@@ -27,6 +28,7 @@ from gpuboost.data.tables import (
 )
 from gpuboost.errors import DataError
 from gpuboost.training.cutting import cut_parts, spans_for
+from gpuboost.training.libsvm import checked_pieces, opened_if_libsvm, pieces_by_part
 from gpuboost.training.roles import label_columns, roles_and_pieces, with_group_sizes_spelled_out
 
 
@@ -46,12 +48,16 @@ def as_dataset(data: Any, label: Any) -> Dataset:
         if len(data) != 2:
             raise DataError(f"A tuple of data must be the pair (X, y); this one has {len(data)} items.")
         data = Dataset(data[0], label=data[1])
+    data = opened_if_libsvm(data)
     dataset = data if isinstance(data, Dataset) else Dataset(data)
     dataset = replace(
         dataset, **{part: collected(getattr(dataset, part)) for part in ("source", *ROLE_NAMES)}
     )
     if dataset.label is None and label is None:
-        raise DataError("Name the column to learn with `label=`, or pass the pair `(X, y)`.")
+        hint = " If the path is LIBSVM, end it with ?format=libsvm." * isinstance(
+            dataset.source, str | os.PathLike
+        )
+        raise DataError(f"Name the column to learn with `label=`, or pass the pair `(X, y)`.{hint}")
     label = label if dataset.label is None else dataset.label
     return replace(dataset, label=label, features=_feature_names(dataset.features))
 
@@ -60,6 +66,7 @@ def as_evaluation_set(data: Any, training: Dataset) -> Dataset:
     """It takes the label's column names from training; a bare frame or path also the group's and margins'."""
     pieces = roles_and_pieces(training)[0].pieces
     named = {called: getattr(training, called) for called in ROLE_NAMES if called not in pieces}
+    data = opened_if_libsvm(data)
     if not isinstance(data, Dataset | tuple):
         data = Dataset(data, group=named.get("group"), base_margin=named.get("base_margin"))
     dataset = as_dataset(data, named.get("label"))
@@ -127,6 +134,8 @@ def open_source(dataset: Dataset, ranks: int, for_evaluation: bool = False) -> S
     roles, pieces = roles_and_pieces(dataset)
     if isinstance(dataset.source, str | os.PathLike):
         return _from_files(dataset.source, roles, ranks, for_evaluation)
+    if isinstance(dataset.source, LibsvmTable):
+        return _from_libsvm(roles, list(dataset.source.parts(ranks)), checked_pieces(roles, pieces)[1:])
     if dask.is_dask_collection(dataset.source):
         return _from_dask(roles, pieces)
     return _from_memory(roles, pieces, ranks)
@@ -151,6 +160,17 @@ def _from_parts(
     calls = [partial(tuple, [part]) if for_evaluation else partial(_as_pieces, part) for part in parts]
     places = tuple(part.place for part in parts)
     return Source(replace(roles, places=places), replace(partitions_from_calls(calls), homes=homes), cut)
+
+
+def _from_libsvm(
+    roles: Roles, parts: Sequence[LibsvmPart], others: list[Any], homes: Sequence[int] | None = None
+) -> Source:
+    def cut(capacities: Sequence[int]) -> Source:
+        smaller, ranks = cut_parts(parts, capacities)
+        return _from_libsvm(roles, smaller, others, ranks)
+
+    unread = replace(partitions_from_values(pieces_by_part(parts, others)), homes=homes)
+    return Source(replace(roles, places=tuple(part.place for part in parts)), unread, cut)
 
 
 def _as_pieces(read: Callable[[], Any]) -> tuple[Any]:

@@ -47,6 +47,7 @@ from gpuboost.training.checkpoint import checkpointing
 from gpuboost.training.devices import device_in_process, device_on_workers
 from gpuboost.training.initial import inherit
 from gpuboost.training.journal import Journal
+from gpuboost.training.libsvm import for_training
 from gpuboost.training.progress import Progress, showing_progress
 from gpuboost.training.sources import Source, as_dataset, as_evaluation_set, open_source, require_label_apart
 
@@ -93,7 +94,7 @@ def train(
     client
         A Dask `Client`; a `Reservation`, to use its workers; or `None`, to train in this process.
     data
-        A frame or a Parquet or CSV path, with `label`; a pair `(X, y)`; or a `Dataset`.
+        A frame or a Parquet or CSV path, with `label`; a LIBSVM path; a pair `(X, y)`; or a `Dataset`.
     n_gpus, n_workers
         How many GPU workers, or how many CPU workers. With neither: one GPU if there is any, else one
         CPU worker. As in `reserve`, also a range `(least, most)`, or a fraction of one GPU.
@@ -135,6 +136,7 @@ def train(
     initial = None if init_model is None else contents_of(getattr(init_model, "model_", init_model))
     parsed = inherit(initial, parsed, params or {}) if initial else parsed
     patience = _patience(early_stopping_rounds, eval_inputs)
+    datasets[0] = for_training(datasets[0], len(initial.schema.features) if initial else 0)
     ranks = _expected_ranks(client, n_gpus or n_workers, request)
     sources = _open(datasets, eval_inputs, ranks, has_schema=initial is not None)
     job = Job(

@@ -64,7 +64,7 @@ def list_files(source: str | os.PathLike[str]) -> list[File]:
     elif glob.has_magic(path):
         root, paths = posixpath.dirname(re.split(r"[*?\[]", path)[0]), _expand(fs, path)
     else:
-        raise DataError(f"{path} does not exist. Give a Parquet or CSV file, a folder or a glob.")
+        raise DataError(f"{path} does not exist. Give a Parquet, CSV or LIBSVM file, a folder or a glob.")
 
     files = []
     for found in sorted(paths, key=_natural_order):

@@ -113,11 +113,11 @@ def read_blocks(file: File, delimiter: str, start: int, line: int) -> Iterator[B
     with open_text(file, start) as stream:
         while (more := stream.read(BLOCK_BYTES)) or rest:
             data = rest + more
-            end = _after_last_newline(data, len(data)) if more else len(data)
+            end = after_last_newline(data, len(data)) if more else len(data)
             while (quote := _first_open_quote(closed_quotes, data, end)) is not None:
                 if not more or len(data) - quote > MAX_ROW_BYTES:
                     raise _open_quote_error(file, Block(data, start, line), quote)
-                end = _after_last_newline(data, quote)
+                end = after_last_newline(data, quote)
             if len(data) - end > MAX_ROW_BYTES + BLOCK_BYTES:
                 raise DataError(f"{file.path}, line {line}: a row is longer than 32 MB. {SAVE_AS_CSV}")
             block, rest = Block(data[:end], start, line), data[end:]
@@ -138,7 +138,7 @@ def _first_open_quote(closed_quotes: re.Pattern[bytes], data: bytes, end: int) -
     return match.end() if match and match.end() < end else None
 
 
-def _after_last_newline(data: bytes, end: int) -> int:
+def after_last_newline(data: bytes, end: int) -> int:
     # A final \r may be the first half of \r\n.
     return data.rfind(b"\n", 0, end) + 1 or data.rfind(b"\r", 0, min(end, len(data) - 1)) + 1
 
