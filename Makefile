@@ -28,7 +28,7 @@ lint: $(VENV)/installed-lint
 # In an environment of its own: XGBoost's GPU build and the tests' CPU build overwrite each other.
 benchmark:
 	$(MAKE) VENV=$(VENV)-benchmark $(VENV)-benchmark/installed-benchmark
-	$(VENV)-benchmark/bin/python benchmarks/tree_speed.py
+	$(VENV)-benchmark/bin/python -m benchmarks.tree_speed
 
 $(VENV)/installed-%: pyproject.toml $(CONSTRAINTS) | $(VENV)/bin/pip
 	@echo "Installing gpuboost[$(EXTRAS_$*)] into $(VENV)"

@@ -1,6 +1,6 @@
 """Times gpuboost beside XGBoost on one GPU, each in a process of its own, and prints a Markdown table.
 
-    python benchmarks/tree_speed.py [--shapes higgs lossguide] [--systems gpuboost]
+    python -m benchmarks.tree_speed [--shapes higgs lossguide] [--systems gpuboost]
 
 Both start from the same float32 arrays on the GPU. It exits with 1 if a target is missed. The flights are
 read from the folder that GPUBOOST_TEST_DATA names, and are left out without it.
@@ -15,6 +15,8 @@ import sys
 import time
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
+
+from benchmarks.peaks import peak_of_async_pool, peak_of_cupy
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Result:
     binning_ms: float
     round_ms: float
     loss: float
+    peak_mb: float
 
 
 def make_rows(shape: Shape) -> tuple[Any, Any]:
@@ -136,6 +139,7 @@ def as_codes(values: Any) -> Any:
 
 
 SYSTEMS = {"xgboost": run_xgboost, "gpuboost": run_gpuboost}
+PEAKS = {"xgboost": peak_of_async_pool, "gpuboost": peak_of_cupy}
 
 
 def measure(system: str, shape: Shape) -> Result:
@@ -149,6 +153,7 @@ def measure(system: str, shape: Shape) -> Result:
         {**PARAMS, "objective": shape.objective, **shape.params},
     )
     SYSTEMS[system](*arguments, 2)  # Loads the kernels.
+    peak, _ = PEAKS[system](lambda: SYSTEMS[system](*arguments, 2)[:2])
     runs = [SYSTEMS[system](*arguments, ROUNDS) for _ in range(REPEATS)]
     margin, truth = cupy.asarray(runs[-1][2](values[shape.rows :])), label[shape.rows :]
     if shape.objective == "binary:logistic":
@@ -160,11 +165,11 @@ def measure(system: str, shape: Shape) -> Result:
     else:
         loss = cupy.sqrt(((margin - truth) ** 2).mean())
     binning, training = (statistics.median(run[phase] for run in runs) for phase in (0, 1))
-    return Result(binning * 1e3, training * 1e3 / ROUNDS, float(loss))
+    return Result(binning * 1e3, training * 1e3 / ROUNDS, float(loss), peak / 1e6)
 
 
 def measure_apart(system: str, shape: str) -> Result:
-    command = [sys.executable, __file__, "--here", "--systems", system, "--shapes", shape]
+    command = [sys.executable, "-m", __spec__.name, "--here", "--systems", system, "--shapes", shape]
     return Result(
         **json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
     )
@@ -173,7 +178,8 @@ def measure_apart(system: str, shape: str) -> Result:
 def compare(shapes: list[str]) -> list[str]:
     """Print the table, and return the targets that were missed."""
     print("| Shape | Rows x features | Round, ms: XGBoost | gpuboost | Times as fast ", end="")
-    print("| Binning, ms: XGBoost | gpuboost | Held-out loss: XGBoost | gpuboost |\n|---|---|" + "--:|" * 7)
+    print("| Binning, ms: XGBoost | gpuboost | Held-out loss: XGBoost | gpuboost ", end="")
+    print("| Peak, MB: XGBoost | gpuboost |\n|---|---|" + "--:|" * 9)
     speedups, missed = {}, []
     for name in shapes:
         theirs, ours = measure_apart("xgboost", name), measure_apart("gpuboost", name)
@@ -181,12 +187,14 @@ def compare(shapes: list[str]) -> list[str]:
         print(
             f"| {name} | {SHAPES[name].rows:,} x {SHAPES[name].features:,} "
             f"| {theirs.round_ms:.2f} | {ours.round_ms:.2f} | {speedups[name]:.1f} "
-            f"| {theirs.binning_ms:.1f} | {ours.binning_ms:.1f} | {theirs.loss:.4f} | {ours.loss:.4f} |",
+            f"| {theirs.binning_ms:.1f} | {ours.binning_ms:.1f} | {theirs.loss:.4f} | {ours.loss:.4f} "
+            f"| {theirs.peak_mb:,.0f} | {ours.peak_mb:,.0f} |",
             flush=True,
         )
         checks = {
             "round time": speedups[name] >= (LEAST_PLAIN_SPEEDUP if name in PLAIN else LEAST_OTHER_SPEEDUP),
             "binning time": name not in PLAIN or ours.binning_ms <= theirs.binning_ms,
+            "memory": ours.peak_mb <= theirs.peak_mb,
             "loss": ours.loss <= theirs.loss * (1 + MOST_EXTRA_LOSS),
         }
         missed += [f"{name}: {what}" for what, holds in checks.items() if not holds]

@@ -128,10 +128,10 @@ def test_small_jobs_reuse_their_memory_and_a_large_one_gives_its_back():
     assert pool.total_bytes() <= held
 
 
-def test_histograms_too_large_for_the_gpu_are_refused_with_their_size():
-    import cupy
-
-    values = cupy.random.default_rng(0).standard_normal((300_000, 1000), dtype=np.float32)
-    with pytest.raises(gb.TrainingError, match=r"Level \d+ .* GB of histograms"):
-        gb.train(None, (values, values.sum(axis=1)), n_gpus=1, params={"max_depth": 0, "lambda": 0})
-    cupy.get_default_memory_pool().free_all_blocks()
+def test_histograms_too_large_for_the_budget_are_built_in_windows():
+    rows, params = numeric_rows(30_000, 300), {"max_depth": 0, "min_child_weight": 20}
+    whole, tight = (
+        gb.train(None, rows, 1, params=params | limit, num_boost_round=2)
+        for limit in ({}, {"memory_limit": "100MB"})
+    )
+    assert tight.fingerprint == whole.fingerprint

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 
 import gpuboost as gb
 from gpuboost.model.model import predictor_of
@@ -47,6 +48,24 @@ def launch_every_kernel():
         {"grow_policy": "lossguide", "max_leaves": 4, "interaction_constraints": [[0, 5]]},
     ):
         gb.train(None, data, 1, params={"max_depth": 3, **params}, num_boost_round=2)
+    for output in ("leaf", "contributions"):
+        model.predict(frame[:99], output, device="cuda")
+
+    # Pages, compaction, windows on nodes and on lanes, and sparse rows.
+    values, label = numeric_rows(3000, 40)
+    for params in ({"subsample": 0.02}, {"max_bin": 600}):
+        gb.train(
+            None,
+            (values, label),
+            1,
+            params={"max_depth": 3, "max_bin": 32, "memory_limit": 6e5, **params},
+            num_boost_round=1,
+        )
+    stored = sparse.random_array((2000, 50), density=0.1, rng=0).tocsr()
+    for limit in (None, 6e5):
+        gb.train(
+            None, (stored, label[:2000]), 1, params={"max_depth": 3, "memory_limit": limit}, num_boost_round=1
+        )
     print("launched all")
 
 

@@ -1,0 +1,94 @@
+"""A CPU worker that is limited to 1 GB trains on 0.4 GB of Parquet, and then on ten times as much.
+
+    python -m benchmarks.small_worker [--features 100] [--folder /scratch]
+
+It needs about 12 GB of disk, and exits with 1 if the worker pauses or dies, or the time grows over elevenfold.
+"""
+
+import argparse
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+from distributed import Client, LocalCluster
+
+import gpuboost as gb
+
+FILES, FILE_BYTES, LIMIT, ROUNDS = 40, 100_000_000, 10**9, 5
+MOST_GROWTH = 11
+
+
+def write_files(folder: Path, features: int) -> list[Path]:
+    rng, paths = np.random.default_rng(0), [folder / f"{index:02}.parquet" for index in range(FILES)]
+    for path in paths:
+        values = rng.standard_normal((features, FILE_BYTES // (4 * features)), np.float32)
+        label = values[0] * values[1] + values[2] > 0
+        pq.write_table(
+            pa.table({"y": label, **{f"x{i}": v for i, v in enumerate(values)}}), path, use_dictionary=False
+        )
+    return paths
+
+
+def timed(client: Client, pattern: str) -> tuple[float, int, gb.Model]:
+    """Also the worker's peak of resident memory."""
+    (pid,) = client.run(lambda: psutil.Process().pid).values()
+    process, is_over, peaks = psutil.Process(pid), threading.Event(), [0]
+
+    def watch() -> None:
+        while not is_over.wait(0.02):
+            peaks.append(process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    start = time.perf_counter()
+    model = gb.train(client, pattern, n_workers=1, label="y", num_boost_round=ROUNDS, progress=False)
+    is_over.set()
+    return time.perf_counter() - start, max(peaks), model
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--features", type=int, default=100)
+    parser.add_argument("--folder", help="For the files and the worker's scratch; by default the system's.")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        paths = write_files(Path(folder), options.features)
+        worker = {"n_workers": 1, "threads_per_worker": 2, "memory_limit": LIMIT, "local_directory": folder}
+        with (
+            LocalCluster(host="127.0.0.1", dashboard_address=None, **worker) as cluster,
+            Client(cluster) as client,
+        ):
+            runs = {}
+            for name, pattern, count in (
+                ("First", "0[0-3]", 4),
+                ("Small", "0[0-3]", 4),
+                ("Large", "*", FILES),
+            ):
+                seconds, peak, model = runs[name] = timed(client, f"{folder}/{pattern}.parquet")
+                size, phases = sum(path.stat().st_size for path in paths[:count]), model.report.seconds
+                print(
+                    f"{name}: {size / 1e9:.1f} GB in {seconds:.1f} s, peak {peak / 1e6:.0f} MB, pages {model.report.pages}"
+                )
+                print(
+                    "  " + ", ".join(f"{phase} {spent:.1f} s" for phase, spent in phases.items()), flush=True
+                )
+            pauses = sum(
+                "Pausing" in line for lines in client.get_worker_logs().values() for _, line in lines
+            )
+    growth, restarts = (
+        runs["Large"][0] / runs["Small"][0],
+        sum(run[2].report.restarts for run in runs.values()),
+    )
+    print(f"Ten times the rows took {growth:.1f} times as long. Pauses: {pauses}. Restarts: {restarts}.")
+    sys.exit(bool(pauses or restarts or growth > MOST_GROWTH))
+
+
+if __name__ == "__main__":
+    main()
