@@ -35,6 +35,10 @@ def train(rows: Any, rounds: int, scored: bool = False, **params: Any) -> Any:
     return gb.train(None, rows, params=BINARY | params, num_boost_round=rounds, evals=evals, progress=False)
 
 
+def ms_a_round(model: Any) -> float:
+    return model.report.seconds["training"] / model.num_boosted_rounds * 1e3
+
+
 def pinned_copy_rate() -> float:
     import cupy
     import cupyx
@@ -58,15 +62,10 @@ def streaming() -> bool:
         pages["host"] * (PARAMS["max_depth"] + 1) * STREAMED_ROUNDS / seconds,
         pinned_copy_rate(),
     )
-    print(
-        f"In memory: peak {whole / 1e9:.2f} GB, {resident.report.seconds['training'] / STREAMED_ROUNDS * 1e3:.1f} ms a tree"
-    )
-    print(
-        f"A budget of {whole / 4e9:.2f} GB: peak {peak / 1e9:.2f} GB, pages {pages}, {seconds / STREAMED_ROUNDS * 1e3:.0f} ms a tree"
-    )
-    print(
-        f"Pages stream at {rate / 1e9:.1f} GB/s, {rate / copy_rate:.0%} of a pinned copy's {copy_rate / 1e9:.1f}"
-    )
+    print(f"In memory: peak {whole / 1e9:.2f} GB, {ms_a_round(resident):.1f} ms a tree")
+    print(f"A budget of {whole / 4e9:.2f} GB: peak {peak / 1e9:.2f} GB, {ms_a_round(paged):.0f} ms a tree")
+    print(f"Pages {pages} stream at {rate / 1e9:.1f} GB/s")
+    print(f"That is {rate / copy_rate:.0%} of a pinned copy's {copy_rate / 1e9:.1f}")
     print(f"Same fingerprint: {paged.fingerprint == resident.fingerprint}")
     return (
         paged.fingerprint == resident.fingerprint
@@ -126,11 +125,9 @@ def falls(rows: Any, rounds: int = 10, **params: Any) -> tuple[bool, int]:
     seconds, history = time.perf_counter() - start, model.history["own"]["logloss"]
     margin = cupy.asarray(model.predict(rows[0], "margin"))
     loss = float((cupy.logaddexp(0, margin) - rows[1] * margin).mean(dtype=np.float64))
-    tree = model.report.seconds["training"] / rounds * 1e3
-    print(
-        f"{rows[0].shape}: loss {history[0]:.4f} to {history[-1]:.4f} (predicted: {loss:.4f}), peak {peak / 1e9:.2f} GB"
-    )
-    print(f"{seconds:.1f} s in all with compiling, {tree:.0f} ms a tree, pages {model.report.pages}")
+    print(f"{rows[0].shape}: loss {history[0]:.4f} to {history[-1]:.4f} (predicted: {loss:.4f})")
+    print(f"{seconds:.1f} s in all, {ms_a_round(model):.0f} ms a tree, with compiling")
+    print(f"Peak {peak / 1e9:.2f} GB, pages {model.report.pages}")
     return all(np.diff(history) < 0) and abs(loss - history[-1]) < 1e-4, peak
 
 

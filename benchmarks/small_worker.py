@@ -2,7 +2,7 @@
 
     python -m benchmarks.small_worker [--features 100] [--folder /scratch]
 
-It needs about 12 GB of disk, and exits with 1 if the worker pauses or dies, or the time grows over elevenfold.
+It needs 12 GB of disk. It exits with 1 if the worker pauses or dies, or the time grows over elevenfold.
 """
 
 import argparse
@@ -73,9 +73,8 @@ def main() -> None:
             ):
                 seconds, peak, model = runs[name] = timed(client, f"{folder}/{pattern}.parquet")
                 size, phases = sum(path.stat().st_size for path in paths[:count]), model.report.seconds
-                print(
-                    f"{name}: {size / 1e9:.1f} GB in {seconds:.1f} s, peak {peak / 1e6:.0f} MB, pages {model.report.pages}"
-                )
+                print(f"{name}: {size / 1e9:.1f} GB in {seconds:.1f} s, peak {peak / 1e6:.0f} MB")
+                print(f"  pages {model.report.pages}")
                 print(
                     "  " + ", ".join(f"{phase} {spent:.1f} s" for phase, spent in phases.items()), flush=True
                 )

@@ -111,14 +111,8 @@ class _Run:
 
     def _prepare(self, loaded: Loaded, device: Device) -> tuple[Basis, TrainingSet]:
         job, ensemble, scratch = self._job, self._ensemble_so_far(loaded.schema), self._room.scratch
-        cuts = find_cuts(
-            loaded.rows[0],
-            loaded.schema,
-            job.params.max_bin,
-            device,
-            self._comm,
-            self._room.device_bytes() // 2,
-        )
+        working = (self._room.device_bytes() // 2, self._room.host_bytes // 4)
+        cuts = find_cuts(loaded.rows[0], loaded.schema, job.params.max_bin, device, self._comm, *working)
         lanes = lay_out(loaded.schema, cuts)
         tables = lanes.tables(device.upload)
         plan = self._plan(loaded, lanes, tables, device)

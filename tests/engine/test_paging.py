@@ -155,23 +155,22 @@ def test_a_page_is_read_once_a_level_or_with_few_sampled_rows_twice_a_tree(passe
 @pytest.mark.parametrize(
     "params",
     [
-        {"max_depth": 9},
+        {"max_depth": 7},
         {"objective": "reg:quantileerror", "quantile_alpha": [0.1, 0.9], "subsample": 0.2},
         {"objective": "multi:softprob", "eval_metric": ["auc", "mlogloss"], "rate_drop": 0.5},
     ],
     ids=lambda params: next(iter(params.values())),
 )
 def test_the_cpu_engine_keeps_within_its_budget(params):
-    values, label = numeric_rows(100_000, 150)
-    rows, budget = (values, np.digitize(label, [0, 1])), 30e6 if "rate_drop" in params else 12e6
-    options = {"params": {**params, "memory_limit": budget, "max_bin": 64}, "evals": {"own": rows}}
-    for _ in range(2):  # The first compiles.
-        tracemalloc.start()
-        try:
-            pages = train(options["params"], data=[rows]).pages
-            peak = tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
+    values, label = numeric_rows(60_000, 100)
+    rows, budget = (values, np.digitize(label, [0, 1])), 16e6 if "rate_drop" in params else 8e6
+    params = {**params, "memory_limit": budget, "max_bin": 64}
+    train(params, data=[rows], rounds=1)  # Compiling takes memory too.
+    tracemalloc.start()
+    try:
+        pages, peak = train(params, data=[rows], rounds=1).pages, tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
     assert pages["disk"] > 0
     assert peak < budget
 

@@ -63,9 +63,11 @@ def launch_every_kernel():
         )
     stored = sparse.random_array((2000, 50), density=0.1, rng=0).tocsr()
     for limit in (None, 6e5):
-        gb.train(
+        model = gb.train(
             None, (stored, label[:2000]), 1, params={"max_depth": 3, "memory_limit": limit}, num_boost_round=1
         )
+    for output in ("value", "leaf", "contributions"):
+        model.predict(stored[:200], output, device="cuda")
     print("launched all")
 
 

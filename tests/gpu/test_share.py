@@ -180,9 +180,10 @@ def test_one_that_exceeds_its_quarter_fails_alone(taken_bytes, monkeypatch):
     assert culprit.exception().__context__ is None
 
 
-def test_histograms_and_sorts_that_exceed_the_share_name_it(cupy):
-    with pytest.raises(gb.TrainingError, match=r"of histograms.*n_gpus=0\.002"), gpu_share(0.002):
-        train(max_depth=12, max_bin=1024)
+def test_training_fits_itself_into_a_share_and_a_sort_that_exceeds_it_names_it(cupy):
+    expected = train(max_depth=12, max_bin=1024)
+    with gpu_share(0.002):
+        assert train(max_depth=12, max_bin=1024) == expected
     with pytest.raises(OutOfShare, match=r"n_gpus=0\.01"), gpu_share(0.01):
         take(0.008).sort()
 
