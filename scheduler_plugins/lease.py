@@ -124,7 +124,7 @@ class Lease:
             workers=workers,
             gpus=gpus,
             gpu_memory=[worker.gpu.memory if worker.gpu else None for worker in self.ranks],
-            is_fraction=self.request.share < WHOLE,
+            share=self.request.share / WHOLE,
             unlabelled_gpu=fell_back and any(worker.host_has_gpu for worker in everyone),
         )
 

@@ -8,7 +8,7 @@ RESERVE, client to scheduler, for as long as the reservation lasts::
 
     -> version, client, request, task (the key of the one that asks, if any), and what its holder is like
     <- WAITING(reason, seconds), any number, if the client wants news
-    <- GRANTED(id, workers, gpus, gpu_memory, is_fraction, unlabelled_gpu)
+    <- GRANTED(id, workers, gpus, gpu_memory, share, unlabelled_gpu)
        |  REFUSED(reason)  |  EXPIRED(reason)
     <- NOTICE, if it is preempted
     -> RELEASE

@@ -9,7 +9,7 @@ from gpuboost.cluster.partitions import Partitions, partitions_from_calls, parti
 from gpuboost.cluster.rank import RankContext
 from gpuboost.cluster.recovery import Attempt, persevere
 from gpuboost.cluster.request import Count
-from gpuboost.cluster.reservation import Reservation, capacities_of, holds_gpus, reserve
+from gpuboost.cluster.reservation import Reservation, capacities_of, holds_gpus, reserve, share_of
 
 __all__ = [
     "Attempt",
@@ -30,5 +30,6 @@ __all__ = [
     "reserve",
     "reserve_for_job",
     "run_job",
+    "share_of",
     "status",
 ]

@@ -22,7 +22,7 @@ class Grant:
         self.workers: tuple[str, ...] = tuple(answer["workers"])
         self.has_gpus: bool = answer["gpus"]
         self.gpu_memory: tuple[int | None, ...] = tuple(answer["gpu_memory"])  # Where it is known.
-        self.is_fraction: bool = answer["is_fraction"]
+        self.share: float = answer["share"]  # Of each worker.
         self.passed_over_a_gpu: bool = answer["unlabelled_gpu"]
         self.preempted = False
         self.released = False

@@ -219,5 +219,10 @@ def capacities_of(reservation: Reservation, memory_limit: int | None) -> list[in
     return known if len(known) == len(memories) else [1] * len(memories)
 
 
+def share_of(reservation: Reservation) -> float:
+    """Its fraction of a GPU, or 1."""
+    return lease_of(reservation).grant.share
+
+
 def lease_of(reservation: Reservation) -> Lease:
     return reservation._lease

@@ -24,7 +24,7 @@ def spread(lease: Lease, collection: Any) -> Any:
         raise DataError(f"persist takes one Dask collection; got a {type(collection).__name__}.")
     grant = lease.grant
     grant.raise_if_over()
-    if grant.is_fraction:
+    if grant.share < 1:
         raise ReservationError(
             "A fraction of a GPU serves `train` and `run` only. To persist, reserve a whole one."
         )

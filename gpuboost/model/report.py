@@ -1,6 +1,6 @@
 """How a model was trained."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -11,3 +11,5 @@ class Report:
     device: str  # "cuda" or "cpu".
     seconds: dict[str, float]  # By phase, each for its slowest rank.
     restarts: int = 0
+    # Bytes of binned rows on "device", "host" and "disk", over all ranks.
+    pages: dict[str, int] = field(default_factory=dict)

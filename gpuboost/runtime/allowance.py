@@ -1,12 +1,19 @@
-"""A CuPy allocator that holds a job to a fraction of the GPU's memory."""
+"""A CuPy allocator that holds a job to a fraction of the GPU's memory, or to its `memory_limit`."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from gpuboost.errors import GPUBoostError
+from gpuboost.runtime.rmm_pool import RmmPool
+from gpuboost.runtime.sizes import in_words
 
 _CUDA_OUT_OF_MEMORY = 2  # cudaError_t
-_POOL_UNIT_BYTES = 512
+_POOL_UNIT_BYTES, _LARGE_BYTES = 512, 1 << 20
+# Cached blocks that are not worth a wait for the GPU.
+_IGNORED_SHARE, _MOST_IGNORED_BYTES = 1 / 128, 1 << 26
 
 # Pools with arrays that outlived their job. CuPy leaks a pool's split blocks if the pool is dropped.
 _unfinished: list[Any] = []
@@ -17,47 +24,99 @@ class OutOfShare(MemoryError, GPUBoostError):  # In the other order, tblib canno
     """Not CuPy's own error, which a client without CuPy could not unpickle."""
 
 
-class Allowance:
-    """A pool of the job's own, so that the blocks it has cached count against it too."""
+@dataclass(frozen=True)
+class Cap:
+    size: int
+    name: str
+    cure: str
 
-    def __init__(self, fraction: float) -> None:
+    @classmethod
+    def of_fraction(cls, fraction: float) -> "Cap":
         import cupy
 
-        self.fraction = fraction
-        self.limit = max(1, int(fraction * cupy.cuda.runtime.memGetInfo()[1]))  # To CuPy, 0 is no limit.
-        self.refusal: str | None = None  # Of the latest allocation.
-        self._pool = cupy.cuda.MemoryPool(_Source(cupy.cuda.get_allocator()))
-        self._pool.set_limit(size=self.limit)
+        size = int(fraction * cupy.cuda.runtime.memGetInfo()[1])
+        name = f"this job's share of the GPU (n_gpus={fraction:g}, {in_words(size)})"
+        return cls(size, name, "Ask for a larger `n_gpus`, or use less data at once.")
 
-    def __str__(self) -> str:
-        return f"this job's share of the GPU (n_gpus={self.fraction:g}, {_in_words(self.limit)})"
+    @classmethod
+    def of_memory_limit(cls, size: int) -> "Cap":
+        return cls(size, f"memory_limit ({in_words(size)})", "Raise it, or use smaller partitions.")
+
+
+_NO_CAP = Cap(1 << 62, "this job's budget", "Use less data at once.")
+
+
+class Allowance:
+    """Pools of the job's own, so that the blocks it has cached count against it too."""
+
+    def __init__(self, cap: Cap = _NO_CAP) -> None:
+        import cupy
+
+        self.limit, self._cap = cap.size, cap
+        self.refusal: str | None = None  # Of the latest allocation.
+        source = _Source(cupy.cuda.get_allocator())
+        # In one pool, a small array that lives long would keep a large block from being given back.
+        self._pools = self._small, self._large = cupy.cuda.MemoryPool(source), cupy.cuda.MemoryPool(source)
 
     @property
     def used_bytes(self) -> int:
-        return int(self._pool.used_bytes())
+        return sum(pool.used_bytes() for pool in self._pools)
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(pool.total_bytes() for pool in self._pools)
+
+    def free_bytes(self) -> int:
+        """What is left of a block that is partly in use does not count: it may fit nothing."""
+        if self.held_bytes - self.used_bytes > min(self.limit * _IGNORED_SHARE, _MOST_IGNORED_BYTES):
+            self.free_all_blocks()
+        return self.limit - self.held_bytes
+
+    def free_all_blocks(self) -> None:
+        import cupy
+
+        # RMM takes a block back on the stream that asked for it, which need not be the last that used it.
+        cupy.cuda.get_current_stream().synchronize()
+        for pool in self._pools:
+            pool.free_all_blocks()
+
+    @contextmanager
+    def capped(self, cap: Cap) -> Iterator[None]:
+        """Also hold what is allocated from now on to `cap`."""
+        before = self.limit, self._cap
+        self.free_all_blocks()
+        if self.held_bytes + cap.size < self.limit:
+            self.limit, self._cap = self.held_bytes + cap.size, cap
+        try:
+            yield
+        finally:
+            self.limit, self._cap = before
 
     def allocate(self, size: int) -> Any:
         self.refusal = None
-        try:
-            return self._pool.malloc(size)
-        except MemoryError:
-            self.refusal = self._why_refused(size)
+        pool, other = (self._small, self._large) if size < _LARGE_BYTES else (self._large, self._small)
+        for _ in range(2):
+            pool.set_limit(size=max(1, self.limit - other.total_bytes()))  # To CuPy, 0 is no limit.
+            try:
+                return pool.malloc(size)
+            except MemoryError:
+                self.free_all_blocks()
+        self.refusal = self._why_refused(size)
         raise OutOfShare(self.refusal)  # Out here, CuPy's error is not its context.
 
     def close(self) -> None:
         with _sweeping:
-            _unfinished.append(self._pool)
+            _unfinished.extend(self._pools)
         return_unused_memory()
 
     def _why_refused(self, size: int) -> str:
-        held = self._pool.total_bytes()
-        wanted = f"Out of GPU memory: {_in_words(size)} more, with {_in_words(held)} held,"
-        if held + size + -size % _POOL_UNIT_BYTES > self.limit:
-            return f"{wanted} would exceed {self}. Ask for a larger `n_gpus`, or use less data at once."
+        wanted = f"Out of GPU memory: {in_words(size)} more, with {in_words(self.held_bytes)} held,"
+        if self.held_bytes + size + -size % _POOL_UNIT_BYTES > self.limit:
+            return f"{wanted} would exceed {self._cap.name}. {self._cap.cure}"
         return (
-            f"{wanted} is within {self}, but the GPU or the worker's RMM pool is full: something that "
-            "shares do not limit holds the memory, such as Dask's data, PyTorch or another process. "
-            "Free that, or ask for a whole GPU."
+            f"{wanted} is within {self._cap.name}, but the GPU or the worker's RMM pool is full: something "
+            "else holds the memory, such as Dask's data, PyTorch or another process. "
+            "Free that, or set a lower `memory_limit`."
         )
 
 
@@ -71,14 +130,15 @@ def return_unused_memory() -> None:
 
 
 class _Source:
-    """Where a pool gets its blocks: the worker's own allocator, such as RMM, or else the device."""
+    """Where a pool gets its blocks: the allocator that CuPy was given, else RMM's pool, else the device."""
 
     def __init__(self, allocator: Any) -> None:
         import cupy
 
         # CuPy's default pool would keep what a share gives back.
-        is_default = allocator == cupy.get_default_memory_pool().malloc
-        self._allocate = _from_device if is_default else allocator
+        if allocator == cupy.get_default_memory_pool().malloc:
+            allocator = rmm.allocator if (rmm := RmmPool.current()) else _from_device
+        self._allocate = allocator
 
     def __call__(self, size: int) -> Any:
         import cupy
@@ -98,7 +158,3 @@ def _from_device(size: int) -> Any:
     import cupy
 
     return cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0)
-
-
-def _in_words(size: int) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"

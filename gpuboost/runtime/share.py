@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from gpuboost.runtime.allowance import Allowance, OutOfShare, return_unused_memory
+from gpuboost.runtime.allowance import Allowance, Cap, OutOfShare, return_unused_memory
 from gpuboost.runtime.cuda import borrowed_stream, why_no_gpu
 
 
@@ -33,17 +33,24 @@ def gpu_share(fraction: float) -> Iterator[None]:
     if fraction == 1 or why_no_gpu():
         yield
         return
+    share = Allowance(Cap.of_fraction(fraction))
+    # A blocking stream waits for the default one, on which Dask's tasks may still be making the job's inputs.
+    with borrowed_stream(non_blocking=False), _holding(share), drawing_on(share):
+        yield
+
+
+@contextmanager
+def drawing_on(allowance: Allowance) -> Iterator[None]:
+    """This thread's CuPy arrays come from it. An error that leaves the block loses its traceback's locals."""
     import cupy
 
-    share = Allowance(fraction)
-    # A blocking stream waits for the default one, on which Dask's tasks may still be making the job's inputs.
-    with borrowed_stream(non_blocking=False), cupy.cuda.using_allocator(share.allocate), _holding(share):
+    with cupy.cuda.using_allocator(allowance.allocate), _finishing_work():
         try:
             yield
         except BaseException as error:
             _drop_locals(error)
-            if type(error) is MemoryError and share.refusal:  # CuPy's sort says only "std::bad_alloc".
-                raise OutOfShare(share.refusal) from error
+            if type(error) is MemoryError and allowance.refusal:  # CuPy's sort says only "std::bad_alloc".
+                raise OutOfShare(allowance.refusal) from error
             raise
 
 
@@ -88,8 +95,7 @@ def _holding(share: Allowance) -> Iterator[None]:
     _thread.share = share
     _set_unknown(True)
     try:
-        with _finishing_work():
-            yield
+        yield
     finally:
         _thread.share = None
         _set_unknown(False)

@@ -12,7 +12,7 @@ from gpuboost.losses import objective_for
 from gpuboost.losses.metrics import higher_is_better
 from gpuboost.training.checkpoint_format import Saved
 
-_LEFT_OUT = ("device", "nthread", "loss")  # The last is listed field by field.
+_LEFT_OUT = ("device", "memory_limit", "nthread", "loss")  # The last is listed field by field.
 
 
 def settings_of(job: Job) -> dict[str, Any]:
