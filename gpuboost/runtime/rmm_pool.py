@@ -56,7 +56,7 @@ class RmmPool:
         return importlib.import_module("rmm.allocators.cupy").rmm_cupy_allocator
 
     def free_bytes(self, outside: int, on_device: int, own: int) -> int:
-        """`outside` is free beyond the pool, of `on_device` in all. This job has `own` bytes from the pool."""
+        """`outside` is free beyond the pool, of `on_device` in all. This job holds `own` of the pool."""
         if self._find("ManagedMemoryResource"):  # Its pages come and go, so CUDA's count says little.
             free = min(on_device, _thread.hints.most_bytes or on_device) - self._used_bytes(own)
         elif pool := self._find("PoolMemoryResource"):

@@ -27,6 +27,7 @@ from gpuboost.cluster import (
     reserve,
     reserve_for_job,
     run_job,
+    share_of,
 )
 from gpuboost.collective import Communicator, SingleRank
 from gpuboost.data import Dataset
@@ -49,6 +50,7 @@ from gpuboost.training.initial import inherit
 from gpuboost.training.journal import Journal
 from gpuboost.training.libsvm import for_training
 from gpuboost.training.progress import Progress, showing_progress
+from gpuboost.training.sites import open_site
 from gpuboost.training.sources import Source, as_dataset, as_evaluation_set, open_source, require_label_apart
 
 _MOST_PARTS = 4096
@@ -232,17 +234,19 @@ class _Plan:
     def _attempt_here(self, device: str) -> Model:
         self.progress.say("loading")
         inputs, comm = [source.partitions.local() for source in self.sources], Communicator(SingleRank())
-        host = Host(device, available_cores(), comm, lambda: self.journal.is_halted)
-        fitted = fit(self.journal.remaining_job(), inputs, host, self._keep)
+        with open_site() as site:
+            host = Host(device, available_cores(), comm, lambda: self.journal.is_halted, site)
+            fitted = fit(self.journal.remaining_job(), inputs, host, self._keep)
         return self._finish([fitted], Report([], [], 0, device, {"reserving": 0.0}))
 
     def _attempt_on(self, reservation: Reservation, waited: float, attempt: Attempt) -> Model:
         device = device_on_workers(self.job.params.device, holds_gpus(reservation))
         self.progress.say("loading")
-        capacities = capacities_of(reservation, None)
+        capacities = capacities_of(reservation, self.job.params.memory_limit)
         sources = [source.cut_for(capacities) for source in self.sources]
         job = replace(self.journal.remaining_job(), roles=tuple(source.roles for source in sources))
-        work, inputs = partial(_fit_on_rank, job, device), [source.partitions for source in sources]
+        work = partial(_fit_on_rank, job, device, share=share_of(reservation))
+        inputs = [source.partitions for source in sources]
         done = run_job(reservation, work, inputs, on_message=self._keep, capacities=capacities)
         seconds = {"reserving": waited + attempt.seconds_waited}
         bytes_moved = done.bytes_moved + sum(rank.bytes_moved for rank in done.results)
@@ -264,13 +268,14 @@ class _Plan:
         contents = self.journal.contents()
         seconds = report.seconds | {phase: max(r.seconds[phase] for r in ranks) for phase in ranks[0].seconds}
         seconds["training"] += time.perf_counter() - start
-        return Model(
-            contents, replace(report, rows_per_worker=[rank.rows for rank in ranks], seconds=seconds)
-        )
+        rows = [rank.rows for rank in ranks]
+        pages = {tier: sum(rank.pages[tier] for rank in ranks) for tier in ranks[0].pages}
+        return Model(contents, replace(report, rows_per_worker=rows, seconds=seconds, pages=pages))
 
 
-def _fit_on_rank(job: Job, device: str, rank: RankContext) -> Fitted:
-    return fit(job, rank.inputs, Host(device, rank.threads, rank.comm, rank.is_halted), rank.send)
+def _fit_on_rank(job: Job, device: str, rank: RankContext, share: float = 1.0) -> Fitted:
+    with open_site(share) as site:
+        return fit(job, rank.inputs, Host(device, rank.threads, rank.comm, rank.is_halted, site), rank.send)
 
 
 def _datasets(data: Any, label: Any, evals: Any) -> tuple[list[Dataset], dict[str, int]]:

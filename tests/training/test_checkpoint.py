@@ -135,7 +135,7 @@ def test_a_finished_job_grows_nothing_and_loses_no_round(path, rounds, monkeypat
     before = path.read_bytes()
     if rounds:
         monkeypatch.setattr(Booster, "rounds", None)
-    model = train(path, rounds, params={"nthread": 1})
+    model = train(path, rounds, params={"nthread": 1, "memory_limit": "1GB"})
     assert everything_in(model) == everything_in(expected)
     assert (model.report.rows_per_worker, model.report.restarts) == ([len(PRICES)], 0)
     assert path.read_bytes() == before
