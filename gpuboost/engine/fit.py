@@ -45,7 +45,7 @@ def fit(job: Job, inputs: Sequence[Pieces], host: Host, send: Callable[[Delta], 
     threads = job.params.nthread if job.params.nthread > 0 else host.threads
     with open_room(host.device, job.params.memory_limit, host.site) as room:
         is_first, run = host.comm.rank == 0, _Run(job, host, room, Waves(threads, host.comm))
-        loaded = load(job, inputs, host.comm, run.threads)
+        loaded = load(job, inputs, host.comm, run.threads, room)
         run.end_phase("loading")
         own_rows, rest = loaded.rows[0].own_rows, None
         if not job.resumption or job.resumption.earlier:

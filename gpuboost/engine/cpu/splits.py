@@ -156,7 +156,7 @@ def apply_splits(
             is_built = side == (split.flags & BUILDS_RIGHT > 0)
             child.parent, child.parent_slot = (
                 index,
-                BUILT if is_built else own_slot(node, level, index - first),
+                BUILT if is_built else own_slot(node, level, index - first) * level.keeps,
             )
             make_leaf(child, sums[side], params, search.units, search.eta[0])
             tree.rules[left + side].left = 0

@@ -65,8 +65,9 @@ struct Level {
   __device__ int in_window(int in_level) const { return in_level - 2 * (int)first_pair; }
   __device__ bool is_built(const Node& node) const { return builds_both || node.parent_slot == kBuilt; }
   __device__ int built_slot(int in_level) const { return builds_both ? in_window(in_level) : in_level / 2; }
+  // Where the next level finds it.
   __device__ i64 slot_of(const Node& node, int in_level) const {
-    return built_slot(in_level) + (is_built(node) ? 0 : pairs);
+    return keeps ? built_slot(in_level) + (is_built(node) ? 0 : pairs) : 0;
   }
   // To be indexed by the cells of all lanes.
   __device__ Sum* histogram(Sum* histograms, i64 slot) const {
