@@ -84,7 +84,7 @@ def _after_one_step(
     """The margins that one Newton step for all rows leads to."""
     xp, outputs, column = device.xp, problem.outputs, device.upload(start[:, None])
     pages = [ScoredPage(page, xp.broadcast_to(column, (outputs, page.rows)), None) for page in data.pages]
-    pairs = [xp.empty((outputs, page.rows, 2), np.float32) for page in data.pages]
+    pairs = [device.row_array((outputs, page.rows, 2), np.float32) for page in data.pages]
     limbs = device.zeros((outputs, 2, exact.LIMBS), np.int64)
     add_derivatives(Setting(Scored(data, pages), problem, device, comm), pairs, limbs)
     gradient, hessian = _totals(limbs, device, comm).T

@@ -178,7 +178,9 @@ class _Expectiles:
 
     def __init__(self, setting: Setting) -> None:
         self._setting = setting
-        self._sums = [setting.device.xp.empty((2, one.page.rows), np.float32) for one in setting.scored.pages]
+        self._sums = [
+            setting.device.row_array((2, one.page.rows), np.float32) for one in setting.scored.pages
+        ]
 
     def compute(self, pairs: list[Array], round_key: Array) -> None:
         apply, objective = self._setting.device.apply, self._setting.problem.objective

@@ -60,6 +60,7 @@ class _Params:
     max_cat_threshold: int | None = None
     device: str | None = None
     n_jobs: int | None = None
+    memory_limit: int | str | None = None
     # DART's.
     booster: str | None = None
     rate_drop: float | None = None

@@ -230,6 +230,7 @@ def test_without_validate_features_columns_need_not_keep_their_order_or_have_nam
         ({"objective": "reg:squarederror"}, {}, "has no classes"),
         ({"early_stopping_rounds": 2}, {}, "Pass `eval_set=`"),
         ({"feature_types": ["c"] * 4}, {}, "feature_types is not supported"),
+        ({"memory_limit": "plenty"}, {}, "memory_limit must be a positive number of bytes"),
         ({"booster": "gblinear"}, {}, "not supported"),
         ({"eta": 0.1, "learning_rate": 0.2}, {}, "two names"),
     ],
