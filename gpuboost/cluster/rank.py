@@ -18,7 +18,7 @@ from gpuboost.cluster.parcel import copied, pack, pack_error, summary_of, unpack
 from gpuboost.collective import Aborted, Communicator, SingleRank
 from gpuboost.collective.host import HostTransport
 from gpuboost.runtime.cuda import context_is_poisoned
-from gpuboost.runtime.share import gpu_share
+from gpuboost.runtime.share import drop_locals, gpu_share
 from scheduler_plugins.internals import bind_thread_to
 from scheduler_plugins.protocol import Message, Op, Seat, message
 
@@ -116,9 +116,12 @@ class Rank:
                 parcel = pack(self._open(job)(self))
             self.comm.raise_if_aborted()
         except Aborted as error:
+            drop_locals(error)  # A broken connection's error outlives the job, and would keep all its memory.
             return message(Op.ABORTED, reason=str(error))
         except BaseException as error:
-            return raised(error)
+            ending = raised(error)
+            drop_locals(error)
+            return ending
         calls = (self._host.attendance.calls if self._host else 0, self._link.attendance.calls)
         return message(Op.RETURNED, parcel=parcel, calls=calls)
 

@@ -48,7 +48,7 @@ def drawing_on(allowance: Allowance) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
-            _drop_locals(error)
+            drop_locals(error)
             if type(error) is MemoryError and allowance.refusal:  # CuPy's sort says only "std::bad_alloc".
                 raise OutOfShare(allowance.refusal) from error
             raise
@@ -119,7 +119,7 @@ def _finishing_work() -> Iterator[None]:
     stream.synchronize()
 
 
-def _drop_locals(error: BaseException) -> None:
+def drop_locals(error: BaseException) -> None:
     waiting: list[BaseException | None] = [error]
     seen = set()
     while waiting:
