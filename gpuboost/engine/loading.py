@@ -47,7 +47,7 @@ def load(
             raw = RawRows(inputs[index], roles, comm, is_interval, keeper, schema, is_surveyed=False)
             rows.append(_encode(raw, schema, problem))
             bytes_moved += raw.bytes_moved
-    digests = _digests(rows, job, comm, threads) if job.is_resumable else None
+    digests = _digests(rows, job, comm, threads, room) if job.is_resumable else None
     if job.resumption and digests:
         require_same_data(job.resumption.basis, schema, problem, digests)
     return Loaded(schema, problem, rows, digests, warnings, bytes_moved)
@@ -78,6 +78,7 @@ def _encode(raw: RawRows, schema: Schema, problem: Problem) -> Rows:
     return rows
 
 
-def _digests(rows: list[Rows], job: Job, comm: Communicator, threads: Threads) -> Digests:
-    found = [digest_rows(one, threads, comm) for one in rows]
+def _digests(rows: list[Rows], job: Job, comm: Communicator, threads: Threads, room: Room | None) -> Digests:
+    budget = (room.device_bytes() // 2,) if room else ()
+    found = [digest_rows(one, threads, comm, *budget) for one in rows]
     return Digests(found[0], {name: found[index] for name, index in job.evals.items()})
