@@ -164,9 +164,8 @@ class RawRows:
     def precision_warnings(self, schema: Schema, classes: Classes | None) -> tuple[str, ...]:
         """The same on every rank. Call it before `encode`."""
         samples = defaultdict(list)
-        for column, values in self._exact_samples(
-            schema, classes is None and "text" not in self.labels.kinds
-        ):
+        has_amounts = classes is None and "text" not in self.labels.kinds
+        for column, values in self._exact_samples(schema, has_amounts):
             if values is not None:
                 samples[column].append(values)
         if not (blurred := precision.blurred(samples, self._comm)):

@@ -2,9 +2,9 @@
 
 from collections import deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import starmap
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,14 +12,15 @@ from gpuboost.collective import Communicator
 from gpuboost.data import precision
 from gpuboost.data.files import Part, Wanted
 from gpuboost.data.files.libsvm import LibsvmPart
+from gpuboost.data.files.parquet import ParquetReader
 from gpuboost.data.keeping import Keeper, Kept
 from gpuboost.data.lending import is_lent
 from gpuboost.data.pairing import cut_alike, outline_of
 from gpuboost.data.partitions import Partition, RoleColumn, Roles, names_in, require_aligned
 from gpuboost.data.places import Place
-from gpuboost.data.slabs import Slab, Slicer
+from gpuboost.data.slabs import Slab, Slicer, side_by_side
 from gpuboost.data.sparse import is_sparse
-from gpuboost.data.survey import Survey, survey
+from gpuboost.data.survey import Survey, joined, survey
 from gpuboost.data.tables import (
     Frame,
     Table,
@@ -33,6 +34,7 @@ from gpuboost.data.tables import (
     require_columns,
     row_count,
 )
+from gpuboost.data.unread import Unread
 from gpuboost.errors import DataError
 
 
@@ -45,6 +47,13 @@ class _Unpaired:
     pieces: dict[str, Kept[Any]]  # By role.
     uneven: set[str]  # The roles whose piece has another length than the features.
     lent: set[str]
+
+
+class _Band(NamedTuple):
+    """Some or all of a partition's features."""
+
+    slabs: list[Slab]
+    survey: Survey | None
 
 
 class Intake:
@@ -61,7 +70,10 @@ class Intake:
     def read(self, partitions: Iterable[tuple[int, Sequence[Any]]]) -> tuple[list[Partition], int]:
         """Those that have rows (an empty one's types are only a guess), and the bytes moved for them."""
         # A loop's variable would hold each partition while the next is made.
-        found = list(starmap(self._read, partitions))
+        found = []
+        for partition in starmap(self._read, partitions):
+            found.append(partition)
+            self._keeper.tidy()
         bytes_moved = 0 if self._roles.places else sum(map(self._pair_all, self._roles.pieces))
         self._unpaired.clear()
         return [partition for partition in found if partition.rows], bytes_moved
@@ -72,14 +84,16 @@ class Intake:
         place = roles.places[index] if roles.places else Place(index)
         if isinstance(pieces[0], LibsvmPart):
             pieces = pieces[0].filled(pieces[1:], roles.width)
-        source = _read_part(pieces[0], roles) if isinstance(pieces[0], Part) else pieces[0]
-        is_held = source is pieces[0] and is_lent(pieces, 0)
+        source = self._opened(pieces[0]) if isinstance(pieces[0], Part) else collected(pieces[0])
+        is_held = source is pieces[0] and not isinstance(source, Unread) and is_lent(pieces, 0)
+        if isinstance(source, Unread):
+            source, bands = self._read_by_columns(source, index, place)
+        else:
+            bands = [self._read_whole(source, index, place, is_held)]
+        slabs = deque(map(side_by_side, zip(*(band.slabs for band in bands), strict=True)))
+        partition = Partition(index, place, sum(slab.rows for slab in slabs), slabs, {})
+        self._rows += partition.rows
         with place.naming():
-            if not is_frame(source) and roles.named_columns:
-                raise DataError("An array has no column names. Pass `(X, y)`, or a frame.")
-            source = collected(source)
-            slabs, found = self._read_features(source, index, place, is_held)
-            partition = Partition(index, place, sum(slab.rows for slab in slabs), slabs, {})
             for called, role in roles.given.items():
                 if not isinstance(role, int):
                     self._give(partition, called, _read_columns(source, names_in(role)), is_held)
@@ -87,34 +101,73 @@ class Intake:
                     self._pair(partition, called, source, pieces[role], is_lent(pieces, role))
         if roles.pieces and not roles.places:
             self._unpaired.append(self._set_aside(partition, source, pieces))
-        self.survey = _with(self.survey, found)
+        if surveys := [band.survey for band in bands if band.survey]:
+            self.survey = _with(self.survey, joined(surveys))
         return partition
 
-    def _read_features(
-        self, source: Any, index: int, place: Place, is_held: bool
-    ) -> tuple[deque[Slab], Survey | None]:
-        names = _feature_names(source, self._roles) if is_frame(source) else None
-        slabs, found, begin = deque[Slab](), None, 0
-        is_held = is_held and (names is not None or _is_read_in_place(source))
-        for part, table in self._slicer.tables(source, names):
-            self._comm.raise_if_aborted()
-            if not table.rows:
-                break
-            if self._is_surveyed:
-                here = Place(place.holder, place.first_row + begin)
-                found = _with(found, survey(table, index, here, self._comm.raise_if_aborted))
-                self._sample(part, table, index + begin)
-            slabs.append(self._slicer.keep(table, begin, is_held))
-            begin += table.rows
-        return slabs, found
+    def _opened(self, part: Part) -> Any:
+        if isinstance(part.reader, ParquetReader) and self._keeper.is_tight:
+            # Each of Arrow's threads keeps freed memory of its own.
+            part = replace(part, reader=replace(part.reader, uses_threads=False))
 
-    def _sample(self, source: Any, table: Table, seed: int) -> None:
+        def read(names: Sequence[str]) -> Any:
+            return part.choosing([Wanted.of(name, self._roles.texts) for name in names])()
+
+        names = self._roles.needed_columns or part.names
+        require_columns(names, part.names, part.reader.file.path)
+        is_large = len(names) > self._slicer.columns_at_once(part.span.rows)
+        return Unread(names, read) if is_large and isinstance(part.reader, ParquetReader) else read(names)
+
+    def _read_whole(self, source: Any, index: int, place: Place, is_held: bool) -> _Band:
+        with place.naming():
+            if not is_frame(source) and self._roles.named_columns:
+                raise DataError("An array has no column names. Pass `(X, y)`, or a frame.")
+            names = _feature_names(column_names(source), self._roles) if is_frame(source) else None
+        if names is None:
+            return self._read_band(source, None, None, index, place, is_held and _is_read_in_place(source))
+        return self._read_band(source, names, len(names), index, place, is_held)
+
+    def _read_by_columns(self, source: Unread, index: int, place: Place) -> tuple[Any, list[_Band]]:
+        """Also returns a frame of the columns that have other roles. They come first, and tell the length."""
+        with place.naming():
+            require_columns(self._roles.needed_columns or (), source.names)
+        others = source.read(list(dict.fromkeys(self._roles.named_columns)))
+        names, step = _feature_names(source.names, self._roles), self._slicer.columns_at_once(len(others))
+        bands = [] if names else [self._read_band(others, names, 0, index, place)]
+        for begin in range(0, len(names), step):
+            some = names[begin : begin + step]
+            bands.append(self._read_band(source.read(some), some, len(names), index, place))
+            self._keeper.tidy()
+        return others, bands
+
+    def _read_band(
+        self,
+        source: Any,
+        names: Sequence[str] | None,
+        width: int | None,
+        index: int,
+        place: Place,
+        is_held: bool = False,
+    ) -> _Band:
+        slabs, found, begin = [], None, 0
+        with place.naming():
+            for part, table in self._slicer.tables(source, names, width):
+                self._comm.raise_if_aborted()
+                if not table.rows:
+                    break
+                if self._is_surveyed:
+                    here = Place(place.holder, place.first_row + begin)
+                    found = _with(found, survey(table, index, here, self._comm.raise_if_aborted))
+                    self._sample(part, table, index + begin, self._rows + begin + table.rows)
+                slabs.append(self._slicer.keep(table, begin, is_held))
+                begin += table.rows
+        return _Band(slabs, found)
+
+    def _sample(self, source: Any, table: Table, seed: int, rows_so_far: int) -> None:
         """Its share of the rows so far is at least its share of all rows."""
-        self._rows += table.rows
         if precision.is_worth_sampling(source, table):
-            rows = precision.sampled_rows(table.rows, seed)[
-                : precision.share_of_sample(table.rows, self._rows)
-            ]
+            size = precision.share_of_sample(table.rows, rows_so_far)
+            rows = precision.sampled_rows(table.rows, seed)[:size]
             self.samples.append((table.rows, self._keeper.keep(precision.exact_rows(source, table, rows))))
 
     def _set_aside(self, partition: Partition, source: Any, pieces: Sequence[Any]) -> _Unpaired:
@@ -167,17 +220,11 @@ def _is_read_in_place(array: Any) -> bool:
     return not is_sparse(array) or (array.format == "csr" and array.has_canonical_format)
 
 
-def _read_part(part: Part, roles: Roles) -> Any:
-    names = roles.needed_columns or part.names
-    require_columns(names, part.names, part.reader.file.path)
-    return part.choosing([Wanted.of(name, roles.texts) for name in names])()
-
-
-def _feature_names(frame: Any, roles: Roles) -> Sequence[str]:
+def _feature_names(names: Sequence[str], roles: Roles) -> Sequence[str]:
     if roles.features is not None:
         return roles.features
     taken = set(roles.named_columns)
-    return [name for name in column_names(frame) if name not in taken]
+    return [name for name in names if name not in taken]
 
 
 def _read_columns(frame: Any, names: Sequence[str]) -> dict[str, Vector]:

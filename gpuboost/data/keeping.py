@@ -22,6 +22,7 @@ Kept: TypeAlias = Callable[[], T]
 
 _KEPT_SHARE, _BLOCK_SHARE = 1 / 4, 1 / 16
 _LEAST_BLOCK_BYTES = 1 << 18  # Below this, a block's bookkeeping outweighs what it saves.
+_TIDY_BYTES, _AMPLE_BYTES = 1 << 22, 1 << 31
 
 
 @dataclass
@@ -58,16 +59,27 @@ class Keeper:
     """One for all of a job's inputs. Without a room, everything stays in memory."""
 
     def __init__(self, room: Room | None = None) -> None:
-        self._room = room
+        self._room, self._fresh_bytes = room, 0
 
     def keep(self, value: T, is_lent: bool = False) -> Kept[T]:
         if self._room is None or is_lent:
             return lambda: value
         value = alone(value)
         size, account = size_of(value), self._device if _is_on_device(value) else self._host
+        self._fresh_bytes += size
         if account.used + size <= account.room * _KEPT_SHARE:
             return _InMemory(value, size, account)
         return _OnDisk(value, self._room.scratch)
+
+    @property
+    def is_tight(self) -> bool:
+        return self._room is not None and self._room.host_bytes < _AMPLE_BYTES
+
+    def tidy(self) -> None:
+        """Arrow's allocator keeps what is freed, at times several partitions' worth. Dask would count it."""
+        if self.is_tight and self._fresh_bytes > _TIDY_BYTES:
+            pa.default_memory_pool().release_unused()
+            self._fresh_bytes = 0
 
     def block_bytes(self, on_gpu: bool = False) -> int | None:
         """A GPU's block passes through the host on its way to the disk."""

@@ -1,7 +1,7 @@
 """Cuts a partition's features into slabs, and encodes each as far as it can before the schema is known."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -15,7 +15,7 @@ from gpuboost.data.keeping import Keeper, Kept, is_on_disk
 from gpuboost.data.schema import Feature, Schema
 from gpuboost.data.sparse import Sparse, is_sparse, read_sparse
 from gpuboost.data.tables import Frame, Matrix, Table, read_table, slice_rows
-from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of
+from gpuboost.runtime.arrays import Array, is_on_gpu
 
 _CELL_BYTES, _CELLS_PER_ENTRY = 4, 2
 
@@ -28,7 +28,8 @@ class Slab:
     rows: int
     width: int
     xp: ModuleType
-    numbers: Kept[Array | Sparse]  # float32 [rows, columns]: all but those that are `waiting`.
+    # float32 [rows, columns]. Side by side, they are all columns but those that are `waiting`.
+    numbers: list[Kept[Array | Sparse]]
     names: tuple[str, ...] | None  # A frame's.
     waiting: dict[str, Kept[Column]]  # What they become depends on the schema.
     entries: int | None = None
@@ -37,29 +38,39 @@ class Slab:
         """Numbers that are on disk are not written again: the other columns join them at each read."""
         if self.names is None:
             schema.require_array(self.width)
-            return self.numbers
+            return self.numbers[0]
         order = schema.matched(self.names)
-        if not self.waiting and tuple(order) == self.names:
-            return self.numbers
+        if not self.waiting and len(self.numbers) == 1 and tuple(order) == self.names:
+            return self.numbers[0]
         places = {name: place for place, name in enumerate(order)}
         late = self.xp.empty((self.rows, len(self.waiting)), np.float32, order="F")
         for position, (name, column) in enumerate(self.waiting.items()):
             meanwhile()
             late[:, position] = columns.as_float32(schema.features[places[name]].encode(column()))
-        early = [places[name] for name in self.names if name not in self.waiting]
-        join = partial(_joined, self.numbers, early, [places[name] for name in self.waiting])
-        return (
-            partial(join, keeper.keep(late)) if is_on_disk(self.numbers) else keeper.keep(join(lambda: late))
-        )
+        early = [name for name in self.names if name not in self.waiting]
+        targets = [places[name] for name in (*early, *self.waiting)]
+        if any(map(is_on_disk, self.numbers)):
+            return partial(_joined, [*self.numbers, keeper.keep(late)], targets, self.rows, self.xp)
+        return keeper.keep(_joined([*self.numbers, lambda: late], targets, self.rows, self.xp))
 
 
-def _joined(early: Kept[Array], early_places: list[int], late_places: list[int], late: Kept[Array]) -> Array:
-    parts = [(early_places, early()), (late_places, late())]
-    first = parts[0][1]
-    values = namespace_of(first).empty((len(first), len(early_places + late_places)), np.float32, order="F")
-    for places, part in parts:
-        for position, place in enumerate(places):
-            values[:, place] = part[:, position]
+def side_by_side(slabs: Sequence[Slab]) -> Slab:
+    """Of different columns of the same rows."""
+    if len(slabs) == 1:
+        return slabs[0]
+    return replace(
+        slabs[0],
+        width=sum(slab.width for slab in slabs),
+        numbers=[part for slab in slabs for part in slab.numbers],
+        names=tuple(name for slab in slabs for name in slab.names or ()),
+        waiting={name: column for slab in slabs for name, column in slab.waiting.items()},
+    )
+
+
+def _joined(parts: Sequence[Kept[Array]], targets: Sequence[int], rows: int, xp: ModuleType) -> Array:
+    values = xp.empty((rows, len(targets)), np.float32, order="F")
+    for target, column in zip(targets, (column for part in parts for column in part().T), strict=True):
+        values[:, target] = column
     return values
 
 
@@ -71,15 +82,20 @@ class Slicer:
         # In these columns a number may stand for a category.
         self._no_amounts = {one.name for one in known.features if one.kind != Kind.NUMBER} if known else set()
 
-    def tables(self, source: Any, names: Sequence[str] | None) -> Iterator[tuple[Any, Table]]:
-        """Yield each slab as it came and as it is read. Reading may copy, so the cutting comes first."""
+    def tables(
+        self, source: Any, names: Sequence[str] | None, width: int | None
+    ) -> Iterator[tuple[Any, Table]]:
+        """Yield each slab as it came and as it is read. Reading may copy, so the cutting comes first.
+
+        A frame's `names` may be only some of its `width` features.
+        """
         if is_sparse(source):
             yield from ((None, slab) for slab in self._sparse_slabs(read_sparse(source)))
             return
         if names is None and getattr(source, "ndim", None) != 2:
             yield source, read_table(source)  # A list, or something to refuse.
             return
-        rows, step = len(source), self._rows_per_slab(source, names)
+        rows, step = len(source), self._rows_per_slab(source, width)
         for begin in range(0, max(rows, 1), step):
             part = source if step >= rows else slice_rows(source, begin, begin + step)
             yield part, _with_text_coded(read_table(part, names, self._meanwhile))
@@ -87,22 +103,26 @@ class Slicer:
     def keep(self, table: Table, begin: int, is_lent: bool) -> Slab:
         keep, shape = self._keeper.keep, (begin, table.rows, table.width, table.xp)
         if isinstance(table, Sparse):
-            return Slab(*shape, keep(table, is_lent), None, {}, stored_entries(table))
+            return Slab(*shape, [keep(table, is_lent)], None, {}, stored_entries(table))
         if isinstance(table, Matrix):
-            return Slab(*shape, keep(table.values, is_lent), None, {})
+            return Slab(*shape, [keep(table.values, is_lent)], None, {})
         waiting = {
             name: keep(column, is_lent and not pa.types.is_dictionary(column.type))
             for name, column in table.columns.items()
             if name in self._no_amounts or not columns.is_numeric(column.type)
         }
         ready = Schema(tuple(Feature(name) for name in table.columns if name not in waiting), has_names=True)
-        return Slab(*shape, keep(ready.encode(table, self._meanwhile)), tuple(table.columns), waiting)
+        return Slab(*shape, [keep(ready.encode(table, self._meanwhile))], tuple(table.columns), waiting)
 
-    def _rows_per_slab(self, source: Any, names: Sequence[str] | None) -> int:
-        on_gpu = hasattr(type(source), "to_cupy") or (names is None and is_on_gpu(source))
-        if on_gpu and names is None and source.dtype == np.float32:
+    def columns_at_once(self, rows: int) -> int:
+        """As read, a value takes two cells or so."""
+        return max(self._cells(on_gpu=False) // (2 * max(rows, 1)), 1)
+
+    def _rows_per_slab(self, source: Any, width: int | None) -> int:
+        on_gpu = hasattr(type(source), "to_cupy") or (width is None and is_on_gpu(source))
+        if on_gpu and width is None and source.dtype == np.float32:
             return max(len(source), 1)  # It is where it will be binned, and needs no converting.
-        return max(self._cells(on_gpu) // max(source.shape[1] if names is None else len(names), 1), 1)
+        return max(self._cells(on_gpu) // max(source.shape[1] if width is None else width, 1), 1)
 
     def _cells(self, on_gpu: bool) -> int:
         allowed = self._keeper.block_bytes(on_gpu)

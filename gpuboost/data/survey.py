@@ -1,7 +1,7 @@
 """Finds the one schema that fits every partition on every rank."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -69,11 +69,7 @@ class Survey:
 
 
 def survey(table: Table, partition: int, place: Place, meanwhile: Callable[[], None]) -> Survey:
-    if table.width > MOST_LANES:
-        raise DataError(
-            f"The data has {table.width:,} features, and the limit is {MOST_LANES:,}. "
-            "Drop the columns that are empty or rare, or hash them into fewer."
-        )
+    _require_narrow(table.width)
     if not isinstance(table, Frame):
         names = tuple(f"f{position}" for position in range(table.width))
         return Survey(partition, place, names, False, {})
@@ -86,12 +82,30 @@ def survey(table: Table, partition: int, place: Place, meanwhile: Callable[[], N
     return Survey(partition, place, tuple(findings), True, present)
 
 
+def joined(surveys: Sequence[Survey]) -> Survey:
+    """Of different columns of the same rows."""
+    if len(surveys) == 1:
+        return surveys[0]
+    names = tuple(name for one in surveys for name in one.names)
+    _require_narrow(len(names))
+    findings = {name: found for one in surveys for name, found in one.findings.items()}
+    return replace(surveys[0], names=names, findings=findings)
+
+
 def merge(surveys: Iterable[Survey | None]) -> Survey | None:
     merged = None
     for one in filter(None, surveys):
         merged = merged or Survey(one.partition, one.place, one.names, one.has_names, {})
         merged.absorb(one)
     return merged
+
+
+def _require_narrow(width: int) -> None:
+    if width > MOST_LANES:
+        raise DataError(
+            f"The data has {width:,} features, and the limit is {MOST_LANES:,}. "
+            "Drop the columns that are empty or rare, or hash them into fewer."
+        )
 
 
 def _require_storable(names: Sequence[str]) -> None:

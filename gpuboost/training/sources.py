@@ -26,6 +26,7 @@ from gpuboost.data.tables import (
     select_columns,
     slice_rows,
 )
+from gpuboost.data.unread import unread_partitions
 from gpuboost.errors import DataError
 from gpuboost.training.cutting import cut_parts, spans_for
 from gpuboost.training.libsvm import checked_pieces, opened_if_libsvm, pieces_by_part
@@ -146,18 +147,16 @@ def _from_files(path: Any, roles: Roles, ranks: int, for_evaluation: bool) -> So
         raise DataError(f"With a path, the {called} must name a column of its files.{_hint(called)}")
     table = open_table(path, columns=roles.needed_columns, min_parts=ranks, defer_refusals=for_evaluation)
     require_columns(roles.named_columns, table.names)
-    return _from_parts(roles, table.parts, for_evaluation)
+    return _from_parts(roles, table.parts)
 
 
-def _from_parts(
-    roles: Roles, parts: Sequence[Part], for_evaluation: bool, homes: Sequence[int] | None = None
-) -> Source:
+def _from_parts(roles: Roles, parts: Sequence[Part], homes: Sequence[int] | None = None) -> Source:
     def cut(capacities: Sequence[int]) -> Source:
         smaller, ranks = cut_parts(parts, capacities)
-        return _from_parts(roles, smaller, for_evaluation, ranks)
+        return _from_parts(roles, smaller, ranks)
 
-    # Only the ranks will know which columns were text in training, so they get evaluation rows unread.
-    calls = [partial(tuple, [part]) if for_evaluation else partial(_as_pieces, part) for part in parts]
+    # The ranks get the rows unread: only they know how much fits at once, and what was text in training.
+    calls = [partial(tuple, [part]) for part in parts]
     places = tuple(part.place for part in parts)
     return Source(replace(roles, places=places), replace(partitions_from_calls(calls), homes=homes), cut)
 
@@ -173,10 +172,6 @@ def _from_libsvm(
     return Source(replace(roles, places=tuple(part.place for part in parts)), unread, cut)
 
 
-def _as_pieces(read: Callable[[], Any]) -> tuple[Any]:
-    return (read(),)
-
-
 def _from_dask(roles: Roles, pieces: list[Any]) -> Source:
     for called, position in roles.pieces.items():
         if not dask.is_dask_collection(pieces[position]):
@@ -186,6 +181,8 @@ def _from_dask(roles: Roles, pieces: list[Any]) -> Source:
             )
     source = pieces[0]
     _check_columns(source._meta if hasattr(type(source), "columns") else source, roles)
+    if len(pieces) == 1 and (unread := unread_partitions(source)):
+        return Source(roles, partitions_from_calls([partial(tuple, [one]) for one in unread]))
     if needed := roles.needed_columns:
         source = select_columns(source, needed)
     return Source(roles, partitions_of(source, *pieces[1:]))

@@ -21,6 +21,7 @@ from gpuboost.data.blocks import RawRows
 from gpuboost.data.digest import digest_rows
 from gpuboost.data.keeping import Keeper
 from gpuboost.data.sparse import Sparse
+from gpuboost.data.unread import unread_partitions
 from gpuboost.engine import fit, loading
 from gpuboost.errors import DataError
 from gpuboost.losses.objectives import Task
@@ -137,7 +138,7 @@ def test_spilling_changes_neither_the_model_nor_its_scores(tmp_path, tiny_blocks
         return gb.train(None, data, params=params, num_boost_round=2, evals={"test": test})
 
     expected, room = train(), room_of(0, tmp_path)
-    monkeypatch.setattr(fit, "load", lambda *given, **_: loading.load(*given[:4], room))
+    monkeypatch.setattr(fit, "load", lambda *given: loading.load(*given[:-1], room))
     found = train()
     assert room.scratch.written > 2 * 4 * 6 * ROWS
     assert (found.fingerprint, found.history) == (expected.fingerprint, expected.history)
@@ -154,6 +155,30 @@ def test_sparse_rows_stay_sparse_on_disk_and_on_their_way_to_another_rank(tmp_pa
     assert sum(block.entries for block in blocks) == matrix.nnz
     assert {rows.own_rows for rows, _, _ in ranks} != {ROWS // 3}
     assert ranks[0][1] == digest_of(rows_of(data, None))
+
+
+@pytest.mark.parametrize("size", [None, 0, 100_000])
+def test_parquet_that_is_read_a_few_columns_at_a_time_gives_the_same_rows(size, tmp_path, tiny_blocks):
+    path, frame = tmp_path / "rows", FRAME.drop(columns="size").assign(half=np.arange(ROWS) // 600)
+    frame.set_axis(np.arange(ROWS) * 2).to_parquet(path, partition_cols=["half"], row_group_size=400)
+    room = None if size is None else room_of(size, tmp_path)
+    assert digest_of(rows_of(with_all_roles(path), room)) == digest_of(rows_of(with_all_roles(frame), None))
+    lazy = dd.read_parquet(path, filters=[("count", ">", 3)], split_row_groups=True)
+    chosen = lazy[["m", "half", "day", "y", "w", "q", "city", "x"]]
+    assert unread_partitions(chosen)
+    expected = digest_of(rows_of(with_all_roles(chosen.compute()), None))
+    assert digest_of(rows_of(with_all_roles(chosen), room)) == expected
+
+
+@pytest.mark.parametrize("opened", [str, dd.read_parquet])
+def test_a_row_group_may_be_larger_than_the_room(opened, tmp_path):
+    frame, room = pd.DataFrame(RNG.random((20_000, 100))).rename(columns=str), room_of(8 << 20, tmp_path)
+    frame.to_parquet(tmp_path / "rows.parquet")
+    data = gb.Dataset(opened(tmp_path / "rows.parquet"), label="0")
+    with traced() as peak:
+        found = rows_of(data, room)
+        assert peak() < room.host_bytes
+    assert digest_of(found) == digest_of(rows_of(gb.Dataset(frame, label="0"), None))
 
 
 def test_a_label_that_is_cut_otherwise_is_paired_from_disk(tmp_path):
@@ -174,14 +199,14 @@ def test_an_error_names_its_partition_and_row_whatever_the_slabs(tmp_path, tiny_
 
 
 def test_partitions_are_made_once_held_few_at_a_time_and_written_once_as_float32(tmp_path):
-    made, names, rows, count = Counter(), [f"x{i}" for i in range(20)], 5000, 60
+    made, names, rows, count = Counter(), [f"x{i}" for i in range(20)], 5000, 30
 
     def make(index):
         made[index] += 1
         values = np.random.default_rng(index).random((rows, 21))
         return pd.DataFrame(values, columns=[*names, "y"]).assign(city=["Oslo", "Lima"] * (rows // 2))
 
-    meta, room = make(count).iloc[:0], room_of(8 << 20, tmp_path)
+    meta, room = make(count).iloc[:0], room_of(6 << 20, tmp_path)
     data = gb.Dataset(dd.from_map(make, range(count), meta=meta), label="y")
     rows_of(gb.Dataset(meta.reindex([0]).fillna({"y": 1}), label="y"), None)  # Imports are traced too.
     with traced() as peak:

@@ -6,23 +6,32 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from fsspec.implementations.local import LocalFileSystem
 
 from gpuboost.data.columns import names_without_index
 from gpuboost.data.files.listing import File
 from gpuboost.data.files.pieces import Piece, Scan, Wanted, choose_columns
 from gpuboost.errors import DataError
 
+_BUFFER_BYTES = 1 << 18
+
 
 @dataclass(frozen=True)
 class ParquetReader:
     file: File
     schema: pa.Schema
+    uses_threads: bool = True
 
     def read(self, pieces: Sequence[Piece], wanted: Sequence[Wanted]) -> Iterator[pa.Table]:
         names = list(dict.fromkeys(column.name for column in wanted))
         with self.file.open() as stream:
             groups = [piece.start for piece in pieces]
-            for batch in pq.ParquetFile(stream).iter_batches(row_groups=groups, columns=names):
+            # Unbuffered, Arrow holds whole column chunks. But a remote file reads far ahead after each seek.
+            buffer_size = _BUFFER_BYTES if isinstance(self.file.fs, LocalFileSystem) else 0
+            parquet = pq.ParquetFile(stream, buffer_size=buffer_size, pre_buffer=False)
+            for batch in parquet.iter_batches(
+                row_groups=groups, columns=names, use_threads=self.uses_threads
+            ):
                 table = pa.Table.from_batches([batch]).select(names)
                 for i, field in enumerate(map(self.schema.field, names)):
                     if table.field(i).type != field.type or not table.field(i).nullable:
