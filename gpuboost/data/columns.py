@@ -231,7 +231,11 @@ def _decoded(column: pa.ChunkedArray) -> pa.ChunkedArray:
 def coded_if_text(column: Column) -> Column:
     if isinstance(column, DeviceColumn) or not is_text(column.type):
         return column
-    return pa.chunked_array(_dictionary_chunks(column))
+    (coded,) = _dictionary_chunks(column)
+    index = pa.from_numpy_dtype(np.min_scalar_type(-1 - len(coded.dictionary)))
+    return pa.chunked_array(
+        [pa.DictionaryArray.from_arrays(coded.indices.cast(index), coded.dictionary, safe=False)]
+    )
 
 
 def _dictionary_chunks(column: pa.ChunkedArray) -> list[pa.DictionaryArray]:

@@ -65,11 +65,17 @@ class Keeper:
         if self._room is None or is_lent:
             return lambda: value
         value = alone(value)
-        size, account = size_of(value), self._device if _is_on_device(value) else self._host
+        size, on_gpu = size_of(value), _is_on_device(value)
         self._fresh_bytes += size
-        if account.used + size <= account.room * _KEPT_SHARE:
-            return _InMemory(value, size, account)
+        if self.fits(size, on_gpu):
+            return _InMemory(value, size, self._account(on_gpu))
         return _OnDisk(value, self._room.scratch)
+
+    def fits(self, size: int, on_gpu: bool) -> bool:
+        if self._room is None:
+            return True
+        account = self._account(on_gpu)
+        return account.used + size <= account.room * _KEPT_SHARE
 
     @property
     def is_tight(self) -> bool:
@@ -87,6 +93,9 @@ class Keeper:
             return None
         room = min(self._host.room, self._device.room) if on_gpu else self._host.room
         return max(int(room * _BLOCK_SHARE), _LEAST_BLOCK_BYTES)
+
+    def _account(self, on_gpu: bool) -> _Account:
+        return self._device if on_gpu else self._host
 
     @cached_property
     def _host(self) -> _Account:

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from gpuboost.data.keeping import Kept
@@ -36,16 +37,16 @@ class Roles:
     # By partition, where we did the cutting. Only messages depend on it.
     places: tuple[Place, ...] = field(default=(), compare=False, repr=False)
 
-    @property
+    @cached_property
     def given(self) -> dict[str, Role]:
         """By the name of `Dataset`'s keyword."""
         return {called: role for called in ROLE_NAMES if (role := getattr(self, called)) is not None}
 
-    @property
+    @cached_property
     def pieces(self) -> dict[str, int]:
         return {called: role for called, role in self.given.items() if isinstance(role, int)}
 
-    @property
+    @cached_property
     def named_columns(self) -> list[str]:
         return [name for role in self.given.values() for name in names_in(role)]
 

@@ -1,7 +1,7 @@
 """Cuts a partition's features into slabs, and encodes each as far as it can before the schema is known."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -28,11 +28,12 @@ class Slab:
     rows: int
     width: int
     xp: ModuleType
-    # float32 [rows, columns]. Side by side, they are all columns but those that are `waiting`.
-    numbers: list[Kept[Array | Sparse]]
-    names: tuple[str, ...] | None  # A frame's.
-    waiting: dict[str, Kept[Column]]  # What they become depends on the schema.
+    numbers: list[Kept[Array | Sparse]]  # float32 [rows, columns], side by side.
     entries: int | None = None
+    # The rest is for frames.
+    names: tuple[str, ...] | None = None
+    waiting: dict[str, Kept[Column]] = field(default_factory=dict)  # What they become depends on the schema.
+    in_numbers: tuple[str, ...] = ()  # All that do not wait, and those that have a gap left for them.
 
     def encode(self, schema: Schema, keeper: Keeper, meanwhile: Callable[[], None]) -> Kept[Array | Sparse]:
         """Numbers that are on disk are not written again: the other columns join them at each read."""
@@ -40,18 +41,33 @@ class Slab:
             schema.require_array(self.width)
             return self.numbers[0]
         order = schema.matched(self.names)
-        if not self.waiting and len(self.numbers) == 1 and tuple(order) == self.names:
+        places, is_spilled = (
+            {name: place for place, name in enumerate(order)},
+            any(map(is_on_disk, self.numbers)),
+        )
+
+        def fill(values: Array, positions: Iterable[int]) -> Array:
+            for position, (name, column) in zip(positions, self.waiting.items(), strict=True):
+                meanwhile()
+                values[:, position] = columns.as_float32(schema.features[places[name]].encode(column()))
+            return values
+
+        if len(self.numbers) == 1 and tuple(order) == self.in_numbers and not (self.waiting and is_spilled):
+            if self.waiting:
+                fill(self.numbers[0](), map(places.__getitem__, self.waiting))
             return self.numbers[0]
-        places = {name: place for place, name in enumerate(order)}
-        late = self.xp.empty((self.rows, len(self.waiting)), np.float32, order="F")
-        for position, (name, column) in enumerate(self.waiting.items()):
-            meanwhile()
-            late[:, position] = columns.as_float32(schema.features[places[name]].encode(column()))
-        early = [name for name in self.names if name not in self.waiting]
-        targets = [places[name] for name in (*early, *self.waiting)]
-        if any(map(is_on_disk, self.numbers)):
-            return partial(_joined, [*self.numbers, keeper.keep(late)], targets, self.rows, self.xp)
-        return keeper.keep(_joined([*self.numbers, lambda: late], targets, self.rows, self.xp))
+        late = fill(
+            self.xp.empty((self.rows, len(self.waiting)), np.float32, order="F"), range(len(self.waiting))
+        )
+        join = partial(
+            _joined,
+            [places[name] for name in (*self.in_numbers, *self.waiting)],
+            (self.rows, self.width),
+            self.xp,
+        )
+        if is_spilled:
+            return partial(join, [*self.numbers, keeper.keep(late)])
+        return keeper.keep(join([*self.numbers, lambda: late]))
 
 
 def side_by_side(slabs: Sequence[Slab]) -> Slab:
@@ -63,12 +79,15 @@ def side_by_side(slabs: Sequence[Slab]) -> Slab:
         width=sum(slab.width for slab in slabs),
         numbers=[part for slab in slabs for part in slab.numbers],
         names=tuple(name for slab in slabs for name in slab.names or ()),
+        in_numbers=tuple(name for slab in slabs for name in slab.in_numbers),
         waiting={name: column for slab in slabs for name, column in slab.waiting.items()},
     )
 
 
-def _joined(parts: Sequence[Kept[Array]], targets: Sequence[int], rows: int, xp: ModuleType) -> Array:
-    values = xp.empty((rows, len(targets)), np.float32, order="F")
+def _joined(
+    targets: Sequence[int], shape: tuple[int, int], xp: ModuleType, parts: Sequence[Kept[Array]]
+) -> Array:
+    values = xp.empty(shape, np.float32, order="F")
     for target, column in zip(targets, (column for part in parts for column in part().T), strict=True):
         values[:, target] = column
     return values
@@ -103,16 +122,20 @@ class Slicer:
     def keep(self, table: Table, begin: int, is_lent: bool) -> Slab:
         keep, shape = self._keeper.keep, (begin, table.rows, table.width, table.xp)
         if isinstance(table, Sparse):
-            return Slab(*shape, [keep(table, is_lent)], None, {}, stored_entries(table))
+            return Slab(*shape, [keep(table, is_lent)], stored_entries(table))
         if isinstance(table, Matrix):
-            return Slab(*shape, [keep(table.values, is_lent)], None, {})
+            return Slab(*shape, [keep(table.values, is_lent)])
         waiting = {
             name: keep(column, is_lent and not pa.types.is_dictionary(column.type))
             for name, column in table.columns.items()
             if name in self._no_amounts or not columns.is_numeric(column.type)
         }
-        ready = Schema(tuple(Feature(name) for name in table.columns if name not in waiting), has_names=True)
-        return Slab(*shape, [keep(ready.encode(table, self._meanwhile))], tuple(table.columns), waiting)
+        # In memory, gaps save a copy. On disk they would waste space.
+        has_gaps = self._keeper.fits(table.rows * table.width * _CELL_BYTES, table.xp is not np)
+        names = tuple(name for name in table.columns if has_gaps or name not in waiting)
+        early = tuple(Feature(name, Kind.EMPTY if name in waiting else Kind.NUMBER) for name in names)
+        numbers = keep(Schema(early, has_names=True).encode(table, self._meanwhile))
+        return Slab(*shape, [numbers], None, tuple(table.columns), waiting, names)
 
     def columns_at_once(self, rows: int) -> int:
         """As read, a value takes two cells or so."""
@@ -147,7 +170,7 @@ def stored_entries(rows: Sparse) -> int:
 
 
 def _with_text_coded(table: Table) -> Table:
-    """Four bytes a row, however long the text. The survey and the encoding both start from the codes."""
+    """A few bytes a row, however long the text. The survey and the encoding both start from the codes."""
     if not isinstance(table, Frame):
         return table
     return Frame({name: columns.coded_if_text(column) for name, column in table.columns.items()}, table.rows)

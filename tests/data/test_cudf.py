@@ -18,6 +18,7 @@ from gpuboost.runtime.arrays import namespace_of, to_host
 from gpuboost.training.sources import as_dataset, open_source
 from tests.data import fake_cudf
 from tests.data.ranks import load
+from tests.data.spilling import digest_of, read, room_of
 
 ROWS = 300
 EDGES = [1e-40, -1e-40, 2.0**-150, 1.5 * 2.0**-149, np.nextafter(2.0**-126, 0), -0.0, 1e39, -np.inf]
@@ -87,6 +88,15 @@ def assert_same_bits(found, expected):
 
 def with_all_roles(frame):
     return gb.Dataset(frame, label=["y", "z"], weight="w", group="q", base_margin=frame[["y", "w"]])
+
+
+def test_columns_on_the_device_come_back_from_disk_as_they_were(cudf, tmp_path):
+    room, frame = room_of(0, tmp_path), cudf.from_pandas(FRAME)
+    source, comm = open_source(as_dataset(with_all_roles(frame), None), 1), Communicator(SingleRank())
+    unheld = ((index, tuple(pieces)) for index, pieces in source.partitions.local())
+    found = read(unheld, source.roles, comm, room)
+    assert room.scratch.written
+    assert digest_of(found) == load(with_all_roles(FRAME))[0].digest
 
 
 def test_every_type_and_role_stays_on_the_device_with_the_hosts_bits(cudf):

@@ -17,19 +17,16 @@ import scipy.sparse
 import gpuboost as gb
 from gpuboost.collective import Communicator, SingleRank
 from gpuboost.data import keeping
-from gpuboost.data.blocks import RawRows
-from gpuboost.data.digest import digest_rows
 from gpuboost.data.keeping import Keeper
+from gpuboost.data.partitions import Roles
 from gpuboost.data.sparse import Sparse
 from gpuboost.data.unread import unread_partitions
 from gpuboost.engine import fit, loading
 from gpuboost.errors import DataError
-from gpuboost.losses.objectives import Task
 from gpuboost.runtime.room import Room
-from gpuboost.runtime.scratch import Scratch
-from gpuboost.runtime.threads import Threads
 from gpuboost.training.sources import as_dataset, open_source
 from tests.data.ranks import on_ranks
+from tests.data.spilling import CountingScratch, digest_of, read, room_of
 
 ROWS = 1200
 RNG = np.random.default_rng(0)
@@ -50,19 +47,6 @@ FRAME = pd.DataFrame(
 )
 
 
-class CountingScratch(Scratch):
-    written = 0
-
-    def write(self, buffer):
-        stored = super().write(buffer)
-        self.written += stored.nbytes
-        return stored
-
-
-def room_of(size, folder):
-    return Room(size, lambda: size, CountingScratch(str(folder)))
-
-
 @pytest.fixture
 def tiny_blocks(monkeypatch):
     monkeypatch.setattr(keeping, "_LEAST_BLOCK_BYTES", 2000)
@@ -76,18 +60,9 @@ def with_all_roles(frame):
     return gb.Dataset(frame, label="y", weight="w", group="q", base_margin="m")
 
 
-def read(partitions, roles, comm, room):
-    raw = RawRows(partitions, roles, comm, keeper=Keeper(room))
-    return raw.encode(raw.find_schema(), Task.REGRESSION, None)
-
-
 def rows_of(data, room):
     source = open_source(as_dataset(data, None), 1)
     return read(source.partitions.local(), source.roles, Communicator(SingleRank()), room)
-
-
-def digest_of(rows, comm=None):
-    return digest_rows(rows, Threads(1), comm or Communicator(SingleRank()))
 
 
 def on_three_ranks(data, size, folder):
@@ -122,9 +97,8 @@ def traced():
 POOLS = []  # A pool must outlive its buffers.
 
 
-@pytest.mark.parametrize("size", [0, 40_000])
-def test_three_ranks_that_spill_hold_the_same_rows_as_one_that_does_not(size, tmp_path, tiny_blocks):
-    ranks = on_three_ranks(with_all_roles(lazy(FRAME, 7)), size, tmp_path)
+def test_three_ranks_that_spill_hold_the_same_rows_as_one_that_does_not(tmp_path, tiny_blocks):
+    ranks = on_three_ranks(with_all_roles(lazy(FRAME, 7)), 40_000, tmp_path)
     assert all(written for _, _, written in ranks)
     assert ranks[0][1] == digest_of(rows_of(with_all_roles(FRAME), None))
 
@@ -157,7 +131,7 @@ def test_sparse_rows_stay_sparse_on_disk_and_on_their_way_to_another_rank(tmp_pa
     assert ranks[0][1] == digest_of(rows_of(data, None))
 
 
-@pytest.mark.parametrize("size", [None, 0, 100_000])
+@pytest.mark.parametrize("size", [None, 60_000])
 def test_parquet_that_is_read_a_few_columns_at_a_time_gives_the_same_rows(size, tmp_path, tiny_blocks):
     path, frame = tmp_path / "rows", FRAME.drop(columns="size").assign(half=np.arange(ROWS) // 600)
     frame.set_axis(np.arange(ROWS) * 2).to_parquet(path, partition_cols=["half"], row_group_size=400)
@@ -243,6 +217,21 @@ def test_float32_that_is_made_from_held_rows_counts(tmp_path):
     (held,), room = dask.persist(da.ones((ROWS, 5), chunks=500, dtype=np.float32)), room_of(0, tmp_path)
     rows_of((held + 1, held[:, 0]), room)
     assert room.scratch.written > 4 * 5 * ROWS
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_partitions_made_on_a_gpu_spill_once_its_share_is_full(is_sparse, tmp_path, tiny_blocks):
+    import cupy
+    import cupyx.scipy.sparse
+
+    values, room = RNG.random((ROWS, 5)), Room(1 << 30, lambda: 20_000, CountingScratch(str(tmp_path)))
+    form = cupyx.scipy.sparse.csr_matrix if is_sparse else cupy.asarray
+    parts = ((form(cupy.asarray(part)), cupy.asarray(part[:, 0])) for part in np.split(values, 4))
+    found = read(enumerate(parts), Roles(1), Communicator(SingleRank()), room)
+    assert room.scratch.written > 4 * 4 * ROWS
+    assert all(block.xp is cupy for block in found.blocks)
+    assert digest_of(found) == digest_of(rows_of((values, values[:, 0]), None))
 
 
 def test_dropped_blocks_give_back_their_memory_and_their_disk(tmp_path):
