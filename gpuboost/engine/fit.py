@@ -111,7 +111,7 @@ class _Run:
 
     def _prepare(self, loaded: Loaded, device: Device) -> tuple[Basis, TrainingSet]:
         job, ensemble, scratch = self._job, self._ensemble_so_far(loaded.schema), self._room.scratch
-        working = (self._room.device_bytes() // 2, self._room.host_bytes // 4)
+        working = (self._room.device_bytes() // 4, self._room.host_bytes // 4)
         cuts = find_cuts(loaded.rows[0], loaded.schema, job.params.max_bin, device, self._comm, *working)
         lanes = lay_out(loaded.schema, cuts)
         tables = lanes.tables(device.upload)
@@ -141,7 +141,7 @@ class _Run:
         sets = [
             DataSet.of(
                 rows,
-                row_needs(rows, problem, params, index == 0, index in scored),
+                row_needs(rows, problem, params, index == 0, index in scored, device.name),
                 lanes,
                 tables,
                 device,

@@ -21,6 +21,7 @@ _USABLE = 0.97  # The rest is for small arrays, and for what a pool wastes.
 _SMALL_BYTES = 1 << 14
 _SMALL_SHARE = 16  # The budget over this is the most for trees, and for what the CPU's threads keep apart.
 _MOST_PAGE_BYTES, _MOST_SLAB_BYTES = 1 << 27, 1 << 30
+_LEAST_ROUNDED_ROWS = 1 << 16
 _TRAINING_SLOTS, _EVALUATION_SLOTS = 3, 2
 _HOST_SHARE = 0.7  # The rest is for the rows that are yet to be binned.
 # An entry costs several times a dense cell's time, and four times its memory.
@@ -165,7 +166,10 @@ class Planner:
 
     def _cut(self, data: DataSet, division: _Division) -> Placement:
         layout = data.layouts[division.layout]
-        extents = cut_into_pages(data.rows, layout, division.page, division.page / data.needs.passing)
+        rows = division.page / max(data.needs.passing, layout.size(data.whole) / max(data.whole.rows, 1))
+        if _LEAST_ROUNDED_ROWS <= rows < math.inf and not self._is_cpu:
+            rows = 2 ** math.floor(math.log2(rows))  # The driver hands out 2 MiB at a time, which these fill.
+        extents = cut_into_pages(data.rows, layout, division.page, rows)
         return Placement(layout, extents, [Tier.DEVICE] * len(extents), data.slots)
 
     def _place(self, cut: Sequence[Placement], on_device: int) -> list[Placement]:

@@ -12,7 +12,7 @@ from gpuboost.losses import Metric
 from gpuboost.losses.objectives import Task
 
 _FLOAT = 4
-_ROUTES = 12  # A row's node, and its place in two lists.
+_ROUTES = {"cpu": 12, "cuda": 10}  # A row's node, and its place in lists.
 _SORTING = 160  # For each row that an objective or a metric sorts.
 _OWN_FUNCTION = 48  # For each output: its copies and temporaries.
 _DEEPEST = 40  # Beyond this, the rows alone bound a level.
@@ -39,7 +39,9 @@ class TreeNeeds:
     per_page: int
 
 
-def row_needs(rows: Rows, problem: Problem, params: Params, is_trained: bool, is_scored: bool) -> RowNeeds:
+def row_needs(
+    rows: Rows, problem: Problem, params: Params, is_trained: bool, is_scored: bool, device: str
+) -> RowNeeds:
     objective, outputs = problem.objective, problem.outputs
     given = rows.label_columns + rows.is_weighted + rows.margin_columns
     # A second set of margins, from earlier trees, is gone before the gradients come.
@@ -48,7 +50,9 @@ def row_needs(rows: Rows, problem: Problem, params: Params, is_trained: bool, is
     if is_trained:
         is_sampled = params.subsample < 1
         kept += (
-            _FLOAT * outputs + _ROUTES + is_sampled * (1 + 2 * _FLOAT * (params.sampling_method != "uniform"))
+            _FLOAT * outputs
+            + _ROUTES[device]
+            + is_sampled * (1 + 2 * _FLOAT * (params.sampling_method != "uniform"))
         )
         if objective.task == Task.RANKING or objective.name == "survival:cox":
             held += _SORTING

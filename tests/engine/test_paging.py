@@ -99,7 +99,7 @@ def test_one_model_for_three_budgets_on_one_and_three_ranks(params):
 )
 def test_one_model_on_host_pages_and_on_disk_pages(params, site, tiers):
     expected = train(params)
-    for budget in (6e6, 4e6, 3e6):
+    for budget in (7e6, 5e6, 4e6):
         paged = train({**params, "memory_limit": budget}, device="cuda", site=site)
         assert paged.model == expected.model
         assert set(paged.pages) - {"device"} == tiers
