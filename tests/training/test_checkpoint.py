@@ -355,7 +355,15 @@ def train_sample(checkpoint, rounds):
 def test_a_checkpoint_of_format_1_still_resumes(path):
     shutil.copy(SAMPLE, path)
     assert rounds_in(path) == 2
-    assert everything_in(train_sample(path, 4)) == everything_in(train_sample(None, 4))
+    stored = from_bytes(SAMPLE.read_bytes()).whole
+    resumed, afresh = train_sample(path, 4)._contents, train_sample(None, 4)._contents
+    # Bits are promised only within a release. So the stored rounds must stay, and the rest be as good as new.
+    assert resumed.ensemble.trees.value[: len(stored.trees.value)].tolist() == stored.trees.value.tolist()
+    for name, grown in vars(resumed.ensemble.trees).items():
+        np.testing.assert_allclose(grown, getattr(afresh.ensemble.trees, name), rtol=1e-4, atol=1e-6)
+    for metric, values in resumed.history["test"].items():
+        assert values[:2] == stored.history["test"][metric]
+        assert values == pytest.approx(afresh.history["test"][metric], rel=1e-5)
 
 
 def test_a_url_works_and_a_failed_upload_keeps_the_old_checkpoint_and_the_model(monkeypatch):
