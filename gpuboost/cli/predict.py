@@ -42,12 +42,13 @@ def predict(
 ) -> None:
     """Write MODEL's prediction for each row of FILE, in order."""
     from gpuboost.data.files import check_writable, write_table
+    from gpuboost.data.files.libsvm import libsvm_files
     from gpuboost.data.files.listing import list_files, resolve
     from gpuboost.model.model import load, predictor_of
     from gpuboost.training.prediction import predict_files
 
     check_writable(out)
-    inputs, (fs, target) = list_files(file), resolve(out)
+    inputs, (fs, target) = libsvm_files(file) or list_files(file), resolve(out)
     if any((each.fs, each.path) == (fs, target) for each in inputs):
         raise click.UsageError(f"--out {out} is also an input. Choose another name.")
     refuse_to_overwrite(out, *(each.path for each in inputs))  # Also by way of a link.

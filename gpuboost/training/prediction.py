@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -21,9 +21,11 @@ from gpuboost.cluster import (
 )
 from gpuboost.data.files import Part, Wanted, open_table
 from gpuboost.data.files.csv.forms import MISSING
+from gpuboost.data.files.libsvm import LibsvmPart, libsvm_files, open_libsvm
 from gpuboost.data.files.pieces import Span
 from gpuboost.data.schema import Schema
 from gpuboost.data.tables import require_columns
+from gpuboost.errors import DataError
 from gpuboost.model import slabs
 from gpuboost.model.predictor import Predictor
 from gpuboost.runtime.threads import available_cores
@@ -32,6 +34,8 @@ from gpuboost.training.devices import device_in_process
 _PART_RESULT_BYTES = 1 << 25
 _WAVE_RESULT_BYTES = 1 << 26  # For each worker. The caller holds one wave's results at a time.
 _KEPT_CELL_BYTES = 32  # A guess: text has no fixed size.
+
+_Part: TypeAlias = Part | LibsvmPart
 
 
 @dataclass(frozen=True)
@@ -54,18 +58,19 @@ def predict_files(
     row_bytes = predictor.row_bytes + len(keep) * _KEPT_CELL_BYTES
     opened = _open_parts(path, predictor.schema, keep, n_gpus or 1)
     parts = (smaller for part in opened for smaller in _with_small_results(part, row_bytes))
-    predict = partial(_predict_table, predictor, len(keep))
+    predict = partial(_predict_rows, predictor, len(keep))
+    read = partial(_read, len(predictor.schema.features))
     if client is None:
         on_gpu = n_gpus is not None and device_in_process(None, n_gpus, None) == "cuda"
-        yield from (predict(on_gpu, available_cores(), part()) for part in parts)
+        yield from (predict(on_gpu, available_cores(), read(part)) for part in parts)
         return
     with reserve_for_job(client, n_gpus, None, near=[], resumes=True, **request) as held:
         work = partial(_predict_on_rank, partial(predict, holds_gpus(held)))
         for wave in _waves(parts, row_bytes, len(held.workers)):
-            yield from _predict_wave(held, work, wave)
+            yield from _predict_wave(held, work, [partial(read, part) for part in wave])
 
 
-def _with_small_results(part: Part, row_bytes: int) -> Iterator[Part]:
+def _with_small_results(part: _Part, row_bytes: int) -> Iterator[_Part]:
     """Leaves or contributions may be many times the size of their rows."""
     span, ends = (
         part.span,
@@ -81,8 +86,8 @@ def _with_small_results(part: Part, row_bytes: int) -> Iterator[Part]:
         yield replace(part, span=own, first_row=part.first_row + begin)
 
 
-def _waves(parts: Iterable[Part], row_bytes: int, workers: int) -> Iterator[list[Part]]:
-    wave: list[Part] = []
+def _waves(parts: Iterable[_Part], row_bytes: int, workers: int) -> Iterator[list[_Part]]:
+    wave: list[_Part] = []
     filled = 0
     for part in parts:
         wave.append(part)
@@ -95,7 +100,7 @@ def _waves(parts: Iterable[Part], row_bytes: int, workers: int) -> Iterator[list
 
 
 def _predict_wave(
-    held: Reservation, work: Callable[[RankContext], dict[int, Predicted]], wave: Sequence[Part]
+    held: Reservation, work: Callable[[RankContext], dict[int, Predicted]], wave: Sequence[Callable[[], Any]]
 ) -> list[Predicted]:
     """A fault or a preemption costs only the wave that was under way."""
     partitions = partitions_from_calls(wave)
@@ -104,8 +109,15 @@ def _predict_wave(
     return [by_part[index] for index in range(len(wave))]
 
 
-def _open_parts(path: str | os.PathLike[str], schema: Schema, keep: Sequence[str], count: int) -> list[Part]:
+def _open_parts(path: str | os.PathLike[str], schema: Schema, keep: Sequence[str], count: int) -> list[_Part]:
     """Each part reads the features, then the columns to keep, which may be among them."""
+    if files := libsvm_files(path):
+        if keep:
+            raise DataError(f"LIBSVM files have no named columns, so {keep[0]!r} cannot be kept.")
+        lines = open_libsvm(files)
+        if not lines.rows:
+            raise DataError(f"{path} has no rows.")
+        return list(lines.parts(count))
     texts = schema.texts
     table = open_table(
         path,
@@ -123,13 +135,18 @@ def _open_parts(path: str | os.PathLike[str], schema: Schema, keep: Sequence[str
     return [part.choosing(wanted) for part in table.parts]
 
 
-def _predict_on_rank(
-    predict: Callable[[int, pa.Table], Predicted], rank: RankContext
-) -> dict[int, Predicted]:
+def _read(width: int, part: _Part) -> Any:
+    return part.read(width).features if isinstance(part, LibsvmPart) else part()
+
+
+def _predict_on_rank(predict: Callable[[int, Any], Predicted], rank: RankContext) -> dict[int, Predicted]:
     return {index: predict(rank.threads, table) for index, table in rank.inputs[0]}
 
 
-def _predict_table(predictor: Predictor, kept: int, on_gpu: bool, threads: int, table: pa.Table) -> Predicted:
-    width = table.num_columns - kept
-    results = replace(predictor, device="cuda" if on_gpu else "cpu")(table.select(range(width)), threads)
-    return Predicted(results, dict(zip(table.column_names[width:], table.columns[width:], strict=True)))
+def _predict_rows(predictor: Predictor, kept: int, on_gpu: bool, threads: int, rows: Any) -> Predicted:
+    predict = replace(predictor, device="cuda" if on_gpu else "cpu")
+    if not isinstance(rows, pa.Table):
+        return Predicted(predict(rows, threads), {})
+    width = rows.num_columns - kept
+    results = predict(rows.select(range(width)), threads)
+    return Predicted(results, dict(zip(rows.column_names[width:], rows.columns[width:], strict=True)))

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -137,3 +138,15 @@ def test_the_demo_says_where_it_trains_beats_guessing_and_saves_its_model():
     assert (
         gb.load("flights-model.json").history["test"]["error"][-1] < 0.235
     )  # A quarter of flights are late.
+
+
+@pytest.mark.parametrize("path", ["new.svm", "new.txt?format=libsvm"])
+def test_libsvm_rows_are_predicted_whatever_their_width(path):
+    values = np.random.default_rng(0).integers(1, 9, (200, 3)).astype(np.float32)
+    model = gb.train(None, (values, values.sum(axis=1)), num_boost_round=5)
+    model.save("m.json")
+    Path(path.partition("?")[0]).write_text("0 0:7 2:1\n0\n0 1:8 5:3\n")
+    run(f"predict m.json {path} --out p.parquet")
+    expected = model.predict(np.array([[7, np.nan, 1], [np.nan] * 3, [np.nan, 8, np.nan]]))
+    assert pd.read_parquet("p.parquet")["prediction"].tolist() == expected.tolist()
+    assert "no named columns" in run(f"predict m.json {path} --out q.parquet --keep id", exit_code=1)
