@@ -11,6 +11,7 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -35,8 +36,14 @@ def write_files(folder: Path, features: int) -> list[Path]:
     return paths
 
 
-def timed(client: Client, pattern: str) -> tuple[float, int, gb.Model]:
-    """Also the worker's peak of resident memory."""
+class Run(NamedTuple):
+    seconds: float
+    cpu_seconds: float  # the worker's, which other loads on the machine disturb less
+    peak_bytes: int
+    model: gb.Model
+
+
+def timed(client: Client, pattern: str) -> Run:
     (pid,) = client.run(lambda: psutil.Process().pid).values()
     process, is_over, peaks = psutil.Process(pid), threading.Event(), [0]
 
@@ -45,10 +52,10 @@ def timed(client: Client, pattern: str) -> tuple[float, int, gb.Model]:
             peaks.append(process.memory_info().rss)
 
     threading.Thread(target=watch, daemon=True).start()
-    start = time.perf_counter()
+    start, cpu_start = time.perf_counter(), sum(process.cpu_times()[:2])
     model = gb.train(client, pattern, n_workers=1, label="y", num_boost_round=ROUNDS, progress=False)
     is_over.set()
-    return time.perf_counter() - start, max(peaks), model
+    return Run(time.perf_counter() - start, sum(process.cpu_times()[:2]) - cpu_start, max(peaks), model)
 
 
 def main() -> None:
@@ -71,9 +78,11 @@ def main() -> None:
                 ("Small", "0[0-3]", 4),
                 ("Large", "*", FILES),
             ):
-                seconds, peak, model = runs[name] = timed(client, f"{folder}/{pattern}.parquet")
+                seconds, cpu, peak, model = runs[name] = timed(client, f"{folder}/{pattern}.parquet")
                 size, phases = sum(path.stat().st_size for path in paths[:count]), model.report.seconds
-                print(f"{name}: {size / 1e9:.1f} GB in {seconds:.1f} s, peak {peak / 1e6:.0f} MB")
+                print(
+                    f"{name}: {size / 1e9:.1f} GB in {seconds:.1f} s ({cpu:.1f} s of CPU), peak {peak / 1e6:.0f} MB"
+                )
                 print(f"  pages {model.report.pages}")
                 print(
                     "  " + ", ".join(f"{phase} {spent:.1f} s" for phase, spent in phases.items()), flush=True
@@ -81,11 +90,11 @@ def main() -> None:
             pauses = sum(
                 "Pausing" in line for lines in client.get_worker_logs().values() for _, line in lines
             )
-    growth, restarts = (
-        runs["Large"][0] / runs["Small"][0],
-        sum(run[2].report.restarts for run in runs.values()),
-    )
-    print(f"Ten times the rows took {growth:.1f} times as long. Pauses: {pauses}. Restarts: {restarts}.")
+    small, large = runs["Small"], runs["Large"]
+    growth, cpu_growth = large.seconds / small.seconds, large.cpu_seconds / small.cpu_seconds
+    restarts = sum(run.model.report.restarts for run in runs.values())
+    print(f"Ten times the rows took {growth:.1f} times as long, and {cpu_growth:.1f} times the CPU.")
+    print(f"Pauses: {pauses}. Restarts: {restarts}.")
     sys.exit(bool(pauses or restarts or growth > MOST_GROWTH))
 
 
