@@ -80,10 +80,8 @@ def main() -> None:
             ):
                 seconds, cpu, peak, model = runs[name] = timed(client, f"{folder}/{pattern}.parquet")
                 size, phases = sum(path.stat().st_size for path in paths[:count]), model.report.seconds
-                print(
-                    f"{name}: {size / 1e9:.1f} GB in {seconds:.1f} s ({cpu:.1f} s of CPU), peak {peak / 1e6:.0f} MB"
-                )
-                print(f"  pages {model.report.pages}")
+                print(f"{name}: {size / 1e9:.1f} GB in {seconds:.1f} s, with {cpu:.1f} s of CPU")
+                print(f"  peak {peak / 1e6:.0f} MB, pages {model.report.pages}")
                 print(
                     "  " + ", ".join(f"{phase} {spent:.1f} s" for phase, spent in phases.items()), flush=True
                 )
