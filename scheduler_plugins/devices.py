@@ -2,10 +2,20 @@
 
 import os
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from scheduler_plugins.nvml import list_gpus, mig_instances, open_nvml
 from scheduler_plugins.policy import Gpu
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A GPU at one moment. A field is None where NVML does not say."""
+
+    index: int | None = None  # As nvidia-smi counts.
+    utilisation: float | None = None  # The part of the time in which a kernel ran.
+    memory_used: int | None = None
 
 
 def visible_gpu() -> Gpu:
@@ -16,6 +26,18 @@ def visible_gpu() -> Gpu:
             uuid = nvml.nvmlDeviceGetUUID(handle)
             return Gpu(uuid, nvml.nvmlDeviceGetName(handle), _memory(nvml, handle), nvlink_peers(uuid))
     return Gpu()
+
+
+def read_gpu(uuid: str) -> Reading:
+    index = utilisation = memory_used = None
+    with open_nvml() as nvml:
+        if nvml is not None and (handle := _find(nvml, uuid)) is not None:
+            if not uuid.startswith("MIG-"):  # NVML has neither for an instance.
+                with suppress(nvml.NVMLError):
+                    index = int(nvml.nvmlDeviceGetIndex(handle))
+                    utilisation = nvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100
+            memory_used = int(nvml.nvmlDeviceGetMemoryInfo(handle).used)
+    return Reading(index, utilisation, memory_used)
 
 
 def host_has_gpu() -> bool:

@@ -10,6 +10,7 @@ from scheduler_plugins.departure import Departure
 from scheduler_plugins.fence import Tenant
 from scheduler_plugins.occupation import Occupation
 from scheduler_plugins.policy import WHOLE, Ended, Request, Setback, Vacated, Worker
+from scheduler_plugins.progress import Progress
 from scheduler_plugins.protocol import Message, Op, message
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class Lease:
         self.vacated: asyncio.Future[None] = loop.create_future()
         self.setback: Setback | None = None  # While it is set, the holder may ask again.
         self.veto: str | None = None  # Why it no longer may.
+        self.progress = Progress()
         self.occupation = Occupation(self, desk)
         self._desk = desk
         self._tasks: Departure | None = None

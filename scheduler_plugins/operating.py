@@ -55,7 +55,7 @@ class Operating:
 
     async def _status(self, fields: Mapping[str, Any]) -> Message:
         usage = await self._usage({"seconds": _STATUS_SECONDS})
-        return {**overview(self._desk.cluster, self._desk.now()), "usage": usage}
+        return {**overview(self._desk), "usage": usage}
 
     async def _usage(self, fields: Mapping[str, Any]) -> Message:
         period = await self._accounts.total(amount("The duration", fields["seconds"], _STATUS_SECONDS))

@@ -46,7 +46,7 @@ class ReservationPlugin(SchedulerPlugin):
             asyncio.create_task(self._every(PATROL_SECONDS, self._patrol)),
             asyncio.create_task(self._every(_FLUSH_SECONDS, self._accounts.flush)),
         ]
-        scheduler.stream_handlers[protocol.BEAT] = self._liveness.hear
+        scheduler.stream_handlers[protocol.BEAT] = self._beat
         scheduler.handlers.update(
             {
                 protocol.RESERVE: self._reserve,
@@ -112,6 +112,12 @@ class ReservationPlugin(SchedulerPlugin):
     async def _patrol(self) -> None:
         self._desk.config.check()
         self._liveness.patrol()
+
+    def _beat(self, client: str, progress: Message | None = None) -> None:
+        self._liveness.hear(client)
+        for id, note in (progress or {}).items():
+            if (lease := self._desk.leases.get(id)) and lease.holder.client == client:
+                lease.progress.hear(note, self._desk.now())
 
     async def _reserve(self, comm: Comm, **fields: Any) -> None:
         await asyncio.shield(self._opening)

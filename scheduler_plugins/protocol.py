@@ -38,7 +38,7 @@ from enum import StrEnum
 from typing import Any, TypeAlias
 
 # Raise it with any change to a message.
-VERSION = 5
+VERSION = 6
 
 PLUGIN_NAME = "gpuboost"
 # The task annotation that tells one client's reservations apart: the ids of those that a graph is meant for.
@@ -54,14 +54,14 @@ RUN = "gpuboost_run"
 CLAIM = "gpuboost_claim"  # Compute these keys on the reserved workers. What stands in the way?
 LOCATE = "gpuboost_locate"  # Where are these keys, and what did computing them move?
 OPERATE = "gpuboost_operate"  # Status, usage, cancel, drain, resume and reload.
-# On a client's stream, while it holds or waits.
+# On a client's stream, while it holds or waits. It has the progress that has changed, by reservation.
 BEAT = "gpuboost-beat"
 BEAT_SECONDS = 0.5
 
 # A worker's handlers.
 RANK = "gpuboost_rank"
 FORGET = "gpuboost_forget"  # Free what was kept for this reservation.
-HEALTH = "gpuboost_health"  # What is wrong with the GPU, if anything?
+HEALTH = "gpuboost_health"  # What is wrong with the GPU, if anything, and how busy is it?
 
 POISONED = "an error had made its CUDA context unusable"
 

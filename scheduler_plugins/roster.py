@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from distributed import Scheduler
@@ -12,6 +12,7 @@ from distributed.protocol.pickle import dumps
 
 from scheduler_plugins import protocol
 from scheduler_plugins.config_watch import ConfigWatch
+from scheduler_plugins.devices import Reading
 from scheduler_plugins.introduction import introduce, worker_from
 from scheduler_plugins.policy import Diagnosed, Worker, WorkerJoined, WorkerLeft
 from scheduler_plugins.policy.inventory import RETIRING
@@ -28,6 +29,7 @@ class Member:
     process: tuple[str, int, float]  # Its machine's name, its id there, and when it started.
     sentence: str | None = None  # Why it is being restarted.
     gpu_fault: str | None = None
+    reading: Reading = field(default_factory=Reading)
     is_retiring: bool = False  # An adaptive cluster may be about to close it.
     is_closing: bool = False
 
@@ -111,7 +113,7 @@ class Roster:
         try:
             description = await self._description(address)
             member = Member(worker_from(address, description), tuple(description["process"]))
-            member.gpu_fault = await self._fault_of(member)
+            member.gpu_fault = await self._examine(member)
         except Exception as error:
             logger.warning("Worker %s cannot be reserved: %s", address, error)
             self._left_out[address] = str(error)
@@ -139,7 +141,7 @@ class Roster:
         address = member.worker.address
         while True:
             await asyncio.sleep(self._config.config.health_interval)
-            fault = await self._fault_of(member)
+            fault = await self._examine(member)
             if fault == protocol.POISONED:
                 self._replace_worker(address, fault)
             elif fault != member.gpu_fault:
@@ -149,17 +151,20 @@ class Roster:
                 member.gpu_fault = fault
                 self._tell(member.diagnosis)
 
-    async def _fault_of(self, member: Member) -> str | None:
+    async def _examine(self, member: Member) -> str | None:
+        """Take a reading of its GPU, and return the fault."""
         worker = member.worker
         if not (worker.gpu and worker.gpu.uuid):
             return None
         examine = getattr(self._scheduler.rpc(worker.address), protocol.HEALTH)
         try:
-            return await examine(
+            findings = await examine(
                 uuid=worker.gpu.uuid, own_pids=list(self._on_gpu.get(worker.unit, {}).values())
             )
         except Exception:  # It is busy or dying, which says nothing of its GPU.
             return member.gpu_fault
+        member.reading = Reading(**findings["reading"])
+        return findings["fault"]
 
 
 async def run_on(scheduler: Scheduler, address: str, function: Callable[..., Any], *args: Any) -> Any:

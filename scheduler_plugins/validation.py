@@ -134,6 +134,13 @@ def text(name: str, value: object) -> str:
     return value
 
 
+def printable(value: str) -> str:
+    """With Python's escapes for whatever a terminal would obey rather than show."""
+    if value.isprintable():
+        return value
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in value)
+
+
 def _flag(name: str, value: object, default: bool) -> bool:
     if value is None:
         return default

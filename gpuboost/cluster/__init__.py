@@ -9,9 +9,18 @@ from gpuboost.cluster.partitions import Partitions, partitions_from_calls, parti
 from gpuboost.cluster.rank import RankContext
 from gpuboost.cluster.recovery import Attempt, persevere
 from gpuboost.cluster.request import Count
-from gpuboost.cluster.reservation import Reservation, capacities_of, holds_gpus, reserve, share_of
+from gpuboost.cluster.reservation import (
+    Reservation,
+    capacities_of,
+    holds_gpus,
+    reporting_progress,
+    reserve,
+    share_of,
+)
+from scheduler_plugins.progress import Advance
 
 __all__ = [
+    "Advance",
     "Attempt",
     "Count",
     "JobResult",
@@ -27,6 +36,7 @@ __all__ = [
     "partitions_from_values",
     "partitions_of",
     "persevere",
+    "reporting_progress",
     "reserve",
     "reserve_for_job",
     "run_job",

@@ -10,10 +10,11 @@ from distributed import Client
 
 from gpuboost.cluster.channel import Channel, wait_on
 from gpuboost.cluster.grant import DISCONNECTED, Grant
-from gpuboost.cluster.heartbeat import beat_while
+from gpuboost.cluster.heartbeat import beat_for
 from gpuboost.errors import ReservationError, ReservationLost, ReservationTimeout
 from scheduler_plugins import protocol
 from scheduler_plugins.policy import Setback
+from scheduler_plugins.progress import Advance
 from scheduler_plugins.protocol import Message, Op, message
 
 # Told why a request waits, and in how many seconds it is expected to start, if that is known.
@@ -32,6 +33,20 @@ class Lease:
         self._channel = Channel(client)
         self._survivable = [survives] if survives else []
         self._renewing = threading.Lock()
+        self.reporters: list[Callable[[], Advance]] = []  # The outermost job comes first, and speaks for all.
+        self._reported: dict[str, Message | None] = {}
+
+    @property
+    def is_over(self) -> bool:
+        return self._channel.is_over
+
+    def take_news(self) -> dict[str, Message | None]:
+        reporters = self.reporters[:1]
+        if not reporters and not self._reported:
+            return {}
+        news = {self.grant.id: reporters[0]().as_message() if reporters else None}
+        is_new, self._reported = news != self._reported, news
+        return news if is_new else {}
 
     def acquire(self, fields: Message, on_wait: OnWait | None) -> None:
         try:
@@ -95,7 +110,7 @@ class Lease:
         return note
 
     async def _ask(self, fields: Message) -> Message:
-        beat_while(self.client, lambda: not self._channel.is_over)
+        beat_for(self.client, self)
         # The plugin sees this for itself, but only once the cluster has next asked it for a target.
         adaptive = getattr(getattr(self.client.cluster, "_adaptive", None), "state", "") == "running"
         opening = {"version": protocol.VERSION, "client": self.client.id, "adaptive": adaptive}

@@ -1,7 +1,8 @@
 """`reserve` and `Reservation`."""
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -20,6 +21,7 @@ from gpuboost.cluster.parcel import pack
 from gpuboost.cluster.request import Count, build_request
 from gpuboost.cluster.spreading import spread
 from scheduler_plugins.internals import current_task, is_shared_by_tasks, leave_thread_pool
+from scheduler_plugins.progress import Advance
 from scheduler_plugins.protocol import Message
 from scheduler_plugins.validation import is_fraction
 
@@ -222,6 +224,17 @@ def capacities_of(reservation: Reservation, memory_limit: int | None) -> list[in
 def share_of(reservation: Reservation) -> float:
     """Its fraction of a GPU, or 1."""
     return lease_of(reservation).grant.share
+
+
+@contextmanager
+def reporting_progress(reservation: Reservation, advance: Callable[[], Advance]) -> Iterator[None]:
+    """In this block the scheduler follows `advance`, which is called twice a second from another thread."""
+    reporters = lease_of(reservation).reporters
+    reporters.append(advance)
+    try:
+        yield
+    finally:
+        reporters.remove(advance)
 
 
 def lease_of(reservation: Reservation) -> Lease:

@@ -1,13 +1,13 @@
-"""Tells how far a job is: by a bar in a terminal or a notebook, and else in the log."""
+"""Tells how far a job is: by a bar in a terminal or a notebook, and else in the log; and to the scheduler."""
 
 import html
 import logging
 import math
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 
@@ -16,7 +16,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeElapsed
 from rich.progress import Progress as RichProgress
 from rich.table import Column
 
-from gpuboost.cluster import clock_time
+from gpuboost.cluster import Advance, Reservation, clock_time, reporting_progress
 from gpuboost.engine.stopping import Metrics
 
 logger = logging.getLogger("gpuboost")
@@ -32,6 +32,7 @@ class _State:
     done: int = 0
     phase: str = ""
     detail: str = ""
+    metrics: Mapping[str, float] = field(default_factory=dict)
 
 
 class Progress:
@@ -39,6 +40,16 @@ class Progress:
 
     def __init__(self, rounds: int) -> None:
         self._state = _State(rounds)
+        self.reporting = ExitStack()
+
+    def report_to(self, reservation: Reservation, unit: str = "rounds") -> None:
+        """Until the job ends, `status` and the dashboard show its progress too, counted in `unit`."""
+
+        def advance() -> Advance:
+            state = self._state
+            return Advance(state.phase, state.done, state.rounds, unit, state.metrics)
+
+        self.reporting.enter_context(reporting_progress(reservation, advance))
 
     def say(self, phase: str) -> None:
         self._change(phase=phase, detail="")
@@ -47,12 +58,9 @@ class Progress:
         self._change(phase="waiting", detail=_news(reason, seconds))
 
     def update(self, done: int, metrics: Metrics) -> None:
-        shown = [
-            f"{name}-{metric} {value:.5g}"
-            for name, values in metrics.items()
-            for metric, value in values.items()
-        ]
-        self._change(phase="training", done=done, detail="  ".join(shown))
+        scores = {f"{name}-{metric}": value for name, of in metrics.items() for metric, value in of.items()}
+        detail = "  ".join(f"{name} {value:.5g}" for name, value in scores.items())
+        self._change(phase="training", done=done, detail=detail, metrics=scores)
 
     def close(self) -> None:
         pass
@@ -75,7 +83,8 @@ def showing_progress(wanted: bool | None, rounds: int) -> Iterator[Progress]:
     else:
         progress = _TerminalBar(rounds) if wanted or _console().is_terminal else _Log(rounds)
     try:
-        yield progress
+        with progress.reporting:
+            yield progress
     finally:
         progress.close()
 

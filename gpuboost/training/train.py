@@ -212,6 +212,7 @@ class _Plan:
         def work(attempt: Attempt) -> Model:
             return self._heeding_callbacks(partial(self._attempt_on, reservation, waited, attempt))
 
+        self.progress.report_to(reservation)
         return persevere(reservation, work, lambda: self.journal.rounds, on_wait)
 
     def raise_if_a_callback_did(self) -> None:

@@ -43,6 +43,7 @@ _HEALTHY = {
     "processes": [],  # [pid, bytes]. The pid "self" is whoever asks; bytes may be None.
     "hidden_bytes": 0,
     "peers": [],
+    "utilisation": 0,  # Per cent.
 }
 _DEVICES = {
     "GPU-aaaa": {},
@@ -133,6 +134,14 @@ def nvmlDeviceGetHandleByIndex(index):
 def nvmlDeviceGetUUID(handle):
     _reach(handle)
     return handle
+
+
+def nvmlDeviceGetIndex(handle):
+    return _children(_reach(handle).parent).index(handle)
+
+
+def nvmlDeviceGetUtilizationRates(handle):
+    return SimpleNamespace(gpu=_hardware(handle).utilisation)
 
 
 def nvmlDeviceGetName(handle):

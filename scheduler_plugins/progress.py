@@ -1,0 +1,73 @@
+"""How far a holder says that its job has come."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from scheduler_plugins.protocol import Message
+from scheduler_plugins.validation import MAX_TEXT, InvalidRequest, amount, printable, text
+
+_MOST_METRICS = 8
+_MOST_STEPS = 2**53
+
+
+@dataclass(frozen=True)
+class Advance:
+    phase: str
+    done: int
+    total: int
+    unit: str  # What is counted, in the plural.
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+    def as_message(self) -> Message:
+        """Of many metrics it keeps the last, since the very last decides early stopping."""
+        metrics = list(self.metrics.items())[-_MOST_METRICS:]
+        return {
+            "phase": _label(self.phase),
+            "done": min(int(self.done), _MOST_STEPS),
+            "total": min(int(self.total), _MOST_STEPS),
+            "unit": _label(self.unit),
+            "metrics": {_label(name): float(v) if math.isfinite(v) else None for name, v in metrics},
+        }
+
+
+class Progress:
+    """The scheduler's note of one reservation's."""
+
+    def __init__(self) -> None:
+        self.latest: dict[str, Any] | None = None
+        self._first_step: tuple[float, int] | None = None  # When it was heard of, and how many were done.
+
+    def hear(self, note: object, now: float) -> None:
+        """A note that makes no sense counts as none: an error here would end its client's stream."""
+        earlier = self.latest
+        try:
+            self.latest = latest = _checked(note)
+        except InvalidRequest:
+            self.latest = None
+            return
+        if not earlier or earlier["phase"] != latest["phase"] or earlier["done"] > latest["done"]:
+            self._first_step = None
+        if self._first_step is None and latest["done"]:  # What comes before the first step sets no pace.
+            self._first_step = now, latest["done"]
+        since, before = self._first_step or (now, 0)
+        steps, left = latest["done"] - before, max(latest["total"] - latest["done"], 0)
+        latest["seconds_left"] = left * (now - since) / steps if steps else None
+
+
+def _label(name: str) -> str:
+    return printable(name)[-MAX_TEXT:] or " "
+
+
+def _checked(note: object) -> dict[str, Any]:
+    if not isinstance(note, Mapping) or not isinstance(metrics := note.get("metrics"), Mapping):
+        raise InvalidRequest("Progress is a mapping, and so are its metrics.")
+    return {
+        **{name: text(name, note.get(name)) for name in ("phase", "unit")},
+        **{name: int(amount(name, note.get(name), 0)) for name in ("done", "total")},
+        "metrics": {
+            text("A metric", name): value if isinstance(value, float) and math.isfinite(value) else None
+            for name, value in list(metrics.items())[-_MOST_METRICS:]
+        },
+    }
