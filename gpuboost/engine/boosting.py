@@ -14,6 +14,7 @@ from gpuboost.data.schema import Schema
 from gpuboost.engine.device import Device
 from gpuboost.engine.dropout import Dropout
 from gpuboost.engine.evaluation import start_meters
+from gpuboost.engine.folds import ScoredSubset
 from gpuboost.engine.gradients import fixed_point_for, start_gradients
 from gpuboost.engine.grower import start_grower
 from gpuboost.engine.levels import Ground
@@ -45,6 +46,18 @@ class TrainingSet:
     room: TreeRoom
     trained: Scored
     evals: Mapping[str, Scored]  # `trained` itself may be among them.
+    fold: ScoredSubset | None = None  # The part of `trained` that is learned from, if not all.
+
+    @property
+    def learned(self) -> Scored:
+        """All that an objective may see."""
+        return self.fold or self.trained
+
+    @property
+    def others(self) -> list[Scored]:
+        """The evaluation sets that have bins of their own."""
+        distinct = dict.fromkeys(self.evals.values())
+        return [one for one in distinct if one is not self.trained and not isinstance(one, ScoredSubset)]
 
 
 @dataclass(frozen=True)
@@ -66,14 +79,12 @@ class Booster:
         """`first_round` is how many rounds the model had before this job, whose own are counted from 0."""
         self._rows, self._params, self._device, self._comm = rows, params, device, comm
         self._first_round, self._trees = first_round, problem.outputs * params.num_parallel_tree
-        self._held_out = list(
-            {id(one): one for one in rows.evals.values() if one is not rows.trained}.values()
-        )
+        self._held_out = rows.others
         self._now = device.zeros((2,), np.int64)
         self._clock = Clock(self._now[:1], self._now[1:].view(np.float64))
-        data = rows.trained.data
+        data = rows.learned.data
         ground = Ground(
-            data,
+            rows.trained.data,
             rows.schema,
             rows.lanes,
             rows.tables,
@@ -81,9 +92,10 @@ class Booster:
             params,
             problem.objective.largest_step,
             self._clock,
+            rows.fold.subset if rows.fold else None,
         )
         self._grower = start_grower(ground, self._trees, device, comm)
-        self._objective = start_gradients(Setting(rows.trained, problem, device, comm))
+        self._objective = start_gradients(Setting(rows.learned, problem, device, comm))
         self._gradients = [
             device.row_array((problem.outputs, page.rows, 2), np.float32) for page in data.pages
         ]
@@ -119,13 +131,16 @@ class Booster:
     def _steps(self) -> list[Step]:
         """A round. Neighbours that can be recorded become one graph."""
         meters = [meter for of_set in self._meters.values() for meter in of_set.values()]
+        fold, evals = self._rows.fold, dict.fromkeys(self._rows.evals.values())
         steps: list[tuple[bool, Step]] = [
+            *([(True, fold.refresh)] if fold else []),
             (
                 self._objective.is_recordable,
                 partial(self._objective.compute, self._gradients, self._clock.key),
             ),
             *([(False, self.dropout.restore)] if self.dropout else []),
             (self._grower.is_recordable, self._grow_trees),
+            *((True, one.refresh) for one in evals if isinstance(one, ScoredSubset)),
             *((meter.is_recordable, meter.measure) for meter in meters),
             (False, self._grower.keep),
             *((False, meter.keep) for meter in meters),

@@ -42,7 +42,7 @@ class Device(BinningDevice, Protocol):
         """From exact sums of absolute values, choose a power of two for each; NaN if a sum overflowed."""
 
     def new_routes(self, rows: int, is_sampled: bool) -> Any:
-        """Room to track which node each of a page's rows is in, once it has been widened."""
+        """Room to track the node of each of a page's rows, once it has been widened. None is marked."""
 
     def widen_routes(self, routes: Any, tree: Tree) -> Any:
         """The same routes, with room for all the nodes that `tree` can hold."""
@@ -65,6 +65,17 @@ class Device(BinningDevice, Protocol):
         """Mark and list the rows that histograms will hold. Without `gradients`, each has the chance `odds`.
 
         With them, that is multiplied by its importance, and `scaled` gets its pair over its chance, or zeros.
+        """
+
+    def take_rows(self, values: Array, chosen: Array, taken: Array) -> None:
+        """Copy `values[..., chosen]` into `taken`. Both are contiguous float32, and `chosen` is int32."""
+
+    def admit_rows(
+        self, routes: Any, chosen: Array, sample: Any | None, gradients: Array, spread: Array
+    ) -> None:
+        """Mark and list the `chosen` rows, or those that the routes `sample` have marked among them.
+
+        Their pairs go to their places in `spread`. The marks of all other rows are left as they are.
         """
 
     def keep_features(self, offered: Array, count: int, draw: Draw, kept: Array) -> None:

@@ -15,10 +15,11 @@ from gpuboost.data.schema import Schema
 from gpuboost.engine.compaction import Compactor
 from gpuboost.engine.device import Device
 from gpuboost.engine.feature_choice import FeatureChoice
+from gpuboost.engine.folds import Subset
 from gpuboost.engine.memory_plan import TreeRoom
 from gpuboost.engine.params import Params
 from gpuboost.engine.randomness import hashed
-from gpuboost.engine.row_sampling import SAMPLERS
+from gpuboost.engine.row_sampling import start_sampler
 from gpuboost.engine.structures import CANDIDATE, Clock, Draw, Features, Level, Search, SplitParams, Tree
 from gpuboost.engine.workspace import Workspace
 from gpuboost.runtime.arrays import Array
@@ -36,6 +37,7 @@ class Ground:
     params: Params
     largest_step: float  # 0 for no bound.
     clock: Clock
+    subset: Subset | None = None  # If only these rows are learned from, only they have gradients.
 
 
 class Found(NamedTuple):
@@ -55,11 +57,9 @@ class Levels:
         self._ground, self._device, self._comm = ground, device, comm
         self._params = _split_params(params, ground.largest_step)
         self._choice = FeatureChoice(ground.schema, ground.lanes, params, device, ground.clock.key)
-        is_sampled = params.subsample < 1
-        sampler = SAMPLERS[params.sampling_method]
-        self._sampler = sampler(data, params.subsample, device, comm) if is_sampled else None
+        self._sampler = start_sampler(data, ground.subset, params, device, comm)
         self._compactor = Compactor(data.bins, room.compact_rows, device) if room.compact_rows else None
-        self._routes = [device.new_routes(page.rows, is_sampled) for page in data.pages]
+        self._routes = [device.new_routes(page.rows, bool(self._sampler)) for page in data.pages]
         self._best_ranks = device.zeros((0,), np.int64)
         self._no_winners = self._winners = device.zeros((0, 0), CANDIDATE)
 

@@ -1,6 +1,8 @@
 """Estimates, on the safe side, of the memory that a job needs beside its bins."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import astuple, dataclass, replace
+from typing import Any
 
 from gpuboost.data.blocks import Rows
 from gpuboost.data.lanes import Lanes
@@ -37,6 +39,28 @@ class TreeNeeds:
     most_histograms: int
     trees: int
     per_page: int
+
+
+@dataclass(frozen=True)
+class Needs:
+    rows: Sequence[RowNeeds]  # By input.
+    trees: TreeNeeds
+
+
+def largest(of_jobs: Sequence[Needs]) -> Needs:
+    def most(needs: Iterable[Any]) -> Iterator[int]:
+        return map(max, zip(*map(astuple, needs), strict=True))
+
+    rows = [RowNeeds(*most(of_set)) for of_set in zip(*(one.rows for one in of_jobs), strict=True)]
+    return Needs(rows, TreeNeeds(*most(one.trees for one in of_jobs)))
+
+
+def fold_needs(needs: RowNeeds, rows: Rows, problem: Problem, params: Params, device: str) -> RowNeeds:
+    """With a row's number, copies of all that an objective sees of it, and one tree's pair and mark."""
+    copied = rows.label_columns + rows.is_weighted + rows.margin_columns + problem.outputs
+    more = _FLOAT * (3 + copied + problem.objective.link.scratch_rows) + 1
+    more += (params.subsample < 1) * _ROUTES[device]
+    return replace(needs, kept=needs.kept + more * rows.own_rows)
 
 
 def row_needs(

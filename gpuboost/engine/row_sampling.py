@@ -1,4 +1,4 @@
-"""`subsample`: picks the rows that a tree learns from. All rows are still routed, for their margins."""
+"""`subsample` and folds: picks the rows that a tree learns from. All are still routed, for their margins."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +9,8 @@ from gpuboost.collective import Communicator
 from gpuboost.data.pages import Binned
 from gpuboost.engine.device import Device
 from gpuboost.engine.fixed_point import FixedPoint
+from gpuboost.engine.folds import Subset
+from gpuboost.engine.params import Params
 from gpuboost.engine.structures import IMPORTANCE_BUCKETS, Draw
 from gpuboost.runtime.arrays import Array
 
@@ -57,4 +59,33 @@ class GradientSampler(UniformSampler):
         return scaled, self._fixed_point.units[0]
 
 
+class FoldSampler:
+    """Takes gradients of a fold's training rows alone, and samples those as if there were no others."""
+
+    def __init__(self, subset: Subset, among: UniformSampler | None, device: Device) -> None:
+        self._subset, self._among, self._device = subset, among, device
+        self._samples = [among and device.new_routes(page.rows, True) for page in subset.data.pages]
+        self._spread = [device.row_array((page.rows, 2), np.float32) for page in subset.whole.pages]
+        self._no_rows = device.zeros((0,), np.int32), None, device.zeros((0, 2), np.float32)
+
+    def sample(
+        self, gradients: Sequence[Array], units: Array, routes: Sequence[Any], draw: Draw
+    ) -> tuple[Sequence[Array], Array]:
+        if self._among:
+            gradients, units = self._among.sample(gradients, units, self._samples, draw)
+        parts = zip(self._subset.rows, self._samples, gradients, strict=True)
+        by_page = dict(zip(self._subset.sources, parts, strict=True))
+        for number, (own, spread) in enumerate(zip(routes, self._spread, strict=True)):
+            self._device.admit_rows(own, *by_page.get(number, self._no_rows), spread)
+        return self._spread, units
+
+
 SAMPLERS = {"uniform": UniformSampler, "gradient_based": GradientSampler}
+
+
+def start_sampler(
+    data: Binned, subset: Subset | None, params: Params, device: Device, comm: Communicator
+) -> UniformSampler | FoldSampler | None:
+    kind, share = SAMPLERS[params.sampling_method], params.subsample
+    sampler = kind(subset.data if subset else data, share, device, comm) if share < 1 else None
+    return FoldSampler(subset, sampler, device) if subset else sampler

@@ -27,7 +27,7 @@ class ScoredPage:
     scratch: Array  # For the link.
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Scored:
     data: Binned
     pages: list[ScoredPage]

@@ -32,6 +32,7 @@ from gpuboost.runtime.threads import Threads
 
 _NO_POSITIONS = np.empty(0, np.int32)
 _NO_PAIRS = np.empty((0, 2), np.float32)
+_ALL_MARKED = np.empty(0, bool)
 _SEARCH_STEPS = 8  # About what a binary search, or scoring a cell, costs.
 _ROW_STEPS = 4  # And moving or fetching a row.
 
@@ -123,13 +124,9 @@ class CpuDevice:
     def new_routes(self, rows: int, is_sampled: bool) -> Routes:
         positions, root_rows, listed_rows = self.row_array((3, rows), np.int32)
         root_rows[:] = np.arange(rows, dtype=np.int32)
-        return Routes(
-            positions,
-            root_rows,
-            listed_rows,
-            np.array([[0, rows]]),
-            self.row_array((rows * is_sampled,), bool),
-        )
+        sampled = self.row_array((rows * is_sampled,), bool)
+        sampled.fill(False)
+        return Routes(positions, root_rows, listed_rows, np.array([[0, rows]]), sampled)
 
     def restart_routes(self, routes: Any, rows: int) -> None:
         routes.spans[0, 1] = rows
@@ -155,6 +152,18 @@ class CpuDevice:
         )
         taken = np.flatnonzero(routes.sampled)
         routes.root_rows[: len(taken)], routes.spans[0, 1] = taken, len(taken)
+
+    def take_rows(self, values: Array, chosen: Array, taken: Array) -> None:
+        lines = (np.atleast_2d(values), chosen, np.atleast_2d(taken))
+        self.threads.over(len(chosen), len(lines[0]), sampling.take_rows, *lines)
+
+    def admit_rows(
+        self, routes: Any, chosen: Array, sample: Any | None, gradients: Array, spread: Array
+    ) -> None:
+        marks = _ALL_MARKED if sample is None else sample.sampled
+        routes.spans[0, 1] = sampling.admit_rows(
+            chosen, marks, gradients, spread, routes.sampled, routes.root_rows
+        )
 
     def keep_features(self, offered: Array, count: int, draw: Draw, kept: Array) -> None:
         self.threads.over(

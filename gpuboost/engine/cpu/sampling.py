@@ -1,4 +1,4 @@
-"""Samples rows and features. Mirrors `cuda/draw.cuh`, `cuda/sampling.cu` and `cuda/features.cu`."""
+"""Samples rows and features. Mirrors `cuda/draw.cuh`, `sampling.cu`, `folds.cu` and `features.cu`."""
 
 import math
 
@@ -80,6 +80,31 @@ def sample_rows(
             scaled[row, 0], scaled[row, 1] = gradient * factor, hessian * factor
         else:
             sampled[row] = luck < odds
+
+
+@kernel
+def take_rows(values: np.ndarray, chosen: np.ndarray, taken: np.ndarray, begin: int, end: int) -> None:
+    for line in range(len(values)):
+        for place in range(begin, end):
+            taken[line, place] = values[line, chosen[place]]
+
+
+@kernel
+def admit_rows(
+    chosen: np.ndarray,
+    marks: np.ndarray,
+    gradients: np.ndarray,
+    spread: np.ndarray,
+    sampled: np.ndarray,
+    listed: np.ndarray,
+) -> int:
+    count = 0
+    for place, row in enumerate(chosen):
+        sampled[row] = marks[place] if len(marks) else True
+        spread[row, 0], spread[row, 1] = gradients[place, 0], gradients[place, 1]
+        listed[count] = row
+        count += sampled[row]
+    return count
 
 
 @kernel

@@ -34,6 +34,8 @@ _BUILD_HISTOGRAMS = Kernel("build_histograms", _HERE / "histograms.cu")
 _COUNT_IMPORTANCES = Kernel("count_importances", _HERE / "sampling.cu")
 _CHOOSE_ODDS = Kernel("choose_odds", _HERE / "sampling.cu")
 _SAMPLE_ROWS = Kernel("sample_rows", _HERE / "sampling.cu")
+_TAKE_ROWS = Kernel("take_rows", _HERE / "folds.cu")
+_ADMIT_ROWS = Kernel("admit_rows", _HERE / "folds.cu")
 _KEEP_FEATURES = Kernel("keep_features", _HERE / "features.cu")
 _FORBID_INTERACTIONS = Kernel("forbid_interactions", _HERE / "features.cu")
 _MAKE_ROOT = Kernel("make_root", _HERE / "splits.cu")
@@ -58,6 +60,7 @@ _HISTOGRAM_THREADS = 1024
 _HISTOGRAM_BYTES = BINS * 2 * _TILE_LANES * 4
 _SPLIT_THREADS, _SPLIT_LANES_PER_BLOCK = 128, 2
 _MOST_SUMMED_PER_BLOCK = 1 << 20
+_MOST_GRID_ROWS = 65_535
 
 # Routing reads one byte a row, so a copy by columns spares it most of its traffic. On wider data
 # histograms dwarf that, and the copy would only double the memory.
@@ -168,7 +171,7 @@ class CudaDevice:
 
     def new_routes(self, rows: int, is_sampled: bool) -> Routes:
         segments, spans = (self.upload(np.array([root], np.int32)) for root in ((0, rows, 0), (0, rows)))
-        sampled = cupy.empty(rows, np.uint8) if is_sampled else None
+        sampled = cupy.zeros(rows, np.uint8) if is_sampled else None
         return Routes(cupy.empty(rows, np.uint16), cupy.empty(rows, np.int32), segments, spans, sampled)
 
     def widen_routes(self, routes: Any, tree: Tree) -> Routes:
@@ -199,6 +202,25 @@ class CudaDevice:
         routes.spans[0].fill(0)
         arguments = (routes, rows, runs, len(runs), draw, odds, gradients, scaled)
         _SAMPLE_ROWS(blocks_for(rows, _ROUTED_ROWS_PER_BLOCK), _THREADS, *arguments)
+
+    def take_rows(self, values: Array, chosen: Array, taken: Array) -> None:
+        lines = len(values) if values.ndim == 2 else 1
+        grid = blocks_for(len(chosen), _THREADS), min(lines, _MOST_GRID_ROWS)
+        _TAKE_ROWS(grid, _THREADS, values, lines, values.shape[-1], chosen, len(chosen), taken)
+
+    def admit_rows(
+        self, routes: Any, chosen: Array, sample: Any | None, gradients: Array, spread: Array
+    ) -> None:
+        routes.spans[0].fill(0)
+        arguments = (
+            routes,
+            chosen,
+            len(chosen),
+            None if sample is None else sample.sampled,
+            gradients,
+            spread,
+        )
+        _ADMIT_ROWS(blocks_for(len(chosen), _THREADS), _THREADS, *arguments)
 
     def keep_features(self, offered: Array, count: int, draw: Draw, kept: Array) -> None:
         _KEEP_FEATURES(len(kept), _THREADS, offered, len(offered), count, draw, kept)

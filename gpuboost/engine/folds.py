@@ -1,0 +1,109 @@
+"""Folds: masks over binned data.
+
+An objective or a metric is shown only copies of the chosen rows' labels, weights and margins, as a data set
+of their own. So the other rows cannot reach it, whatever it computes. Bins are never copied.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gpuboost.data.pages import Binned, Page
+from gpuboost.engine.device import Device
+from gpuboost.engine.scores import Scored, ScoredPage
+from gpuboost.runtime.arrays import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Mask:
+    """Some of the rows of all ranks, by their positions."""
+
+    bits: np.ndarray
+    rows: int  # That are chosen.
+
+    @classmethod
+    def of(cls, is_chosen: np.ndarray) -> "Mask":
+        return cls(np.packbits(is_chosen), int(np.count_nonzero(is_chosen)))
+
+    def between(self, begin: int, end: int) -> np.ndarray:
+        return np.unpackbits(self.bits[begin // 8 : -(-end // 8)]).view(bool)[begin % 8 :][: end - begin]
+
+    def positions(self) -> np.ndarray:
+        return np.flatnonzero(np.unpackbits(self.bits).view(bool))
+
+    def rows_before(self, positions: np.ndarray) -> np.ndarray:
+        whole = np.cumulative_sum(np.bitwise_count(self.bits), dtype=np.int64, include_initial=True)
+        return whole[positions // 8] + np.bitwise_count(self.bits[positions // 8] >> (8 - positions % 8))
+
+    def of_pages(self, data: Binned) -> list[np.ndarray]:
+        """For each page, its chosen rows."""
+        return [np.flatnonzero(np.concatenate([*map(self.between, *_runs_of(page))])) for page in data.pages]
+
+
+def _runs_of(page: Page) -> tuple[np.ndarray, np.ndarray]:
+    """The positions at which they begin and end."""
+    starts, firsts = page.runs.T
+    return firsts, firsts + np.diff(starts, append=page.rows)
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Together the two need not cover all rows."""
+
+    train: Mask
+    test: Mask
+    is_metered: bool = False  # Whether both are evaluation sets, under those names.
+
+
+class Subset:
+    """`data` is what the chosen rows alone would have been loaded as, but it has the bins of all rows."""
+
+    def __init__(self, whole: Binned, mask: Mask, device: Device) -> None:
+        self.whole, self._device = whole, device
+        self.sources: list[int] = []  # For each of its pages, the page that it is part of.
+        self.rows: list[Array] = []  # And its rows there, as int32 on the device.
+        pages, firsts = [], [page.runs[:, 1] for page in whole.pages]
+        renumbered = mask.rows_before(np.concatenate([np.empty(0, np.int64), *firsts]))
+        for number, (page, rows) in enumerate(zip(whole.pages, mask.of_pages(whole), strict=True)):
+            own, renumbered = np.split(renumbered, [len(page.runs)])
+            if len(rows):
+                self.sources.append(number)
+                self.rows.append(device.row_array(rows.shape, np.int32))
+                device.write(rows.astype(np.int32), self.rows[-1])
+                pages.append(self._part_of(page, rows, own))
+        self.data = replace(whole, pages=pages, total_rows=mask.rows)
+
+    def _part_of(self, page: Page, rows: np.ndarray, firsts: np.ndarray) -> Page:
+        starts = rows.searchsorted(page.runs[:, 0])
+        runs = np.stack([starts, firsts], axis=1)[np.diff(starts, append=len(rows)) > 0]
+        groups = None if page.group_starts is None else np.unique(rows.searchsorted(page.group_starts))
+        labels, weight, base_margin = map(self._copy, (page.labels, page.weight, page.base_margin))
+        return Page(labels, weight, runs, base_margin, groups)
+
+    def _copy(self, values: Array | None) -> Array:
+        if values is None:
+            return None
+        chosen = self._device.row_array((*values.shape[:-1], len(self.rows[-1])), np.float32)
+        self._device.take_rows(values, self.rows[-1], chosen)
+        return chosen
+
+
+class ScoredSubset(Scored):
+    """Trees are added to the margins of all rows, and `refresh` copies those of the chosen."""
+
+    def __init__(self, subset: Subset, whole: Scored, device: Device) -> None:
+        self.subset, self._device = subset, device
+        self._sources = [whole.pages[number] for number in subset.sources]
+        pages = [
+            ScoredPage(
+                page,
+                *(device.row_array((len(one), page.rows), np.float32) for one in (of.margins, of.scratch)),
+            )
+            for page, of in zip(subset.data.pages, self._sources, strict=True)
+        ]
+        super().__init__(subset.data, pages)
+        self.refresh()
+
+    def refresh(self) -> None:
+        for source, rows, own in zip(self._sources, self.subset.rows, self.pages, strict=True):
+            self._device.take_rows(source.margins, rows, own.margins)

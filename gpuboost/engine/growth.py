@@ -1,0 +1,94 @@
+"""Starts one job on prepared data, with margins and a workspace of its own."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gpuboost.collective import Communicator
+from gpuboost.data.pages import Binned
+from gpuboost.data.tables import listed
+from gpuboost.engine.assembly import assemble
+from gpuboost.engine.base_score import find_base_score
+from gpuboost.engine.basis import Basis
+from gpuboost.engine.boosting import Booster, TrainingSet
+from gpuboost.engine.device import Device
+from gpuboost.engine.disassembly import disassemble
+from gpuboost.engine.folds import Fold, ScoredSubset, Subset
+from gpuboost.engine.job import Job
+from gpuboost.engine.memory_plan import TreeRoom
+from gpuboost.engine.prepared import Prepared
+from gpuboost.engine.problem import Problem
+from gpuboost.engine.scores import start_scores
+from gpuboost.errors import DataError
+from gpuboost.model.contents import Contents
+from gpuboost.model.ensemble import Ensemble
+from gpuboost.runtime.arrays import Array
+
+
+@dataclass(frozen=True)
+class Order:
+    """What is to be grown."""
+
+    job: Job
+    problem: Problem
+    room: TreeRoom
+    fold: Fold | None = None
+    grown: list[Array | None] = field(default_factory=list)  # As `prepare` gave them. It is emptied.
+
+
+@dataclass(frozen=True)
+class Growth:
+    basis: Basis
+    rows: TrainingSet
+    grower: Booster
+
+
+def start_growth(prepared: Prepared, order: Order, device: Device, comm: Communicator) -> Growth:
+    job, problem, whole = order.job, order.problem, prepared.binned[0]
+    learned = Subset(whole, order.fold.train, device) if order.fold else None
+    if job.resumption:
+        basis = job.resumption.basis
+    else:
+        basis = _first_basis(prepared, order, learned.data if learned else whole, device, comm)
+    if prepared.plan.is_tight:
+        device.release()
+    rows = _training_set(prepared, order, basis.blank.ensemble, learned, device)
+    booster = Booster(rows, problem, job.params, device, comm, job.first_round)
+    if job.resumption and job.resumption.earlier and booster.dropout:
+        booster.dropout.replay(disassemble(job.resumption.earlier.trees, rows.lanes))
+    return Growth(basis, rows, booster)
+
+
+def _training_set(
+    prepared: Prepared, order: Order, blank: Ensemble, learned: Subset | None, device: Device
+) -> TrainingSet:
+    scored = [
+        start_scores(one, order.problem, blank, order.grown.pop(0) if order.grown else None, device)
+        for one in prepared.binned
+    ]
+    evals = {name: scored[index] for name, index in order.job.evals.items()}
+    common = (prepared.loaded.schema, prepared.lanes, prepared.tables, order.room, scored[0])
+    if order.fold is None or learned is None:
+        return TrainingSet(*common, evals)
+    trained = ScoredSubset(learned, scored[0], device)
+    evals = {name: trained if one is scored[0] else one for name, one in evals.items()}
+    if order.fold.is_metered:
+        held_out = Subset(prepared.binned[0], order.fold.test, device)
+        evals = {"train": trained, "test": ScoredSubset(held_out, scored[0], device), **evals}
+    return TrainingSet(*common, evals, trained)
+
+
+def _first_basis(prepared: Prepared, order: Order, data: Binned, device: Device, comm: Communicator) -> Basis:
+    problem, params, loaded = order.problem, order.job.params, prepared.loaded
+    objective, base_score = problem.objective, find_base_score(data, problem, params, device, comm)
+    if initial := order.job.initial:
+        if params.base_score is not None and not np.array_equal(base_score, initial.ensemble.base_score):
+            raise DataError(
+                f"base_score is {params.base_score}, but init_model was trained with "
+                f"{listed(initial.ensemble.base_score.tolist())}. Leave it out of params."
+            )
+        base_score = initial.ensemble.base_score
+    ensemble = Ensemble(
+        assemble([], prepared.lanes), objective.name, base_score, objective.settings, params.num_parallel_tree
+    )
+    return Basis(Contents(ensemble, loaded.schema, problem.classes, {}, None), loaded.digests)
