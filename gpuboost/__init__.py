@@ -12,7 +12,7 @@ from gpuboost.errors import (
     ReservationTimeout,
     TrainingError,
 )
-from gpuboost.version import __version__
+from scheduler_plugins.version import __version__
 
 if TYPE_CHECKING:
     from gpuboost.cluster import Reservation, reserve, status

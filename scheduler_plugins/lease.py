@@ -128,6 +128,7 @@ class Lease:
             gpu_memory=[worker.gpu.memory if worker.gpu else None for worker in self.ranks],
             share=self.request.share / WHOLE,
             unlabelled_gpu=fell_back and any(worker.host_has_gpu for worker in everyone),
+            left_out=self._desk.roster.warning(),
         )
 
     def _clear(self, *, cancels: bool) -> Mapping[str, asyncio.Task[None]]:

@@ -7,6 +7,7 @@ from distributed.comm import Comm
 
 from scheduler_plugins import protocol
 from scheduler_plugins.accounts import Accounts
+from scheduler_plugins.census import census
 from scheduler_plugins.config import InvalidConfig
 from scheduler_plugins.desk import Desk
 from scheduler_plugins.identity import certified_user, job_of
@@ -26,6 +27,7 @@ class Operating:
         self._commands: dict[str, Callable[[Mapping[str, Any]], Awaitable[Message]]] = {
             "status": self._status,
             "usage": self._usage,
+            "census": self._census,
             "cancel": self._cancel,
             "drain": self._drain,
             "resume": self._resume,
@@ -48,7 +50,7 @@ class Operating:
         return message(Op.DONE, answer=answer, problems=self._problems())
 
     def _problems(self) -> list[str]:
-        problems = [self._desk.config.problem, self._accounts.problem]
+        problems = [self._desk.config.problem, self._accounts.problem, self._desk.roster.warning()]
         if self._desk.config.config.state_path != self._accounts.path:
             problems.append("gpuboost.state-path has changed. That takes effect when the scheduler restarts.")
         return list(filter(None, problems))
@@ -60,6 +62,9 @@ class Operating:
     async def _usage(self, fields: Mapping[str, Any]) -> Message:
         period = await self._accounts.total(amount("The duration", fields["seconds"], _STATUS_SECONDS))
         return usage_report(period, self._desk.cluster, self._desk.now())
+
+    async def _census(self, fields: Mapping[str, Any]) -> Message:
+        return {"workers": census(self._desk), "left_out": self._desk.roster.warning()}
 
     async def _cancel(self, fields: Mapping[str, Any]) -> Message:
         jobs = {self._job_called(name): None for name in texts("jobs", fields["jobs"])}

@@ -8,7 +8,7 @@ RESERVE, client to scheduler, for as long as the reservation lasts::
 
     -> version, client, request, task (the key of the one that asks, if any), and what its holder is like
     <- WAITING(reason, seconds), any number, if the client wants news
-    <- GRANTED(id, workers, gpus, gpu_memory, share, unlabelled_gpu)
+    <- GRANTED(id, workers, gpus, gpu_memory, share, unlabelled_gpu, left_out)
        |  REFUSED(reason)  |  EXPIRED(reason)
     <- NOTICE, if it is preempted
     -> RELEASE
@@ -37,8 +37,10 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, TypeAlias
 
-# Raise it with any change to a message.
-VERSION = 6
+from scheduler_plugins.version import __version__
+
+# Raise the number with any change to a message. The release counts too: another may grow other trees.
+VERSION = f"{__version__} (protocol 7)"
 
 PLUGIN_NAME = "gpuboost"
 # The task annotation that tells one client's reservations apart: the ids of those that a graph is meant for.
@@ -114,6 +116,6 @@ def version_mismatch(theirs: object, them: str, us: str) -> str | None:
     if theirs == VERSION:
         return None
     return (
-        f"{them} speaks gpuboost protocol {theirs!r:.20} and {us} speaks {VERSION}. "
-        "Install the same release of dask-gpuboost on both."
+        f"{them} has gpuboost {theirs!r:.40} and {us} has {VERSION!r}. "
+        "Install the same release on both, and restart the one that you change."
     )

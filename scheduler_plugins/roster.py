@@ -20,7 +20,7 @@ from scheduler_plugins.policy.inventory import RETIRING
 logger = logging.getLogger(__name__)
 
 # How long after a worker joins requests wait for its answer.
-_ANSWER_SECONDS = 15.0
+ANSWER_SECONDS = 15.0
 
 
 @dataclass
@@ -59,7 +59,7 @@ class Roster:
     def add(self, address: str) -> None:
         self._left_out[address] = "it has not yet said what it is"
         self._asking[address] = asyncio.create_task(self._ask(address))
-        self._patient_until = asyncio.get_running_loop().time() + _ANSWER_SECONDS
+        self._patient_until = asyncio.get_running_loop().time() + ANSWER_SECONDS
 
     def remove(self, address: str) -> None:
         for tasks in (self._asking, self._examining):
@@ -104,6 +104,19 @@ class Roster:
         for address, reason in self._left_out.items():
             return f" {len(self._left_out)} more cannot be reserved; the first is {address}: {reason}"
         return ""
+
+    def why_left_out(self, address: str) -> str | None:
+        return self._left_out.get(address)
+
+    def warning(self) -> str | None:
+        """Of the workers that will never be granted, such as those of another release."""
+        if not (unfit := [address for address in self._left_out if address not in self._asking]):
+            return None
+        others = f" and {len(unfit) - 1} more" if len(unfit) > 1 else ""
+        return (
+            f"Worker {unfit[0]}{others} cannot be reserved: {self._left_out[unfit[0]].rstrip('.')}. "
+            "`gpuboost doctor` tells more."
+        )
 
     def close(self) -> None:
         for task in [*self._asking.values(), *self._examining.values()]:

@@ -6,11 +6,12 @@ from typing import Any
 import click
 
 from gpuboost.cli.demo import demo
+from gpuboost.cli.doctor import doctor
 from gpuboost.cli.operate import cancel, drain, reload, resume, status, usage
 from gpuboost.cli.predict import predict
 from gpuboost.cli.train import train
 from gpuboost.errors import GPUBoostError
-from gpuboost.version import __version__
+from scheduler_plugins.version import __version__
 
 
 class _Commands(click.Group):
@@ -23,7 +24,9 @@ class _Commands(click.Group):
             raise click.ClickException("\n".join([str(error), *getattr(error, "__notes__", ())])) from error
 
 
-@click.group(cls=_Commands, commands=[cancel, demo, drain, predict, reload, resume, status, train, usage])
+@click.group(
+    cls=_Commands, commands=[cancel, demo, doctor, drain, predict, reload, resume, status, train, usage]
+)
 @click.version_option(__version__)
 def main() -> None:
     """Boosted trees on reserved GPUs of a shared Dask cluster."""

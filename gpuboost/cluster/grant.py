@@ -24,6 +24,7 @@ class Grant:
         self.gpu_memory: tuple[int | None, ...] = tuple(answer["gpu_memory"])  # Where it is known.
         self.share: float = answer["share"]  # Of each worker.
         self.passed_over_a_gpu: bool = answer["unlabelled_gpu"]
+        self.left_out: str | None = answer["left_out"]  # A warning of workers that can never be granted.
         self.preempted = False
         self.released = False
         self.setback: Setback | None = None  # What ended it, if it can be renewed.

@@ -203,6 +203,8 @@ def obtain(client: Client, request: Message, terms: Terms) -> Reservation:
                 "To use it, start that worker with dask-cuda or with `--resources GPU=1`.",
                 stacklevel=3,
             )
+        if lease.grant.left_out:
+            warnings.warn(lease.grant.left_out, stacklevel=3)
         return Reservation(lease)
     except BaseException:
         lease.abandon()

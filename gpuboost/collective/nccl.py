@@ -8,6 +8,7 @@ from typing import Any
 from gpuboost.collective.transport import Aborted, Transport
 from gpuboost.errors import GPUBoostError
 from gpuboost.runtime.arrays import Array
+from gpuboost.runtime.cuda import INSTALL_CUDA
 
 _SUCCESS, _IN_PROGRESS = 0, 7  # ncclResult_t
 _POLL_SECONDS = 1e-4
@@ -47,9 +48,10 @@ class NcclLink:
         self._abort_reason = self._abort_reason or reason
         if self._comm is not None:
             # NCCL's abort returns only once every graph that captured the communicator is freed.
-            threading.Thread(target=self._free, name="gpuboost-nccl-abort", daemon=True).start()
+            threading.Thread(target=self.close, name="gpuboost-nccl-abort", daemon=True).start()
 
-    def _free(self) -> None:
+    def close(self) -> None:
+        """Free the communicator, and wait for that."""
         import cupy
 
         with self._lock:
@@ -127,7 +129,5 @@ def _import_nccl() -> Any:
     try:
         import nccl.core
     except ImportError as error:
-        raise GPUBoostError(
-            "Joining several GPUs needs nccl4py on the workers: install gpuboost's cuda12 or cuda13 extra."
-        ) from error
+        raise GPUBoostError(f"Joining several GPUs needs nccl4py on the workers: {INSTALL_CUDA}.") from error
     return nccl.core

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 if find_spec("sklearn") is None:
     raise ModuleNotFoundError(
-        "gpuboost's estimators need scikit-learn. Run `pip install 'dask-gpuboost[sklearn]'`.", name="sklearn"
+        "gpuboost's estimators need scikit-learn. Run `pip install scikit-learn`.", name="sklearn"
     )
 
 from gpuboost.estimators.boosting import BoostingClassifier, BoostingRegressor

@@ -15,6 +15,10 @@ from gpuboost.runtime.arrays import Array
 from gpuboost.runtime.nvrtc import cached_cubin, headers_beside
 from gpuboost.runtime.poison import context_is_poisoned as context_is_poisoned
 
+INSTALL_CUDA = (
+    'in a checkout of gpuboost, run `pip install ".[cuda13]"`, or ".[cuda12]" for a driver before 580'
+)
+
 _DEFAULT_SHARED_BYTES = 48 * 1024
 
 # Memory pools keep their blocks by stream, so streams are kept too. By device and kind.
@@ -29,7 +33,7 @@ def why_no_gpu() -> str | None:
         import cuda.bindings  # noqa: F401
         import cupy
     except ImportError as error:
-        return f"{error.name or error} cannot be imported (install gpuboost's cuda12 or cuda13 extra)"
+        return f"{error.name or error} cannot be imported ({INSTALL_CUDA})"
     try:
         return None if cupy.cuda.runtime.getDeviceCount() else "CUDA sees no device"
     except cupy.cuda.runtime.CUDARuntimeError as error:

@@ -261,4 +261,4 @@ def test_scikit_learn_is_needed_by_the_estimators_alone():
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout == "train\n"
-    assert "pip install 'dask-gpuboost[sklearn]'" in done.stderr
+    assert "pip install scikit-learn" in done.stderr

@@ -14,6 +14,7 @@ import pytest
 
 import gpuboost as gb
 from tests.clusters import pid_of, start_cluster
+from tests.doctor.running import about, findings_of, outcomes
 from tests.faults.traps import await_gpus, set_trap
 from tests.samples import FEATURES, mixed_frame, numeric_rows
 
@@ -84,6 +85,19 @@ def test_gpu_arrays_are_trained_on_and_predicted_where_they_lie(client):
     assert isinstance(predictions, cupy.ndarray)
     expected = gb.train(None, (values, label), params={"device": "cpu"}, num_boost_round=5)
     np.testing.assert_array_equal(predictions.get(), expected.predict(values))
+
+
+def test_the_doctor_passes_every_gpu_worker_and_times_nccl(client):
+    workers, findings = await_gpus(client, 2), findings_of("--scheduler", client.scheduler.address)
+    print(*(f"{each['subject']}: {each['check']}: {each['detail']}" for each in findings), sep="\n")
+    passed = dict.fromkeys(("versions", "driver", "CuPy", "GPU", "GPU kernel", "NCCL"), "ok")
+    for address in workers:
+        assert outcomes(findings, f"Worker {address}").items() >= passed.items()
+    together = about(findings, "GPU workers")["all-reduce"]
+    assert (together["outcome"], together["figures"]["ranks"]) == ("ok", 2)
+    share_a_gpu = len({gpu["uuid"] for gpu in gb.status(client)["gpus"]}) == 1
+    assert ("take turns" in together["detail"]) == share_a_gpu
+    assert ("duplicate" in about(findings, f"Worker {workers[0]}")) == share_a_gpu
 
 
 def collectives(comm):

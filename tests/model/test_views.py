@@ -68,7 +68,7 @@ def test_without_axes_a_plot_makes_its_own(model):
 
 def test_without_matplotlib_a_plot_says_what_to_install(model, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(ImportError, match=r"pip install 'dask-gpuboost\[plot\]'"):
+    with pytest.raises(ImportError, match="pip install matplotlib"):
         model.plot_importance()
 
 

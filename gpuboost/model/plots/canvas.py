@@ -13,7 +13,7 @@ def axes_for(ax: Any, width: float, height: float) -> Any:
     try:
         from matplotlib import pyplot
     except ImportError as error:
-        raise ImportError("Plots need matplotlib: pip install 'dask-gpuboost[plot]'") from error
+        raise ImportError("Plots need matplotlib. Run `pip install matplotlib`.") from error
     return pyplot.subplots(figsize=(width, height), layout="constrained")[1]
 
 

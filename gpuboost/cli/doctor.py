@@ -1,0 +1,74 @@
+"""`gpuboost doctor`."""
+
+import json
+import warnings
+from collections import Counter
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import click
+
+from gpuboost.cli.shared import open_client
+
+if TYPE_CHECKING:
+    from gpuboost.doctor.findings import Report
+
+_COLOURS = {"ok": "green", "skipped": "blue", "warning": "yellow", "failed": "red"}
+
+
+@click.command()
+@click.option(
+    "--scheduler",
+    metavar="ADDRESS",
+    help="The Dask scheduler. [default: Dask's setting scheduler-address; without one, this host alone]",
+)
+@click.option(
+    "--timeout", default="15s", show_default=True, metavar="DURATION", help="How long to wait for an answer."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.pass_context
+def doctor(context: click.Context, scheduler: str | None, timeout: str, as_json: bool) -> None:
+    """Check versions, GPUs, kernels and links, and say how to cure each failure. Exits with 1 on one."""
+    report = _examine(scheduler, _seconds(timeout))
+    counts = Counter(finding.outcome.value for findings in report.values() for finding in findings)
+    if as_json:
+        rows = [{"subject": subject, **asdict(each)} for subject in report for each in report[subject]]
+        click.echo(json.dumps({"sound": not counts["failed"], "findings": rows}, indent=2))
+    else:
+        _print(report)
+        click.echo(", ".join(f"{outcome}: {counts[outcome]}" for outcome in _COLOURS))
+    context.exit(1 if counts["failed"] else 0)
+
+
+def _seconds(timeout: str) -> float:
+    from gpuboost.cluster.request import seconds_in
+
+    if not isinstance(seconds := seconds_in("--timeout", timeout), int | float) or not 0 < seconds <= 86400:
+        raise click.BadParameter("It must be above 0, and at most a day.", param_hint="--timeout")
+    return seconds
+
+
+def _examine(scheduler: str | None, seconds: float) -> "Report":
+    import dask.config
+    from distributed.versions import VersionMismatchWarning
+
+    from gpuboost.doctor import examine_cluster, examine_host
+
+    if not scheduler and not dask.config.get("scheduler-address", None):
+        return examine_host(seconds)
+    warnings.simplefilter("ignore", VersionMismatchWarning)  # The report has the same.
+    with dask.config.set({"distributed.comm.timeouts.connect": seconds}), open_client(scheduler) as client:
+        return examine_cluster(client, seconds)
+
+
+def _print(report: "Report") -> None:
+    from scheduler_plugins.validation import printable
+
+    for subject, findings in report.items():
+        click.secho(printable(subject), bold=True)
+        for finding in findings:
+            outcome = click.style(f"{finding.outcome:8}", fg=_COLOURS[finding.outcome])
+            click.echo(f"  {outcome} {finding.check:11} {printable(finding.detail)}")
+            if finding.cure:
+                click.echo(f"  {'':8} {'cure':11} {printable(finding.cure)}")
+        click.echo()

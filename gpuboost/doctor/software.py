@@ -1,0 +1,94 @@
+"""Judging what the probe found."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
+
+from gpuboost.doctor.findings import Finding, any_failed, failed, ok, warning
+
+Facts: TypeAlias = Mapping[str, Any]
+
+_SHOWN = ("dask", "distributed", "numpy", "numba", "pandas", "pyarrow")
+_SAME_RELEASE = "Install the client's release there (`pip install .` in a checkout of it), and restart it."
+_OLDEST_CUDA = 12
+
+
+def versions(facts: Facts, client: Facts) -> list[Finding]:
+    """Of one process, beside the client's."""
+    problems = [*_gpuboost_problems(facts, client), *_library_problems(facts, client)]
+    return problems or [ok("versions", _listed({**_main_versions(facts), **_among(facts, _SHOWN)}))]
+
+
+def gpu_stack(facts: Facts) -> list[Finding]:
+    """Of a process that should have a GPU. Whether it all works is for the trial to say."""
+    driver = _driver(facts)
+    return [driver] if any_failed([driver]) else [driver, _cupy(facts)]
+
+
+def _driver(facts: Facts) -> Finding:
+    if (found := facts["driver"]) is None:
+        cure = "Install one, or start the container with `--gpus all`. A CPU worker must not have GPU=1."
+        return failed("driver", "There is no NVIDIA driver.", cure)
+    if "error" in found:
+        cure = "See whether nvidia-smi works there. After an upgrade of the driver, reboot."
+        return failed("driver", f"The NVIDIA driver does not answer: {found['error']}", cure)
+    detail = f"{found['version']}, for CUDA up to {found['cuda'] // 1000}.{found['cuda'] % 1000 // 10}"
+    if found["cuda"] // 1000 < _OLDEST_CUDA:
+        return failed("driver", detail, f"Upgrade it to one for CUDA {_OLDEST_CUDA} or later.")
+    return ok("driver", detail)
+
+
+def _cupy(facts: Facts) -> Finding:
+    most = facts["driver"]["cuda"] // 1000
+    install = f'in a checkout of gpuboost, run `pip install ".[cuda{min(most, 13)}]"` there.'
+    cupys = [name for name in facts["packages"] if name.startswith("cupy")]
+    if not cupys:
+        return failed("CuPy", "It is not installed.", install.capitalize())
+    replace = f"Run `pip uninstall {' '.join(cupys)}`; then, {install}"
+    if len(cupys) > 1:
+        return failed("CuPy", f"{' and '.join(cupys)} overwrite each other.", replace)
+    if (built := re.search(r"\d+", cupys[0])) and int(built[0]) > most:
+        return failed("CuPy", f"{cupys[0]} needs CUDA {built[0]}, and the driver runs only {most}.", replace)
+    return ok("CuPy", _listed(_among(facts, (*cupys, "cuda-bindings", "dask-cuda"))))
+
+
+def _gpuboost_problems(facts: Facts, client: Facts) -> Iterator[Finding]:
+    own, wanted = facts["gpuboost"], client["gpuboost"]
+    if "gpuboost" in facts["packages"]:
+        cure = "Run `pip uninstall gpuboost`, then install this project again from its checkout."
+        yield failed("versions", "PyPI's `gpuboost` is installed, which is another project.", cure)
+    elif "error" in own:
+        yield failed("versions", f"gpuboost cannot be imported: {own['error']}", _SAME_RELEASE)
+    elif own["running"] != own["installed"]:
+        detail = f"It still runs gpuboost {own['running']}, though {own['installed']} has been installed."
+        yield failed("versions", detail, "Restart it.")
+    elif own["running"] != wanted.get("running"):
+        detail = f"It has gpuboost {own['running']}, and the client has {wanted.get('running')}."
+        yield failed("versions", detail, _SAME_RELEASE)
+    elif own["digest"] != wanted["digest"]:
+        detail = f"Its gpuboost {own['running']} is not the client's: their code differs."
+        yield warning("versions", detail, "Install both from one commit, and restart it.")
+
+
+def _library_problems(facts: Facts, client: Facts) -> Iterator[Finding]:
+    if facts["python"].split(".")[:2] != client["python"].split(".")[:2]:
+        detail = f"It has Python {facts['python']}, and the client has {client['python']}."
+        yield failed("versions", detail, "Use one minor version: Dask sends functions as bytecode.")
+    own, wanted = _among(facts, _SHOWN), _among(client, _SHOWN)
+    if unlike := [name for name in own if own[name] != wanted.get(name, own[name])]:
+        has, lacks = (_listed({name: side[name] for name in unlike}) for side in (own, wanted))
+        pins = " ".join(f"{name}=={own[name]}" for name in unlike)
+        cure = f"Use the same on both, as with `pip install {pins}` on the client."
+        yield warning("versions", f"It has {has}, and the client has {lacks}.", cure)
+
+
+def _main_versions(facts: Facts) -> dict[str, str]:
+    return {"gpuboost": facts["gpuboost"]["running"], "Python": facts["python"]}
+
+
+def _among(facts: Facts, names: tuple[str, ...]) -> dict[str, str]:
+    return {name: facts["packages"][name] for name in names if name in facts["packages"]}
+
+
+def _listed(versions: Mapping[str, str]) -> str:
+    return ", ".join(f"{name} {version}" for name, version in versions.items())
