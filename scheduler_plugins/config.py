@@ -29,6 +29,7 @@ class Config:
     worker_timeout: float = 10.0
     health_interval: float = 5.0
     state_path: Path | None = None
+    operators: frozenset[str] = frozenset()
 
 
 def parse_config(raw: object) -> Config:
@@ -74,6 +75,12 @@ def _members(name: str, raw: object) -> dict[str, float]:
     if not isinstance(raw, list | tuple | set):
         raise _wrong(name, "a list of users, or a mapping from users to weights", raw)
     return {_name(f"Each of {name}", user): 1.0 for user in raw}
+
+
+def _users(name: str, raw: object) -> frozenset[str]:
+    if not isinstance(raw, list | tuple | set):
+        raise _wrong(name, "a list of users", raw)
+    return frozenset(_name(f"Each of {name}", user) for user in raw)
 
 
 def _name(name: str, value: object) -> str:
@@ -158,4 +165,5 @@ _SETTINGS: dict[str, Reader] = {
     "worker-timeout": _seconds(1),
     "health-interval": _seconds(0.05),
     "state-path": _path,
+    "operators": _users,
 }

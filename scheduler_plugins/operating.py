@@ -18,6 +18,7 @@ from scheduler_plugins.usage import usage_report
 from scheduler_plugins.validation import InvalidRequest, amount, text, texts
 
 _STATUS_SECONDS = 30 * 24 * 3600
+_FOR_OPERATORS = ("drain", "resume", "reload")
 
 
 class Operating:
@@ -41,10 +42,17 @@ class Operating:
             if mismatch := protocol.version_mismatch(version, "The client", "the scheduler"):
                 raise InvalidRequest(mismatch)
             self._desk.config.check()
-            by = certified_user(comm) or text("user", user)
+            certified, operators = certified_user(comm), self._desk.config.config.operators
+            by = certified or text("user", user)
+            # Without a certificate a name is only a claim, and to refuse it would protect nothing.
+            is_operator = certified is None or certified in operators
+            if command in _FOR_OPERATORS and operators and not is_operator:
+                raise InvalidRequest(
+                    f"Only an operator may {command}, and {by!r} is not in gpuboost.operators."
+                )
             if command != "cancel":  # It needs no count of workers, and must not wait for one.
                 await self._desk.roster.settled()
-            answer = await self._commands[command]({**fields, "by": by})
+            answer = await self._commands[command]({**fields, "by": by, "is_operator": is_operator})
         except (InvalidRequest, InvalidConfig) as error:
             return message(Op.REFUSED, reason=str(error))
         return message(Op.DONE, answer=answer, problems=self._problems())
@@ -67,19 +75,25 @@ class Operating:
         return {"workers": census(self._desk), "left_out": self._desk.roster.warning()}
 
     async def _cancel(self, fields: Mapping[str, Any]) -> Message:
-        jobs = {self._job_called(name): None for name in texts("jobs", fields["jobs"])}
+        owner = None if fields["is_operator"] else fields["by"]
+        jobs = {self._job_called(name, owner): None for name in texts("jobs", fields["jobs"])}
         leases = [lease for id, lease in self._desk.leases.items() if job_of(id) in jobs]
         with self._desk.together():
             for lease in leases:
                 lease.force(f"it was cancelled by {fields['by']!r}")
         return {"cancelled": list(jobs)}
 
-    def _job_called(self, name: str) -> str:
+    def _job_called(self, name: str, owner: str | None) -> str:
         requests = [lease.request for lease in self._desk.leases.values()]
-        jobs = {job_of(request.id) for request in requests if job_of(request.id) == job_of(name)}
-        jobs = jobs or {job_of(request.id) for request in requests if request.name == name}
-        if not jobs:
+        called = [request for request in requests if job_of(request.id) == job_of(name)]
+        called = called or [request for request in requests if request.name == name]
+        if not called:
             raise InvalidRequest(f"Nothing called {name!r} runs or waits, so nothing was cancelled.")
+        if not (jobs := {job_of(request.id) for request in called if owner in (None, request.user)}):
+            raise InvalidRequest(
+                f"{name!r} belongs to {called[0].user!r}, not to {owner!r}, so nothing was cancelled. "
+                "Ask its user, or one of gpuboost.operators."
+            )
         if len(jobs) > 1:
             raise InvalidRequest(
                 f"{len(jobs)} jobs are called {name!r}. Give ids: {' '.join(sorted(jobs)[:10])}"

@@ -47,10 +47,25 @@ def open_client(scheduler: str | None) -> "Client":
 
     if not (address := scheduler or dask.config.get("scheduler-address", None)):
         raise click.UsageError("Pass --scheduler ADDRESS, or set DASK_SCHEDULER_ADDRESS.")
+    if address.startswith("tls://") and not _has_certificate():
+        raise click.ClickException(
+            f"{address} takes only clients with a certificate, and Dask's config names none "
+            "(distributed.comm.tls). Put the file that its operator made for you in ~/.config/dask/."
+        )
     try:
         return Client(address)
     except (OSError, ValueError, RuntimeError) as error:
         raise click.ClickException(f"No Dask scheduler answers at {address}: {error}") from error
+
+
+def _has_certificate() -> bool:
+    import dask.config
+
+    loader, authority, own = (
+        dask.config.get(f"distributed.{name}", None)
+        for name in ("client.security-loader", "comm.tls.ca-file", "comm.tls.client.cert")
+    )
+    return bool(loader or (authority and own))
 
 
 def refuse_to_overwrite(out: str, *inputs: str | None) -> None:

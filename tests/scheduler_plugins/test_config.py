@@ -47,6 +47,7 @@ def test_what_is_left_empty_has_its_default():
         ({"stop-grace": ""}, "must be a duration"),
         ({"half-life": "1e30s"}, "must be a duration"),
         ({"state-path": "~no such user/state"}, "home directory"),
+        ({"operators": "root"}, "gpuboost.operators must be a list of users"),
         ({"strict-quotas": "no"}, "true or false"),
     ],
 )
