@@ -4,14 +4,12 @@ CuPy's own compiler is passed by: it always flushes tiny floats to zero, which t
 """
 
 import hashlib
-import os
-import tempfile
 from collections.abc import Mapping
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from gpuboost.errors import GPUBoostError
+from gpuboost.runtime.cache import cache_folder, write_whole
 
 # Without fused multiply-add, a GPU rounds exactly as a CPU does.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--generate-line-info", "--device-as-default-execution-space")
@@ -40,30 +38,16 @@ def cached_cubin(name: str, source: str, headers: Mapping[str, str], architectur
     from cuda.bindings import nvrtc
 
     identity = repr((source, sorted(headers.items()), architecture, _OPTIONS, nvrtc.nvrtcVersion()[1:]))
-    path = _cache_folder() / f"{Path(name).stem}-{hashlib.sha256(identity.encode()).hexdigest()[:24]}.cubin"
+    if (folder := cache_folder()) is None:
+        raise GPUBoostError("No folder can be written for compiled kernels. Set XDG_CACHE_HOME to one.")
+    path = folder / f"{Path(name).stem}-{hashlib.sha256(identity.encode()).hexdigest()[:24]}.cubin"
     if not path.exists():
-        cubin = compile_source(name, source, headers, architecture)
-        # The workers of a host compile at the same moment, and none may read half a file.
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-            draft.write(cubin)
-        os.replace(draft.name, path)
+        write_whole(path, compile_source(name, source, headers, architecture))
     return path
 
 
 def headers_beside(path: Path) -> dict[str, str]:
     return {header.name: header.read_text() for header in path.parent.glob("*.cuh")}
-
-
-@cache
-def _cache_folder() -> Path:
-    try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gpuboost")
-        folder.mkdir(parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            return folder
-    except (OSError, RuntimeError):  # A container may have a read-only home, or none.
-        pass
-    return Path(tempfile.mkdtemp(prefix="gpuboost-kernels-"))
 
 
 def _checked(answer: tuple[Any, ...]) -> Any:

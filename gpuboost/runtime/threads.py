@@ -7,11 +7,14 @@ worker's tasks enter it at once. Kernels release the GIL instead, and take a ran
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import cache
 from itertools import pairwise
 from typing import Any, TypeVar, cast
 
 import numba
+
+from gpuboost.runtime.numba_cache import KernelCache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -21,11 +24,10 @@ _STEPS_PER_THREAD = 200_000
 
 def kernel(function: F) -> F:
     """Compile for the CPU, with strict IEEE arithmetic."""
-    options = {"nogil": True, "error_model": "numpy"}
-    try:
-        return cast(F, numba.njit(function, cache=True, **options))
-    except RuntimeError:  # numba found no folder that it may write to.
-        return cast(F, numba.njit(function, **options))
+    compiled = numba.njit(function, nogil=True, error_model="numpy")
+    with suppress(OSError):  # Its source is not on disk.
+        compiled._cache = KernelCache(function)
+    return cast(F, compiled)
 
 
 def inlined(function: F) -> F:

@@ -49,7 +49,7 @@ def test_a_compile_error_shows_the_compilers_words():
 
 
 def test_a_cubin_is_compiled_once_and_again_when_a_header_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(nvrtc, "_cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(nvrtc, "cache_folder", lambda: tmp_path)
     source = '#include "a.cuh"\n__global__ void f(int* x) { *x = kValue; }'
     first = nvrtc.cached_cubin("f.cu", source, {"a.cuh": "constexpr int kValue = 1;"}, 90)
     written = first.stat().st_mtime_ns
