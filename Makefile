@@ -10,9 +10,10 @@ comma := ,
 EXTRAS_demo = demo$(if $(CUDA_EXTRA),$(comma)$(CUDA_EXTRA))
 EXTRAS_test = test,$(or $(CUDA_EXTRA),nvrtc)
 EXTRAS_lint = lint
+EXTRAS_packaging = packaging
 EXTRAS_benchmark = benchmark,$(or $(CUDA_EXTRA),$(error The benchmark needs an NVIDIA GPU))
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint dist test-dist benchmark
 
 demo: $(VENV)/installed-demo
 	$(VENV)/bin/gpuboost demo
@@ -24,6 +25,14 @@ lint: $(VENV)/installed-lint
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+# The sdist, and the wheel built from it.
+dist: $(VENV)/installed-packaging
+	rm -rf dist
+	$(VENV)/bin/uv build --quiet --python $(VENV)/bin/python
+
+test-dist: dist
+	PATH="$(abspath $(VENV))/bin:$$PATH" tests/installation/run.sh
 
 # In an environment of its own: XGBoost's GPU build and the tests' CPU build overwrite each other.
 benchmark:
