@@ -1,0 +1,24 @@
+# Teams and quotas for a cluster of 16 GPUs. Dask reads it from /etc/dask/ on the scheduler's host.
+# After an edit, run `gpuboost reload`. Users are known by the names in their certificates.
+gpuboost:
+  # Who may cancel others' jobs, drain, resume and reload.
+  operators: [root]
+
+  teams:
+    vision:
+      members: [ada, bob]
+      weight: 3 # Three times the GPU time of a team of weight 1, when both want more than there is.
+      quota: 8 # It can always have these. While they are idle, preemptible jobs may borrow them.
+      limit: 12 # It never holds more.
+    text:
+      members: {cy: 2, di: 1} # Within the team, cy gets twice the time of di.
+      quota: 4
+    # Everybody else. The quotas leave 4 GPUs that anyone may hold without being preemptible.
+    default:
+      weight: 0.5
+      limit: 2
+      max-priority: 0
+
+  half-life: 24h # How fast past use is forgiven.
+  least-run-time: 5m # A preemptible job runs this long before it can be made to yield,
+  preemption-grace: 30s # and then has this long to leave.

@@ -1,0 +1,159 @@
+"""The shell deployment with TLS, shared by users who have their own certificates."""
+
+import json
+import socket
+import ssl
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from types import SimpleNamespace
+
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+from distributed import Client
+
+import gpuboost as gb
+from gpuboost.cli import main
+from tests.deploy.launching import (
+    DEPLOY,
+    LAUNCH,
+    as_user,
+    certify,
+    client_of,
+    environment,
+    on_free_ports,
+    pretended_gpus,
+    running,
+)
+from tests.samples import numeric_rows
+
+ODD_NAME = "Zoë O'Neil, [b]+$HOME"
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """With the example's teams: `ada` is in vision, `cy` in text, and `root` is the operator."""
+    folder = tmp_path_factory.mktemp("site")
+    certificates = certify(folder / "certificates", "ada", "cy", "root", ODD_NAME)
+    (folder / "gpuboost.yaml").write_text(
+        (DEPLOY / "gpuboost.yaml").read_text().replace("quota: 8", "quota: 1").replace("quota: 4", "quota: 1")
+    )
+    settings = {
+        **on_free_ports(),
+        **pretended_gpus(folder, 2),
+        "GPUBOOST_TLS": certificates / "hosts",
+        "DASK_CONFIG": folder / "gpuboost.yaml",
+        "DASK_TEMPORARY_DIRECTORY": folder,
+    }
+    address = f"tls://{settings['GPUBOOST_SCHEDULER']}"
+    with running([LAUNCH, "scheduler", "gpu-workers"], **settings):
+        with as_user(certificates, "root"), client_of(address, workers=2) as client:
+            workers = list(client.nthreads())
+        yield SimpleNamespace(address=address, workers=workers, certificates=certificates)
+
+
+def connect(site, user):
+    with as_user(site.certificates, user):
+        return Client(site.address, set_as_default=False)
+
+
+def command(site, user, *words, exit_code=0):
+    with as_user(site.certificates, user):
+        done = CliRunner().invoke(main, [*words, "--scheduler", site.address], catch_exceptions=False)
+    assert done.exit_code == exit_code, done.output
+    return json.loads(done.stdout) if "--json" in words else done.output
+
+
+def holders(site):
+    return {job["user"]: job for job in command(site, "cy", "status", "--json")["running"]}
+
+
+def test_two_users_train_at_once_under_their_own_names_and_cannot_cancel_each_other(site):
+    data, options = numeric_rows(500, 4), {"params": {"device": "cpu", "max_depth": 2}}
+    all_training, enough = threading.Barrier(3, timeout=200), threading.Event()
+
+    def until_told(round, metrics):
+        if round == 0:
+            all_training.wait()
+        return enough.is_set()
+
+    def train(client):
+        claims = {"user": "root", "name": "job"}
+        return gb.train(client, data, 1, num_boost_round=10**6, callbacks=[until_told], **claims, **options)
+
+    with connect(site, "ada") as ada, connect(site, "cy") as cy, ThreadPoolExecutor(2) as pool:
+        jobs = [pool.submit(train, client) for client in (ada, cy)]
+        try:
+            all_training.wait()
+            held = holders(site)
+            assert {user: job["team"] for user, job in held.items()} == {"ada": "vision", "cy": "text"}
+            for user, other in (("ada", "cy"), ("cy", "ada")):
+                refusal = command(site, user, "cancel", held[user]["id"], held[other]["id"], exit_code=1)
+                assert f"belongs to {other!r}, not to {user!r}, so nothing was cancelled" in refusal
+            assert [job["state"] for job in holders(site).values()] == ["reserved"] * 2
+        finally:
+            enough.set()
+        models = [job.result() for job in jobs]
+    assert sorted(worker for model in models for worker in model.report.workers) == sorted(site.workers)
+    assert all(model.num_boosted_rounds and not model.report.restarts for model in models)
+
+
+def test_a_shared_name_means_ones_own_job_and_an_operator_cancels_anyones(site):
+    with connect(site, "ada") as ada, connect(site, ODD_NAME) as zoe:
+        hers, others = gb.reserve(ada, 1, name="job"), gb.reserve(zoe, 1, name="job", preemptible=True)
+        assert command(site, "ada", "cancel", "job", "--json") == {"cancelled": [hers.id]}
+        assert holders(site)[ODD_NAME]["id"] == others.id
+        command(site, "root", "cancel", others.id)
+        with pytest.raises(gb.ReservationLost, match="cancelled by 'root'"):
+            others.run(print)
+
+
+def test_only_an_operator_drains_resumes_and_reloads(site):
+    for words in (("drain", site.workers[0]), ("resume", site.workers[0]), ("reload",)):
+        assert "'ada' is not in gpuboost.operators" in command(site, "ada", *words, exit_code=1)
+        command(site, "root", *words)
+
+
+def test_the_commands_find_a_users_file_in_their_home(site, tmp_path):
+    (tmp_path / ".config/dask").mkdir(parents=True)
+    (tmp_path / ".config/dask/ada.yaml").hardlink_to(site.certificates / "users/ada.yaml")
+    values, label = numeric_rows(500, 2)
+    pd.DataFrame(values, columns=["a", "b"]).assign(y=label).to_parquet(tmp_path / "rows.parquet")
+    words = ["train", tmp_path / "rows.parquet", "--label", "y", "--out", "model.json", "--rounds", "2"]
+    words += ["-p", "device=cpu", "--scheduler", site.address, "--gpus", "2", "--preemptible"]
+    subprocess.run(
+        [sys.executable, "-m", "gpuboost", *words], env=environment(HOME=tmp_path), cwd=tmp_path, check=True
+    )
+    assert gb.load(tmp_path / "model.json").num_boosted_rounds == 2
+
+
+def is_greeted(address, context):
+    """A Dask server opens a connection with a greeting. TLS 1.3 tells of a refusal only at that read."""
+    host, port = address.removeprefix("tls://").split(":")
+    with (
+        socket.create_connection((host, port), timeout=30) as connection,
+        suppress(ssl.SSLError, ConnectionError),
+        context.wrap_socket(connection) as encrypted,
+    ):
+        return bool(encrypted.recv(1))
+    return False
+
+
+def test_scheduler_and_workers_refuse_a_client_without_a_certificate_of_their_authority(site, tmp_path):
+    own, foreign = site.certificates / "hosts", certify(tmp_path) / "hosts"
+    for shown, is_welcome in ((None, False), (foreign, False), (own, True)):
+        context = ssl.create_default_context(cafile=own / "ca.pem")
+        context.check_hostname = False
+        if shown:
+            context.load_cert_chain(shown / "cert.pem", shown / "key.pem")
+        assert [is_greeted(each, context) for each in (site.address, *site.workers)] == [is_welcome] * 3
+
+
+def test_a_client_without_tls_gets_nowhere_and_the_commands_say_what_is_missing(site):
+    with pytest.raises(OSError, match=r"Timed out|closed"):
+        Client(site.address.replace("tls:", "tcp:"), timeout=0.5, set_as_default=False)
+    done = CliRunner().invoke(main, ["status", "--scheduler", site.address], catch_exceptions=False)
+    assert (done.exit_code, "~/.config/dask/" in done.output) == (1, True)
