@@ -7,11 +7,9 @@ signature. Here each compilation is one file, named after all that went into it.
 
 import hashlib
 import pickle
-import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,18 +19,15 @@ from numba.core import caching, compiler, serialize
 
 from gpuboost.runtime.cache import cache_folder, write_whole
 
-_ROOT = Path(__file__).parents[2]
-_IMPORT = re.compile(rb"^ *(?:from|import) (gpuboost[\w.]*)(?: import (\([^)]*\)|.*))?", re.MULTILINE)
 _TOOLS = (sys.implementation.cache_tag, numba.__version__, np.__version__, numba.config.BOUNDSCHECK)
 
 
 class KernelCache(caching.NullCache):
     """A file that is damaged or cannot be written costs only a compilation."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], sources: str) -> None:
+        """`sources` is a digest of its file and all that this imports."""
         self._name = function.__name__
-        # Now, not at the first call: by then an upgrade may have replaced the files.
-        sources = _digest_with_imports(Path(function.__globals__["__file__"]))
         self._identity = (function.__module__, function.__qualname__, sources, _TOOLS)
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
@@ -54,23 +49,3 @@ class KernelCache(caching.NullCache):
         identity = repr((self._identity, sig, codegen.magic_tuple())).encode()
         folder = cache_folder()
         return folder and folder / f"{self._name}-{hashlib.sha256(identity).hexdigest()[:24]}.numba"
-
-
-@cache
-def _digest_with_imports(file: Path) -> str:
-    """Of a file and every one of gpuboost's that it imports, directly or not."""
-    found = [file]
-    for each in found:
-        found += [imported for imported in _read(each)[1] if imported not in found]
-    return hashlib.sha256(b"".join(_read(each)[0] for each in found)).hexdigest()
-
-
-@cache
-def _read(file: Path) -> tuple[bytes, list[Path]]:
-    """Its digest, and the files that it imports."""
-    source, modules = file.read_bytes(), []
-    for module, names in _IMPORT.findall(source):
-        path = _ROOT.joinpath(*module.decode().split("."))
-        modules += [path, *(path / name.decode() for name in re.findall(rb"\w+", names) if path.is_dir())]
-    files = (path / "__init__.py" if path.is_dir() else path.with_suffix(".py") for path in modules)
-    return hashlib.sha256(source).digest(), list(dict.fromkeys(filter(Path.is_file, files)))

@@ -7,14 +7,11 @@ worker's tasks enter it at once. Kernels release the GIL instead, and take a ran
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
 from functools import cache
 from itertools import pairwise
 from typing import Any, TypeVar, cast
 
-import numba
-
-from gpuboost.runtime.numba_cache import KernelCache
+from gpuboost.runtime.jit import Jitted
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -24,15 +21,12 @@ _STEPS_PER_THREAD = 200_000
 
 def kernel(function: F) -> F:
     """Compile for the CPU, with strict IEEE arithmetic."""
-    compiled = numba.njit(function, nogil=True, error_model="numpy")
-    with suppress(OSError):  # Its source is not on disk.
-        compiled._cache = KernelCache(function)
-    return cast(F, compiled)
+    return cast(F, Jitted(function, cached=True, nogil=True))
 
 
 def inlined(function: F) -> F:
     """For a kernel's inner step that takes arrays: a call would count references to each."""
-    return cast(F, numba.njit(function, inline="always", error_model="numpy"))
+    return cast(F, Jitted(function, cached=False, inline="always"))
 
 
 def available_cores() -> int:

@@ -1,4 +1,4 @@
-"""Compiled kernels outlast their process, but not their source."""
+"""CPU kernels are compiled at first use, and outlast their process but not their source."""
 
 import os
 import shutil
@@ -14,7 +14,8 @@ import gpuboost
 from gpuboost.engine.cpu.exact import choose_units
 from gpuboost.engine.exact import LIMBS
 from gpuboost.runtime import cache, numba_cache
-from gpuboost.runtime.threads import kernel
+from gpuboost.runtime.jit import Jitted
+from gpuboost.runtime.threads import inlined, kernel
 
 # `choose_units` takes TYPICAL_BITS from another file.
 PROGRAM = """
@@ -79,3 +80,19 @@ def test_a_temporary_folder_that_others_can_write_is_passed_over(temporary):
 def test_there_may_be_no_folder_at_all(temporary):
     temporary.rmdir()
     assert cache.cache_folder.__wrapped__() is None
+
+
+@inlined
+def doubled(x):
+    return 2 * x
+
+
+@kernel
+def next_to(x):
+    return x + 1
+
+
+def test_kernels_call_and_inline_each_other():
+    outer = Jitted(lambda x: next_to(doubled(x)), cached=False)
+    assert outer(3) == 7
+    assert (len(next_to.signatures), len(doubled.signatures)) == (1, 0)
