@@ -3,7 +3,8 @@
 laptop 10.1.0.2 --- 10.1.0.1 head 10.2.0.1 --+-- 10.2.0.2 left
                                              +-- 10.2.0.3 right
 
-The laptop, which is this process, has no route to the workers.
+The laptop, which is this process, has no route to the workers. All run the same installed code
+and compiled kernels.
 """
 
 import json

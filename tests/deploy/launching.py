@@ -33,6 +33,8 @@ def environment(**variables):
         **inherited,
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+        # Or a process with a new home would compile every kernel again.
+        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
         "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
         **{name: str(value) for name, value in variables.items()},
     }
