@@ -17,9 +17,15 @@ from scheduler_plugins.version import __version__
 if TYPE_CHECKING:
     from gpuboost.cluster import Reservation, reserve, status
     from gpuboost.data import Dataset
-    from gpuboost.estimators import BoostingClassifier, BoostingRanker, BoostingRegressor
+    from gpuboost.estimators import (
+        BoostingClassifier,
+        BoostingRanker,
+        BoostingRegressor,
+        RandomForestClassifier,
+        RandomForestRegressor,
+    )
     from gpuboost.model import Model, load
-    from gpuboost.training import train
+    from gpuboost.training import train, train_forest
 
 # Imported on first use: a process that only predicts loads no Dask, and one that only reserves no numba.
 _HOMES = {
@@ -28,11 +34,14 @@ _HOMES = {
     "BoostingRegressor": "estimators",
     "Dataset": "data",
     "Model": "model",
+    "RandomForestClassifier": "estimators",
+    "RandomForestRegressor": "estimators",
     "Reservation": "cluster",
     "load": "model",
     "reserve": "cluster",
     "status": "cluster",
     "train": "training",
+    "train_forest": "training",
 }
 
 __all__ = [
@@ -43,6 +52,8 @@ __all__ = [
     "Dataset",
     "GPUBoostError",
     "Model",
+    "RandomForestClassifier",
+    "RandomForestRegressor",
     "Reservation",
     "ReservationError",
     "ReservationLost",
@@ -53,6 +64,7 @@ __all__ = [
     "reserve",
     "status",
     "train",
+    "train_forest",
 ]
 if find_spec("sklearn") is None:  # So that `import *` and `help` still work.
     __all__ = [name for name in __all__ if _HOMES.get(name) != "estimators"]

@@ -13,10 +13,9 @@ from gpuboost.engine.basis import Basis
 from gpuboost.engine.boosting import Round
 from gpuboost.engine.stopping import extend_history
 from gpuboost.model.contents import History
-from gpuboost.model.trees import Trees
+from gpuboost.model.trees import BY_NODE, Trees
 
 _SECONDS_BETWEEN_DELTAS = 0.1
-_BY_NODE = ("left", "right", "feature", "threshold", "missing_left", "value", "gain", "cover")
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +89,7 @@ class Relay:
 def join_trees(parts: Sequence[Trees]) -> Trees:
     if len(parts) == 1:
         return parts[0]
-    plain = {name: np.concatenate([getattr(p, name) for p in parts]) for name in (*_BY_NODE, "categories")}
+    plain = {name: np.concatenate([getattr(p, name) for p in parts]) for name in (*BY_NODE, "categories")}
     starts = _joined_starts([part.starts for part in parts])
     return Trees(starts=starts, category_starts=_joined_starts([p.category_starts for p in parts]), **plain)
 
@@ -106,5 +105,5 @@ def _first_trees(trees: Trees, count: int) -> Trees:
         starts=trees.starts[: count + 1],
         category_starts=trees.category_starts[: nodes + 1],
         categories=trees.categories[: trees.category_starts[nodes]],
-        **{name: getattr(trees, name)[:nodes] for name in _BY_NODE},
+        **{name: getattr(trees, name)[:nodes] for name in BY_NODE},
     )

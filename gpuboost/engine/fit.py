@@ -13,6 +13,8 @@ from gpuboost.engine.cpu.device import CpuDevice
 from gpuboost.engine.cpu.waves import Waves
 from gpuboost.engine.deltas import Delta, Relay, join
 from gpuboost.engine.device import Device
+from gpuboost.engine.forest.out_of_bag import OutOfBag
+from gpuboost.engine.forest.run import ForestRun
 from gpuboost.engine.growth import Growth, Order, start_growth
 from gpuboost.engine.job import Fitted, Host, Job, Pieces
 from gpuboost.engine.loading import Loaded, load
@@ -38,9 +40,8 @@ def fit(job: Job, inputs: Sequence[Pieces], host: Host, send: Callable[[Delta], 
             with open_device(host.device, host.comm, threads) as device:
                 rest = run.train(loaded, device, send if is_first else lambda delta: None)
             run.end_phase("training")  # Freeing its graph and buffers is part of its cost.
-    return Fitted(
-        rest if is_first else None, own_rows, run.seconds, loaded.warnings, loaded.bytes_moved, run.pages
-    )
+    rest, moved = rest if is_first else None, loaded.bytes_moved + run.bytes_copied
+    return Fitted(rest, own_rows, run.seconds, loaded.warnings, moved, run.pages, run.out_of_bag)
 
 
 def open_device(name: str, comm: Communicator, threads: int) -> AbstractContextManager[Device]:
@@ -59,17 +60,27 @@ class _Run:
         self._hears_halt, self._is_halted = host.is_halted, False
         self._earlier = job.resumption.earlier if job.resumption else None
         self._phase_start = time.perf_counter()
+        self.bytes_copied, self.out_of_bag = 0, list[OutOfBag]()
 
     def end_phase(self, phase: str) -> None:
         now = time.perf_counter()
         self.seconds[phase], self._phase_start = now - self._phase_start, now
 
-    def train(self, loaded: Loaded, device: Device, send: Callable[[Delta], object]) -> Delta:
+    def train(self, loaded: Loaded, device: Device, send: Callable[[Delta], object]) -> Delta | None:
         job, demand = self._job, Demand(self._job, loaded.problem)
+        unbinned = list(loaded.rows[0].blocks) if job.forest and job.forest.oob_score else []
         prepared, grown = prepare([demand], loaded, device, self._comm, self._room, self.threads)
         self.pages = prepared.plan.pages
         self.end_phase("binning")
         order = Order(job, loaded.problem, prepared.plan.trees, grown=grown)
+        if job.forest:
+            forest = ForestRun(prepared, order, device, self._comm)
+            forest.grow(send)
+            self.bytes_copied, self.out_of_bag = (
+                forest.forester.bytes_moved,
+                forest.out_of_bag(unbinned, self.threads),
+            )
+            return None
         return self._grow(start_growth(prepared, order, device, self._comm), send)
 
     def _grow(self, growth: Growth, send: Callable[[Delta], object]) -> Delta:

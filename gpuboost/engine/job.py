@@ -10,6 +10,9 @@ from gpuboost.engine.basis import Basis
 from gpuboost.engine.continuation import trees_under
 from gpuboost.engine.deltas import Delta, join_trees
 from gpuboost.engine.dropout import shrunk
+from gpuboost.engine.forest.averaging import averaged
+from gpuboost.engine.forest.out_of_bag import OutOfBag
+from gpuboost.engine.forest.params import ForestParams
 from gpuboost.engine.params import Params
 from gpuboost.engine.stopping import Watch
 from gpuboost.model.contents import Contents, History
@@ -41,17 +44,24 @@ class Job:
     initial: Contents | None = None  # The model that the rounds are added to.
     may_halt: bool = False  # Whether the caller may ask for an early end.
     has_classes: bool = False  # Whether even a label of plain numbers names classes.
+    forest: ForestParams | None = None  # If given, each round is one of its trees.
 
     @property
     def first_round(self) -> int:
         """The place of the job's own round 0 among the model's rounds."""
         return self.initial.ensemble.rounds if self.initial else 0
 
+    @property
+    def unit(self) -> str:
+        return "trees" if self.forest else "rounds"
+
     def watch(self, earlier: History) -> Watch:
         return Watch(self.patience, self.maximize, earlier)
 
     def ensemble_with(self, blank: Contents, own: Sequence[Trees]) -> Ensemble:
         """The initial model's trees, and then the job's own."""
+        if self.forest:
+            return averaged(join_trees(own), blank.ensemble.outputs)
         initial = [trees_under(blank.schema, self.initial)] if self.initial else []
         per_round = blank.ensemble.outputs * blank.ensemble.parallel_trees
         own = [shrunk(trees, self.params, per_round, self.first_round) for trees in own]
@@ -77,3 +87,4 @@ class Fitted:
     warnings: tuple[str, ...] = ()  # For the caller's process to raise.
     bytes_moved: int = 0  # To this rank, in pairing labels with their rows.
     pages: dict[str, int] = field(default_factory=dict)  # The bytes of bins, by where they were kept.
+    out_of_bag: Sequence[OutOfBag] = ()

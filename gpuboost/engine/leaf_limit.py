@@ -26,7 +26,7 @@ class LeafLimit:
         # Equal merits are taken in the order of their nodes, which is depthwise.
         self._merits = np.concatenate([self._merits, ranks >> LANE_BITS if self._by_gain else ranks > 0])
         self._lefts = np.concatenate([self._lefts, np.zeros(len(ranks), np.int64)])
-        self._chosen = _best_first(self._merits, self._lefts, self._splits)
+        self._chosen = best_first(self._merits, self._lefts, self._splits, 1)
         return _admit(self._chosen, self._lefts, ranks)
 
     def heirs(self, size: int) -> np.ndarray:
@@ -45,15 +45,18 @@ def prune(tree: Tree, heirs: np.ndarray) -> Tree:
 
 
 @kernel
-def _best_first(merits: np.ndarray, lefts: np.ndarray, splits: int) -> np.ndarray:
-    chosen, waiting = np.zeros(len(merits), np.bool_), [(-merits[0], 0)]
-    while splits and waiting and waiting[0][0]:
-        node = heapq.heappop(waiting)[1]
-        chosen[node] = True
-        splits -= 1
-        if lefts[node]:
-            for child in range(lefts[node], lefts[node] + 2):
-                heapq.heappush(waiting, (-merits[child], child))
+def best_first(merits: np.ndarray, lefts: np.ndarray, splits: int, trees: int) -> np.ndarray:
+    """The nodes that get each tree's splits. The roots come first."""
+    chosen = np.zeros(len(merits), np.bool_)
+    for root in range(trees):
+        waiting, unspent = [(-merits[root], root)], splits
+        while unspent and waiting and waiting[0][0]:
+            node = heapq.heappop(waiting)[1]
+            chosen[node] = True
+            unspent -= 1
+            if lefts[node]:
+                for child in range(lefts[node], lefts[node] + 2):
+                    heapq.heappush(waiting, (-merits[child], child))
     return chosen
 
 

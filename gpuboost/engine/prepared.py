@@ -11,6 +11,7 @@ from gpuboost.data.pages import Binned, bin_pages
 from gpuboost.data.paging import PagedBins
 from gpuboost.data.schema import Schema
 from gpuboost.engine.device import Device
+from gpuboost.engine.forest.needs import forest_needs, with_forest_checked
 from gpuboost.engine.job import Job
 from gpuboost.engine.loading import Loaded
 from gpuboost.engine.memory_plan import DataSet, MemoryPlan, Planner
@@ -34,6 +35,8 @@ class Demand:
 
     def needs(self, rows: Sequence[Rows], lanes: Lanes, device: str) -> Needs:
         problem, params = self.problem, self.job.params
+        if self.job.forest:
+            return forest_needs(rows[0], lanes, problem, self.job.forest, device)
         scored = {*self.job.evals.values(), *[0] * self.is_metered}
         by_set = [row_needs(one, problem, params, i == 0, i in scored, device) for i, one in enumerate(rows)]
         if self.is_folded:
@@ -70,6 +73,8 @@ def prepare(
         DataSet.of(rows, of_rows, lanes, tables, device, index == 0)
         for index, (rows, of_rows) in enumerate(zip(loaded.rows, needs.rows, strict=True))
     ]
+    if job.forest:
+        sets = [with_forest_checked(sets[0], needs.trees, job.forest, lanes, device, room, comm)]
     plan = Planner(sets, needs.trees, device, room).plan(job.params.subsample, comm)
     device.confine(room.scratch, plan.mapped_bytes, plan.thread_bytes)
     if plan.is_tight:
@@ -95,7 +100,7 @@ def _shapes_of(rows: Rows) -> Rows:
 
 
 def _ensemble_so_far(job: Job, schema: Schema) -> Ensemble | None:
-    resumption = job.resumption
+    resumption = None if job.forest else job.resumption
     if resumption and resumption.earlier and not job.params.has_dropout:  # Which replays them on bins.
         return job.ensemble_with(resumption.basis.blank, [resumption.earlier.trees])
     return job.ensemble_with(replace(job.initial, schema=schema), []) if job.initial else None

@@ -1,11 +1,12 @@
 """A data set's margins under the trees so far, and the exact sums that are taken over its rows."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from gpuboost.collective import Communicator
-from gpuboost.data.blocks import Rows
+from gpuboost.data.blocks import Block, Rows
 from gpuboost.data.pages import Binned, Page
 from gpuboost.data.sparse import Sparse
 from gpuboost.engine import exact
@@ -48,26 +49,25 @@ def margins_under(ensemble: Ensemble, rows: Rows, device: Device, threads: Threa
     """
     margins, filled = device.row_array((ensemble.outputs, rows.own_rows), np.float32), 0
     for block in rows.blocks:
-        stored, base = block.stored, block.base_margin
-        values_per_row = (
-            4 * ((block.entries or 0) // block.rows + 1) if isinstance(stored, Sparse) else stored.shape[1]
-        )
-        step = (
-            min(
-                _MOST_WALKS // max(len(ensemble.trees), 1),
-                slab_bytes // (8 * (values_per_row + ensemble.outputs)),
-            )
-            + 1
-        )
-        for begin in range(0, block.rows, step):
-            end = min(begin + step, block.rows)
-            start = None if base is None else device.upload(base[:, begin:end])
-            margins[:, filled + begin : filled + end] = ensemble.margins(
-                _uploaded(stored, begin, end, device), range(ensemble.rounds), threads, start
-            )
-            device.wait()
+        base, own = block.base_margin, margins[:, filled : filled + block.rows]
+        for span, values in slabs_of(block, ensemble, ensemble.outputs, device, slab_bytes):
+            start = None if base is None else device.upload(base[:, span])
+            own[:, span] = ensemble.margins(values, range(ensemble.rounds), threads, start)
         filled += block.rows
     return margins
+
+
+def slabs_of(
+    block: Block, ensemble: Ensemble, results: int, device: Device, slab_bytes: int
+) -> Iterator[tuple[slice, Array | Sparse]]:
+    """Some rows at a time, on the device, with room for so many results each."""
+    stored = block.stored
+    values = 4 * ((block.entries or 0) // block.rows + 1) if isinstance(stored, Sparse) else stored.shape[1]
+    step = min(_MOST_WALKS // max(len(ensemble.trees), 1), slab_bytes // (8 * (values + results))) + 1
+    for begin in range(0, block.rows, step):
+        end = min(begin + step, block.rows)
+        yield slice(begin, end), _uploaded(stored, begin, end, device)
+        device.wait()
 
 
 def _uploaded(stored: Array | Sparse, begin: int, end: int, device: Device) -> Array | Sparse:

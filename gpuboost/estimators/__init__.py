@@ -8,6 +8,13 @@ if find_spec("sklearn") is None:
     )
 
 from gpuboost.estimators.boosting import BoostingClassifier, BoostingRegressor
+from gpuboost.estimators.forest import RandomForestClassifier, RandomForestRegressor
 from gpuboost.estimators.ranking import BoostingRanker
 
-__all__ = ["BoostingClassifier", "BoostingRanker", "BoostingRegressor"]
+__all__ = [
+    "BoostingClassifier",
+    "BoostingRanker",
+    "BoostingRegressor",
+    "RandomForestClassifier",
+    "RandomForestRegressor",
+]

@@ -16,7 +16,7 @@ from gpuboost.estimators.fitted import (
     all_or_nothing,
     as_array,
 )
-from gpuboost.estimators.inputs import with_nan_for
+from gpuboost.estimators.inputs import plain_seed, with_nan_for
 from gpuboost.losses import OBJECTIVES
 from gpuboost.losses.objectives import Task
 from gpuboost.model.contents import History
@@ -202,9 +202,7 @@ class Boosting(ModelEstimator, _Params):
         if self.feature_types is not None:
             raise DataError("feature_types is not supported. Pass a frame, with text or categories as such.")
         params = {field.name: getattr(self, field.name) for field in fields(_Params)}
-        if isinstance(self.random_state, np.random.RandomState | np.random.Generator):
-            params["random_state"] = int.from_bytes(self.random_state.bytes(4))
-        return params
+        return params | {"random_state": plain_seed(self.random_state)}
 
     def _features(self, X: Any) -> Any:
         return with_nan_for(self.missing, super()._features(X))

@@ -17,7 +17,6 @@ from gpuboost.data import Dataset
 from gpuboost.errors import DataError
 from gpuboost.estimators.inputs import beside, by_position, checked_features, in_memory, is_elsewhere
 from gpuboost.estimators.placed import PlacedEstimator
-from gpuboost.losses.objectives import Task
 from gpuboost.model import Model, load
 from gpuboost.model.storage import contents_of
 from gpuboost.training.train import DatasetOfClasses
@@ -208,7 +207,7 @@ class ModelClassifier(ClassifierMixin, ModelEstimator):
         is_numeric = isinstance(label, np.ndarray) and label.dtype.kind in "biuf"
         holds_all = is_numeric and (classes.astype(label.dtype) == classes).all()
         self._label_type = label.dtype if holds_all else classes.dtype
-        is_multilabel = ensemble.outputs > 1 and ensemble.objective.task != Task.MULTICLASS
+        is_multilabel = ensemble.outputs > 1 and not contents_of(model).has_output_by_class
         self.classes_ = np.arange(ensemble.outputs) if is_multilabel else classes.astype(self._label_type)
         self.n_classes_ = len(self.classes_)
         super()._adopt(model, label)

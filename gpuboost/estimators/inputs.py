@@ -63,5 +63,10 @@ def with_nan_for(missing: float | None, X: Any) -> Any:
     return np.where(missing == X, np.nan, X)
 
 
+def plain_seed(random_state: Any) -> Any:
+    is_generator = isinstance(random_state, np.random.RandomState | np.random.Generator)
+    return int.from_bytes(random_state.bytes(4)) if is_generator else random_state
+
+
 def _computed(values: Any) -> Any:
     return values.compute() if dask.is_dask_collection(values) else values

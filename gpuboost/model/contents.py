@@ -21,9 +21,19 @@ class Contents:
     best_iteration: int | None
 
     @property
+    def sums_probabilities(self) -> bool:
+        """Whether it is a forest of classes, whose margins are probabilities already."""
+        return bool(self.classes) and self.ensemble.objective.task == Task.REGRESSION
+
+    @property
+    def has_output_by_class(self) -> bool:
+        is_softmax = self.ensemble.objective.task == Task.MULTICLASS
+        return is_softmax or (self.sums_probabilities and self.ensemble.outputs > 1)
+
+    @property
     def output_labels(self) -> Classes:
         """The class that each output is for, or else its number."""
-        if self.classes and self.ensemble.objective.task == Task.MULTICLASS:
+        if self.classes and self.has_output_by_class:
             return self.classes
         return tuple(range(self.ensemble.outputs))
 

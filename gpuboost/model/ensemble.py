@@ -16,6 +16,8 @@ from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of
 from gpuboost.runtime.formulas import apply_on_cpu, apply_on_gpu
 from gpuboost.runtime.threads import Threads
 
+FOREST_OBJECTIVE = "reg:squarederror"  # Its values are plain sums of leaves.
+
 
 @dataclass(frozen=True, eq=False)
 class Ensemble:

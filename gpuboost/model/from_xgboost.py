@@ -14,7 +14,7 @@ from gpuboost.losses import OBJECTIVES, Objective
 from gpuboost.losses.objectives import Task
 from gpuboost.losses.xgboost_config import from_config
 from gpuboost.model.contents import Contents, History
-from gpuboost.model.ensemble import Ensemble
+from gpuboost.model.ensemble import FOREST_OBJECTIVE, Ensemble
 from gpuboost.model.to_xgboost import ATTRIBUTE, FORMAT_VERSION
 from gpuboost.model.tree_reading import read_array, read_integers, read_trees
 from gpuboost.model.trees import LEAF, Trees, require
@@ -221,7 +221,9 @@ def _class_count(ensemble: Ensemble) -> int:
 
 
 def _classes(stored: Any, ensemble: Ensemble) -> Classes | None:
-    require(len(stored or ()) == _class_count(ensemble), "its classes do not suit its objective")
+    is_forest = stored and ensemble.objective_name == FOREST_OBJECTIVE and ensemble.outputs != 2
+    count = max(ensemble.outputs, 2) if is_forest else _class_count(ensemble)
+    require(len(stored or ()) == count, "its classes do not suit its objective")
     if not stored:
         return None
     require(

@@ -8,6 +8,7 @@ from gpuboost.checks import one_of
 from gpuboost.data.columns import Category
 from gpuboost.model.contents import Contents
 from gpuboost.model.trees import LEAF
+from gpuboost.runtime.arrays import Array, namespace_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -66,3 +67,28 @@ def trees_to_dataframe(contents: Contents) -> "pd.DataFrame":
         "Category": sets,
     }
     return pd.DataFrame(columns)[~trees.is_pruned].reset_index(drop=True)
+
+
+def impurity_importances(contents: Contents) -> np.ndarray:
+    """A forest's, as scikit-learn has them: each tree that gains anything has the same say."""
+    trees, count = contents.ensemble.trees, contents.ensemble.parallel_trees
+    tree = np.repeat(np.arange(len(trees)) % count, np.diff(trees.starts))
+    gains = np.where(trees.left == LEAF, 0, trees.gain)
+    totals = np.bincount(tree, gains, minlength=count)
+    shares = gains / np.where(totals > 0, totals, 1)[tree]
+    scores = np.bincount(trees.feature, shares, minlength=len(contents.schema.features))
+    return scores / (scores.sum() or 1)
+
+
+def whole_leaves(leaves: Array, contents: Contents) -> Array:
+    """From a forest's leaves in each output's copy of its trees, one number for each leaf of the tree itself.
+
+    The copy for a class that is in a leaf reaches that leaf, as do all copies for targets.
+    """
+    xp, ensemble = namespace_of(leaves), contents.ensemble
+    by_output = leaves.reshape(len(leaves), ensemble.outputs, -1)
+    if not contents.classes:
+        return by_output[:, 0].astype(np.int64)
+    values = xp.asarray(ensemble.trees.value)[leaves + xp.asarray(ensemble.trees.starts[:-1])]
+    first = (values > 0).reshape(by_output.shape).argmax(axis=1)
+    return xp.take_along_axis(by_output, first[:, None], axis=1)[:, 0] * ensemble.outputs + first

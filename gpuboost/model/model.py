@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Model:
-    """Boosted trees. `train` and `load` make one."""
+    """Boosted trees or a forest. `train`, `train_forest` and `load` make one."""
 
     def __init__(self, contents: Contents, report: Report | None = None) -> None:
         self._contents = with_stored_settings(contents)

@@ -14,7 +14,6 @@ from gpuboost.data.schema import Schema
 from gpuboost.data.sparse import Sparse
 from gpuboost.data.tables import row_count
 from gpuboost.errors import DataError, GPUBoostError
-from gpuboost.losses.objectives import Task
 from gpuboost.model import slabs
 from gpuboost.model.contents import Contents
 from gpuboost.model.encoded import Encoded, library_of, moved_to, shape_of, some_rows
@@ -139,7 +138,8 @@ class Predictor:
 
     def _from_margins(self, margins: Array, threads: Threads) -> Array:
         if self.output == "class":
-            numbers = margins.argmax(axis=0) if self._picks_one_class else (margins > 0).astype(np.int64)
+            even = 0.5 if self.contents.sums_probabilities else 0
+            numbers = margins.argmax(axis=0) if self._picks_one_class else (margins > even).astype(np.int64)
             if self.dtype == object:  # A GPU cannot hold text.
                 return self._labels[to_host(numbers)]
             return namespace_of(margins).asarray(self._labels)[numbers]
@@ -151,7 +151,7 @@ class Predictor:
     def _picks_one_class(self) -> bool:
         objective = self.contents.ensemble.objective
         wants_class = self.output == "class" or (self.output == "value" and objective.predicts_class)
-        return wants_class and objective.task == Task.MULTICLASS
+        return wants_class and self.contents.has_output_by_class
 
     @property
     def _labels(self) -> np.ndarray:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuboost.runtime.arrays import Array
-from gpuboost.runtime.nvrtc import cached_cubin, headers_beside
+from gpuboost.runtime.nvrtc import cached_cubin, headers_of
 from gpuboost.runtime.poison import context_is_poisoned as context_is_poisoned
 
 INSTALL_CUDA = (
@@ -138,7 +138,7 @@ def _load(name: str, source: Path | str, device_id: int) -> Any:
 
     architecture = int(cupy.cuda.Device(device_id).compute_capability)
     if isinstance(source, Path):
-        cubin = cached_cubin(source.name, source.read_text(), headers_beside(source), architecture)
+        cubin = cached_cubin(source.name, source.read_text(), headers_of(source), architecture)
     else:
         cubin = cached_cubin(f"{name}.cu", source, {}, architecture)
     return cupy.RawModule(path=str(cubin)).get_function(name)

@@ -4,6 +4,7 @@ CuPy's own compiler is passed by: it always flushes tiny floats to zero, which t
 """
 
 import hashlib
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from gpuboost.runtime.cache import cache_folder, write_whole
 
 # Without fused multiply-add, a GPU rounds exactly as a CPU does.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--generate-line-info", "--device-as-default-execution-space")
+_INCLUDE = re.compile(r'^#include "([^"]*/)?([^"/]+)"', re.MULTILINE)
 
 
 def compile_source(name: str, source: str, headers: Mapping[str, str], architecture: int) -> bytes:
@@ -20,8 +22,10 @@ def compile_source(name: str, source: str, headers: Mapping[str, str], architect
     from cuda.bindings import nvrtc
 
     options = [option.encode() for option in (*_OPTIONS, f"--gpu-architecture=sm_{architecture}")]
-    texts, names = [text.encode() for text in headers.values()], [key.encode() for key in headers]
-    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), name.encode(), len(names), texts, names))
+    # NVRTC knows a header by its name alone.
+    text, *texts = (_INCLUDE.sub(r'#include "\2"', one).encode() for one in (source, *headers.values()))
+    names = [key.encode() for key in headers]
+    program = _checked(nvrtc.nvrtcCreateProgram(text, name.encode(), len(names), texts, names))
     try:
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
             log = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
@@ -46,8 +50,13 @@ def cached_cubin(name: str, source: str, headers: Mapping[str, str], architectur
     return path
 
 
-def headers_beside(path: Path) -> dict[str, str]:
-    return {header.name: header.read_text() for header in path.parent.glob("*.cuh")}
+def headers_of(path: Path) -> dict[str, str]:
+    """All that it includes, by name."""
+    found: dict[str, str] = {}
+    for folder, name in _INCLUDE.findall(path.read_text()):
+        header = path.parent / folder / name
+        found |= {name: header.read_text()} | headers_of(header)
+    return found
 
 
 def _checked(answer: tuple[Any, ...]) -> Any:

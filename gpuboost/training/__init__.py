@@ -1,5 +1,6 @@
 """Joins a gang of reserved workers to the engine."""
 
+from gpuboost.training.forest import train_forest
 from gpuboost.training.train import train
 
-__all__ = ["train"]
+__all__ = ["train", "train_forest"]

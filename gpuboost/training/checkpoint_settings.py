@@ -12,7 +12,8 @@ from gpuboost.losses import objective_for
 from gpuboost.losses.metrics import higher_is_better
 from gpuboost.training.checkpoint_format import Saved
 
-_LEFT_OUT = ("device", "memory_limit", "nthread", "loss")  # The last is listed field by field.
+# `loss` is listed field by field. The others leave each tree as it is.
+_LEFT_OUT = ("loss", "device", "memory_limit", "nthread", "n_estimators", "oob_score", "replicate")
 
 
 def settings_of(job: Job) -> dict[str, Any]:
@@ -29,10 +30,14 @@ def settings_of(job: Job) -> dict[str, Any]:
         "evals": list(job.evals),
         "init_model": job.initial.ensemble.fingerprint if job.initial else None,
     }
+    if job.forest:
+        settings |= {name: one for name, one in vars(job.forest).items() if name not in _LEFT_OUT}
     return json.loads(json.dumps(settings, default=_qualified_name))
 
 
 def differences(saved: Saved, job: Job) -> list[str]:
+    if ("criterion" in saved.settings) != bool(job.forest):
+        return ["it holds boosted trees" if job.forest else "it holds a forest"]
     # A parameter newer than the file had its default.
     before, now = settings_of(Job(Params(), 0, None, (), {})) | saved.settings, settings_of(job)
     found = _other_steps(before.pop("eta"), now.pop("eta"), min(len(saved.whole.rounds), job.rounds))

@@ -18,6 +18,8 @@ from gpuboost.model.ensemble import Ensemble
 
 def inherit(initial: Contents, params: Params, given: Mapping[str, Any]) -> Params:
     """`given` is what `params` was parsed from."""
+    if initial.sums_probabilities:
+        raise DataError("init_model is a forest of classes. Boosting cannot add to its probabilities.")
     ensemble, classes = initial.ensemble, initial.classes or ()
     named = {name for name, value in given.items() if value is not None}
     is_multiclass = ensemble.objective.task == Task.MULTICLASS

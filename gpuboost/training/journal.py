@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gpuboost.engine.deltas import Delta, join
+from gpuboost.engine.forest.out_of_bag import OutOfBag
 from gpuboost.engine.job import Job, Resumption
 from gpuboost.engine.stopping import Metrics, metrics_at
 from gpuboost.errors import TrainingError
@@ -19,8 +20,9 @@ class Journal:
     def __init__(self, job: Job, callbacks: Sequence[Callback] = ()) -> None:
         self.is_halted = False  # By a callback. The rounds that ranks had run ahead are then dropped.
         self.callback_error: Exception | None = None
-        self._job, self._callbacks = job, callbacks
+        self.job, self._callbacks = job, callbacks
         self._deltas: tuple[Delta, ...] = ()
+        self.out_of_bag: list[OutOfBag] = []
 
     @property
     def rounds(self) -> int:
@@ -50,25 +52,29 @@ class Journal:
     def remaining_job(self) -> Job:
         """What the next attempt has to do."""
         if not self.rounds:
-            return self._job
+            return self.job
         whole = self.whole()
         assert whole.basis is not None
         is_over = (
-            self.is_halted or self.rounds >= self._job.rounds or self._job.watch(whole.history).should_stop
+            self.is_halted or self.rounds >= self.job.rounds or self.job.watch(whole.history).should_stop
         )
-        return replace(self._job, resumption=Resumption(whole.basis, None if is_over else whole))
+        is_over &= not (self.job.forest and self.job.forest.oob_score)  # That needs the trees and the rows.
+        return replace(self.job, resumption=Resumption(whole.basis, None if is_over else whole))
 
     def model_so_far(self) -> Model | None:
         return Model(self.contents()) if self.rounds else None
 
     def contents(self) -> Contents:
-        job, whole = self._job, self.whole()
+        job, whole = self.job, self.whole()
         assert whole.basis is not None
         best, blank = job.watch(whole.history).best_round, whole.basis.blank
+        history = continued_history(job.initial, whole.history) if job.initial else whole.history
+        if self.out_of_bag:
+            history = {"oob": OutOfBag.joined(self.out_of_bag).scores(bool(blank.classes))}
         return replace(
             blank,
             ensemble=job.ensemble_with(blank, [(whole if best is None else whole.until(best + 1)).trees]),
-            history=continued_history(job.initial, whole.history) if job.initial else whole.history,
+            history=history,
             best_iteration=None if best is None else job.first_round + best,
         )
 
@@ -77,7 +83,7 @@ class Journal:
         for index, number in enumerate(delta.rounds):
             metrics = metrics_at(delta.history, index)
             try:
-                self.is_halted = asks_to_stop(self._callbacks, self._job.first_round + number, metrics)
+                self.is_halted = asks_to_stop(self._callbacks, self.job.first_round + number, metrics)
             except Exception as error:
                 # It waits until the ranks have halted, which is gentler than an abort.
                 self.is_halted, self.callback_error = True, error

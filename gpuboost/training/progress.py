@@ -29,6 +29,7 @@ _SECONDS_BETWEEN_DISPLAYS = 0.25
 @dataclass(frozen=True)
 class _State:
     rounds: int
+    unit: str
     done: int = 0
     phase: str = ""
     detail: str = ""
@@ -38,16 +39,16 @@ class _State:
 class Progress:
     """This one shows nothing."""
 
-    def __init__(self, rounds: int) -> None:
-        self._state = _State(rounds)
+    def __init__(self, rounds: int, unit: str) -> None:
+        self._state = _State(rounds, unit)
         self.reporting = ExitStack()
 
-    def report_to(self, reservation: Reservation, unit: str = "rounds") -> None:
-        """Until the job ends, `status` and the dashboard show its progress too, counted in `unit`."""
+    def report_to(self, reservation: Reservation) -> None:
+        """Until the job ends, `status` and the dashboard show its progress too."""
 
         def advance() -> Advance:
             state = self._state
-            return Advance(state.phase, state.done, state.rounds, unit, state.metrics)
+            return Advance(state.phase, state.done, state.rounds, state.unit, state.metrics)
 
         self.reporting.enter_context(reporting_progress(reservation, advance))
 
@@ -74,14 +75,14 @@ class Progress:
 
 
 @contextmanager
-def showing_progress(wanted: bool | None, rounds: int) -> Iterator[Progress]:
+def showing_progress(wanted: bool | None, rounds: int, unit: str = "rounds") -> Iterator[Progress]:
     """By default there is a bar only where somebody is watching."""
     if wanted is not None and not wanted:
-        progress = Progress(rounds)
+        progress = Progress(rounds, unit)
     elif _is_in_notebook():
-        progress = _NotebookBar(rounds)
+        progress = _NotebookBar(rounds, unit)
     else:
-        progress = _TerminalBar(rounds) if wanted or _console().is_terminal else _Log(rounds)
+        progress = _TerminalBar(rounds, unit) if wanted or _console().is_terminal else _Log(rounds, unit)
     try:
         with progress.reporting:
             yield progress
@@ -100,8 +101,8 @@ class _Pace:
 
 
 class _Log(Progress):
-    def __init__(self, rounds: int) -> None:
-        super().__init__(rounds)
+    def __init__(self, rounds: int, unit: str) -> None:
+        super().__init__(rounds, unit)
         self._warnings, self._lines = _Pace(_SECONDS_BETWEEN_WARNINGS), _Pace(_SECONDS_BETWEEN_LOGS)
         self._logged_rounds = 0
 
@@ -112,7 +113,9 @@ class _Log(Progress):
         state = self._state
         if state.phase == "training" and state.done > self._logged_rounds:
             self._logged_rounds = state.done
-            logger.info("%s", f"Trained {state.done:,} of {state.rounds:,} rounds. {state.detail}".rstrip())
+            logger.info(
+                "%s", f"Trained {state.done:,} of {state.rounds:,} {state.unit}. {state.detail}".rstrip()
+            )
 
     def _show(self) -> None:
         if self._state.phase == "waiting" and self._warnings.is_due():
@@ -122,8 +125,8 @@ class _Log(Progress):
 
 
 class _TerminalBar(Progress):
-    def __init__(self, rounds: int) -> None:
-        super().__init__(rounds)
+    def __init__(self, rounds: int, unit: str) -> None:
+        super().__init__(rounds, unit)
         self._bar = RichProgress(
             TextColumn("{task.description}"),
             BarColumn(),
@@ -147,8 +150,8 @@ class _TerminalBar(Progress):
 class _NotebookBar(Progress):
     """One output that is updated in place. rich's own bar would need ipywidgets."""
 
-    def __init__(self, rounds: int) -> None:
-        super().__init__(rounds)
+    def __init__(self, rounds: int, unit: str) -> None:
+        super().__init__(rounds, unit)
         self._start, self._pace = time.monotonic(), _Pace(_SECONDS_BETWEEN_DISPLAYS)
         self._output = sys.modules["IPython"].display.DisplayHandle()
         self._output.display(self._views(), raw=True)

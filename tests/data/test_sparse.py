@@ -1,6 +1,7 @@
 """A sparse matrix means the dense array with NaN where it stores nothing."""
 
 import tracemalloc
+from functools import partial
 
 import dask.array as da
 import numpy as np
@@ -75,16 +76,17 @@ def test_another_width_is_refused(expected):
         gb.train(None, (COO, Y), params={"device": "cpu"}, evals={"narrow": (COO.tocsr()[:, :4], Y)})
 
 
-def test_the_rows_are_never_all_dense_at_once(expected, monkeypatch):
-    monkeypatch.setattr(blocks, "_HOST_BLOCK_CELLS", 1 << 18)
+def test_the_rows_are_never_all_dense_at_once():
     matrix = scipy.sparse.random_array((40_000, 256), density=0.001, format="csr", rng=0)
+    train = partial(gb.train, None, (matrix.ceil(), matrix.sum(axis=1)), num_boost_round=1)
+    train()  # Compiles the kernels.
     tracemalloc.start()
     try:
-        load((matrix.ceil(), np.zeros(40_000)))
+        train()
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < 40_000 * 256 * 3
+    assert peak < 40_000 * 256
 
 
 @pytest.mark.gpu

@@ -21,7 +21,7 @@ ELF = b"\x7fELF"
 @pytest.mark.parametrize("architecture", [75, 90])
 @pytest.mark.parametrize("path", SOURCES, ids=lambda path: path.name)
 def test_kernel_files_compile(path, architecture):
-    cubin = nvrtc.compile_source(path.name, path.read_text(), nvrtc.headers_beside(path), architecture)
+    cubin = nvrtc.compile_source(path.name, path.read_text(), nvrtc.headers_of(path), architecture)
     assert cubin.startswith(ELF)
 
 

@@ -45,6 +45,17 @@ def test_real_data_scores_as_well_as_with_xgboost(name, real_data, reference):
     assert shortfall <= max(0.01 * theirs["xgboost"], 2 * theirs["xgboost_spread"])
 
 
+@pytest.mark.parametrize("name", ["flights", "higgs", "diamonds", "letter"])
+def test_real_data_gives_a_forest_as_good_as_scikit_learns(name, real_data, reference):
+    rows, about = pd.read_parquet(real_data / f"{name}.parquet"), reference[name]
+    is_test, theirs = rows.pop("is_test"), about["random_forest"]
+    params = {**theirs["params"], "criterion": "squared_error" if about["metric"] == "rmse" else "gini"}
+    model = gb.train_forest(None, rows[~is_test], label="target", params=params)
+    score = SCORES[about["metric"]](rows[is_test]["target"], model.predict(rows[is_test]))
+    print(f"{name}: {about['metric']} {score:.4f}, scikit-learn {theirs['sklearn']:.4f}")
+    assert (theirs["sklearn"] - score) * (1 if about["higher_is_better"] else -1) <= 0.02 * theirs["sklearn"]
+
+
 @pytest.mark.parametrize(
     "params",
     [

@@ -1,4 +1,4 @@
-"""Two instructions that numba does not emit by itself."""
+"""Instructions that numba does not emit by itself."""
 
 from typing import Any
 
@@ -45,3 +45,11 @@ def prefetch(typing: Any, array: Any, index: Any) -> Any:
         builder.call(function, [address, for_reading, keep_in_all_caches, as_data])
 
     return types.void(array, types.int64), generate
+
+
+@intrinsic
+def count_bits(typing: Any, bits: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ctpop(args[0])
+
+    return types.int64(types.int64), generate

@@ -14,7 +14,7 @@ _FEATURE_BITS, _KEY_BITS = 16, 48
 
 
 @kernel
-def _random_bits(stream: np.uint64, position: int) -> np.uint64:
+def random_bits(stream: np.uint64, position: int) -> np.uint64:
     """SplitMix64."""
     bits = stream + np.uint64(position + 1) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -24,7 +24,7 @@ def _random_bits(stream: np.uint64, position: int) -> np.uint64:
 
 @kernel
 def _stream(draw: Draw, number: int) -> np.uint64:
-    return _random_bits(np.uint64(draw.key[0] ^ draw.salt), number)
+    return random_bits(np.uint64(draw.key[0] ^ draw.salt), number)
 
 
 @kernel
@@ -71,7 +71,7 @@ def sample_rows(
     for row in range(begin, end):
         while run + 1 < len(runs) and runs[run + 1, 0] <= row:
             run += 1
-        luck = (_random_bits(stream, runs[run, 1] + row - runs[run, 0]) >> np.uint64(11)) * 2.0**-53
+        luck = (random_bits(stream, runs[run, 1] + row - runs[run, 0]) >> np.uint64(11)) * 2.0**-53
         if len(gradients):
             gradient, hessian = np.float64(gradients[row, 0]), np.float64(gradients[row, 1])
             chance = min(odds * _importance(_bucket(gradient, hessian)), 1.0)
@@ -115,7 +115,7 @@ def keep_features(
     for row in range(begin, end):
         stream = _stream(draw, row)
         for feature in range(len(offered)):
-            luck = np.int64(_random_bits(stream, feature) >> np.uint64(32))
+            luck = np.int64(random_bits(stream, feature) >> np.uint64(32))
             keys[feature] = luck << _FEATURE_BITS | feature if offered[feature] else 1 << _KEY_BITS
         low, high, below = 0, 1 << _KEY_BITS, -1
         while below != count:

@@ -16,3 +16,20 @@ struct Draw {
 
   __device__ u64 stream(i64 number) const { return random_bits(*key ^ salt, number); }
 };
+
+// Adjacent rows: where they start in their page, and among all rows.
+struct Run {
+  i64 first_row, first_position;
+};
+
+__device__ inline int run_of(int row, const Run* runs, int count) {
+  int low = 0, high = count - 1;
+  while (low < high) {
+    const int middle = (low + high + 1) / 2;
+    if (runs[middle].first_row <= row)
+      low = middle;
+    else
+      high = middle - 1;
+  }
+  return low;
+}

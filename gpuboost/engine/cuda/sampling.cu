@@ -55,22 +55,6 @@ extern "C" __global__ void choose_odds(const i64* counts, double wanted_rows, do
   *odds = wanted / offered;
 }
 
-struct Run {
-  i64 first_row, first_position;
-};
-
-__device__ int run_of(int row, const Run* runs, int count) {
-  int low = 0, high = count - 1;
-  while (low < high) {
-    const int middle = (low + high + 1) / 2;
-    if (runs[middle].first_row <= row)
-      low = middle;
-    else
-      high = middle - 1;
-  }
-  return low;
-}
-
 // The root's span must start empty. Each warp lists its rows in order, so histograms read neighbours
 // together.
 extern "C" __global__ void __launch_bounds__(kThreads)

@@ -1,0 +1,91 @@
+"""Predicts each row by the trees that did not draw it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpuboost.data.blocks import Block
+from gpuboost.data.pages import Page
+from gpuboost.engine.deltas import Delta
+from gpuboost.engine.device import Device
+from gpuboost.engine.forest.sampling import Sampler
+from gpuboost.engine.scores import slabs_of
+from gpuboost.model.encoded import Encoded, shape_of
+from gpuboost.model.ensemble import FOREST_OBJECTIVE, Ensemble
+from gpuboost.runtime.arrays import Array, to_host
+from gpuboost.runtime.threads import Threads
+
+
+@dataclass(frozen=True)
+class OutOfBag:
+    """Of adjacent rows."""
+
+    first_row: int
+    predictions: np.ndarray  # float64 [rows, outputs]; NaN for a row that every tree drew
+    labels: np.ndarray  # float32 [rows, targets]; a class is its position
+
+    @classmethod
+    def joined(cls, parts: Sequence["OutOfBag"]) -> "OutOfBag":
+        parts = sorted(parts, key=lambda part: part.first_row)
+        return cls(
+            0, *(np.concatenate([getattr(p, name) for p in parts]) for name in ("predictions", "labels"))
+        )
+
+    @property
+    def is_known(self) -> np.ndarray:
+        return ~np.isnan(self.predictions[:, 0])
+
+    def for_classes(self) -> np.ndarray:
+        """With a column for each, also if there are two."""
+        found = self.predictions
+        return found if found.shape[1] > 1 else np.concatenate([1 - found, found], axis=1)
+
+    def scores(self, has_classes: bool) -> dict[str, list[float]]:
+        return {"accuracy" if has_classes else "r2": [self._score(has_classes)]}
+
+    def _score(self, has_classes: bool) -> float:
+        """The accuracy or R², unweighted as in scikit-learn, of the rows that have a prediction."""
+        is_known = self.is_known
+        if not is_known.any():
+            return np.nan
+        labels = self.labels[is_known].astype(np.float64)
+        if has_classes:
+            return float((self.for_classes()[is_known].argmax(axis=1) == labels[:, 0]).mean())
+        error, spread = ((self.predictions[is_known] - labels) ** 2).mean(axis=0), labels.var(axis=0)
+        return float(np.where(spread > 0, 1 - error / np.where(spread > 0, spread, 1), error == 0).mean())
+
+
+def predict_out_of_bag(
+    block: Block, grown: Sequence[Delta], sampler: Sampler, device: Device, threads: Threads, slab_bytes: int
+) -> OutOfBag:
+    """From rows that are not binned, since the trees of earlier attempts know no bins."""
+    outputs = len(grown[0].trees) // len(grown[0].rounds)
+    sums, counts = np.zeros((outputs, block.rows)), np.zeros(block.rows, np.int64)
+    labels, weight = block.label.reshape(-1, block.rows), block.weight
+    for delta in grown:
+        ensemble = Ensemble(delta.trees, FOREST_OBJECTIVE, np.zeros(outputs, np.float32))
+        for rows, values in slabs_of(block, ensemble, 2 * len(delta.trees), device, slab_bytes):
+            runs = np.array([[0, block.first_row + rows.start]])
+            own_weight = None if weight is None else device.upload(weight[rows].copy())
+            page = Page(device.upload(labels[:, rows].copy()), own_weight, runs)
+            is_out = sampler.counts_in(page, delta.rounds) == 0
+            sums[:, rows] = device.download(
+                _added(device.upload(sums[:, rows]), ensemble, values, is_out, device, threads)
+            )
+            counts[rows] += device.download(is_out.sum(axis=0))
+    return OutOfBag(block.first_row, (sums / np.where(counts, counts, np.nan)).T, to_host(labels).T)
+
+
+def _added(
+    sums: Array, ensemble: Ensemble, values: Encoded, is_out: Array, device: Device, threads: Threads
+) -> Array:
+    """Tree by tree, so that the bits do not depend on the batches."""
+    trees = ensemble.trees
+    nodes = ensemble.leaves(values, range(ensemble.rounds), threads).T + device.upload(
+        trees.starts[:-1, None]
+    )
+    leaves = device.upload(trees.value)[nodes].reshape(ensemble.rounds, -1, shape_of(values)[0])
+    for own, is_own in zip(leaves, is_out, strict=True):
+        sums += own * is_own
+    return sums

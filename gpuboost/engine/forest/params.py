@@ -1,0 +1,138 @@
+"""A forest's parameters, under scikit-learn's names and defaults."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from numbers import Integral, Real
+from typing import Any
+
+from gpuboost.checks import Check, flag, number, one_of, share, whole_number
+from gpuboost.engine.params import Params, parse_params
+from gpuboost.errors import DataError
+
+FOR_CLASSES, FOR_NUMBERS = ("gini", "entropy"), ("squared_error", "poisson")
+_SAME_CRITERIA = {"log_loss": "entropy", "friedman_mse": "squared_error"}
+
+
+@dataclass(frozen=True)
+class ForestParams:
+    """An int counts rows or features, and a float is a share of them."""
+
+    n_estimators: int = 100
+    criterion: str | None = None  # By default the label decides, here and next.
+    max_features: int | float | str = "default"
+    max_depth: int | None = None
+    max_leaf_nodes: int | None = None
+    min_samples_split: int | float = 2
+    min_samples_leaf: int | float = 1
+    min_weight_fraction_leaf: float = 0.0
+    min_impurity_decrease: float = 0.0
+    bootstrap: bool = True
+    max_samples: int | float | None = None
+    class_weight: str | tuple[tuple[Any, float], ...] | None = None
+    oob_score: bool = False
+    replicate: bool = False
+
+    def features_per_split(self, features: int, has_classes: bool) -> int:
+        given = self.max_features
+        if given == "default":
+            given = "sqrt" if has_classes else 1.0
+        if isinstance(given, str):
+            return max(1, math.isqrt(features) if given == "sqrt" else features.bit_length() - 1)
+        return max(1, int(given * features)) if isinstance(given, float) else min(given, features)
+
+    def draws_per_row(self, rows: int) -> float:
+        if isinstance(self.max_samples, int):
+            if self.max_samples > rows:
+                raise DataError(f"max_samples is {self.max_samples:,}, but there are {rows:,} rows.")
+            return self.max_samples / rows
+        return max(self.max_samples or 1.0, 1 / rows)
+
+    def least_rows(self, rows: int) -> tuple[int, int]:
+        """In a leaf, and in a node that is to be split."""
+        leaf, split = (
+            math.ceil(given * rows) if isinstance(given, float) else given
+            for given in (self.min_samples_leaf, self.min_samples_split)
+        )
+        return leaf, max(split, 2 * leaf)
+
+
+def _count_or_share(least: int) -> Check:
+    def check(name: str, value: Any) -> int | float:
+        is_count = isinstance(value, Integral) or (isinstance(value, Real) and float(value) > 1)
+        return (whole_number(least, 2**62) if is_count else share(allows_zero=False))(name, value)
+
+    return check
+
+
+def _max_features(name: str, value: Any) -> int | float | str:
+    return (one_of("sqrt", "log2") if isinstance(value, str) else _count_or_share(1))(name, value)
+
+
+def _criterion(name: str, value: Any) -> str:
+    chosen = one_of(*FOR_CLASSES, *FOR_NUMBERS, *_SAME_CRITERIA)(name, value)
+    return _SAME_CRITERIA.get(chosen, chosen)
+
+
+def _class_weight(name: str, value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        return one_of("balanced", "balanced_subsample")(f"{name}, if it is no dict,", value)
+    plain = {getattr(key, "item", lambda key=key: key)(): weight for key, weight in value.items()}
+    return tuple((key, number(0)(f"{name}[{key!r}]", plain[key])) for key in sorted(plain, key=repr))
+
+
+def _up_to_half(name: str, value: Any) -> float:
+    if share(allows_zero=True)(name, value) > 0.5:
+        raise DataError(f"{name} must be a number from 0 to 0.5; got {value!r}.")
+    return float(value)
+
+
+_CHECKS: dict[str, Check] = {
+    "n_estimators": whole_number(1, 2**31 - 1),
+    "criterion": _criterion,
+    "max_features": _max_features,
+    "max_depth": whole_number(1, 2**62),
+    "max_leaf_nodes": whole_number(2, 2**62),
+    "min_samples_split": _count_or_share(2),
+    "min_samples_leaf": _count_or_share(1),
+    "min_weight_fraction_leaf": _up_to_half,
+    "min_impurity_decrease": number(0),
+    "bootstrap": flag,
+    "max_samples": _count_or_share(1),
+    "class_weight": _class_weight,
+    "oob_score": flag,
+    "replicate": flag,
+}
+_AS_IN_BOOSTING = ("random_state", "n_jobs", "max_bin", "device", "memory_limit")
+# scikit-learn's other parameters, with the values that describe what we do.
+_FIXED = {"ccp_alpha": 0, "warm_start": False, "monotonic_cst": None}
+
+
+def parse_forest_params(given: Mapping[str, Any] | None) -> tuple[Params, ForestParams]:
+    """A value of `None` leaves the default, except that for `max_features` it means all."""
+    if not isinstance(given, Mapping | None):
+        raise DataError(f"params must be a dict; got a {type(given).__name__}.")
+    given = dict(given or {})
+    shared = {name: given.pop(name) for name in _AS_IN_BOOSTING if name in given}
+    if given.get("max_features", "") is None:
+        given["max_features"] = 1.0
+    for name in [name for name in given if name not in _CHECKS]:
+        _require_harmless(name, given.pop(name))
+    forest = ForestParams(**{name: _CHECKS[name](name, v) for name, v in given.items() if v is not None})
+    for name in ("max_samples", "oob_score"):
+        if getattr(forest, name) and not forest.bootstrap:
+            raise DataError(f"{name} needs bootstrap=True.")
+    objective = "reg:squarederror" if forest.criterion in FOR_NUMBERS else None
+    return parse_params({**shared, "objective": objective}), forest
+
+
+def _require_harmless(name: str, value: Any) -> None:
+    if name in _FIXED:
+        if value is not None and not (isinstance(value, Real) and value == _FIXED[name]):
+            raise DataError(f"{name}={value!r} is not supported. Leave it out.")
+    elif name != "verbose":
+        known = [*_CHECKS, *_AS_IN_BOOSTING]
+        nearest = get_close_matches(str(name), known, n=1)
+        hint = f"Did you mean {nearest[0]!r}?" if nearest else f"A forest's are {', '.join(known)}."
+        raise DataError(f"Unknown parameter {name!r}. {hint}")

@@ -1,0 +1,88 @@
+"""`replicate`: gives each rank all ranks' binned rows, as one page."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpuboost.collective import Communicator
+from gpuboost.data.extents import PAGE_ROWS
+from gpuboost.data.lanes import Lanes
+from gpuboost.data.layouts import Bins, Extent, Layout, SparseBins, SparseLayout
+from gpuboost.data.pages import Binned, Page
+from gpuboost.engine.device import Device
+from gpuboost.errors import TrainingError
+from gpuboost.runtime.arrays import Array
+
+
+@dataclass(frozen=True)
+class Replica:
+    page: Page
+    bins: Bins
+    bytes_moved: int  # To this rank.
+
+
+@dataclass(frozen=True)
+class _Outline:
+    """What the other ranks must know of a page before it comes."""
+
+    rank: int
+    extent: Extent
+    runs: np.ndarray
+    targets: int
+    is_weighted: bool
+
+
+def replicate(data: Binned, lanes: Lanes, device: Device, comm: Communicator) -> Replica:
+    """The ranks must have the same kind of page, dense or sparse."""
+    if data.total_rows > PAGE_ROWS:
+        raise TrainingError(f"replicate takes up to {PAGE_ROWS:,} rows. Leave it out.")
+    placement = data.bins.placement
+    own = [
+        _Outline(comm.rank, extent, page.runs, len(page.labels), page.weight is not None)
+        for extent, page in zip(placement.extents, data.pages, strict=True)
+    ]
+    outlines = [outline for of_rank in comm.allgather(own) for outline in of_rank]
+    is_sparse = isinstance(placement.layout, SparseLayout)
+    whole = _allocate(
+        outlines, placement.layout if is_sparse else device.dense_layouts(len(lanes))[1], device
+    )
+    sources, first, bytes_moved = zip(data.pages, data.bins, strict=True), Extent(0, 0), 0
+    for outline in outlines:
+        is_own = outline.rank == comm.rank
+        sent = _arrays(*next(sources), Extent(0, 0), outline.extent) if is_own else None
+        for target in _arrays(*whole, first, outline.extent):
+            target[...] = comm.broadcast(next(sent) if sent else None, outline.rank)
+            bytes_moved += 0 if is_own else target.nbytes
+            device.wait()
+        if isinstance(whole[1], SparseBins):
+            whole[1].starts[first.rows + 1 : first.rows + outline.extent.rows + 1] += first.entries
+        first = Extent(first.rows + outline.extent.rows, first.entries + outline.extent.entries)
+    return Replica(*whole, bytes_moved)
+
+
+def _allocate(outlines: list[_Outline], layout: Layout, device: Device) -> tuple[Page, Bins]:
+    xp, ends = device.xp, np.cumsum([outline.extent for outline in outlines], axis=0)
+    extent = Extent(*ends[-1].tolist())
+    runs = [
+        np.add(outline.runs, [end - outline.extent.rows, 0])
+        for outline, end in zip(outlines, ends[:, 0], strict=True)
+    ]
+    labels = xp.empty((outlines[0].targets, extent.rows), np.float32)
+    weight = xp.empty(extent.rows, np.float32) if outlines[0].is_weighted else None
+    return Page(labels, weight, np.concatenate(runs)), layout.view(
+        xp.zeros(layout.size(extent), np.uint8), extent
+    )
+
+
+def _arrays(page: Page, bins: Bins, first: Extent, size: Extent) -> Iterator[Array]:
+    """Views of some rows."""
+    rows = slice(first.rows, first.rows + size.rows)
+    yield page.labels[:, rows]
+    if page.weight is not None:
+        yield page.weight[rows]
+    if isinstance(bins, SparseBins):
+        yield bins.starts[1:][rows]
+        yield bins.entries[first.entries : first.entries + size.entries]
+    else:
+        yield bins.tiles[:, rows]

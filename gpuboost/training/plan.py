@@ -1,0 +1,159 @@
+"""Runs a job to its end: here or on reserved workers, and again after each fault."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+
+from gpuboost.cluster import (
+    Attempt,
+    OnWait,
+    RankContext,
+    Reservation,
+    capacities_of,
+    holds_gpus,
+    persevere,
+    reserve_for_job,
+    run_job,
+    share_of,
+)
+from gpuboost.collective import Communicator, SingleRank
+from gpuboost.data.notices import warn
+from gpuboost.engine.boosting import DIVERGED
+from gpuboost.engine.deltas import Delta
+from gpuboost.engine.fit import fit
+from gpuboost.engine.job import Fitted, Host, Job
+from gpuboost.errors import GPUBoostError, TrainingError
+from gpuboost.model import Model
+from gpuboost.model.report import Report
+from gpuboost.runtime.threads import available_cores
+from gpuboost.training.checkpoint import checkpointing
+from gpuboost.training.devices import device_in_process, device_on_workers
+from gpuboost.training.journal import Journal
+from gpuboost.training.progress import Progress, showing_progress
+from gpuboost.training.sites import open_site
+from gpuboost.training.sources import Source
+from gpuboost.training.venue import Venue
+
+
+def carry_out(
+    journal: Journal,
+    sources: list[Source],
+    venue: Venue,
+    checkpoint: str | os.PathLike[str] | None,
+    progress: bool | None,
+) -> Model:
+    job, client, n_gpus, n_workers = journal.job, venue.client, venue.n_gpus, venue.n_workers
+    with (
+        checkpointing(checkpoint, job, journal),
+        _giving_errors_the_model(journal),
+        showing_progress(progress, job.rounds, job.unit) as shown,
+    ):
+        plan = _Plan(job, sources, journal, shown)
+        plan.raise_if_a_callback_did()  # On a round from the checkpoint.
+        if client is None:
+            return plan.run_here(device_in_process(job.params.device, n_gpus, n_workers))
+        on_wait = None if progress is False else shown.wait
+        if isinstance(client, Reservation):
+            return plan.run_on(client, on_wait, waited=0.0)
+        shown.say("waiting for workers")
+        start, near = time.perf_counter(), [source.partitions for source in sources]
+        with reserve_for_job(
+            client, n_gpus, n_workers, near=near, resumes=True, on_wait=on_wait, **venue.request
+        ) as held:
+            return plan.run_on(held, on_wait, waited=time.perf_counter() - start)
+
+
+@contextmanager
+def _giving_errors_the_model(journal: Journal) -> Iterator[None]:
+    try:
+        yield
+    except GPUBoostError as error:
+        error.model = journal.model_so_far()
+        raise
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """Each attempt goes on from the rounds that earlier ones left in the journal."""
+
+    job: Job
+    sources: list[Source]
+    journal: Journal
+    progress: Progress
+
+    def run_here(self, device: str) -> Model:
+        return self._heeding_callbacks(partial(self._attempt_here, device))
+
+    def run_on(self, reservation: Reservation, on_wait: OnWait | None, waited: float) -> Model:
+        def work(attempt: Attempt) -> Model:
+            return self._heeding_callbacks(partial(self._attempt_on, reservation, waited, attempt))
+
+        self.progress.report_to(reservation)
+        return persevere(reservation, work, lambda: self.journal.rounds, on_wait)
+
+    def raise_if_a_callback_did(self) -> None:
+        if self.journal.callback_error is not None:
+            raise self.journal.callback_error
+
+    def _heeding_callbacks(self, attempt: Callable[[], Model]) -> Model:
+        """What befalls ranks that have run ahead of a callback must not change the outcome."""
+        was_halted = self.journal.is_halted
+        try:
+            model = attempt()
+        except Exception as error:
+            is_ahead = isinstance(error, TrainingError) and self.journal.is_halted and not was_halted
+            if self.journal.callback_error is None and (not is_ahead or str(error) == DIVERGED):
+                raise
+            model = None
+        self.raise_if_a_callback_did()
+        return model or attempt()  # This one grows nothing, and is for the report.
+
+    def _attempt_here(self, device: str) -> Model:
+        self.progress.say("loading")
+        inputs, comm = [source.partitions.local() for source in self.sources], Communicator(SingleRank())
+        with open_site() as site:
+            host = Host(device, available_cores(), comm, lambda: self.journal.is_halted, site)
+            fitted = fit(self.journal.remaining_job(), inputs, host, self._keep)
+        return self._finish([fitted], Report([], [], 0, device, {"reserving": 0.0}))
+
+    def _attempt_on(self, reservation: Reservation, waited: float, attempt: Attempt) -> Model:
+        device = device_on_workers(self.job.params.device, holds_gpus(reservation))
+        self.progress.say("loading")
+        capacities = capacities_of(reservation, self.job.params.memory_limit)
+        sources = [source.cut_for(capacities) for source in self.sources]
+        job = replace(self.journal.remaining_job(), roles=tuple(source.roles for source in sources))
+        work = partial(_fit_on_rank, job, device, share=share_of(reservation))
+        inputs = [source.partitions for source in sources]
+        done = run_job(reservation, work, inputs, on_message=self._keep, capacities=capacities)
+        seconds = {"reserving": waited + attempt.seconds_waited}
+        bytes_moved = done.bytes_moved + sum(rank.bytes_moved for rank in done.results)
+        report = Report(done.workers, [], bytes_moved, device, seconds, attempt.restarts)
+        return self._finish(done.results, report)
+
+    def _keep(self, delta: Delta | None) -> bool:
+        """Returns whether the ranks should halt."""
+        if delta:
+            self.journal.add(delta)
+        self.progress.update(self.journal.rounds, self.journal.last_metrics)
+        return self.journal.is_halted
+
+    def _finish(self, ranks: Sequence[Fitted], report: Report) -> Model:
+        start = time.perf_counter()
+        self._keep(ranks[0].rest)
+        for message in ranks[0].warnings:
+            warn(message)
+        self.journal.out_of_bag = [part for rank in ranks for part in rank.out_of_bag]
+        contents = self.journal.contents()
+        seconds = report.seconds | {phase: max(r.seconds[phase] for r in ranks) for phase in ranks[0].seconds}
+        seconds["training"] += time.perf_counter() - start
+        rows = [rank.rows for rank in ranks]
+        pages = {tier: sum(rank.pages[tier] for rank in ranks) for tier in ranks[0].pages}
+        return Model(contents, replace(report, rows_per_worker=rows, seconds=seconds, pages=pages))
+
+
+def _fit_on_rank(job: Job, device: str, rank: RankContext, share: float = 1.0) -> Fitted:
+    with open_site(share) as site:
+        return fit(job, rank.inputs, Host(device, rank.threads, rank.comm, rank.is_halted, site), rank.send)

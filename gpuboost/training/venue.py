@@ -1,0 +1,64 @@
+"""Where a caller has asked a job to run."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from numbers import Integral
+from typing import Any
+
+from distributed import Client
+
+from gpuboost.cluster import (
+    Count,
+    Reservation,
+    reserve,
+)
+from gpuboost.errors import ReservationError
+
+_MOST_PARTS = 4096
+
+
+@dataclass(frozen=True)
+class Venue:
+    client: Client | Reservation | None
+    n_gpus: Count | float | None
+    n_workers: Count | None
+    request: Mapping[str, Any]  # The other keywords of `reserve`.
+
+    @classmethod
+    def for_call(
+        cls, called: Callable[..., Any], client: Any, n_gpus: Any, n_workers: Any, request: Mapping[str, Any]
+    ) -> "Venue":
+        """Errors name the function that was `called`."""
+        if not isinstance(client, Client | Reservation | None):
+            raise TypeError(f"client must be a Client, a Reservation or None; got a {type(client).__name__}.")
+        _require_known_keywords(called, request)
+        if not isinstance(client, Client) and (request or (client and (n_gpus or n_workers))):
+            unused = next(iter(request), "n_gpus" if n_gpus else "n_workers")
+            raise ReservationError(
+                f"{called.__name__} got `{unused}=`, which it cannot use here: "
+                "it reserves only through a Client."
+            )
+        return cls(client, n_gpus, n_workers, request)
+
+    @property
+    def expected_ranks(self) -> int:
+        """Only a hint for cutting up the data: the scheduler judges the request itself."""
+        if isinstance(self.client, Reservation):
+            return len(self.client.workers)
+        named, count = self.request.get("workers"), self.n_gpus or self.n_workers
+        count = count[-1] if isinstance(count, list | tuple) and count else count
+        count = count or (len(named) if isinstance(named, list | tuple | set) else 1)
+        is_gang = isinstance(count, Integral) and int(count) > 1 and self.client
+        return min(int(count), _MOST_PARTS) if is_gang else 1
+
+
+def _require_known_keywords(called: Callable[..., Any], request: Mapping[str, Any]) -> None:
+    if not request:
+        return
+    known = [*inspect.signature(called).parameters, *inspect.signature(reserve).parameters]
+    for name in request:
+        if name not in known:
+            hints = [f" Did you mean {nearest!r}?" for nearest in get_close_matches(name, known, 1, 0.75)]
+            raise TypeError(f"{called.__name__} takes no keyword {name!r}.{''.join(hints)}")
