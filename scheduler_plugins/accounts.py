@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from scheduler_plugins.policy import Cluster
+from scheduler_plugins.policy.ledger import Use
 from scheduler_plugins.store import Period, Store, UnusableStore
 
 logger = logging.getLogger(__name__)
@@ -22,6 +23,7 @@ class Accounts:
     def __init__(self, cluster: Cluster, clock: Callable[[], float]) -> None:
         self.path: Path | None = None
         self.problem: str | None = None
+        self.on_collected: Callable[[Mapping[tuple[str, str], Use]], None] = lambda uses: None
         self._cluster, self._clock = cluster, clock
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="gpuboost-accounts")
         self._store: Store
@@ -44,7 +46,9 @@ class Accounts:
         return drains
 
     async def flush(self, drains: Mapping[str, str] | None = None) -> None:
-        self._unwritten.append((time.time(), Period(*self._cluster.ledger.collect(self._clock()))))
+        period = Period(*self._cluster.ledger.collect(self._clock()))
+        self._unwritten.append((time.time(), period))
+        self.on_collected(period.uses)
         try:
             await self._in_thread(self._write, drains)
         except sqlite3.Error as error:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from distributed import Scheduler
@@ -30,6 +30,7 @@ class Desk:
         self.roster = Roster(scheduler, self.config, self.tell, self.replace_worker)
         self.fence.gate.on_status = lambda at: self.roster.set_closing(at, self.fence.gate.is_closing(at))
         self.leases: dict[str, Lease] = {}
+        self.on_decided: Callable[[list[policy.Event | policy.Decision]], None] = lambda happenings: None
         self._events: list[policy.Event] | None = None  # While some are being gathered or handled.
         self._alarm: asyncio.TimerHandle | None = None
         self._explainer = policy.Explainer(self.cluster, -1)
@@ -50,7 +51,9 @@ class Desk:
             yield
             while events := self._events:
                 self._events = []
-                for decision in self._allocator.handle(*events):
+                decisions = self._allocator.handle(*events)
+                self._make_known([*events, *decisions])
+                for decision in decisions:
                     self._carry_out(decision)
         finally:
             self._events = None
@@ -87,6 +90,12 @@ class Desk:
     def close(self) -> None:
         self.roster.close()
         self.end(self.leases.values(), "the scheduler is closing")
+
+    def _make_known(self, happenings: list[policy.Event | policy.Decision]) -> None:
+        try:
+            self.on_decided(happenings)
+        except Exception:
+            logger.exception("gpuboost could not record an event, and goes on")
 
     def _carry_out(self, decision: policy.Decision) -> None:
         lease = self.leases[decision.id]

@@ -16,17 +16,19 @@ from scheduler_plugins.policy import Drained, Worker
 from scheduler_plugins.protocol import Message, Op, message
 from scheduler_plugins.usage import usage_report
 from scheduler_plugins.validation import InvalidRequest, amount, text, texts
+from scheduler_plugins.watching import Snapshots
 
 _STATUS_SECONDS = 30 * 24 * 3600
 _FOR_OPERATORS = ("drain", "resume", "reload")
 
 
 class Operating:
-    def __init__(self, desk: Desk, accounts: Accounts) -> None:
-        self._desk, self._accounts = desk, accounts
+    def __init__(self, desk: Desk, accounts: Accounts, snapshots: Snapshots) -> None:
+        self._desk, self._accounts, self._snapshots = desk, accounts, snapshots
         self._inventory = desk.cluster.inventory
         self._commands: dict[str, Callable[[Mapping[str, Any]], Awaitable[Message]]] = {
             "status": self._status,
+            "snapshot": self._snapshot,
             "usage": self._usage,
             "census": self._census,
             "cancel": self._cancel,
@@ -50,22 +52,19 @@ class Operating:
                 raise InvalidRequest(
                     f"Only an operator may {command}, and {by!r} is not in gpuboost.operators."
                 )
-            if command != "cancel":  # It needs no count of workers, and must not wait for one.
+            if command not in ("cancel", "snapshot"):  # They must not wait for a count of the workers.
                 await self._desk.roster.settled()
             answer = await self._commands[command]({**fields, "by": by, "is_operator": is_operator})
         except (InvalidRequest, InvalidConfig) as error:
             return message(Op.REFUSED, reason=str(error))
-        return message(Op.DONE, answer=answer, problems=self._problems())
-
-    def _problems(self) -> list[str]:
-        problems = [self._desk.config.problem, self._accounts.problem, self._desk.roster.warning()]
-        if self._desk.config.config.state_path != self._accounts.path:
-            problems.append("gpuboost.state-path has changed. That takes effect when the scheduler restarts.")
-        return list(filter(None, problems))
+        return message(Op.DONE, answer=answer, problems=problems_of(self._desk, self._accounts))
 
     async def _status(self, fields: Mapping[str, Any]) -> Message:
         usage = await self._usage({"seconds": _STATUS_SECONDS})
         return {**overview(self._desk), "usage": usage}
+
+    async def _snapshot(self, fields: Mapping[str, Any]) -> Message:
+        return {"gzipped_json": self._snapshots.latest()}
 
     async def _usage(self, fields: Mapping[str, Any]) -> Message:
         period = await self._accounts.total(amount("The duration", fields["seconds"], _STATUS_SECONDS))
@@ -143,6 +142,13 @@ class Operating:
     async def _reload(self, fields: Mapping[str, Any]) -> Message:
         await self._desk.config.reload()
         return {"teams": list(self._desk.cluster.settings.teams)}
+
+
+def problems_of(desk: Desk, accounts: Accounts) -> list[str]:
+    problems = [desk.config.problem, accounts.problem, desk.roster.warning()]
+    if desk.config.config.state_path != accounts.path:
+        problems.append("gpuboost.state-path has changed. That takes effect when the scheduler restarts.")
+    return list(filter(None, problems))
 
 
 def _lasting_name(target: str, worker: Worker) -> str:

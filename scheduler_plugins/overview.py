@@ -11,6 +11,9 @@ from scheduler_plugins.policy import WHOLE, Explainer, Holding, Request
 from scheduler_plugins.policy.queue import Pending
 from scheduler_plugins.policy.state import Unit
 
+GPU_STATES = ("free", "reserved", "stopping", "draining", "drained", "faulty", "retiring")
+RUNNING_STATES = ("reserved", "preempted", "stopping")
+
 
 def overview(desk: Desk, most_waiting: int | None = None) -> dict[str, Any]:
     cluster, now = desk.cluster, desk.now()
@@ -26,6 +29,10 @@ def overview(desk: Desk, most_waiting: int | None = None) -> dict[str, Any]:
 
 def gpus_of(desk: Desk) -> list[dict[str, Any]]:
     return [_gpu(unit, desk) for unit, on in sorted(desk.cluster.inventory.on.items()) if on[0].gpu]
+
+
+def state_of(holding: Holding) -> str:
+    return "stopping" if holding.ended else "preempted" if holding.notice else "reserved"
 
 
 def gpu_count(amount: float) -> float | None:
@@ -65,7 +72,7 @@ def _running(holding: Holding, desk: Desk, now: float, to_calendar: float) -> di
     return {
         **_request(holding.request, gpus, len(holding.ranks)),
         "workers": [worker.address for worker in holding.ranks],
-        "state": "stopping" if holding.ended else "preempted" if holding.notice else "reserved",
+        "state": state_of(holding),
         "seconds": now - holding.since,
         "deadline": holding.deadline + to_calendar if holding.deadline < inf else None,
         "progress": lease.progress.latest if lease else None,

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Collection
+from functools import partial
 from typing import Any
 
 from dask.typing import Key
@@ -15,10 +16,11 @@ from scheduler_plugins.accounts import Accounts
 from scheduler_plugins.adaptive import Adaptivity
 from scheduler_plugins.desk import Desk
 from scheduler_plugins.liveness import PATROL_SECONDS, Liveness
-from scheduler_plugins.operating import Operating
+from scheduler_plugins.operating import Operating, problems_of
 from scheduler_plugins.policy import Drained
 from scheduler_plugins.protocol import Message, Op, message
 from scheduler_plugins.reserving import converse
+from scheduler_plugins.watching import watch
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +41,8 @@ class ReservationPlugin(SchedulerPlugin):
         self._adaptivity = Adaptivity(desk)
         self._liveness = Liveness(desk)
         self._accounts = Accounts(desk.cluster, desk.now)
-        self._operating = Operating(desk, self._accounts)
+        snapshots = watch(desk, self._accounts, partial(problems_of, desk, self._accounts))
+        self._operating = Operating(desk, self._accounts, snapshots)
         desk.config.check()
         self._opening = asyncio.create_task(self._open())
         self._routines = [

@@ -55,7 +55,7 @@ RESERVE = "gpuboost_reserve"
 RUN = "gpuboost_run"
 CLAIM = "gpuboost_claim"  # Compute these keys on the reserved workers. What stands in the way?
 LOCATE = "gpuboost_locate"  # Where are these keys, and what did computing them move?
-OPERATE = "gpuboost_operate"  # Status, usage, cancel, drain, resume and reload.
+OPERATE = "gpuboost_operate"  # Status, a snapshot, usage, cancel, drain, resume and reload.
 # On a client's stream, while it holds or waits. It has the progress that has changed, by reservation.
 BEAT = "gpuboost-beat"
 BEAT_SECONDS = 0.5

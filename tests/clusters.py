@@ -88,7 +88,7 @@ class Cluster:
 
     def spawn(self, program: str, options: Sequence[str], env: Mapping[str, str] | None = None) -> None:
         local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
-        command = [sys.executable, "-m", f"distributed.cli.{program}", *options, *local, *self._tls_options()]
+        command = [sys.executable, "-m", f"distributed.cli.{program}", *local, *options, *self._tls_options()]
         with open(self.directory / "cluster.log", "ab") as log:
             environment = {**self.env, **(env or {})}
             self.processes.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
@@ -138,8 +138,12 @@ def start_cluster(
     preload: bool = True,
     tls: bool = False,
     env: Mapping[str, str] | None = None,
+    dashboard: str | None = None,
 ) -> Iterator[Cluster]:
-    """A cluster whose workers can import `tests`. They see no GPU unless `env` sets CUDA_VISIBLE_DEVICES."""
+    """A cluster whose workers can import `tests`. They see no GPU unless `env` sets CUDA_VISIBLE_DEVICES.
+
+    It serves HTTP only with `dashboard`, which is the prefix.
+    """
     path = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, **_QUIET, "PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "", **(env or {})}
     with ExitStack() as stack:
@@ -148,6 +152,9 @@ def start_cluster(
         stack.callback(cluster.stop)
         contact = directory / "scheduler.json"
         options = ["--port", "0", "--scheduler-file", str(contact)]
+        if dashboard is not None:
+            del environment["DASK_DISTRIBUTED__SCHEDULER__HTTP__ROUTES"]
+            options += ["--dashboard", "--dashboard-prefix", dashboard]
         cluster.spawn("dask_scheduler", options + (["--preload", "scheduler_plugins"] if preload else []))
         cluster.address = cluster.wait_until(lambda: _address_in(contact))
         if labelled or plain:
@@ -205,6 +212,10 @@ def _addresses_if_running(client: Client, names: Sequence[str]) -> list[str] | N
 def configure(client: Client, **settings: object) -> None:
     """Replace the scheduler's gpuboost settings."""
     client.run_on_scheduler(lambda: dask.config.set(gpuboost=settings) and None)
+
+
+def http_root(client: Client) -> str:
+    return f"http://127.0.0.1:{client.sync(client.scheduler.identity)['services']['dashboard']}"
 
 
 def pid_of(client: Client, address: str) -> int:

@@ -16,12 +16,24 @@ def _scheduler_options(command: F) -> F:
 
 
 @click.command()
+@click.option("--watch", is_flag=True, help="Keep it up to date, until Ctrl-C.")
+@click.option("--interval", metavar="DURATION", help="Between the updates of --watch. [default: 2s]")
 @_scheduler_options
-def status(scheduler: str | None, as_json: bool) -> None:
+def status(watch: bool, interval: str | None, scheduler: str | None, as_json: bool) -> None:
     """Show the GPUs, who holds them, and who waits and why."""
     from gpuboost.cli.tables import print_status
+    from gpuboost.cli.watch import watch_status
+    from gpuboost.cluster.request import seconds_in
 
-    _ask(scheduler, as_json, print_status, "status")
+    if watch:
+        seconds = seconds_in("--interval", interval or "2s")
+        if not isinstance(seconds, int | float) or not 0.1 <= seconds <= 86400:
+            raise click.UsageError(f"--interval must be from 0.1s to 24h; got {interval}.")
+        watch_status(scheduler, seconds, as_json)
+    elif interval:
+        raise click.UsageError("--interval needs --watch.")
+    else:
+        _ask(scheduler, as_json, print_status, "status")
 
 
 @click.command()
@@ -83,6 +95,8 @@ def _ask(
 
 
 def _print_lists(answer: dict[str, list[str]]) -> None:
+    from scheduler_plugins.validation import printable
+
     for heading, items in answer.items():
         if items:
-            click.echo(f"{heading.replace('_', ' ').capitalize()}: {', '.join(items)}")
+            click.echo(f"{heading.replace('_', ' ').capitalize()}: {printable(', '.join(items))}")

@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gpuboost.cluster import clock_time
+from scheduler_plugins.validation import printable
 
 Row = Mapping[str, Any]
 Columns = Mapping[str, str | Callable[[Row], object]]  # A field's name, or how to work the cell out.
@@ -16,8 +17,8 @@ Columns = Mapping[str, str | Callable[[Row], object]]  # A field's name, or how 
 
 def print_status(status: Row) -> None:
     _print_table("GPUs", status["gpus"], _GPUS)
-    _print_table("Running", status["running"], _RUNNING)
-    _print_table("Waiting", status["pending"], _PENDING)
+    _print_table("Running", status["running"], RUNNING)
+    _print_table("Waiting", status["pending"], PENDING)
 
 
 def print_usage(usage: Row) -> None:
@@ -27,23 +28,57 @@ def print_usage(usage: Row) -> None:
     print(f"{used} were reserved ({usage['utilisation']:.0%}).")
 
 
-def _print_table(title: str, rows: Iterable[Row], columns: Columns) -> None:
+def open_console() -> Console:
+    console = Console()
+    if not console.is_terminal:
+        console.width = 10_000  # One row a line, for grep.
+    return console
+
+
+def table_of(title: str, rows: Iterable[Row], columns: Columns) -> Table | Text:
     table = Table(title=title, title_justify="left", title_style="bold", box=None, pad_edge=False)
     for heading in columns:
         table.add_column(heading, overflow="fold")
     for row in rows:
-        table.add_row(*(_cell(row[how] if isinstance(how, str) else how(row)) for how in columns.values()))
-    console = Console()
-    if not console.is_terminal:
-        console.width = 10_000  # One row a line, for grep.
-    console.print(table if table.rows else f"{title}: none", end="\n")
+        table.add_row(*(cell_of(row, how) for how in columns.values()))
+    return table if table.rows else Text(f"{title}: none")
+
+
+def _print_table(title: str, rows: Iterable[Row], columns: Columns) -> None:
+    console = open_console()
+    console.print(table_of(title, rows, columns))
     console.print()
 
 
-def _cell(value: object) -> Text:
+def cell_of(row: Row, how: str | Callable[[Row], object]) -> Text:
+    return as_text(row[how] if isinstance(how, str) else how(row))
+
+
+def as_text(value: object) -> Text:
     """Text, so that a name is never read as markup or as a terminal's escape code."""
-    shown = "-" if value is None else str(value)
-    return Text("".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in shown))
+    return Text("-" if value is None else printable(str(value)))
+
+
+def _steps(row: Row) -> str | None:
+    if not (progress := row["progress"]):
+        return None
+    return (
+        f"{progress['done']}/{progress['total']} {progress['unit']}"
+        if progress["done"]
+        else progress["phase"]
+    )
+
+
+def _last_metric(row: Row) -> str | None:
+    for name, value in reversed(row["progress"]["metrics"].items() if row["progress"] else ()):
+        return f"{name} {'-' if value is None else format(value, '.5g')}"
+    return None
+
+
+def _memory(row: Row) -> str | None:
+    if row["memory"] is None or row["memory_used"] is None:
+        return None
+    return f"{row['memory_used'] / 2**30:.0f}/{row['memory'] / 2**30:.0f} GiB"
 
 
 def _size(row: Row) -> str:
@@ -65,6 +100,8 @@ _GPUS: Columns = {
     "Model": "model",
     "Workers": lambda row: " ".join(row["workers"]),
     "State": lambda row: ": ".join(filter(None, [row["state"], row["reason"]])),
+    "Busy": lambda row: None if row["utilisation"] is None else f"{row['utilisation']:.0%}",
+    "Memory": _memory,
     "Held by": lambda row: " ".join(row["shares"]) or None,
 }
 _REQUEST: Columns = {
@@ -75,13 +112,15 @@ _REQUEST: Columns = {
     "Size": _size,
     "Priority": lambda row: f"{row['priority']}{', preemptible' * row['preemptible']}",
 }
-_RUNNING: Columns = {
+RUNNING: Columns = {
     **_REQUEST,
     "State": "state",
     "For": lambda row: _duration(row["seconds"]),
     "Ends by": lambda row: _clock(row["deadline"]),
+    "Progress": _steps,
+    "Metric": _last_metric,
 }
-_PENDING: Columns = {
+PENDING: Columns = {
     **_REQUEST,
     "For": lambda row: _duration(row["seconds"]),
     "Expected": lambda row: _clock(row["expected_start"]),

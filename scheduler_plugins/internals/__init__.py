@@ -15,6 +15,7 @@ try:
     from scheduler_plugins.internals.hooks import wrap_handler
     from scheduler_plugins.internals.scatter import admit_scattered_data
     from scheduler_plugins.internals.tasks import Tasks, is_shuffle_barrier, is_shuffle_output, next_run_id
+    from scheduler_plugins.internals.web import dashboard_prefix, join_navigation, rule_served_by
     from scheduler_plugins.internals.worker import (
         accept_evictions,
         bind_thread_to,
@@ -37,14 +38,17 @@ __all__ = [
     "bind_thread_to",
     "check_compatible",
     "current_task",
+    "dashboard_prefix",
     "is_lost_with_reservation",
     "is_shared_by_tasks",
     "is_shuffle_barrier",
     "is_shuffle_output",
+    "join_navigation",
     "leave_thread_pool",
     "next_run_id",
     "outwait_slow_reader",
     "resources_of",
+    "rule_served_by",
     "send_on_stream",
     "until_done",
     "wrap_handler",

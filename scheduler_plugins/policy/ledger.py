@@ -56,6 +56,10 @@ class Ledger:
         meter = self._meters.get(account)
         return meter.recent_at(now, self._half_life) if meter else 0.0
 
+    def teams(self) -> list[str]:
+        """Those that hold anything, or have not yet been forgotten."""
+        return [team for team, user in self._meters if user is None]
+
     def burden(self, account: Account, now: float, more_gpus: int = 0) -> float:
         """What fair share goes by."""
         meter = self._meters.get(account)
