@@ -19,16 +19,15 @@ def _entry(desk: Desk, address: str) -> Message:
         "gpu": worker.gpu
         and {"uuid": worker.gpu.uuid, "model": worker.gpu.model, "memory": worker.gpu.memory},
         "fault": member.gpu_fault,
+        "absence": desk.cluster.inventory.absence_of(worker.unit),
         "engagement": _engagement(desk, worker),
     }
 
 
 def _engagement(desk: Desk, worker: Worker) -> str | None:
-    """Why it should be left in peace."""
+    """The work that it, or another worker on its GPU, is doing."""
     inventory = desk.cluster.inventory
     if holders := inventory.holders.get(worker.unit):
         return f"user {holders[0].request.user!r} has reserved it"
-    if absence := inventory.absence_of(worker.unit):
-        return f"it is {absence}"
     states = [desk.scheduler.workers.get(other.address) for other in inventory.on[worker.unit]]
     return "it is running tasks" if any(state and state.processing for state in states) else None

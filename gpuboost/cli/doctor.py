@@ -11,6 +11,8 @@ import click
 from gpuboost.cli.shared import open_client
 
 if TYPE_CHECKING:
+    from distributed import Client
+
     from gpuboost.doctor.findings import Report
 
 _COLOURS = {"ok": "green", "skipped": "blue", "warning": "yellow", "failed": "red"}
@@ -57,8 +59,25 @@ def _examine(scheduler: str | None, seconds: float) -> "Report":
     if not scheduler and not dask.config.get("scheduler-address", None):
         return examine_host(seconds)
     warnings.simplefilter("ignore", VersionMismatchWarning)  # The report has the same.
-    with dask.config.set({"distributed.comm.timeouts.connect": seconds}), open_client(scheduler) as client:
+    with (
+        dask.config.set({"distributed.comm.timeouts.connect": seconds}),
+        _connect(scheduler, seconds) as client,
+    ):
         return examine_cluster(client, seconds)
+
+
+def _connect(scheduler: str | None, seconds: float) -> "Client":
+    """Dask's own timeout does not cover a frozen scheduler, whose port still accepts."""
+    from gpuboost.doctor.asking import one_within
+
+    client = one_within(seconds + 1, lambda: open_client(scheduler))
+    if isinstance(client, TimeoutError):
+        raise click.ClickException(
+            "The scheduler's port is open, but nothing answers. If it is frozen, restart it."
+        )
+    if isinstance(client, Exception):
+        raise client
+    return client
 
 
 def _print(report: "Report") -> None:

@@ -112,4 +112,6 @@ def _exercise(client: Client, patients: list[Patient]) -> Report:
 def _why_not_tried(patient: Patient) -> str | None:
     if any_failed(patient.findings) or not patient.facts:
         return "the above comes first"
+    if absence := patient.entry.get("absence"):
+        return f"it is {absence}"
     return patient.entry.get("engagement", "the scheduler cannot reserve it")

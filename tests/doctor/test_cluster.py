@@ -1,6 +1,9 @@
 """The doctor and the checks of versions, on a real cluster."""
 
 import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -8,10 +11,11 @@ import pytest
 
 import gpuboost as gb
 import scheduler_plugins
+from gpuboost.cluster.operating import ask_scheduler
 from gpuboost.doctor import exercise
 from scheduler_plugins import protocol
 from tests.cluster.latch import Latch
-from tests.clusters import eventually, pid_of, start_cluster
+from tests.clusters import configure, eventually, pid_of, start_cluster
 from tests.doctor.running import about, doctor, findings_of, outcomes
 
 HOSTILE = "\x1b[2J[red]"
@@ -30,7 +34,17 @@ def client(cluster):
         eventually(lambda: not gb.status(client)["running"] and not gb.status(client)["pending"])
 
 
-def test_a_sound_cluster_passes_with_a_measured_all_reduce(cluster, client):
+@contextmanager
+def frozen(pid):
+    psutil.Process(pid).suspend()
+    try:
+        yield
+    finally:
+        psutil.Process(pid).resume()
+
+
+def test_a_sound_cluster_passes_with_a_measured_all_reduce(cluster, client, monkeypatch):
+    monkeypatch.setattr(exercise, "_AT_ONCE", 1)  # So that it takes rounds.
     findings = findings_of("--scheduler", cluster.address)
     for address in cluster.plain:
         assert outcomes(findings, address).items() >= {"versions": "ok", "CPU kernel": "ok"}.items()
@@ -60,15 +74,42 @@ def test_workers_that_are_reserved_or_busy_are_left_in_peace(cluster, client, tm
 
 
 def test_a_frozen_worker_fails_and_the_others_are_still_tried(cluster, client):
-    frozen, sound = cluster.plain
-    process = psutil.Process(pid_of(client, frozen))
-    process.suspend()
-    try:
+    silent, sound = cluster.plain
+    with frozen(pid_of(client, silent)):
         findings = findings_of("--scheduler", cluster.address, "--timeout", "3s", exit_code=1)
-    finally:
-        process.resume()
-    assert "No answer came within 3 s" in about(findings, frozen)["answer"]["detail"]
+    assert "No answer came within 3 s" in about(findings, silent)["answer"]["detail"]
     assert outcomes(findings, sound)["CPU kernel"] == "ok"
+
+
+def test_a_frozen_scheduler_is_given_up_on(cluster):
+    command = [
+        sys.executable,
+        "-m",
+        "gpuboost",
+        "doctor",
+        "--scheduler",
+        cluster.address,
+        "--timeout",
+        "0.5s",
+    ]
+    with frozen(cluster.processes[0].pid):
+        done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 1
+    assert done.stderr.startswith("Error: ")
+    assert "answers" in done.stderr
+
+
+def test_workers_that_are_drained_or_refused_are_skipped_with_the_reason(cluster, client):
+    drained, refused = cluster.plain
+    ask_scheduler(client, "drain", targets=[drained], reason=None)
+    configure(client, teams={"default": {"members": ["somebody else"]}})
+    try:
+        findings = findings_of("--scheduler", cluster.address)
+    finally:
+        configure(client)
+        ask_scheduler(client, "resume", targets=[drained])
+    assert "it is drained" in about(findings, drained)["kernels"]["detail"]
+    assert "not a member" in about(findings, refused)["kernels"]["detail"]
 
 
 def add_wrongly(comm, on_gpu):

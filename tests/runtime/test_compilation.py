@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gpuboost as gb
+from gpuboost.doctor import trials
 from gpuboost.engine.cpu import device as cpu_device
 from gpuboost.runtime import nvrtc
 from gpuboost.runtime.formulas import apply_on_cpu, describe
@@ -41,6 +42,10 @@ def test_every_formula_that_training_applies_compiles(monkeypatch):
     # As one file, since most of a small compilation is the compiler's start.
     renamed = (source.replace(KERNEL_NAME, f"formula_{index}") for index, source in enumerate(sources))
     assert nvrtc.compile_source("formulas.cu", "\n".join(renamed), {}, 90).startswith(ELF)
+
+
+def test_the_doctors_kernel_compiles():
+    assert nvrtc.compile_source("squares.cu", trials._SQUARES, {}, 90).startswith(ELF)
 
 
 def test_a_compile_error_shows_the_compilers_words():
