@@ -14,6 +14,7 @@ from gpuboost.engine.boosting import Round
 from gpuboost.engine.stopping import extend_history
 from gpuboost.model.contents import History
 from gpuboost.model.trees import BY_NODE, Trees
+from gpuboost.runtime.threads import Threads, available_cores
 
 _SECONDS_BETWEEN_DELTAS = 0.1
 
@@ -89,12 +90,19 @@ class Relay:
 def join_trees(parts: Sequence[Trees]) -> Trees:
     if len(parts) == 1:
         return parts[0]
-    plain = {name: np.concatenate([getattr(p, name) for p in parts]) for name in (*BY_NODE, "categories")}
-    starts = _joined_starts([part.starts for part in parts])
+    names, starts, plain = (*BY_NODE, "categories"), _joined_starts([part.starts for part in parts]), {}
+
+    def join_fields(begin: int, end: int) -> None:
+        for name in names[begin:end]:
+            plain[name] = np.concatenate([getattr(part, name) for part in parts])
+
+    Threads(available_cores()).over(len(names), int(starts[-1]) // 8, join_fields)  # A forest has gigabytes.
     return Trees(starts=starts, category_starts=_joined_starts([p.category_starts for p in parts]), **plain)
 
 
 def _joined_starts(parts: Sequence[np.ndarray]) -> np.ndarray:
+    if not any(part[-1] for part in parts):  # Zeros take no memory until they are touched.
+        return np.zeros(sum(len(part) - 1 for part in parts) + 1, np.int64)
     before = np.cumulative_sum([part[-1] for part in parts], include_initial=True)
     return np.concatenate([*(part[:-1] + at for part, at in zip(parts, before, strict=False)), before[-1:]])
 

@@ -42,6 +42,7 @@ class _Params:
     ccp_alpha: float = 0.0
     max_samples: int | float | None = None
     monotonic_cst: Any = None
+    categorical_features: Any = None
     max_bin: int = 256
     replicate: bool = False
     device: str | None = None

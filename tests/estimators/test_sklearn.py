@@ -27,12 +27,25 @@ def test_check_estimator(estimator, check):
     check(estimator)
 
 
+FORESTS = [kind(n_estimators=5) for kind in (gb.RandomForestClassifier, gb.RandomForestRegressor)]
+# scikit-learn excuses its own forests from these too.
+EXCUSED = {
+    f"check_sample_weight_equivalence_on_{kind}_data": "Copies of a row are drawn one by one."
+    for kind in ("dense", "sparse")
+}
+
+
+@parametrize_with_checks(FORESTS, expected_failed_checks=lambda _: EXCUSED)
+def test_check_estimator_on_forests(estimator, check):
+    check(estimator)
+
+
 @pytest.mark.parametrize("kind", [gb.BoostingClassifier, gb.BoostingRegressor])
 def test_weights_still_equal_copies_after_the_default_number_of_rounds(kind):
     check_sample_weight_equivalence_on_dense_data(kind.__name__, kind())
 
 
-@pytest.mark.parametrize("estimator", ESTIMATORS)
+@pytest.mark.parametrize("estimator", [*ESTIMATORS, *FORESTS])
 def test_columns_are_checked_by_name_and_order(estimator):
     check_dataframe_column_names_consistency(type(estimator).__name__, estimator)
 

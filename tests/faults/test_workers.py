@@ -60,6 +60,17 @@ def test_a_killed_worker_is_replaced_and_the_model_is_the_same(client, latch, ex
     assert len(set(model.report.workers) - {workers[rank]}) == 2
 
 
+def test_a_forest_outlives_a_killed_worker_with_its_out_of_bag_score(client, latch):
+    options = {
+        "label": "price",
+        "params": {"device": "cpu", "n_estimators": 70, "max_depth": 3, "oob_score": True},
+    }
+    expected, workers = gb.train_forest(None, FRAME, **options), await_gpus(client, 3)
+    job = partial(gb.train_forest, client, dd.from_pandas(FRAME, 4), 2, **options)
+    model = disturbed(client, latch, workers[1], "second batch of a forest", kill, job)
+    assert (everything_in(model), model.report.restarts) == (everything_in(expected), 1)
+
+
 def test_callbacks_hear_each_round_once_when_a_job_that_goes_on_from_a_model_restarts(
     client, latch, expected
 ):

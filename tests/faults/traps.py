@@ -13,6 +13,7 @@ MOMENTS = {
     "starting NCCL": ("gpuboost.collective.nccl:NcclLink", "_settle", 1),
     "between batches": ("gpuboost.engine.boosting:Booster", "_read", 64),
     "mid-tree": ("gpuboost.engine.cpu.device:CpuDevice", "route_rows", 10),
+    "second batch of a forest": ("gpuboost.engine.forest.forester:Forester", "_grow", 2),
     "after the last round": ("gpuboost.cluster.rank", "pack", None),
 }
 

@@ -5,6 +5,7 @@ import shutil
 import signal
 import threading
 import time
+from functools import partial
 
 import dask.array as da
 import dask.dataframe as dd
@@ -70,6 +71,19 @@ def test_a_reservation_serves_several_jobs_even_with_a_rank_that_has_no_rows(cli
             model = gb.train(gpus, data, num_boost_round=4)
             assert model.fingerprint == expected.fingerprint
     assert sorted(model.report.rows_per_worker) == [0, len(frame)]
+
+
+def test_a_forest_on_two_gpus_is_that_of_the_cpu_whether_they_divide_rows_or_trees(client):
+    frame, params = mixed_frame(), {"n_estimators": 3, "max_depth": 6, "oob_score": True}
+    dataset = partial(gb.Dataset, label="grade", weight="weight", features=FEATURES)
+    expected = gb.train_forest(None, dataset(frame), params=params | {"device": "cpu"})
+    with gb.reserve(client, n_gpus=2) as gpus:
+        for replicate in (False, True):
+            model = gb.train_forest(
+                gpus, dataset(dd.from_pandas(frame, 3)), params=params | {"replicate": replicate}
+            )
+            assert (model.fingerprint, model.history) == (expected.fingerprint, expected.history)
+            assert (model.report.device, model.report.bytes_moved > 0) == ("cuda", replicate)
 
 
 def test_gpu_arrays_are_trained_on_and_predicted_where_they_lie(client):

@@ -68,6 +68,9 @@ def launch_every_kernel():
         )
     for output in ("value", "leaf", "contributions"):
         model.predict(stored[:200], output, device="cuda")
+    gb.train_forest(None, (stored, label[:2000]), 1, params={"n_estimators": 1, "max_depth": 3})
+    classes = gb.Dataset(frame, label="grade", weight="weight", features=FEATURES)
+    gb.train_forest(None, classes, 1, params={"n_estimators": 2, "max_depth": 6, "criterion": "entropy"})
     print("launched all")
 
 

@@ -106,7 +106,7 @@ _CHECKS: dict[str, Check] = {
 }
 _AS_IN_BOOSTING = ("random_state", "n_jobs", "max_bin", "device", "memory_limit")
 # scikit-learn's other parameters, with the values that describe what we do.
-_FIXED = {"ccp_alpha": 0, "warm_start": False, "monotonic_cst": None}
+_FIXED = {"ccp_alpha": 0, "warm_start": False, "monotonic_cst": None, "categorical_features": "from_dtype"}
 
 
 def parse_forest_params(given: Mapping[str, Any] | None) -> tuple[Params, ForestParams]:
@@ -129,7 +129,7 @@ def parse_forest_params(given: Mapping[str, Any] | None) -> tuple[Params, Forest
 
 def _require_harmless(name: str, value: Any) -> None:
     if name in _FIXED:
-        if value is not None and not (isinstance(value, Real) and value == _FIXED[name]):
+        if value is not None and not (isinstance(value, Real | str) and value == _FIXED[name]):
             raise DataError(f"{name}={value!r} is not supported. Leave it out.")
     elif name != "verbose":
         known = [*_CHECKS, *_AS_IN_BOOSTING]

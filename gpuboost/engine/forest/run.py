@@ -6,7 +6,6 @@ import numpy as np
 
 from gpuboost.collective import Communicator
 from gpuboost.data.blocks import Block
-from gpuboost.data.labels import Classes
 from gpuboost.data.pages import Binned
 from gpuboost.engine.assembly import assemble
 from gpuboost.engine.basis import Basis
@@ -17,6 +16,7 @@ from gpuboost.engine.forest.out_of_bag import OutOfBag, predict_out_of_bag
 from gpuboost.engine.forest.params import ForestParams
 from gpuboost.engine.growth import Order
 from gpuboost.engine.prepared import Prepared
+from gpuboost.engine.problem import Problem
 from gpuboost.errors import DataError
 from gpuboost.model.contents import Contents
 from gpuboost.model.ensemble import Ensemble
@@ -31,7 +31,7 @@ class ForestRun:
         plot = Plot(prepared.binned[0], prepared.lanes, prepared.tables, problem, order.room)
         if order.fold:
             plot = plot.restricted_to(order.fold.train.of_pages(plot.data), device)
-        _require_fitting_labels(job.forest, problem.classes, plot.data, device, comm)
+        _require_fitting_labels(job.forest, problem, plot.data, device, comm)
         if prepared.plan.is_tight:
             device.release()
         self.forester = Forester(plot, job.forest, job.params.seed, device, comm)
@@ -57,9 +57,11 @@ class ForestRun:
 
 
 def _require_fitting_labels(
-    params: ForestParams, classes: Classes | None, data: Binned, device: Device, comm: Communicator
+    params: ForestParams, problem: Problem, data: Binned, device: Device, comm: Communicator
 ) -> None:
-    if params.class_weight is not None and not classes:
+    if problem.classes and problem.targets > 1:
+        raise DataError("A forest takes one column of classes. Train one for each, or give them as numbers.")
+    if params.class_weight is not None and not problem.classes:
         raise DataError('class_weight needs classes. If the label\'s numbers are such, set criterion="gini".')
     if params.criterion == "poisson":
         negative = sum(
