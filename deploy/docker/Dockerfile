@@ -5,9 +5,9 @@ FROM python:3.12-slim
 
 # cuda12 for a driver older than 580.
 ARG CUDA_EXTRA=cuda13
-# The versions are those that the extra allows.
+# pyproject.toml bounds the versions.
 # hadolint ignore=DL3013
-RUN --mount=target=/source pip install --no-cache-dir "/source[${CUDA_EXTRA}]" bokeh prometheus-client \
+RUN --mount=target=/source pip install --no-cache-dir "/source[${CUDA_EXTRA},watch]" \
     && useradd --uid 10001 --create-home gpuboost \
     && install -d -o gpuboost /var/lib/gpuboost
 COPY deploy/launch.sh /usr/local/bin/
