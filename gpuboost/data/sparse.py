@@ -76,11 +76,21 @@ def is_sparse(source: object) -> bool:
     return hasattr(type(source), "tocsr")
 
 
+def checked_csr(source: Any) -> Any:
+    """SciPy and CuPy accept bounds and indices that any kernel would follow out of their arrays."""
+    if source.format in ("csr", "csc"):
+        _require_rising_bounds(source.indptr, len(source.indices))
+    if source.format == "csc":
+        _require_within(source.indices, source.shape[0], "rows")
+    matrix = source.tocsr()
+    _require_within(matrix.indices, matrix.shape[1], "columns")
+    return matrix
+
+
 def read_sparse(source: Any) -> Sparse:
     if source.ndim != 2 or source.dtype.kind not in "biuf":
         raise DataError(f"Sparse features must be 2-D and real; got {source.dtype} of shape {source.shape}.")
-    matrix = source.tocsr()
-    _require_within_width(matrix.indices, matrix.shape[1])
+    matrix = checked_csr(source)
     if not matrix.has_canonical_format:  # A cell that is stored twice is the sum.
         matrix = matrix.copy()
         matrix.sum_duplicates()
@@ -89,10 +99,16 @@ def read_sparse(source: Any) -> Sparse:
     return Sparse(matrix.indptr, matrix.indices, entries, matrix.shape[1])
 
 
-def _require_within_width(positions: Array, width: int) -> None:
-    """SciPy and CuPy leave this unchecked, and our kernels trust it."""
-    if len(positions) and int(positions.view(f"u{positions.itemsize}").max()) >= width:
+def _require_rising_bounds(bounds: Array, entries: int) -> None:
+    if bool((bounds[1:] < bounds[:-1]).any()) or not 0 <= int(bounds[0]) <= int(bounds[-1]) <= entries:
         raise DataError(
-            f"The sparse matrix has {width:,} columns, but its indices run from {int(positions.min()):,} "
+            f"The sparse matrix's indptr must rise from 0 to its {entries:,} entries. Correct it."
+        )
+
+
+def _require_within(positions: Array, count: int, called: str) -> None:
+    if len(positions) and int(positions.view(f"u{positions.itemsize}").max()) >= count:
+        raise DataError(
+            f"The sparse matrix has {count:,} {called}, but its indices run from {int(positions.min()):,} "
             f"to {int(positions.max()):,}. Correct its shape or its indices."
         )

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuboost.data.columns import Kind
 from gpuboost.data.schema import Feature, Schema
-from gpuboost.data.sparse import is_sparse, read_sparse
+from gpuboost.data.sparse import checked_csr, is_sparse, read_sparse
 from gpuboost.data.tables import is_frame
 from gpuboost.model.trees import LOWEST_VALUE
 from gpuboost.runtime.arrays import namespace_of, to_host
@@ -14,7 +14,7 @@ from gpuboost.runtime.arrays import namespace_of, to_host
 
 def encode(source: Any, schema: Schema) -> Any:
     if is_sparse(source):
-        return _encode_sparse(source.tocsr(), schema)
+        return _encode_sparse(checked_csr(source), schema)
     values = schema.read(source)
     values = namespace_of(values).maximum(values, LOWEST_VALUE)
     if not is_frame(source):

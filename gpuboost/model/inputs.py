@@ -6,7 +6,7 @@ from typing import Any
 import narwhals as nw
 
 from gpuboost.data.schema import Feature, Schema
-from gpuboost.data.sparse import is_sparse, read_sparse
+from gpuboost.data.sparse import checked_csr, is_sparse, read_sparse
 from gpuboost.data.tables import (
     Matrix,
     collected,
@@ -32,7 +32,7 @@ _SPARE_ROW_BYTES = 64  # For the one column that is being converted.
 def sliceable(source: Any, schema: Schema, others: Sequence[str]) -> Any:
     """The same rows, in a form that can be counted and cut. `others` name columns that are no features."""
     if is_sparse(source) and source.ndim == 2:
-        return source.tocsr()
+        return checked_csr(source)
     if is_frame(source):
         wanted = {*schema.names, *others}
         is_narrowed = schema.has_names and wanted <= set(column_names(source))

@@ -15,7 +15,7 @@ from gpuboost.data.files import Part, open_table
 from gpuboost.data.files.libsvm import LibsvmPart, LibsvmTable
 from gpuboost.data.partitions import ROLE_NAMES, Roles, require_aligned
 from gpuboost.data.places import Place
-from gpuboost.data.sparse import is_sparse
+from gpuboost.data.sparse import checked_csr, is_sparse
 from gpuboost.data.tables import (
     collected,
     column_names,
@@ -202,7 +202,7 @@ def _from_memory(roles: Roles, pieces: list[Any], ranks: int) -> Source:
         return Source(replace(roles, places=(Place(),)), partitions_from_values([tuple(pieces)]))
     for called, position in roles.pieces.items():
         require_aligned(source, pieces[position], called)
-    pieces = [piece.tocsr() if is_sparse(piece) and piece.ndim == 2 else piece for piece in pieces]
+    pieces = [checked_csr(piece) if is_sparse(piece) and piece.ndim == 2 else piece for piece in pieces]
     return _sliced(roles, pieces, spans_for(row_count(source), [1] * ranks))
 
 

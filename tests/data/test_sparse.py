@@ -76,10 +76,20 @@ def test_another_width_is_refused(expected):
         gb.train(None, (COO, Y), params={"device": "cpu"}, evals={"narrow": (COO.tocsr()[:, :4], Y)})
 
 
-def test_the_rows_are_never_all_dense_at_once():
+@pytest.mark.parametrize("kind", ["csr", "csc"])
+@pytest.mark.parametrize(("part", "cause"), [("indptr", "indptr must rise"), ("indices", "indices run from")])
+def test_a_malformed_matrix_is_refused_before_any_kernel_reads_it(kind, part, cause, expected):
+    matrix = COO.asformat(kind, copy=True)
+    getattr(matrix, part)[2] = 10**9
+    for use in (fit, expected.predict, lambda features: load((features, Y), 3)):
+        with pytest.raises(gb.DataError, match=cause):
+            use(matrix)
+
+
+def test_the_rows_are_never_all_dense_at_once(expected, monkeypatch):
+    monkeypatch.setattr(blocks, "_HOST_BLOCK_CELLS", 1 << 18)
     matrix = scipy.sparse.random_array((40_000, 256), density=0.001, format="csr", rng=0)
-    train = partial(gb.train, None, (matrix.ceil(), matrix.sum(axis=1)), num_boost_round=1)
-    train()  # Compiles the kernels.
+    load((matrix[:999].ceil(), np.zeros(999)))  # Compiling takes memory too.
     tracemalloc.start()
     try:
         train()
