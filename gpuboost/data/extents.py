@@ -23,10 +23,7 @@ def cut_into_pages(rows: Rows, layout: Layout, most_bytes: float, most_rows: flo
     whole, most_rows = whole_extent(rows), min(most_rows, PAGE_ROWS)
     if whole.rows <= most_rows and layout.size(whole) <= most_bytes:
         return [whole] if whole.rows else []
-    places = group_bounds(rows)
-    if places is None:
-        places = np.append(np.arange(0, whole.rows, whole.rows // _MOST_PLACES + 1), whole.rows)
-    entries = _entries_before(places, rows) if isinstance(layout, SparseLayout) else np.zeros_like(places)
+    places, entries = _possible_cuts(rows, layout)
     sizes = np.asarray(layout.size(Extent(places, entries)))  # type: ignore[arg-type]
     extents, first = [], 0
     while first < len(places) - 1:
@@ -38,6 +35,21 @@ def cut_into_pages(rows: Rows, layout: Layout, most_bytes: float, most_rows: flo
             raise DataError(f"A query group has more than {PAGE_ROWS:,} rows. Split it.")
         first = end
     return extents
+
+
+def largest_uncut(rows: Rows, layout: Layout) -> Extent:
+    """The most rows and the most entries that no cut parts, as in a query group."""
+    return Extent(*(int(np.diff(before).max(initial=0)) for before in _possible_cuts(rows, layout)))
+
+
+def _possible_cuts(rows: Rows, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+    """The rows and the entries before each."""
+    places, count = group_bounds(rows), rows.own_rows
+    if places is None:
+        places = np.append(np.arange(0, count, count // _MOST_PLACES + 1), count)
+    return places, _entries_before(places, rows) if isinstance(layout, SparseLayout) else np.zeros_like(
+        places
+    )
 
 
 def group_bounds(rows: Rows) -> np.ndarray | None:

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from gpuboost.collective import Communicator
 from gpuboost.data.blocks import Rows
-from gpuboost.data.extents import cut_into_pages, whole_extent
+from gpuboost.data.extents import cut_into_pages, largest_uncut, whole_extent
 from gpuboost.data.lanes import Lanes, LaneTables
 from gpuboost.data.layouts import DenseLayout, Extent, Layout, SparseLayout
 from gpuboost.data.paging import Placement, Tier
@@ -21,8 +22,10 @@ _USABLE = 0.97  # The rest is for small arrays, and for what a pool wastes.
 _SMALL_BYTES = 1 << 14
 _SMALL_SHARE = 16  # The budget over this is the most for trees, and for what the CPU's threads keep apart.
 _MOST_PAGE_BYTES, _MOST_SLAB_BYTES = 1 << 27, 1 << 30
+_EFFICIENT_PAGE_BYTES = 1 << 22  # On the CPU. Below this, the calls for a page weigh against its work.
+_MAPPED_SHARE = 8  # The budget over this is for the parts of mapped rows that are in use.
 _LEAST_ROUNDED_ROWS = 1 << 16
-_TRAINING_SLOTS, _EVALUATION_SLOTS = 3, 2
+_SLOTS, _GPU_TRAINING_SLOTS = 2, 3
 _HOST_SHARE = 0.7  # The rest is for the rows that are yet to be binned.
 # An entry costs several times a dense cell's time, and four times its memory.
 _CELLS_PER_SPARSE_ENTRY = 8
@@ -77,7 +80,17 @@ class DataSet:
             layouts = (SparseLayout(tables.feature, device.upload(lanes.first_lanes)),) * 2
         elif not is_trained:
             layouts = (DenseLayout(len(lanes), 0, True),) * 2
-        return cls(rows, needs, layouts, whole, _TRAINING_SLOTS if is_trained else _EVALUATION_SLOTS)
+        slots = _GPU_TRAINING_SLOTS if is_trained and device.name != "cpu" else _SLOTS
+        return cls(rows, needs, layouts, whole, slots)
+
+    def beyond_buffers(self, page: int) -> int:
+        """What a query group or a row adds that is too large for a page of that size."""
+        size, passing = self.layouts[1].size(self._uncut), self.needs.passing * self._uncut.rows
+        return self.slots * max(size - page, 0) + max(passing - page, 0)
+
+    @cached_property
+    def _uncut(self) -> Extent:
+        return largest_uncut(self.rows, self.layouts[1])
 
 
 @dataclass(frozen=True)
@@ -99,19 +112,11 @@ class Planner:
 
     def plan(self, sampled_share: float, comm: Communicator) -> MemoryPlan:
         budget = self._room.device_bytes()
-        division = self._divide(budget)
-        if division is None:
-            raise self._refusal(self._least_budget(budget), budget)
+        division = self._divide_or_refuse(budget, comm)
         placements, compact_rows = [self._cut(one, division) for one in self._sets], 0
         if is_paged := division.page < math.inf:
-            # A page that holds a large query group takes larger slots.
-            left = division.left - sum(
-                one.slots * max(_largest_page(one) - int(division.page), 0) for one in placements
-            )
-            if left < 0:
-                raise self._refusal(budget - 2 * left, budget)
-            compact_rows, compact_bytes = _compaction(placements[0], sampled_share, left)
-            placements = self._place(placements, left - compact_bytes)
+            compact_rows, compact_bytes = _compaction(placements[0], sampled_share, division.left)
+            placements = self._place(placements, division.left - compact_bytes)
         self._require_disk(placements, self._kept if division.mapped else 0)
         of_ranks = comm.allgather((division.histograms, division.trees, not is_paged))
         histograms, trees, is_resident = map(min, zip(*of_ranks, strict=True))
@@ -126,26 +131,52 @@ class Planner:
             budget // _SMALL_SHARE,
         )
 
+    def _divide_or_refuse(self, budget: int, comm: Communicator) -> _Division:
+        """The rank that needs most refuses, so that what it asks for does for all."""
+        division = self._divide(budget)
+        needed = 0 if division else self._least_budget(budget)
+        if needed < max(comm.allgather(needed)):
+            comm.barrier()  # Which that rank's error ends.
+        if division is None:
+            raise self._refusal(needed, budget)
+        return division
+
     def _divide(self, budget: int) -> _Division | None:
         """Histograms come before resident pages: each window of a level reads all other pages again."""
-        least, most = self._needs.least_histograms, self._needs.most_histograms
         trees, threads = min(self._needs.trees, budget // _SMALL_SHARE), self._is_cpu * budget // _SMALL_SHARE
         free = int(budget * _USABLE) - _SMALL_BYTES - trees - threads - self._held
+        beside_rows = free - self._kept
+        division = self._resident(beside_rows, trees) or self._paged(beside_rows, trees)
+        if self._is_cpu and self._kept > free // 2 and self._is_cramped(division):
+            mapped = budget // _MAPPED_SHARE
+            if roomier := self._paged(free - mapped, trees):
+                return replace(roomier, mapped=mapped)
+        return division
+
+    def _resident(self, free: int, trees: int) -> _Division | None:
+        least, most = self._needs.least_histograms, self._needs.most_histograms
         passing = sum(one.needs.passing * one.whole.rows for one in self._sets)
         for layout in range(2):
-            left = (
-                free - self._kept - passing - sum(one.layouts[layout].size(one.whole) for one in self._sets)
-            )
-            if left >= max(least, min(most, (free - self._kept) // 4)):
+            left = free - passing - sum(one.layouts[layout].size(one.whole) for one in self._sets)
+            if left >= max(least, min(most, free // 4)):
                 return _Division(min(most, left), trees, max(left - most, 0), layout)
+        return None
 
-        mapped = budget // 8 if self._is_cpu and self._kept > free // 2 else 0
-        free -= mapped or self._kept
+    def _paged(self, free: int, trees: int) -> _Division | None:
+        least, most = self._needs.least_histograms, self._needs.most_histograms
         for histograms in (max(least, min(most, free // part)) for part in (2, 8)):
             page, left = self._pages_in(free - histograms)
             if left >= 0:
-                return _Division(histograms, trees, left, 1, page, mapped)
+                return _Division(histograms, trees, left, 1, page)
         return None
+
+    def _is_cramped(self, division: _Division | None) -> bool:
+        """Whether the rows leave so little that mapping them pays, though it keeps the disk writing."""
+        return (
+            division is None
+            or division.histograms < self._needs.most_histograms
+            or division.page < _EFFICIENT_PAGE_BYTES
+        )
 
     def _pages_in(self, room: int) -> tuple[int, int]:
         """A page's size, and the room that is left for resident ones."""
@@ -156,7 +187,8 @@ class Planner:
         cut = sum(
             max(one.layouts[1].size(one.whole), one.needs.passing * one.whole.rows) for one in self._sets
         )
-        return page, room - buffers * page - cut * self._needs.per_page // page
+        oversize = sum(one.beyond_buffers(page) for one in self._sets)
+        return page, room - buffers * page - oversize - cut * self._needs.per_page // page
 
     def _least_budget(self, too_little: int) -> int:
         enough = max(too_little, _SMALL_BYTES)
@@ -190,16 +222,18 @@ class Planner:
         needed, scratch = mapped + sum(sum(one.sizes_in(Tier.DISK)) for one in placements), self._room.scratch
         if needed and needed > (free := scratch.free_bytes()):
             raise TrainingError(
-                f"The rows that do not fit in memory need {in_words(needed)} in the scratch folder "
-                f"{scratch.folder}, which has {in_words(free)} free. {ADVICE}"
+                f"The rows that do not fit in memory need {in_words(needed, math.ceil)} in the scratch "
+                f"folder {scratch.folder}, which has {in_words(free, math.floor)} free. {ADVICE}"
             )
 
     def _refusal(self, needed: int, budget: int) -> TrainingError:
         rows, kind = sum(one.whole.rows for one in self._sets), "host" if self._is_cpu else "GPU"
+        unpaged = self._held if self._is_cpu else self._held + self._kept
+        cause = f" What is kept for each row takes {in_words(unpaged)} of that." if unpaged else ""
         return TrainingError(
-            f"Even in pages, this job needs {in_words(needed)} of {kind} memory on a worker with "
-            f"{rows:,} rows, and {in_words(max(budget, 0))} is available. Labels, margins and gradients take "
-            f"{in_words(self._kept + self._held)}. Use more workers, or raise {self._room.bound}."
+            f"Even in pages, this job needs {in_words(needed, math.ceil)} of {kind} memory on a worker with "
+            f"{rows:,} rows, and {in_words(max(budget, 0), math.floor)} is available.{cause} "
+            f"Use more workers, or raise {self._room.bound}."
         )
 
 

@@ -14,7 +14,8 @@ from gpuboost.losses import Metric
 from gpuboost.losses.objectives import Task
 
 _FLOAT = 4
-_ROUTES = {"cpu": 12, "cuda": 10}  # A row's node, and its place in lists.
+_ROUTES = {"cpu": 8, "cuda": 10}  # A row's node, and its place in lists.
+_ROOT_LIST = {"cpu": 4, "cuda": 0}  # Pages share one, unless they are sampled.
 _SORTING = 160  # For each row that an objective or a metric sorts.
 _OWN_FUNCTION = 48  # For each output: its copies and temporaries.
 _DEEPEST = 40  # Beyond this, the rows alone bound a level.
@@ -72,12 +73,13 @@ def row_needs(
     kept = _FLOAT * (given + objective.link.scratch_rows + outputs * (2 + params.has_dropout))
     held, passing, pooled = 0, 2 * _FLOAT, 0
     if is_trained:
-        is_sampled = params.subsample < 1
+        is_sampled, root_list = params.subsample < 1, _ROOT_LIST[device]
         kept += (
             _FLOAT * outputs
             + _ROUTES[device]
-            + is_sampled * (1 + 2 * _FLOAT * (params.sampling_method != "uniform"))
+            + is_sampled * (1 + root_list + 2 * _FLOAT * (params.sampling_method != "uniform"))
         )
+        passing += root_list
         if objective.task == Task.RANKING or objective.name == "survival:cox":
             held += _SORTING
         elif objective.levels:

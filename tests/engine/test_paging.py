@@ -1,11 +1,16 @@
 """Wherever its pages are kept, a job gives the same model."""
 
+import math
+import mmap
 import os
+import re
 import resource
 import signal
 import threading
 import tracemalloc
 from collections import Counter
+from contextlib import closing
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,14 +21,20 @@ from scipy import sparse
 
 import gpuboost as gb
 from gpuboost.data import paging
+from gpuboost.data.blocks import Block, Rows, Shape
+from gpuboost.data.layouts import DenseLayout, Extent
 from gpuboost.engine.boosting import Booster
+from gpuboost.engine.cpu.device import CpuDevice
 from gpuboost.engine.cpu.mapped import MappedArrays
 from gpuboost.engine.deltas import join
 from gpuboost.engine.fit import fit
 from gpuboost.engine.job import Host, Job
+from gpuboost.engine.memory_plan import DataSet, Planner
+from gpuboost.engine.needs import RowNeeds, TreeNeeds
 from gpuboost.engine.params import parse_params
 from gpuboost.runtime import scratch
-from gpuboost.runtime.room import Site
+from gpuboost.runtime.room import Room, Site
+from gpuboost.runtime.sizes import in_words
 from gpuboost.training.sources import as_dataset, open_source
 from tests.clusters import eventually
 from tests.data.ranks import on_ranks
@@ -175,6 +186,45 @@ def test_the_cpu_engine_keeps_within_its_budget(params):
     assert peak < budget
 
 
+def ranked(sizes):
+    values, label = numeric_rows(sum(sizes), 200)
+    return gb.Dataset(values, label=(label > 0).astype(int), group=sizes)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "params", "make"),
+    [
+        (1, {}, lambda: numeric_rows(9000, 30)),
+        (1, {"objective": "rank:pairwise"}, lambda: ranked([3000, *[10] * 50])),
+        (3, {"objective": "rank:pairwise"}, lambda: ranked([*[10] * 250, 1000])),
+    ],
+    ids=["plain", "a group above a page", "one rank needs most"],
+)
+def test_the_cpu_engine_runs_with_just_the_memory_that_it_asked_for(ranks, params, make):
+    params, data = {**params, "max_bin": 16, "max_depth": 2}, [make()]
+    with pytest.raises(gb.TrainingError, match=r"50\.0 kB is available") as refusal:
+        train({**params, "memory_limit": "50kB"}, ranks, data=data, rounds=1)
+    asked = re.search(r"needs (\S+ \S+)", str(refusal.value))[1]
+    paged, expected = (
+        train({**params, "memory_limit": m}, ranks, data=data, rounds=1) for m in (asked, None)
+    )
+    assert paged.model == expected.model
+
+
+def test_a_need_is_rounded_up():
+    assert [in_words(size, math.ceil) for size in (1_000_001, 1_100_000)] == ["1.1 MB"] * 2
+
+
+@pytest.mark.parametrize(("budget", "is_mapped"), [(440e6, False), (330e6, True)])
+def test_rows_are_mapped_from_disk_only_if_they_leave_too_little_for_pages(comm, budget, is_mapped):
+    count, nothing = 10**7, lambda: None
+    rows = Rows([Block(0, nothing, nothing, None, shape=Shape(count, np, None))], count, False)
+    data = DataSet(rows, RowNeeds(28 * count, 0, 8), (DenseLayout(100, 100, False),) * 2, Extent(count, 0), 3)
+    room = Room(0, lambda: int(budget), SimpleNamespace(free_bytes=lambda: 10**10))
+    planner = Planner([data], TreeNeeds(10**4, 26 * 10**6, 10**6, 2000), CpuDevice, room)
+    assert bool(planner.plan(1.0, comm).mapped_bytes) == is_mapped
+
+
 def test_what_cannot_fit_is_refused_with_a_size_that_does(device_name):
     with pytest.raises(
         gb.TrainingError, match=r"needs [\d.]+ [kM]B .* 50,000 rows, and .* kB is available"
@@ -261,3 +311,16 @@ def test_mapped_arrays_keep_their_values_but_not_their_memory(tmp_path):
     eventually(lambda: process.memory_info().rss < before + (1 << 24))
     assert [array[-1] for array in arrays] == list(range(8))
     mapped.close()
+
+
+@pytest.mark.skipif(not hasattr(mmap, "MADV_REMOVE"), reason="needs Linux")
+def test_a_dropped_mapped_array_frees_its_disk_and_spares_its_neighbours(tmp_path):
+    with closing(MappedArrays(scratch.Scratch(str(tmp_path)), 1 << 30)) as mapped:
+        before, dropped, after = (mapped.empty((size,), np.uint8) for size in (99, 1 << 22, 99))
+        before[:] = dropped[:] = after[:] = 7
+        view = dropped[5000:]
+        del dropped
+        assert view.min() == 7
+        del view
+        assert os.fstat(mapped._file.fileno()).st_blocks * 512 < 1 << 21
+        assert before.min() == after.min() == 7

@@ -57,6 +57,7 @@ class CpuDevice:
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="gpuboost-pages")
         self._mapped: MappedArrays | None = None
         self._thread_bytes = 1 << 62
+        self._all_rows = np.empty(0, np.int32)  # The root's list for every page that is not sampled.
 
     def close(self) -> None:
         self._reader.shutdown(cancel_futures=True)
@@ -122,8 +123,13 @@ class CpuDevice:
         exact.choose_units(magnitudes.reshape(-1, LIMBS), total_rows, units.reshape(-1))
 
     def new_routes(self, rows: int, is_sampled: bool) -> Routes:
-        positions, root_rows, listed_rows = self.row_array((3, rows), np.int32)
-        root_rows[:] = np.arange(rows, dtype=np.int32)
+        if rows > len(self._all_rows):
+            self._all_rows = np.arange(rows, dtype=np.int32)
+        positions, listed_rows = self.row_array((2, rows), np.int32)
+        root_rows = self._all_rows[:rows]
+        if is_sampled:
+            root_rows = self.row_array((rows,), np.int32)
+            root_rows[:] = self._all_rows[:rows]
         sampled = self.row_array((rows * is_sampled,), bool)
         sampled.fill(False)
         return Routes(positions, root_rows, listed_rows, np.array([[0, rows]]), sampled)

@@ -4,6 +4,7 @@ import math
 import mmap
 import os
 import threading
+import weakref
 from contextlib import suppress
 from typing import Any
 
@@ -40,8 +41,10 @@ class MappedArrays:
             # On a full disk, touching a part that has no room yet would kill the process.
             if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(self._file.fileno(), self._used, size)
+        flat = np.frombuffer(self._maps[-1], dtype, count, self._used)
+        weakref.finalize(flat, _free, self._maps[-1], self._used, self._used + size)
         self._used += size
-        return np.frombuffer(self._maps[-1], dtype, count, self._used - size).reshape(shape)
+        return flat.reshape(shape)
 
     def close(self) -> None:
         self._is_closed.set()
@@ -49,8 +52,7 @@ class MappedArrays:
         self._file.close()
         while self._maps:
             one = self._maps.pop()
-            with suppress(OSError, AttributeError):  # A traceback may keep the arrays, but not their space.
-                one.madvise(mmap.MADV_REMOVE)
+            _free(one, 0, len(one) + mmap.PAGESIZE)  # A traceback may keep the arrays, but not their space.
             with suppress(BufferError):
                 one.close()
 
@@ -71,3 +73,11 @@ class MappedArrays:
                 for one in list(self._maps):
                     one.madvise(mmap.MADV_DONTNEED)
                 least = process.memory_info().rss
+
+
+def _free(mapping: mmap.mmap, begin: int, end: int) -> None:
+    """Give the disk back the whole blocks in that range, where the system can."""
+    begin, end = begin + -begin % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+    if begin < end and not mapping.closed:
+        with suppress(OSError, AttributeError):
+            mapping.madvise(mmap.MADV_REMOVE, begin, end - begin)

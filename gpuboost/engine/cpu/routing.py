@@ -5,9 +5,11 @@ from typing import Any
 import numpy as np
 
 from gpuboost.data.lanes import BINS, OTHER_LANES_BIN
-from gpuboost.engine.cpu.sparse import bin_at
+from gpuboost.engine.cpu.sparse import bin_at, foresee_bin
 from gpuboost.engine.structures import BUILT, CATEGORICAL, MASK_WORDS, Level, Tree
 from gpuboost.runtime.threads import inlined, kernel
+
+_ROWS_AHEAD = 48
 
 
 @kernel
@@ -24,6 +26,8 @@ def move_down(
     """`counts[1:]` counts the sampled rows of the next level's nodes, and `counts[0]` all others."""
     rules, masks, first_child = tree.rules, tree.masks, tree.level_starts[depth + 1]
     for row in range(begin, end):
+        if depth:
+            foresee_bin(bins, rules, positions, min(row + _ROWS_AHEAD, end - 1))
         node = positions[row] if depth else np.int32(0)
         if rules[node].left:
             node = _child(bins, rules, masks, node, row)
@@ -73,6 +77,8 @@ def add_leaves(
     """With no `positions`, rows start at the root."""
     nodes, rules, masks = tree.nodes, tree.rules, tree.masks
     for row in range(begin, end):
+        if len(positions):
+            foresee_bin(bins, rules, positions, min(row + _ROWS_AHEAD, end - 1))
         node = positions[row] if len(positions) else np.int32(0)
         while rules[node].left:
             node = _child(bins, rules, masks, node, row)

@@ -8,6 +8,7 @@ from numba.extending import overload
 
 from gpuboost.data.lanes import BINS, PER_LANE
 from gpuboost.data.layouts import CODE_BITS, SparseBins
+from gpuboost.engine.cpu.intrinsics import prefetch
 from gpuboost.runtime.threads import kernel
 
 CODE_MASK = 2**CODE_BITS - 1
@@ -31,6 +32,19 @@ def _sparse_bin_at(bins: Any, lane: Any, row: Any) -> Any:
 @overload(bin_at, inline="always")
 def _bin_at_for(bins: Any, lane: Any, row: Any) -> Any:
     return bin_at if isinstance(bins, types.Array) else _sparse_bin_at
+
+
+def foresee_bin(bins: Any, rules: np.ndarray, positions: np.ndarray, row: int) -> None:
+    """Start to load the bin that a row's node asks for, if bins lie by row: each is then a cache miss."""
+
+
+def _foresee_by_row(bins: Any, rules: np.ndarray, positions: np.ndarray, row: int) -> None:
+    prefetch(bins, row * len(bins) + rules[positions[row]].lane)
+
+
+@overload(foresee_bin, inline="always")
+def _foresee_bin_for(bins: Any, rules: np.ndarray, positions: np.ndarray, row: int) -> Any:
+    return _foresee_by_row if isinstance(bins, types.Array) and bins.layout == "F" else foresee_bin
 
 
 @kernel
