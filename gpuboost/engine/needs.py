@@ -59,7 +59,7 @@ def largest(of_jobs: Sequence[Needs]) -> Needs:
 def fold_needs(needs: RowNeeds, rows: Rows, problem: Problem, params: Params, device: str) -> RowNeeds:
     """With a row's number, copies of all that an objective sees of it, and one tree's pair and mark."""
     copied = rows.label_columns + rows.is_weighted + rows.margin_columns + problem.outputs
-    more = _FLOAT * (3 + copied + problem.objective.link.scratch_rows) + 1
+    more = _FLOAT * (3 + copied + problem.objective.link.scratch_rows) + 1 + _ROOT_LIST[device]
     more += (params.subsample < 1) * _ROUTES[device]
     return replace(needs, kept=needs.kept + more * rows.own_rows)
 
@@ -69,7 +69,7 @@ def row_needs(
 ) -> RowNeeds:
     objective, outputs = problem.objective, problem.outputs
     given = rows.label_columns + rows.is_weighted + rows.margin_columns
-    # A second set of margins, from earlier trees, is gone before the gradients come.
+    # The base score's pairs, and the margins of earlier trees, are gone before the gradients come.
     kept = _FLOAT * (given + objective.link.scratch_rows + outputs * (2 + params.has_dropout))
     held, passing, pooled = 0, 2 * _FLOAT, 0
     if is_trained:

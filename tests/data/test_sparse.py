@@ -86,17 +86,18 @@ def test_a_malformed_matrix_is_refused_before_any_kernel_reads_it(kind, part, ca
             use(matrix)
 
 
-def test_the_rows_are_never_all_dense_at_once(expected, monkeypatch):
-    monkeypatch.setattr(blocks, "_HOST_BLOCK_CELLS", 1 << 18)
-    matrix = scipy.sparse.random_array((40_000, 256), density=0.001, format="csr", rng=0)
-    load((matrix[:999].ceil(), np.zeros(999)))  # Compiling takes memory too.
+@pytest.mark.parametrize("density", [0.001, 0.2], ids=["sparse pages", "dense pages"])
+def test_the_rows_are_never_all_dense_at_once(density):
+    matrix = scipy.sparse.random_array((40_000, 256), density=density, format="csr", dtype="f4", rng=0).ceil()
+    data, params = (matrix, np.zeros(40_000)), {"device": "cpu", "memory_limit": "20MB"}
+    gb.train(None, data, params=params, num_boost_round=1)  # Compiling takes memory too.
     tracemalloc.start()
     try:
-        train()
+        gb.train(None, data, params=params, num_boost_round=1)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < 40_000 * 256
+    assert peak < 40_000 * 256 * 2
 
 
 @pytest.mark.gpu
