@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gpuboost.collective import Communicator
-from gpuboost.data.blocks import RawRows, Rows
+from gpuboost.data.blocks import Rows
 from gpuboost.data.digest import digest_rows
 from gpuboost.data.keeping import Keeper
 from gpuboost.data.lookalikes import lookalike_warnings
 from gpuboost.data.partitions import naming_evaluation_set
+from gpuboost.data.raw_rows import RawRows
 from gpuboost.data.schema import Schema
 from gpuboost.engine.basis import Digests, require_same_data
 from gpuboost.engine.continuation import continued_problem, continued_schema

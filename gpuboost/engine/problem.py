@@ -3,8 +3,8 @@
 from dataclasses import dataclass, fields
 
 from gpuboost.collective import Communicator
-from gpuboost.data.blocks import RawRows
 from gpuboost.data.labels import Classes, distinct_labels
+from gpuboost.data.raw_rows import RawRows
 from gpuboost.data.tables import listed
 from gpuboost.engine.params import Params
 from gpuboost.errors import DataError

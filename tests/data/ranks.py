@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from gpuboost.collective import Aborted, Communicator, SingleRank
 from gpuboost.collective.host import HostTransport
-from gpuboost.data.blocks import RawRows
 from gpuboost.data.cuts import find_cuts
 from gpuboost.data.digest import Digest, digest_rows
 from gpuboost.data.extents import cut_into_pages
 from gpuboost.data.lanes import lay_out
 from gpuboost.data.pages import Page, bin_pages
 from gpuboost.data.paging import PagedBins, Placement, Tier
+from gpuboost.data.raw_rows import RawRows
 from gpuboost.engine.fit import open_device
 from gpuboost.losses.objectives import Task
 from gpuboost.runtime.threads import Threads

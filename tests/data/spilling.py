@@ -1,9 +1,9 @@
 """Loading within a room whose disk counts what it is given."""
 
 from gpuboost.collective import Communicator, SingleRank
-from gpuboost.data.blocks import RawRows
 from gpuboost.data.digest import digest_rows
 from gpuboost.data.keeping import Keeper
+from gpuboost.data.raw_rows import RawRows
 from gpuboost.losses.objectives import Task
 from gpuboost.runtime.room import Room
 from gpuboost.runtime.scratch import Scratch

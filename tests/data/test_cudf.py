@@ -10,9 +10,9 @@ import pytest
 import gpuboost as gb
 from gpuboost.collective import Communicator, SingleRank
 from gpuboost.data import extents
-from gpuboost.data.blocks import RawRows
 from gpuboost.data.columns import as_float32
 from gpuboost.data.labels import distinct_labels
+from gpuboost.data.raw_rows import RawRows
 from gpuboost.losses.objectives import Task
 from gpuboost.runtime.arrays import namespace_of, to_host
 from gpuboost.training.sources import as_dataset, open_source

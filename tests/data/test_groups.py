@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 
 import gpuboost as gb
-from gpuboost.data import blocks, extents
+from gpuboost.data import extents, raw_rows
 from tests.clusters import start_cluster
 from tests.data.ranks import load
 
@@ -65,7 +65,7 @@ def test_only_the_rows_that_straddle_ranks_move(cuts, holders, moved_rows):
 @pytest.mark.parametrize("seed", range(8))
 def test_any_partitioning_gives_the_same_groups_and_digest(seed, monkeypatch):
     expected, rng = load(ranked(FRAME))[0].digest, np.random.default_rng(seed)
-    monkeypatch.setattr(blocks, "_HOST_BLOCK_CELLS", 5)
+    monkeypatch.setattr(raw_rows, "_HOST_BLOCK_CELLS", 5)
     monkeypatch.setattr(extents, "PAGE_ROWS", 13)
     frame = FRAME.assign(q=FRAME["q"].astype(str)) if seed % 2 else FRAME
     cuts = sorted(rng.integers(0, ROWS + 1, 2 * seed)) if seed > 1 else None

@@ -13,7 +13,7 @@ import pytest
 import scipy.sparse
 
 import gpuboost as gb
-from gpuboost.data import blocks, extents, survey
+from gpuboost.data import extents, raw_rows, survey
 from gpuboost.data.columns import Kind
 from gpuboost.data.schema import Feature, Schema
 from tests.samples import FEATURES, mixed_frame, numeric_rows, with_label
@@ -83,7 +83,7 @@ def test_blocks_pages_and_threads_do_not_show_in_the_model(monkeypatch):
     data = gb.Dataset(mixed_frame(120_000), label="grade", weight="weight", features=FEATURES)
     expected = fit(data, nthread=1)
     assert fit(data, nthread=3).fingerprint == expected.fingerprint
-    monkeypatch.setattr(blocks, "_HOST_BLOCK_CELLS", 70_001)
+    monkeypatch.setattr(raw_rows, "_HOST_BLOCK_CELLS", 70_001)
     monkeypatch.setattr(extents, "PAGE_ROWS", 33_333)
     assert fit(data).fingerprint == expected.fingerprint
 

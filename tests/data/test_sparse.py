@@ -1,7 +1,6 @@
 """A sparse matrix means the dense array with NaN where it stores nothing."""
 
 import tracemalloc
-from functools import partial
 
 import dask.array as da
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 import scipy.sparse
 
 import gpuboost as gb
-from gpuboost.data import blocks
+from gpuboost.data import raw_rows
 from gpuboost.runtime.arrays import to_host
 from tests.data.ranks import load
 
@@ -53,7 +52,7 @@ COO = stored(DENSE)
     ids=lambda matrix: type(matrix).__name__,
 )
 def test_any_format_gives_the_model_and_the_predictions_of_the_dense_array(matrix, expected, monkeypatch):
-    monkeypatch.setattr(blocks, "_HOST_BLOCK_CELLS", 1001)
+    monkeypatch.setattr(raw_rows, "_HOST_BLOCK_CELLS", 1001)
     entries, model = matrix.nnz, fit(matrix)
     assert (model.fingerprint, model.history) == (expected.fingerprint, expected.history)
     np.testing.assert_array_equal(model.predict(matrix), expected.predict(DENSE))

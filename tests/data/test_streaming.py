@@ -185,7 +185,7 @@ def test_partitions_are_made_once_held_few_at_a_time_and_written_once_as_float32
     rows_of(gb.Dataset(meta.reindex([0]).fillna({"y": 1}), label="y"), None)  # Imports are traced too.
     with traced() as peak:
         found = rows_of(data, room)
-        assert sum(len(block.values) for block in found.blocks) == count * rows
+        assert sum(len(block.stored) for block in found.blocks) == count * rows
         assert peak() < 0.75 * room.host_bytes
     assert set(made.values()) == {1}
     assert 0.9 < room.scratch.written / (4 * 22 * count * rows) < 1.2
@@ -196,7 +196,7 @@ def test_a_large_array_is_converted_a_slab_at_a_time(tmp_path):
     with traced() as peak:
         found = rows_of((values, values[:, 0]), room)
         assert peak() < 0.75 * room.host_bytes
-    np.testing.assert_array_equal(np.vstack([block.values for block in found.blocks]), values.astype("f4"))
+    np.testing.assert_array_equal(np.vstack([block.stored for block in found.blocks]), values.astype("f4"))
 
 
 @pytest.mark.parametrize("holder", ["caller", "dask", "memmap"])
@@ -251,7 +251,7 @@ FULL_DISK = """
 import resource, sys
 import numpy as np
 from gpuboost.collective import Communicator, SingleRank
-from gpuboost.data.blocks import RawRows
+from gpuboost.data.raw_rows import RawRows
 from gpuboost.data.keeping import Keeper
 from gpuboost.data.partitions import Roles
 from gpuboost.runtime.room import Room

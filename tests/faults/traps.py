@@ -8,7 +8,7 @@ from tests.clusters import eventually
 
 # Each is a method, and which of its calls.
 MOMENTS = {
-    "loading": ("gpuboost.data.blocks:RawRows", "find_schema", 1),
+    "loading": ("gpuboost.data.raw_rows:RawRows", "find_schema", 1),
     "joining": ("gpuboost.cluster.rank:Rank", "_join_peers", 1),
     "starting NCCL": ("gpuboost.collective.nccl:NcclLink", "_settle", 1),
     "between batches": ("gpuboost.engine.boosting:Booster", "_read", 64),

@@ -20,7 +20,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import gpuboost as gb
 from gpuboost.cli import main
-from gpuboost.data import blocks, extents
+from gpuboost.data import extents, raw_rows
 from gpuboost.engine import deltas, scores
 from gpuboost.engine.boosting import Booster
 from gpuboost.training.checkpoint_format import from_bytes, to_bytes
@@ -67,7 +67,7 @@ def test_more_rounds_go_on_to_the_undisturbed_model_on_either_device(path, devic
         "params": {"max_bin": 600},
     }
     expected = train(None, 45, **options)
-    monkeypatch.setattr(blocks, "_HOST_BLOCK_CELLS", 3000)
+    monkeypatch.setattr(raw_rows, "_HOST_BLOCK_CELLS", 3000)
     monkeypatch.setattr(extents, "PAGE_ROWS", 700)
     monkeypatch.setattr(scores, "_MOST_WALKS", 1000)
     monkeypatch.setattr(deltas, "_SECONDS_BETWEEN_DELTAS", 0)
