@@ -21,7 +21,12 @@ _STEPS_PER_THREAD = 200_000
 
 def kernel(function: F) -> F:
     """Compile for the CPU, with strict IEEE arithmetic."""
-    return cast(F, Jitted(function, cached=True, nogil=True))
+    return cast(F, Jitted(function, cached=True, nogil=True, _nrt=True))
+
+
+def borrowing(function: F) -> F:
+    """A kernel that allocates nothing, and so need not count references to arrays in its loops."""
+    return cast(F, Jitted(function, cached=True, nogil=True, _nrt=False))
 
 
 def inlined(function: F) -> F:

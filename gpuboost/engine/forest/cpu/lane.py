@@ -18,7 +18,7 @@ from gpuboost.engine.forest.structures import (
     Criterion,
 )
 from gpuboost.engine.ordered.cpu.elementary import log
-from gpuboost.runtime.threads import inlined, kernel
+from gpuboost.runtime.threads import borrowing, inlined, kernel
 
 _MISSING_BIN = 0
 
@@ -75,7 +75,7 @@ def _sort_categories(cells: np.ndarray, bins: np.ndarray, node: np.ndarray, has_
             cells[cell, channel] = unsorted[order[cell], channel]
 
 
-@inlined
+@borrowing
 def search_lane(
     cells: np.ndarray,
     bins: np.ndarray,
@@ -114,7 +114,7 @@ def _isolates_missing(bins: np.ndarray, count: int, last: int) -> bool:
     return (last == 0 and bins[0] == _MISSING_BIN) or (last == count - 2 and bins[count - 1] == _MISSING_BIN)
 
 
-@kernel
+@borrowing
 def _describe(
     cells: np.ndarray,
     bins: np.ndarray,

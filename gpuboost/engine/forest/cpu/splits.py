@@ -1,6 +1,6 @@
 """Chooses each node's lanes, and goes through them. Mirrors `cuda/splits.cu`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,7 +24,19 @@ from gpuboost.engine.forest.structures import (
     Sample,
     Window,
 )
-from gpuboost.runtime.threads import inlined, kernel
+from gpuboost.runtime.threads import borrowing, inlined, kernel
+
+
+class _Bench(NamedTuple):
+    """A thread's own."""
+
+    cells: np.ndarray
+    occupied: np.ndarray
+    bins: np.ndarray  # By cell.
+    cell_of: np.ndarray  # By bin.
+    amounts: np.ndarray  # By row of the node, like the next two.
+    first_channels: np.ndarray
+    row_bins: np.ndarray
 
 
 @inlined
@@ -84,39 +96,59 @@ def search_small(
     begin: int,
     end: int,
 ) -> None:
-    cells, occupied = np.empty((BINS, channels.count_), np.int64), np.empty(BIN_WORDS, np.int64)
-    listed_bins, cell_of = np.empty(BINS, np.int64), np.empty(BINS, np.int64)
     most = window.frontier[window.nodes[begin // window.parts : (end - 1) // window.parts + 1], SUMS].max()
-    amounts, firsts = np.empty((most, amount_count(channels)), np.int64), np.empty(most, np.int64)
-    own_bins, flat = np.empty(most, np.int64), cells.reshape(-1)
+    bench = _Bench(
+        np.empty((BINS, channels.count_), np.int64),
+        np.empty(BIN_WORDS, np.int64),
+        np.empty(BINS, np.int64),
+        np.empty(BINS, np.int64),
+        np.empty((most, amount_count(channels)), np.int64),
+        np.empty(most, np.int64),
+        np.empty(most, np.int64),
+    )
     for task in range(begin, end):
-        place, part = divmod(task, window.parts)
-        node, start = window.frontier[window.nodes[place]], starts[window.nodes[place]]
-        tree, rows, find = node[TREE], listed[start : start + node[SUMS]], window.finds[place, part]
+        _search_part(bins, sample, listed, starts, window, lanes, channels, criterion, task, bench)
+
+
+@borrowing
+def _search_part(
+    bins: Any,
+    sample: Sample,
+    listed: np.ndarray,
+    starts: np.ndarray,
+    window: Window,
+    lanes: LaneTables,
+    channels: Channels,
+    criterion: Criterion,
+    task: int,
+    bench: _Bench,
+) -> None:
+    cells, occupied, listed_bins, cell_of, amounts, first_channels, row_bins = bench
+    place, part = divmod(task, window.parts)
+    node, start = window.frontier[window.nodes[place]], starts[window.nodes[place]]
+    rows, find = listed[start : start + node[SUMS]], window.finds[place, part]
+    for index in range(len(rows)):
+        first_channels[index] = amounts_of(sample, channels, node[TREE], rows[index], amounts[index])
+    for slot in _slots_in(part, window):
+        lane = window.lanes[place, slot]
+        if lane == NOWHERE:
+            break
+        occupied.fill(0)
         for index in range(len(rows)):
-            firsts[index] = amounts_of(sample, channels, tree, rows[index], amounts[index])
-        for slot in _slots_in(part, window):
-            lane = window.lanes[place, slot]
-            if lane == NOWHERE:
-                break
-            for word in range(BIN_WORDS):
-                occupied[word] = 0
-            for index in range(len(rows)):
-                own = own_bins[index] = np.int64(bin_at(bins, lane, rows[index]))
-                occupied[own >> 6] |= 1 << (own & 63)
-            count = _list_bins(occupied, listed_bins)
-            if count < 2:
-                continue
-            for cell in range(count):
-                cell_of[listed_bins[cell]] = cell
-            for index in range(count * channels.count_):
-                flat[index] = 0
-            for index in range(len(rows)):
-                add_to(cells, cell_of[own_bins[index]], firsts[index], amounts[index])
-            is_categorical = lanes.first_category[lane] >= 0
-            search_lane(
-                cells[:count], listed_bins, lane, is_categorical, node, channels.has_classes, criterion, find
-            )
+            own = row_bins[index] = np.int64(bin_at(bins, lane, rows[index]))
+            occupied[own >> 6] |= 1 << (own & 63)
+        count = _list_bins(occupied, listed_bins)
+        if count < 2:
+            continue
+        for cell in range(count):
+            cell_of[listed_bins[cell]] = cell
+        cells[:count].fill(0)
+        for index in range(len(rows)):
+            add_to(cells, cell_of[row_bins[index]], first_channels[index], amounts[index])
+        is_categorical = lanes.first_category[lane] >= 0
+        search_lane(
+            cells[:count], listed_bins, lane, is_categorical, node, channels.has_classes, criterion, find
+        )
 
 
 @kernel
