@@ -21,11 +21,13 @@ if TYPE_CHECKING:
         BoostingClassifier,
         BoostingRanker,
         BoostingRegressor,
+        GridSearchCV,
         RandomForestClassifier,
         RandomForestRegressor,
+        RandomizedSearchCV,
     )
     from gpuboost.model import Model, load
-    from gpuboost.training import train, train_forest
+    from gpuboost.training import cv, train, train_forest
 
 # Imported on first use: a process that only predicts loads no Dask, and one that only reserves no numba.
 _HOMES = {
@@ -33,10 +35,13 @@ _HOMES = {
     "BoostingRanker": "estimators",
     "BoostingRegressor": "estimators",
     "Dataset": "data",
+    "GridSearchCV": "estimators",
     "Model": "model",
     "RandomForestClassifier": "estimators",
     "RandomForestRegressor": "estimators",
+    "RandomizedSearchCV": "estimators",
     "Reservation": "cluster",
+    "cv": "training",
     "load": "model",
     "reserve": "cluster",
     "status": "cluster",
@@ -51,15 +56,18 @@ __all__ = [
     "DataError",
     "Dataset",
     "GPUBoostError",
+    "GridSearchCV",
     "Model",
     "RandomForestClassifier",
     "RandomForestRegressor",
+    "RandomizedSearchCV",
     "Reservation",
     "ReservationError",
     "ReservationLost",
     "ReservationTimeout",
     "TrainingError",
     "__version__",
+    "cv",
     "load",
     "reserve",
     "status",

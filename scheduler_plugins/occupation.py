@@ -114,7 +114,8 @@ class Occupation:
         """Returns once the worker itself says that no rank is left."""
         while True:
             try:
-                await getattr(self._desk.scheduler.rpc(address), protocol.FORGET)(reservation=self._lease.id)
+                forget = getattr(self._desk.scheduler.rpc(address), protocol.FORGET)
+                await forget(reservation=self._lease.id, may_resume=self._lease.setback == "fault")
                 return
             except Exception:  # If it is dead, Dask is about to say so.
                 await asyncio.sleep(1)

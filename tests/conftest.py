@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from gpuboost.collective import Communicator, SingleRank
-from gpuboost.engine.fit import open_device
+from gpuboost.engine.devices import open_device
 from gpuboost.runtime.cuda import why_no_gpu
 
 

@@ -2,7 +2,7 @@
 
 from gpuboost.cluster.alignment import partitions_of
 from gpuboost.cluster.awaiting import awaitable
-from gpuboost.cluster.job import JobResult, reserve_for_job, run_job
+from gpuboost.cluster.job import Gang, JobResult, reserve_for_job, run_gangs, run_job
 from gpuboost.cluster.lease import OnWait
 from gpuboost.cluster.operating import clock_time, status
 from gpuboost.cluster.partitions import Partitions, partitions_from_calls, partitions_from_values
@@ -12,6 +12,7 @@ from gpuboost.cluster.request import Count
 from gpuboost.cluster.reservation import (
     Reservation,
     capacities_of,
+    gpu_memory_of,
     holds_gpus,
     reporting_progress,
     reserve,
@@ -23,6 +24,7 @@ __all__ = [
     "Advance",
     "Attempt",
     "Count",
+    "Gang",
     "JobResult",
     "OnWait",
     "Partitions",
@@ -31,6 +33,7 @@ __all__ = [
     "awaitable",
     "capacities_of",
     "clock_time",
+    "gpu_memory_of",
     "holds_gpus",
     "partitions_from_calls",
     "partitions_from_values",
@@ -39,6 +42,7 @@ __all__ = [
     "reporting_progress",
     "reserve",
     "reserve_for_job",
+    "run_gangs",
     "run_job",
     "share_of",
     "status",

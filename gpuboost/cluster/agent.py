@@ -11,6 +11,7 @@ from distributed.core import Status
 from gpuboost.cluster.examiner import Examiner
 from gpuboost.cluster.link import WatchedLink
 from gpuboost.cluster.rank import Rank, raised
+from gpuboost.cluster.shelves import Shelves
 from scheduler_plugins import protocol
 from scheduler_plugins.protocol import Message, Op, Seat, message
 
@@ -27,13 +28,15 @@ class Agent:
         self._worker = worker
         self._links: dict[str, WatchedLink] = {}  # By reservation, since NCCL is slow to start.
         self._ranks: dict[str, Rank] = {}
+        self._shelves = Shelves()
 
     async def serve_rank(self, comm: Comm, seat: dict[str, Any], job: Message) -> None:
         """Hold the RANK conversation."""
         id = seat["reservation"]
+        shelf = await self._shelves.open(id)
         link = self._links.setdefault(id, WatchedLink())
         try:
-            rank = Rank(self._worker, Seat(**seat), link)
+            rank = Rank(self._worker, Seat(**seat), link, shelf)
             rank.start(job)
         except Exception as error:  # The worker is out of files or threads.
             self._links.pop(id).abort("the rank could not start")
@@ -56,13 +59,14 @@ class Agent:
         rank.outbox.put_nowait(message(Op.LEFT, poisoned=rank.poisoned))
         await speaking
 
-    async def forget(self, reservation: str) -> None:
+    async def forget(self, reservation: str, may_resume: bool = False) -> None:
         reason = "the reservation has ended"
         if link := self._links.pop(reservation, None):
             link.abort(reason)
         if rank := self._ranks.get(reservation):
             rank.stop(reason)
             await rank.left.wait()
+        await self._shelves.forget(reservation, may_resume)
 
 
 async def _decline(comm: Comm, error: Exception) -> None:

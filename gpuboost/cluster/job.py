@@ -11,14 +11,14 @@ from distributed import Client
 from gpuboost.cluster.graph import Graph, Recipe
 from gpuboost.cluster.launch import launch
 from gpuboost.cluster.lease import OnWait
-from gpuboost.cluster.loading import RankJob
+from gpuboost.cluster.loading import Question, RankJob
 from gpuboost.cluster.parcel import Parcel, pack
 from gpuboost.cluster.partitions import Partitions
 from gpuboost.cluster.placement import Piece, place
 from gpuboost.cluster.rank import RankContext
 from gpuboost.cluster.request import Count, build_request
 from gpuboost.cluster.reservation import Reservation, Terms, lease_of, obtain
-from gpuboost.cluster.staging import Location, Staged, persisted_keys, stage
+from gpuboost.cluster.staging import Location, persisted_keys, stage
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,13 @@ class JobResult:
     results: list[Any]  # In rank order.
     bytes_moved: int  # Between workers.
     workers: list[str]
+
+
+@dataclass(frozen=True)
+class Gang:
+    fn: Callable[[RankContext], Any]
+    inputs: Sequence[Partitions]
+    capacities: Sequence[int]  # One for each of its ranks.
 
 
 def reserve_for_job(
@@ -59,12 +66,32 @@ def run_job(
     `on_message` runs in this thread. If it returns `True`, the ranks are asked to halt; if it raises, they
     are aborted, which costs the reservation its NCCL communicator.
     """
+    everyone = Gang(fn, inputs, capacities or [1] * len(reservation.workers))
+    return run_gangs(reservation, [everyone], on_message=on_message)
+
+
+def run_gangs(
+    reservation: Reservation,
+    gangs: Sequence[Gang],
+    *,
+    on_message: Callable[[Any], object] | None = None,
+    on_question: Callable[[Any], Any] = lambda asked: None,
+) -> JobResult:
+    """`run_job` for gangs of neighbouring ranks. Each has its own communicator, but they fail together."""
     grant = lease_of(reservation).grant
+    inputs = list(dict.fromkeys(each for gang in gangs for each in gang.inputs))
     values = {key: value for each in inputs for key, value in each.values.items()}
+
+    def supply(item: Any) -> Any:
+        return on_question(item.asked) if isinstance(item, Question) else values[item]
+
     staged = stage(grant, inputs)
     try:
-        ranks = dict(zip(grant.workers, capacities or [1] * len(grant.workers), strict=True))
-        returned = launch(grant, _jobs(fn, inputs, staged, ranks), on_message, values.__getitem__)
+        graphs, jobs = dict(zip(inputs, staged.graphs, strict=True)), list[Parcel]()
+        for gang in gangs:
+            ranks = range(len(jobs), len(jobs) + len(gang.capacities))
+            jobs += _jobs(gang, ranks, grant.workers[ranks.start : ranks.stop], graphs, staged.locations)
+        returned = launch(grant, jobs, on_message, supply)
     finally:
         for future in staged.futures:
             future.release()
@@ -73,19 +100,20 @@ def run_job(
 
 
 def _jobs(
-    fn: Callable[[RankContext], Any], inputs: Sequence[Partitions], staged: Staged, workers: Mapping[str, int]
+    gang: Gang,
+    ranks: range,
+    workers: Sequence[str],
+    graphs: Mapping[Partitions, Graph],
+    locations: Mapping[Key, Location],
 ) -> list[Parcel]:
-    """`workers` has each one's capacity, in rank order."""
-    shares_by_input = [
-        _shares(graph, each.homes, staged.locations, workers)
-        for each, graph in zip(inputs, staged.graphs, strict=True)
-    ]
+    capacities = dict(zip(workers, gang.capacities, strict=True))
+    shares_by_input = [_shares(graphs[each], each.homes, locations, capacities) for each in gang.inputs]
     jobs = []
     for rank in range(len(workers)):
         shares = [shares[rank] for shares in shares_by_input]
         sources = {key for share in shares for recipe in share for key in recipe.sources}
-        persisted = {key: staged.locations[key].nbytes for key in sources & staged.locations.keys()}
-        jobs.append(pack(RankJob(fn, shares, persisted)))
+        persisted = {key: locations[key].nbytes for key in sources & locations.keys()}
+        jobs.append(pack(RankJob(gang.fn, shares, persisted, ranks)))
     return jobs
 
 

@@ -25,17 +25,31 @@ class PartitionLost(GPUBoostError):
 
 
 @dataclass(frozen=True)
+class Question:
+    asked: Any
+
+
+@dataclass(frozen=True)
 class RankJob:
     fn: Callable[[RankContext], Any]
     shares: Sequence[deque[Recipe]]  # One for each input. A recipe may hold rows, so it is dropped once used.
     persisted: Mapping[Key, int]  # Bytes of the sources on workers. All other sources are in the client.
+    gang: range  # The ranks that share the inputs.
 
     def __call__(self, rank: Rank) -> tuple[Any, int]:
         """Returns the function's result, and the bytes fetched from other workers."""
         fetcher = _Fetcher(rank, self.persisted)
         maker = Maker((recipe for share in self.shares for recipe in share), fetcher.fetch, fetcher.is_held)
         inputs = [_partitions(share, maker, rank) for share in self.shares]
-        context = RankContext(rank.comm, rank.worker.state.nthreads, inputs, rank.send, rank.halted.is_set)
+        context = RankContext(
+            rank.join_gang(self.gang),
+            rank.worker.state.nthreads,
+            inputs,
+            rank.send,
+            rank.halted.is_set,
+            lambda asked: rank.from_client(Question(asked)),
+            rank.shelf,
+        )
         return self.fn(context), fetcher.bytes_moved
 
 

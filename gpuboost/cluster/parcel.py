@@ -60,3 +60,13 @@ def unpack_error(parcel: Parcel, text: str) -> BaseException:
         return unpack(parcel)
     except Exception:  # Its class exists only on the worker.
         return GPUBoostError(f"The rank raised {text}.")
+
+
+def portable(error: Exception) -> Exception:
+    """For a message: the error with its traceback, or its text if it would not survive the journey."""
+    try:
+        pickling_support.install(error)
+        pickle.loads(cloudpickle.dumps(error))
+    except Exception:
+        return GPUBoostError("".join(traceback.format_exception(error)))
+    return error

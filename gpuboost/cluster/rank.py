@@ -19,6 +19,7 @@ from gpuboost.collective import Aborted, Communicator, SingleRank
 from gpuboost.collective.host import HostTransport
 from gpuboost.runtime.cuda import context_is_poisoned
 from gpuboost.runtime.share import drop_locals, gpu_share
+from gpuboost.runtime.shelf import Shelf
 from scheduler_plugins.internals import bind_thread_to
 from scheduler_plugins.protocol import Message, Op, Seat, message
 
@@ -36,13 +37,15 @@ class RankContext:
     send: Callable[[Any], None]  # To the client's `on_message`; never blocks.
     # Whether `on_message` has had enough. Ranks hear so at different times, and must agree before they act.
     is_halted: Callable[[], bool]
+    ask: Callable[[Any], Any]  # Waits for the answer of the client's `on_question`.
+    shelf: Shelf  # It lasts as long as the reservation, and outlasts a fault on another worker.
 
 
 class Rank:
     """`start`, `hear` and `stop` are for the worker's event loop; the rest is for the rank's thread."""
 
-    def __init__(self, worker: Worker, seat: Seat, link: WatchedLink) -> None:
-        self.worker = worker
+    def __init__(self, worker: Worker, seat: Seat, link: WatchedLink, shelf: Shelf) -> None:
+        self.worker, self.shelf = worker, shelf
         self.outbox: asyncio.Queue[Message] = asyncio.Queue()
         self.left = asyncio.Event()
         self._loop = asyncio.get_running_loop()
@@ -54,7 +57,9 @@ class Rank:
         self.comm.preempted = seat.preempted
         self.poisoned = False
         self.halted = threading.Event()
-        self._share = seat.share
+        self._share, self._secret = seat.share, seat.secret
+        self._gang: Communicator | None = None
+        self._gang_host: HostTransport | None = None
         self._answers: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._asking = threading.Lock()
         self._stopped: concurrent.futures.Future[str | None] = concurrent.futures.Future()
@@ -79,12 +84,28 @@ class Rank:
     def stop(self, reason: str | None) -> None:
         if reason is not None:
             self.comm.abort(reason)
+            if self._gang:
+                self._gang.abort(reason)
         if not self._stopped.done():
             self._stopped.set_result(reason)
             self._answers.put(message(Op.STOP))
 
     def send(self, value: object) -> None:
         self._say(message(Op.MESSAGE, parcel=pack(value)))
+
+    def join_gang(self, members: range) -> Communicator:
+        """A communicator of those ranks alone. Every rank calls this once, with the gang that it is in."""
+        if len(members) == self.comm.size:
+            return self.comm
+        host, own = None, self.comm.rank - members.start
+        if len(members) > 1:
+            secret = f"{self._secret}-{members.start}"
+            host = self._gang_host = HostTransport(own, len(members), secret, self.worker.security)
+        self._gang = Communicator(host or SingleRank())
+        addresses = self.comm.allgather(host.listen(_own_interface(self.worker)) if host else "")
+        if host:
+            host.connect(addresses[members.start : members.stop])
+        return self._gang
 
     def from_client(self, item: object) -> Any:
         return unpack(self._ask(message(Op.WANT, item=item)).pop("parcel"))
@@ -102,8 +123,10 @@ class Rank:
             # The connections stay open until all is decided, so no peer mistakes this end for a failure.
             if self._stopped.result() is not None:
                 gc.collect()  # A traceback's cycles hold device memory, and graphs that block NCCL's abort.
-            if self._host:
-                self._host.close()
+            if self._gang:
+                self._gang.abort("the run has ended")  # Which frees its NCCL communicator.
+            for host in filter(None, (self._host, self._gang_host)):
+                host.close()
             self.poisoned = context_is_poisoned()
         finally:
             self._on_loop(self.left.set)

@@ -24,6 +24,7 @@ _MOST_FAULTS_WITHOUT_PROGRESS = 5
 @dataclass
 class Attempt:
     restarts: int = 0
+    faults: int = 0  # The restarts that were for a lost worker.
     seconds_waited: float = 0.0  # For the restarts.
 
 
@@ -32,9 +33,13 @@ def persevere(
     work: Callable[[Attempt], T],
     progress: Callable[[], int],
     on_wait: OnWait | None,
+    attempt: Attempt | None = None,
 ) -> T:
-    """Call `work` again after a lost worker, lost data, or a preemption of a job that yields."""
-    lease, attempt, faults = lease_of(reservation), Attempt(), _Faults(progress)
+    """Call `work` again after a lost worker, lost data, or a preemption of a job that yields.
+
+    An `attempt` that is given goes on counting.
+    """
+    lease, attempt, faults = lease_of(reservation), attempt or Attempt(), _Faults(progress)
     with lease.surviving("fault"):
         while True:
             grant = lease.grant
@@ -45,6 +50,7 @@ def persevere(
                     raise
                 if grant.setback == "fault":
                     faults.count(error)
+                    attempt.faults += 1
                 logger.warning("Reservation %s has ended: %s. The job will resume.", grant.id, grant.reason)
             except PartitionLost as error:
                 faults.count(error)

@@ -223,6 +223,12 @@ def capacities_of(reservation: Reservation, memory_limit: int | None) -> list[in
     return known if len(known) == len(memories) else [1] * len(memories)
 
 
+def gpu_memory_of(reservation: Reservation) -> int | None:
+    """The least that a rank has of its GPU, where that is known."""
+    grant = lease_of(reservation).grant
+    return int(min(filter(None, grant.gpu_memory), default=0) * grant.share) or None
+
+
 def share_of(reservation: Reservation) -> float:
     """Its fraction of a GPU, or 1."""
     return lease_of(reservation).grant.share

@@ -12,7 +12,7 @@ from gpuboost.collective import Communicator
 from gpuboost.data.lanes import Lanes, LaneTables
 from gpuboost.data.schema import Schema
 from gpuboost.engine.device import Device
-from gpuboost.engine.dropout import Dropout
+from gpuboost.engine.dropout import Dropout, uploaded
 from gpuboost.engine.evaluation import start_meters
 from gpuboost.engine.folds import ScoredSubset
 from gpuboost.engine.gradients import fixed_point_for, start_gradients
@@ -128,6 +128,15 @@ class Booster:
             for number, finished in zip(batch, self._collect(), strict=True):
                 yield self._read(finished, number)
 
+    def replay(self, trees: Sequence[Tree]) -> None:
+        """Move the margins past the next rounds, which were grown before on the same bins."""
+        if self.dropout:
+            self.dropout.replay(trees)
+            return
+        for number, tree in enumerate(trees):
+            output = number % self._trees // self._params.num_parallel_tree
+            self._add_leaves([self._rows.trained, *self._held_out], uploaded(tree, self._device), output)
+
     def _steps(self) -> list[Step]:
         """A round. Neighbours that can be recorded become one graph."""
         meters = [meter for of_set in self._meters.values() for meter in of_set.values()]
@@ -163,9 +172,12 @@ class Booster:
             gradients = [pairs[output] for pairs in self._gradients]
             margins = [scored.margins[output] for scored in self._rows.trained.pages]
             tree = self._grower.grow(number, gradients, self._fixed_point.units[output], margins)
-            for one in self._held_out:
-                for bins, scored in zip(one.data.bins, one.pages, strict=True):
-                    self._device.add_leaves(bins, None, tree, scored.margins[output])
+            self._add_leaves(self._held_out, tree, output)
+
+    def _add_leaves(self, sets: Sequence[Scored], tree: Tree, output: int) -> None:
+        for one in sets:
+            for bins, scored in zip(one.data.bins, one.pages, strict=True):
+                self._device.add_leaves(bins, None, tree, scored.margins[output])
 
     def _collect(self) -> Iterator[Round]:
         trees = self._grower.collect()

@@ -17,6 +17,9 @@ class Device(BinningDevice, Protocol):
     name: str
     has_queue: bool  # Whether kernels run after their calls have returned.
 
+    def close(self) -> None:
+        """Free its graphs, threads and files."""
+
     def dense_layouts(self, lanes: int) -> tuple[DenseLayout, DenseLayout]:
         """For training rows: the fastest, and the smallest."""
 

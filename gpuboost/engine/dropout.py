@@ -107,10 +107,7 @@ class Dropout:
             self._add_withheld(self._drop.factor)
 
     def keep(self, trees: Sequence[Tree]) -> None:
-        self._trees += [
-            tree._replace(**{part: self._device.upload(getattr(tree, part)) for part in tree._fields[:-1]})
-            for tree in trees
-        ]
+        self._trees += [uploaded(tree, self._device) for tree in trees]
 
     def replay(self, trees: Sequence[Tree]) -> None:
         """Margins are rounded at every drop, so only the same steps lead to the same bits."""
@@ -119,7 +116,7 @@ class Dropout:
             self.begin_round()
             self.restore()
             self.keep(trees[first : first + per_round])
-            for number in range(first, first + per_round):
+            for number in range(len(self._trees) - per_round, len(self._trees)):
                 self._add_tree(number, 1.0, [scored.margins for scored in self._pages])
             self._device.wait()
 
@@ -132,6 +129,10 @@ class Dropout:
         for scored, withheld in zip(self._pages, self._withheld, strict=True):
             margins = scored.margins.reshape(-1)
             self._device.apply(_add_scaled, (margins, withheld.reshape(-1), factor), (margins,))
+
+
+def uploaded(tree: Tree, device: Device) -> Tree:
+    return tree._replace(**{part: device.upload(getattr(tree, part)) for part in tree._fields[:-1]})
 
 
 def _add_scaled(margin: Array, withheld: Array, factor: Array) -> Array:

@@ -2,92 +2,104 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from gpuboost.collective import Communicator
 from gpuboost.data.paging import Tier
 from gpuboost.engine.boosting import DIVERGED
-from gpuboost.engine.cpu.device import CpuDevice
 from gpuboost.engine.cpu.waves import Waves
 from gpuboost.engine.deltas import Delta, Relay, join
 from gpuboost.engine.device import Device
+from gpuboost.engine.devices import open_device, require_device
 from gpuboost.engine.forest.out_of_bag import OutOfBag
 from gpuboost.engine.forest.run import ForestRun
 from gpuboost.engine.growth import Growth, Order, start_growth
 from gpuboost.engine.job import Fitted, Host, Job, Pieces
-from gpuboost.engine.loading import Loaded, load
+from gpuboost.engine.kept import Recipe, device_for_job, spare_bytes, using_kept
+from gpuboost.engine.loading import Loaded, load, problem_for, warnings_for
 from gpuboost.engine.prepared import Demand, prepare
 from gpuboost.errors import TrainingError
-from gpuboost.runtime.cuda import why_no_gpu
 from gpuboost.runtime.room import Room, open_room
 
 
 def fit(job: Job, inputs: Sequence[Pieces], host: Host, send: Callable[[Delta], object]) -> Fitted:
     """Rank 0 calls `send` with finished rounds, in order, at most about ten times a second."""
-    if host.device == "cuda" and (obstacle := why_no_gpu()):
-        raise TrainingError(
-            f'Cannot train on a GPU here: {obstacle}. For the CPU engine, set device="cpu" in params.'
-        )
+    require_device(host.device)
     threads = job.params.nthread if job.params.nthread > 0 else host.threads
-    with open_room(host.device, job.params.memory_limit, host.site) as room:
-        is_first, run = host.comm.rank == 0, _Run(job, host, room, Waves(threads, host.comm))
-        loaded = load(job, inputs, host.comm, run.threads, room)
-        run.end_phase("loading")
-        own_rows, rest = loaded.rows[0].own_rows, None
-        if not job.resumption or job.resumption.earlier:
-            with open_device(host.device, host.comm, threads) as device:
-                rest = run.train(loaded, device, send if is_first else lambda delta: None)
-            run.end_phase("training")  # Freeing its graph and buffers is part of its cost.
-    rest, moved = rest if is_first else None, loaded.bytes_moved + run.bytes_copied
-    return Fitted(rest, own_rows, run.seconds, loaded.warnings, moved, run.pages, run.out_of_bag)
-
-
-def open_device(name: str, comm: Communicator, threads: int) -> AbstractContextManager[Device]:
-    if name == "cpu":
-        return closing(CpuDevice(comm, threads))
-    from gpuboost.engine.cuda.device import open_cuda
-
-    return open_cuda(comm)
+    run = _Run(job, host, Waves(threads, host.comm), send if host.comm.rank == 0 else lambda delta: None)
+    if job.data_key and not job.resumption and not job.initial:  # Earlier trees need the rows as they came.
+        return run.on_kept_data(inputs)
+    if job.data_key:
+        host.shelf.clear()
+    return run.on_fresh_data(inputs)
 
 
 class _Run:
-    def __init__(self, job: Job, host: Host, room: Room, threads: Waves) -> None:
-        self.seconds = dict.fromkeys(("loading", "binning", "training"), 0.0)
-        self.pages = dict.fromkeys((tier.value for tier in Tier), 0)
-        self._job, self._comm, self._room, self.threads = job, host.comm, room, threads
+    def __init__(self, job: Job, host: Host, threads: Waves, send: Callable[[Delta], object]) -> None:
+        self._seconds = dict.fromkeys(("loading", "binning", "training"), 0.0)
+        self._pages = dict.fromkeys((tier.value for tier in Tier), 0)
+        self._job, self._host, self._comm, self._threads, self._send = job, host, host.comm, threads, send
         self._hears_halt, self._is_halted = host.is_halted, False
         self._earlier = job.resumption.earlier if job.resumption else None
         self._phase_start = time.perf_counter()
-        self.bytes_copied, self.out_of_bag = 0, list[OutOfBag]()
+        self._bytes_copied, self._out_of_bag = 0, list[OutOfBag]()
 
-    def end_phase(self, phase: str) -> None:
+    def on_fresh_data(self, inputs: Sequence[Pieces]) -> Fitted:
+        job, host = self._job, self._host
+        with open_room(host.device, job.params.memory_limit, host.site) as room:
+            loaded = load(job, inputs, host.comm, self._threads, room)
+            self._end_phase("loading")
+            own_rows, rest = loaded.rows[0].own_rows, None
+            if not job.resumption or job.resumption.earlier:
+                with open_device(host.device, host.comm, self._threads.count) as device:
+                    rest = self._bin_and_grow(loaded, room, device)
+                self._end_phase("training")  # Freeing its graph and buffers is part of its cost.
+        return self._fitted(rest, own_rows, loaded.warnings, loaded.bytes_moved)
+
+    def on_kept_data(self, inputs: Sequence[Pieces]) -> Fitted:
+        job, host, threads = self._job, self._host, self._threads.count
+        recipe = Recipe(job, inputs, lambda loaded: [Demand(job, loaded.problem)])
+        with using_kept(recipe, host, threads) as (kept, room):
+            prepared, loaded = kept.prepared, kept.prepared.loaded
+            self._seconds |= kept.seconds
+            self._pages, self._phase_start = prepared.plan.pages, time.perf_counter()
+            problem = problem_for(loaded, job)
+            trees = prepared.room_for(Demand(job, problem), spare_bytes(kept, room), host.device, host.comm)
+            with open_device(host.device, host.comm, threads), device_for_job(kept, host, threads) as device:
+                rest = self._grow(start_growth(prepared, Order(job, problem, trees), device, host.comm))
+            self._end_phase("training")
+        bytes_moved = loaded.bytes_moved if kept.seconds else 0
+        return self._fitted(rest, loaded.rows[0].own_rows, warnings_for(loaded, problem), bytes_moved)
+
+    def _fitted(self, rest: Delta | None, rows: int, warnings: tuple[str, ...], bytes_moved: int) -> Fitted:
+        rest, bytes_moved = rest if self._comm.rank == 0 else None, bytes_moved + self._bytes_copied
+        return Fitted(rest, rows, self._seconds, warnings, bytes_moved, self._pages, self._out_of_bag)
+
+    def _end_phase(self, phase: str) -> None:
         now = time.perf_counter()
-        self.seconds[phase], self._phase_start = now - self._phase_start, now
+        self._seconds[phase], self._phase_start = now - self._phase_start, now
 
-    def train(self, loaded: Loaded, device: Device, send: Callable[[Delta], object]) -> Delta | None:
+    def _bin_and_grow(self, loaded: Loaded, room: Room, device: Device) -> Delta | None:
         job, demand = self._job, Demand(self._job, loaded.problem)
         unbinned = list(loaded.rows[0].blocks) if job.forest and job.forest.oob_score else []
-        prepared, grown = prepare([demand], loaded, device, self._comm, self._room, self.threads)
-        self.pages = prepared.plan.pages
-        self.end_phase("binning")
+        prepared, grown = prepare([demand], loaded, device, self._comm, room, self._threads)
+        self._pages = prepared.plan.pages
+        self._end_phase("binning")
         order = Order(job, loaded.problem, prepared.plan.trees, grown=grown)
         if job.forest:
             forest = ForestRun(prepared, order, device, self._comm)
-            forest.grow(send)
-            self.bytes_copied, self.out_of_bag = (
-                forest.forester.bytes_moved,
-                forest.out_of_bag(unbinned, self.threads),
-            )
+            forest.grow(self._send)
+            self._bytes_copied = forest.forester.bytes_moved
+            self._out_of_bag = forest.out_of_bag(unbinned, self._threads)
             return None
-        return self._grow(start_growth(prepared, order, device, self._comm), send)
+        return self._grow(start_growth(prepared, order, device, self._comm))
 
-    def _grow(self, growth: Growth, send: Callable[[Delta], object]) -> Delta:
+    def _grow(self, growth: Growth) -> Delta:
         job, earlier, basis = self._job, self._earlier, growth.basis
         numbers = range(earlier.rounds.stop if earlier else 0, job.rounds)
         watch = job.watch(earlier.history if earlier else {})
-        relay = Relay(basis, growth.rows.lanes, numbers.start, send)
+        relay = Relay(basis, growth.rows.lanes, numbers.start, self._send)
         try:
             for finished in growth.grower.rounds(numbers, meanwhile=partial(self._between_batches, relay)):
                 relay.add(finished)

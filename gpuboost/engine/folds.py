@@ -37,10 +37,10 @@ class Mask:
 
     def of_pages(self, data: Binned) -> list[np.ndarray]:
         """For each page, its chosen rows."""
-        return [np.flatnonzero(np.concatenate([*map(self.between, *_runs_of(page))])) for page in data.pages]
+        return [np.flatnonzero(np.concatenate([*map(self.between, *runs_of(page))])) for page in data.pages]
 
 
-def _runs_of(page: Page) -> tuple[np.ndarray, np.ndarray]:
+def runs_of(page: Page) -> tuple[np.ndarray, np.ndarray]:
     """The positions at which they begin and end."""
     starts, firsts = page.runs.T
     return firsts, firsts + np.diff(starts, append=page.rows)

@@ -19,6 +19,7 @@ from gpuboost.model.contents import Contents, History
 from gpuboost.model.ensemble import Ensemble
 from gpuboost.model.trees import Trees
 from gpuboost.runtime.room import Site
+from gpuboost.runtime.shelf import Shelf
 
 Pieces = Iterable[tuple[int, Sequence[Any]]]
 
@@ -45,6 +46,7 @@ class Job:
     may_halt: bool = False  # Whether the caller may ask for an early end.
     has_classes: bool = False  # Whether even a label of plain numbers names classes.
     forest: ForestParams | None = None  # If given, each round is one of its trees.
+    data_key: str | None = None  # Names the inputs, if they are to be kept binned.
 
     @property
     def first_round(self) -> int:
@@ -77,6 +79,7 @@ class Host:
     comm: Communicator
     is_halted: Callable[[], bool] = lambda: False  # Whether this rank has heard the caller ask for an end.
     site: Site = field(default_factory=Site)
+    shelf: Shelf = field(default_factory=Shelf)  # For kept data.
 
 
 @dataclass(frozen=True)

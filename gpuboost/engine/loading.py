@@ -3,10 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+<<<<<<< HEAD
 from gpuboost.collective import Communicator
 from gpuboost.data.blocks import Rows
+=======
+from gpuboost.collective import Communicator, SingleRank
+from gpuboost.data.blocks import RawRows, Rows
+>>>>>>> 26c669d (Add cv, GridSearchCV, RandomizedSearchCV and kept data)
 from gpuboost.data.digest import digest_rows
 from gpuboost.data.keeping import Keeper
+from gpuboost.data.labels import Classes
 from gpuboost.data.lookalikes import lookalike_warnings
 from gpuboost.data.partitions import naming_evaluation_set
 from gpuboost.data.raw_rows import RawRows
@@ -14,7 +20,7 @@ from gpuboost.data.schema import Schema
 from gpuboost.engine.basis import Digests, require_same_data
 from gpuboost.engine.continuation import continued_problem, continued_schema
 from gpuboost.engine.job import Job, Pieces
-from gpuboost.engine.problem import Problem, define_problem
+from gpuboost.engine.problem import Labelled, Problem, define_problem
 from gpuboost.engine.scores import require_margin_width
 from gpuboost.errors import DataError
 from gpuboost.runtime.room import Room
@@ -29,6 +35,7 @@ class Loaded:
     digests: Digests | None
     warnings: tuple[str, ...]
     bytes_moved: int
+    labelled: Labelled
 
 
 def load(
@@ -40,7 +47,7 @@ def load(
     keeper = Keeper(room)
     raw = RawRows(inputs[0], roles, comm, is_interval, keeper, job.initial.schema if job.initial else None)
     schema, problem, warnings = _interpret(raw, job, comm)
-    rows, bytes_moved = [_encode(raw, schema, problem)], raw.bytes_moved
+    rows, bytes_moved, labelled = [_encode(raw, schema, problem)], raw.bytes_moved, _labelled(raw)
     names = {index: name for name, index in job.evals.items()}
     for index in range(1, len(inputs)):
         with naming_evaluation_set(names[index]):
@@ -51,7 +58,30 @@ def load(
     digests = _digests(rows, job, comm, threads, room) if job.is_resumable else None
     if job.resumption and digests:
         require_same_data(job.resumption.basis, schema, problem, digests)
-    return Loaded(schema, problem, rows, digests, warnings, bytes_moved)
+    return Loaded(schema, problem, rows, digests, warnings, bytes_moved, labelled)
+
+
+def problem_for(loaded: Loaded, job: Job) -> Problem:
+    """For another job on the same rows, whose objective has the same task."""
+    problem = _problem(loaded.labelled, job, Communicator(SingleRank()), loaded.problem.classes)
+    for rows in loaded.rows:
+        require_margin_width(rows, problem.outputs)
+    return problem
+
+
+def warnings_for(loaded: Loaded, problem: Problem) -> tuple[str, ...]:
+    return (*(text for text in loaded.warnings if text not in loaded.problem.warnings), *problem.warnings)
+
+
+def _labelled(raw: RawRows) -> Labelled:
+    return Labelled(raw.labels, raw.label_name, raw.has_groups)
+
+
+def _problem(labelled: Labelled, job: Job, comm: Communicator, known_classes: Classes | None) -> Problem:
+    problem = define_problem(labelled, job.params, comm, known_classes)
+    if job.patience and not problem.metrics:
+        raise DataError("early_stopping_rounds needs a metric to watch. Set eval_metric in params.")
+    return problem
 
 
 def _interpret(raw: RawRows, job: Job, comm: Communicator) -> tuple[Schema, Problem, tuple[str, ...]]:
@@ -59,9 +89,8 @@ def _interpret(raw: RawRows, job: Job, comm: Communicator) -> tuple[Schema, Prob
     if job.has_classes and "number" in raw.labels.kinds:
         raw.labels = replace(raw.labels, kinds=raw.labels.kinds - {"number"} | {"category"})
     known_classes = job.initial.classes if job.initial else None
-    schema, problem = raw.find_schema(), define_problem(raw, job.params, comm, known_classes)
-    if job.patience and not problem.metrics:
-        raise DataError("early_stopping_rounds needs a metric to watch. Set eval_metric in params.")
+    schema = raw.find_schema()
+    problem = _problem(replace(_labelled(raw), partitions=raw.partitions), job, comm, known_classes)
     warnings = (
         *raw.precision_warnings(schema, problem.classes),
         *lookalike_warnings(schema, raw.label_name, problem.classes),

@@ -50,6 +50,7 @@ class MemoryPlan:
     slab_bytes: int  # To work in while binning.
     mapped_bytes: int  # If not 0, row arrays are on disk, and about this much of them may be in memory.
     thread_bytes: int  # For the CPU's threads.
+    unused_bytes: int = 0
 
     @property
     def is_tight(self) -> bool:
@@ -129,8 +130,10 @@ class Planner:
             slab,
             division.mapped,
             budget // _SMALL_SHARE,
+            0 if is_paged else division.left + division.histograms - histograms,
         )
 
+<<<<<<< HEAD
     def _divide_or_refuse(self, budget: int, comm: Communicator) -> _Division:
         """The rank that needs most refuses, so that what it asks for does for all."""
         division = self._divide(budget)
@@ -140,6 +143,14 @@ class Planner:
         if division is None:
             raise self._refusal(needed, budget)
         return division
+=======
+    def excess(self) -> float:
+        """About how many budgets the rows need to be resident; 1 if this one will do."""
+        budget, factor = max(self._room.device_bytes(), 1), 1.0
+        while (division := self._divide(int(budget * factor))) is None or division.page < math.inf:
+            factor *= 1.1
+        return factor
+>>>>>>> 26c669d (Add cv, GridSearchCV, RandomizedSearchCV and kept data)
 
     def _divide(self, budget: int) -> _Division | None:
         """Histograms come before resident pages: each window of a level reads all other pages again."""

@@ -1,6 +1,7 @@
 """Binned data that any number of jobs can grow on, and the memory that each of them gets."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from gpuboost.collective import Communicator
@@ -14,14 +15,19 @@ from gpuboost.engine.device import Device
 from gpuboost.engine.forest.needs import forest_needs, with_forest_checked
 from gpuboost.engine.job import Job
 from gpuboost.engine.loading import Loaded
-from gpuboost.engine.memory_plan import DataSet, MemoryPlan, Planner
+from gpuboost.engine.memory_plan import DataSet, MemoryPlan, Planner, TreeRoom
 from gpuboost.engine.needs import Needs, fold_needs, largest, row_needs, tree_needs
 from gpuboost.engine.problem import Problem
 from gpuboost.engine.scores import margins_under
+from gpuboost.errors import DataError, TrainingError
 from gpuboost.model.ensemble import Ensemble
 from gpuboost.runtime.arrays import Array
 from gpuboost.runtime.room import Room
+from gpuboost.runtime.sizes import in_words
 from gpuboost.runtime.threads import Threads
+
+_TREES_SHARE = 16
+_MOST_UNPAGED_SHARE = 0.75
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,42 @@ class Prepared:
     tables: LaneTables
     binned: list[Binned]  # By input.
     plan: MemoryPlan
+    planned: Needs
+
+    @property
+    def spare_bytes(self) -> int:
+        """What all jobs on it may take together."""
+        trees = self.plan.trees
+        return (
+            trees.histogram_bytes + trees.tree_bytes + self.plan.unused_bytes + self.row_bytes(self.planned)
+        )
+
+    def row_bytes(self, needs: Needs) -> int:
+        """Without what the plan has put on disk, or has set aside with the pages."""
+        is_in_memory, is_whole = not self.plan.mapped_bytes, self.plan.trees.is_resident
+        return sum(
+            one.held + is_in_memory * one.kept + is_whole * one.passing * rows.own_rows
+            for one, rows in zip(needs.rows, self.loaded.rows, strict=True)
+        )
+
+    def room_for(self, demand: Demand, budget: int, device: str, comm: Communicator) -> TreeRoom:
+        """For a job that the plan was not made for, or that has only a part of `spare_bytes`."""
+        needs, planned = demand.needs(self.loaded.rows, self.lanes, device), self.plan.trees
+        left, least = budget - self.row_bytes(needs), needs.trees.least_histograms
+        trees = min(needs.trees.trees, max(planned.tree_bytes, left // _TREES_SHARE), max(left - least, 0))
+        mine = min(max(needs.trees.most_histograms, least), left - trees), trees
+        histograms, trees = map(min, zip(*comm.allgather(mine), strict=True))
+        if histograms < least:
+            raise TrainingError(
+                f"This job needs {in_words(least - histograms)} more memory than is left beside the binned "
+                "data. Use more workers for each fit, or raise memory_limit."
+            )
+        compact_rows = planned.compact_rows if demand.job.params.subsample < 1 else 0
+        return TreeRoom(histograms, trees, planned.is_resident, compact_rows)
+
+
+class TooLarge(TrainingError):
+    """The data would be paged. Its argument says how many times as many workers might hold it."""
 
 
 def prepare(
@@ -62,20 +104,24 @@ def prepare(
     comm: Communicator,
     room: Room,
     threads: Threads,
+    must_fit: bool = False,
 ) -> tuple[Prepared, list[Array | None]]:
     """Leaves room for any one of `demands`. Also returns the margins under the first one's earlier trees."""
     job, working = demands[0].job, (room.device_bytes() // 4, room.host_bytes // 4)
     cuts = find_cuts(loaded.rows[0], loaded.schema, job.params.max_bin, device, comm, *working)
     lanes = lay_out(loaded.schema, cuts)
     tables = lanes.tables(device.upload)
-    needs = largest([demand.needs(loaded.rows, lanes, device.name) for demand in demands])
+    needs = needs_of(demands, loaded.rows, lanes, device.name, room.device_bytes())
     sets = [
         DataSet.of(rows, of_rows, lanes, tables, device, index == 0)
         for index, (rows, of_rows) in enumerate(zip(loaded.rows, needs.rows, strict=True))
     ]
     if job.forest:
         sets = [with_forest_checked(sets[0], needs.trees, job.forest, lanes, device, room, comm)]
-    plan = Planner(sets, needs.trees, device, room).plan(job.params.subsample, comm)
+    planner = Planner(sets, needs.trees, device, room)
+    if must_fit and (factor := max(comm.allgather(planner.excess()))) > 1:
+        raise TooLarge(factor)
+    plan = planner.plan(job.params.subsample, comm)
     device.confine(room.scratch, plan.mapped_bytes, plan.thread_bytes)
     if plan.is_tight:
         device.release()
@@ -88,7 +134,20 @@ def prepare(
         bin_pages(rows, tables, PagedBins(placement, device, room.scratch), device, plan.slab_bytes)
         for rows, placement in zip(loaded.rows, plan.placements, strict=True)
     ]
-    return Prepared(replace(loaded, rows=shapes), lanes, tables, binned, plan), grown
+    return Prepared(replace(loaded, rows=shapes), lanes, tables, binned, plan, needs), grown
+
+
+def needs_of(
+    demands: Sequence[Demand], rows: Sequence[Rows], lanes: Lanes, device: str, budget: int
+) -> Needs:
+    """Any but the first are left out if they are bound to fail, so that they fail alone."""
+    found = [demands[0].needs(rows, lanes, device)]
+    for demand in demands[1:]:
+        with suppress(DataError):
+            needs = demand.needs(rows, lanes, device)
+            if needs.rows[0].held + needs.trees.least_histograms <= budget * _MOST_UNPAGED_SHARE:
+                found.append(needs)
+    return largest(found)
 
 
 def _shapes_of(rows: Rows) -> Rows:

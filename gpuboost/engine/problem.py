@@ -1,10 +1,16 @@
 """Settles what is to be learned, from the parameters and the labels of all ranks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
 from gpuboost.collective import Communicator
+<<<<<<< HEAD
 from gpuboost.data.labels import Classes, distinct_labels
 from gpuboost.data.raw_rows import RawRows
+=======
+from gpuboost.data.labels import Classes, LabelSurvey, distinct_labels
+from gpuboost.data.partitions import Partition
+>>>>>>> 26c669d (Add cv, GridSearchCV, RandomizedSearchCV and kept data)
 from gpuboost.data.tables import listed
 from gpuboost.engine.params import Params
 from gpuboost.errors import DataError
@@ -41,8 +47,18 @@ class Problem:
         )
 
 
+@dataclass(frozen=True)
+class Labelled:
+    """What a problem depends on in the rows. The partitions are read only for classes that are not known."""
+
+    labels: LabelSurvey
+    label_name: str
+    has_groups: bool
+    partitions: Sequence[Partition] = ()
+
+
 def define_problem(
-    raw: RawRows, params: Params, comm: Communicator, known_classes: Classes | None = None
+    raw: Labelled, params: Params, comm: Communicator, known_classes: Classes | None = None
 ) -> Problem:
     """`known_classes` are an initial model's, of which the rows may hold only some."""
     named, classes = _objective_and_classes(raw, params, comm, known_classes)
@@ -62,7 +78,7 @@ def require_labels_within(span: Span, least: float, most: float, label: str, use
         )
 
 
-def _require_fitting_rows(objective: Objective, raw: RawRows, params: Params) -> None:
+def _require_fitting_rows(objective: Objective, raw: Labelled, params: Params) -> None:
     name, labels = objective.name, raw.labels
     if params.num_class is not None and objective.task != Task.MULTICLASS:
         raise DataError(f"num_class has no meaning for {name}. Leave it out, or use multi:softprob.")
@@ -76,11 +92,11 @@ def _require_fitting_rows(objective: Objective, raw: RawRows, params: Params) ->
         raise DataError(f"{name} needs {objective.reads[0]}: a number from 0 to 1, or a list of such.")
 
 
-def _target_columns(objective: Objective, raw: RawRows) -> int:
+def _target_columns(objective: Objective, raw: Labelled) -> int:
     return 1 if objective.task == Task.INTERVAL else raw.labels.columns
 
 
-def _targets(objective: Objective, raw: RawRows, params: Params) -> int:
+def _targets(objective: Objective, raw: Labelled, params: Params) -> int:
     targets = len(objective.levels or ()) or _target_columns(objective, raw)
     if params.num_target is None or params.num_target in (1, targets):  # 1 is XGBoost's default.
         return targets
@@ -106,7 +122,7 @@ def _require_fitting_base_score(problem: Problem, params: Params) -> None:
 
 
 def _metrics(
-    objective: Objective, targets: int, raw: RawRows, params: Params
+    objective: Objective, targets: int, raw: Labelled, params: Params
 ) -> tuple[Metric | OwnFunction, ...]:
     columns = _target_columns(objective, raw)
     # With more outputs than labels, only the user's own metric can know what they stand for.
@@ -143,7 +159,7 @@ def _require_fitting_metric(metric: Metric, objective: Objective, targets: int, 
 
 
 def _objective_and_classes(
-    raw: RawRows, params: Params, comm: Communicator, known: Classes | None
+    raw: Labelled, params: Params, comm: Communicator, known: Classes | None
 ) -> tuple[Objective, Classes | None]:
     labels = raw.labels
     objective = OBJECTIVES[params.objective] if isinstance(params.objective, str) else None
@@ -176,7 +192,7 @@ def _objective_and_classes(
     return objective, classes
 
 
-def _with_absent_classes(found: Classes, raw: RawRows, params: Params) -> Classes:
+def _with_absent_classes(found: Classes, raw: Labelled, params: Params) -> Classes:
     """As in XGBoost, `num_class` may count class numbers that no row has."""
     if params.num_class is None or params.num_class == len(found):
         return found
@@ -188,7 +204,7 @@ def _with_absent_classes(found: Classes, raw: RawRows, params: Params) -> Classe
     )
 
 
-def _for_several_columns(objective: Objective | None, raw: RawRows, params: Params) -> Objective:
+def _for_several_columns(objective: Objective | None, raw: Labelled, params: Params) -> Objective:
     labels = raw.labels
     if objective is None:
         is_binary = labels.within_unit_range and "number" not in labels.kinds

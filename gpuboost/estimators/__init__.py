@@ -10,11 +10,14 @@ if find_spec("sklearn") is None:
 from gpuboost.estimators.boosting import BoostingClassifier, BoostingRegressor
 from gpuboost.estimators.forest import RandomForestClassifier, RandomForestRegressor
 from gpuboost.estimators.ranking import BoostingRanker
+from gpuboost.estimators.search import GridSearchCV, RandomizedSearchCV
 
 __all__ = [
     "BoostingClassifier",
     "BoostingRanker",
     "BoostingRegressor",
+    "GridSearchCV",
     "RandomForestClassifier",
     "RandomForestRegressor",
+    "RandomizedSearchCV",
 ]

@@ -6,6 +6,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from gpuboost.checks import flag, whole_number
+from gpuboost.engine.job import Job
+from gpuboost.engine.params import parse_params
 from gpuboost.engine.stopping import watched
 from gpuboost.errors import DataError
 from gpuboost.estimators.fitted import (
@@ -172,7 +175,7 @@ class Boosting(ModelEstimator, _Params):
             raise DataError("early_stopping_rounds needs rows to watch. Pass `eval_set=` to `fit`.")
         own_roles = {name: own for name, (own, _) in roles.items()}
         data, evals = self._dataset(*pair, reset=True, **own_roles), {}
-        for index, (rows, its_roles) in enumerate(_evaluation_sets(eval_set, roles)):
+        for index, (rows, its_roles) in enumerate(evaluation_sets(eval_set, roles)):
             given = zip((*rows, *its_roles.values()), (*pair, *own_roles.values()), strict=True)
             is_training_data = all(theirs is own for theirs, own in given)
             evals[f"validation_{index}"] = (
@@ -197,6 +200,16 @@ class Boosting(ModelEstimator, _Params):
         )
         self._adopt(model, data.label)
         return self
+
+    def _job(self) -> Job:
+        if self.callbacks:
+            raise DataError("This search cannot call callbacks. Leave them out, or use scikit-learn's own.")
+        params, patience = self._params(), self.early_stopping_rounds or None
+        params["objective"] = self._default_objective if self.objective is None else params["objective"]
+        rounds = whole_number(0)("n_estimators", 100 if self.n_estimators is None else self.n_estimators)
+        patience = patience and whole_number(1)("early_stopping_rounds", patience)
+        maximize = None if self.maximize is None else flag("maximize", self.maximize)
+        return Job(parse_params(params, rounds), rounds, patience, (), {}, maximize=maximize)
 
     def _params(self) -> dict[str, Any]:
         if self.feature_types is not None:
@@ -254,7 +267,7 @@ def either(**spellings: Any) -> Any:
     return given[0] if given else None
 
 
-def _evaluation_sets(
+def evaluation_sets(
     eval_set: EvalSet, roles: Mapping[str, tuple[Any, ForEvalSet]]
 ) -> list[tuple[tuple[Any, Any], dict[str, Any]]]:
     pairs = [] if eval_set is None else eval_set

@@ -14,6 +14,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from gpuboost.data import Dataset
+from gpuboost.engine.job import Job
 from gpuboost.errors import DataError
 from gpuboost.estimators.inputs import beside, by_position, checked_features, in_memory, is_elsewhere
 from gpuboost.estimators.placed import PlacedEstimator
@@ -96,6 +97,10 @@ class ModelEstimator(PlacedEstimator):
         y = y if dask.is_dask_collection(features) else beside(features, y)
         roles["label"] = y if is_elsewhere(y) else self._checked_label(by_position(y))
         return self._dataset_type(features, **{name: beside(features, one) for name, one in roles.items()})
+
+    def _job(self) -> Job:
+        """What `fit` would grow, for a search, which adds all that has to do with the data."""
+        raise NotImplementedError
 
     def _features(self, X: Any) -> Any:
         return checked_features(X, self)

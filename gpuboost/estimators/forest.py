@@ -1,7 +1,7 @@
 """Random forests behind the constructors and methods of scikit-learn's."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Self
 
 import dask
@@ -10,6 +10,7 @@ from sklearn.utils import Tags
 
 from gpuboost.engine.forest.out_of_bag import OutOfBag
 from gpuboost.engine.forest.params import FOR_CLASSES, FOR_NUMBERS, parse_forest_params
+from gpuboost.engine.job import Job
 from gpuboost.errors import DataError
 from gpuboost.estimators.fitted import (
     ModelClassifier,
@@ -96,6 +97,12 @@ class Forest(ModelEstimator, _Params):
     def _keep_out_of_bag(self, found: OutOfBag) -> tuple[np.ndarray, np.ndarray]:
         """Returns each row's label and prediction."""
         raise NotImplementedError
+
+    def _job(self) -> Job:
+        shared, forest = parse_forest_params(self._params())
+        # Neither changes the trees.
+        forest = replace(forest, oob_score=False, replicate=False)
+        return Job(shared, forest.n_estimators, None, (), {}, forest=forest)
 
     def _params(self) -> dict[str, Any]:
         placing = {one.name for one in fields(ModelEstimator)}

@@ -136,6 +136,10 @@ class Predictor:
             results = self._from_margins(ensemble.margins(values, self.rounds, pool, base_margin), pool).T
         return namespace_of(results).ascontiguousarray(results).reshape(shape_of(values)[0], *self.row_shape)
 
+    def of_margins(self, margins: np.ndarray) -> np.ndarray:
+        """For rows whose float32 `[outputs, rows]` are known, which it overwrites."""
+        return np.ascontiguousarray(self._from_margins(margins, Threads(1)).T).reshape(-1, *self.row_shape)
+
     def _from_margins(self, margins: Array, threads: Threads) -> Array:
         if self.output == "class":
             even = 0.5 if self.contents.sums_probabilities else 0

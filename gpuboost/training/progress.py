@@ -52,6 +52,9 @@ class Progress:
 
         self.reporting.enter_context(reporting_progress(reservation, advance))
 
+    def add_rounds(self, rounds: int) -> None:
+        self._change(rounds=self._state.rounds + rounds)
+
     def say(self, phase: str) -> None:
         self._change(phase=phase, detail="")
 
@@ -144,7 +147,9 @@ class _TerminalBar(Progress):
 
     def _show(self) -> None:
         state = self._state
-        self._bar.update(self._task, description=state.phase, completed=state.done, detail=state.detail)
+        self._bar.update(
+            self._task, description=state.phase, total=state.rounds, completed=state.done, detail=state.detail
+        )
 
 
 class _NotebookBar(Progress):

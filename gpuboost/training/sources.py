@@ -38,6 +38,8 @@ class Source:
     roles: Roles
     partitions: Partitions
     _cut: "Callable[[Sequence[int]], Source] | None" = None  # Dask's partitions stay as they are.
+    cells: int = 0  # Of its features, where they are dense and their number is known.
+    is_in_memory: bool = False  # Of this process.
 
     def cut_for(self, capacities: Sequence[int]) -> "Source":
         """The same rows, shared among ranks in proportion to their capacities."""
@@ -138,8 +140,18 @@ def open_source(dataset: Dataset, ranks: int, for_evaluation: bool = False) -> S
     if isinstance(dataset.source, LibsvmTable):
         return _from_libsvm(roles, list(dataset.source.parts(ranks)), checked_pieces(roles, pieces)[1:])
     if dask.is_dask_collection(dataset.source):
-        return _from_dask(roles, pieces)
-    return _from_memory(roles, pieces, ranks)
+        return replace(_from_dask(roles, pieces), cells=_cells_of(pieces[0], roles))
+    return replace(_from_memory(roles, pieces, ranks), cells=_cells_of(pieces[0], roles), is_in_memory=True)
+
+
+def _cells_of(source: Any, roles: Roles) -> int:
+    shape: Any = () if is_sparse(getattr(source, "_meta", source)) else getattr(source, "shape", ())
+    is_known = len(shape) == 2 and all(isinstance(size, int) for size in shape)
+    return shape[0] * _feature_count(shape[1], roles) if is_known else 0
+
+
+def _feature_count(columns: int, roles: Roles) -> int:
+    return len(roles.features) if roles.features else columns - len(roles.named_columns)
 
 
 def _from_files(path: Any, roles: Roles, ranks: int, for_evaluation: bool) -> Source:
@@ -147,7 +159,8 @@ def _from_files(path: Any, roles: Roles, ranks: int, for_evaluation: bool) -> So
         raise DataError(f"With a path, the {called} must name a column of its files.{_hint(called)}")
     table = open_table(path, columns=roles.needed_columns, min_parts=ranks, defer_refusals=for_evaluation)
     require_columns(roles.named_columns, table.names)
-    return _from_parts(roles, table.parts)
+    cells = sum(part.span.rows for part in table.parts) * _feature_count(len(table.names), roles)
+    return replace(_from_parts(roles, table.parts), cells=cells)
 
 
 def _from_parts(roles: Roles, parts: Sequence[Part], homes: Sequence[int] | None = None) -> Source:

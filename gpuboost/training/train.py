@@ -20,6 +20,7 @@ from gpuboost.errors import DataError
 from gpuboost.model import Model
 from gpuboost.model.storage import contents_of
 from gpuboost.training.callbacks import Callback, check_callbacks
+from gpuboost.training.identity import key_of
 from gpuboost.training.initial import inherit
 from gpuboost.training.journal import Journal
 from gpuboost.training.libsvm import for_training
@@ -57,6 +58,7 @@ def train(
     callbacks: Sequence[Callback] | None = None,
     init_model: Any = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    keep_data: bool = False,
     progress: bool | None = None,
     **request: Any,
 ) -> Model:
@@ -91,6 +93,8 @@ def train(
         A `Model`, a model file, a fitted estimator or XGBoost's Booster. The rounds are added to a copy.
     checkpoint
         A path or an fsspec URL where this process keeps the finished rounds. The same call resumes from it.
+    keep_data
+        With a `Reservation`: leave the binned data on its workers, for the next call with the same rows.
     progress
         Whether to show a progress bar; by default, only in a terminal or a notebook. Without a bar,
         progress and the reason for a wait are logged, unless this is `False`.
@@ -107,7 +111,8 @@ def train(
     parsed = inherit(initial, parsed, params or {}) if initial else parsed
     patience = _patience(early_stopping_rounds, eval_inputs)
     datasets[0] = for_training(datasets[0], len(initial.schema.features) if initial else 0)
-    sources = _open(datasets, eval_inputs, venue.expected_ranks, has_schema=initial is not None)
+    data_key = key_of(datasets) if venue.keeps(keep_data) else None
+    sources = open_sources(datasets, eval_inputs, venue.expected_ranks, has_schema=initial is not None)
     job = Job(
         parsed,
         rounds,
@@ -120,6 +125,7 @@ def train(
         initial=initial,
         may_halt=bool(listeners),
         has_classes=isinstance(data, DatasetOfClasses),
+        data_key=data_key,
     )
     return carry_out(Journal(job, listeners), sources, venue, checkpoint, progress)
 
@@ -143,8 +149,8 @@ def datasets_of(data: Any, label: Any, evals: Any) -> tuple[list[Dataset], dict[
     return datasets, inputs
 
 
-def _open(
-    datasets: Sequence[Dataset], eval_inputs: Mapping[str, int], ranks: int, has_schema: bool
+def open_sources(
+    datasets: Sequence[Dataset], eval_inputs: Mapping[str, int], ranks: int, has_schema: bool = False
 ) -> list[Source]:
     """With a schema from an initial model, the training data too is read as evaluation sets are."""
     require_label_apart(datasets[0])

@@ -9,6 +9,7 @@ from typing import Any
 
 from distributed import Client
 
+from gpuboost.checks import flag
 from gpuboost.cluster import (
     Count,
     Reservation,
@@ -41,6 +42,13 @@ class Venue:
                 "it reserves only through a Client."
             )
         return cls(client, n_gpus, n_workers, request)
+
+    def keeps(self, keep_data: Any) -> bool:
+        if flag("keep_data", keep_data) and not isinstance(self.client, Reservation):
+            raise ReservationError(
+                "keep_data needs workers that stay. Call this with the Reservation that `reserve` returns."
+            )
+        return bool(keep_data)
 
     @property
     def expected_ranks(self) -> int:

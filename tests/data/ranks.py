@@ -13,7 +13,7 @@ from gpuboost.data.lanes import lay_out
 from gpuboost.data.pages import Page, bin_pages
 from gpuboost.data.paging import PagedBins, Placement, Tier
 from gpuboost.data.raw_rows import RawRows
-from gpuboost.engine.fit import open_device
+from gpuboost.engine.devices import open_device
 from gpuboost.losses.objectives import Task
 from gpuboost.runtime.threads import Threads
 from gpuboost.training.sources import as_dataset, open_source

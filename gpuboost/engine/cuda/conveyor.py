@@ -13,7 +13,7 @@ from gpuboost.runtime.sizes import in_words
 
 class Conveyor:
     def __init__(self) -> None:
-        self.device_id, self.kernels = cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream()
+        self.device_id = cupy.cuda.runtime.getDevice()
         self.reader = ThreadPoolExecutor(1, thread_name_prefix="gpuboost-pages")
         self.copies = cupy.cuda.Stream(non_blocking=True)
         self._slots: list[Slot] = []
@@ -39,7 +39,7 @@ class Slot:
         self._source: np.ndarray | None = None  # Kept alive while it is copied.
 
     def load(self, source: np.ndarray | Stored) -> None:
-        self._is_free.record(self._conveyor.kernels)
+        self._is_free.record(cupy.cuda.get_current_stream())
         if isinstance(source, Stored):
             self._reading = self._conveyor.reader.submit(self._read, source)
         else:
@@ -49,7 +49,7 @@ class Slot:
         reading, self._reading = self._reading, None
         if reading:
             reading.result()
-        self._conveyor.kernels.wait_event(self._is_loaded)
+        cupy.cuda.get_current_stream().wait_event(self._is_loaded)
 
     def on_host(self, size: int) -> np.ndarray:
         return self.data[:size].get(out=self._staging[:size])

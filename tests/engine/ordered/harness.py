@@ -11,7 +11,7 @@ import numpy as np
 from gpuboost.collective import Communicator, SingleRank
 from gpuboost.collective.host import HostTransport
 from gpuboost.data.pages import Binned, Page
-from gpuboost.engine.fit import open_device
+from gpuboost.engine.devices import open_device
 from gpuboost.engine.ordered import GRADIENTS, METERS
 from gpuboost.engine.scores import Scored, ScoredPage
 from gpuboost.engine.steps import Setting

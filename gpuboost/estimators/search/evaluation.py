@@ -1,0 +1,184 @@
+"""Scores candidates on folds, with one fit for all that differ only in their number of rounds."""
+
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sklearn import config_context, get_config
+from sklearn.exceptions import FitFailedWarning
+
+from gpuboost.engine.folds import Fold
+from gpuboost.engine.job import Job
+from gpuboost.engine.trials import Outcome, Trial
+from gpuboost.estimators.fitted import ModelEstimator
+from gpuboost.estimators.search.material import Material
+from gpuboost.estimators.search.scoring import Scores, Scoring
+from gpuboost.model import Model
+from gpuboost.model.report import Report
+from gpuboost.training.journal import Journal
+from gpuboost.training.search.bench import Bench
+
+_MOST_UNSCORED = {False: 32, True: 1}  # Fits that wait in this process, by whether they have trees.
+_MOST_ERRORS_SHOWN = 5
+_PLACEMENT = ("client", "n_gpus", "n_workers", "request")
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    params: dict[str, Any]
+    estimator: ModelEstimator
+    job: Job | Exception
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One candidate on one fold."""
+
+    scores: dict[str, Scores] | Exception  # By "test" and "train".
+    fit_time: float = 0.0
+    score_time: float = 0.0
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    bench: Bench
+    material: Material
+    scoring: Scoring
+    parts: tuple[str, ...]  # The masks that are scored.
+    raises: bool
+
+    def evaluate(self, candidates: Sequence[Candidate], folds: Sequence[Fold]) -> list[list[Cell]]:
+        """By candidate and fold. A thread scores, so that workers need not wait for their next fit."""
+        cells = [[Cell(one.job if isinstance(one.job, Exception) else {})] * len(folds) for one in candidates]
+        plans, config, scored = self._plan(candidates, folds), get_config(), list[Future[None]]()
+
+        def score(trial: Trial, result: Outcome | Exception) -> None:
+            _, fold, members = plans[trial.id]
+            with config_context(**config):
+                for index in members:
+                    cells[index][fold] = self._cell(candidates[index], trial, result)
+
+        def hand_over(trial: Trial, result: Outcome | Exception) -> None:
+            if self.raises and isinstance(result, Exception):
+                raise result
+            scored.append(scorer.submit(score, trial, result))
+            while scored and (scored[0].done() or len(scored) > _MOST_UNSCORED[trial.wants_trees]):
+                scored.pop(0).result()
+            self.bench.advance(trial.stops[-1])
+
+        trials, scorer = [plan[0] for plan in plans.values()], ThreadPoolExecutor(1, "gpuboost-scoring")
+        self.bench.expect(sum(trial.stops[-1] for trial in trials))
+        try:
+            self.bench.run(trials, hand_over)
+            for one in scored:
+                one.result()
+        finally:
+            scorer.shutdown(cancel_futures=True)
+        return cells
+
+    def refit(self, candidate: Candidate) -> ModelEstimator:
+        if isinstance(candidate.job, Exception):
+            raise candidate.job
+        if getattr(candidate.estimator, "oob_score", False):  # Which takes the rows as they came.
+            return self._fit_anew(candidate.estimator)
+        job, results = candidate.job, list[Outcome | Exception]()
+        trial = Trial(self.bench.new_id(), job, None, (job.rounds,), wants_trees=True)
+        self.bench.expect(job.rounds)
+        self.bench.run([trial], lambda _, result: results.append(result))
+        if isinstance(outcome := results[0], Exception):
+            raise outcome
+        self.bench.advance(job.rounds)
+        return self.material.fitted(
+            candidate.estimator, _model(job, outcome, self.bench.report(trial, outcome))
+        )
+
+    def _fit_anew(self, estimator: Any) -> ModelEstimator:
+        data, own = self.material.datasets[0], {name: getattr(estimator, name) for name in _PLACEMENT}
+        if self.bench.reservation:
+            estimator.set_params(**dict.fromkeys(own) | {"client": self.bench.reservation})
+        return estimator.fit(data.source, data.label, data.weight).set_params(**own)
+
+    def _plan(
+        self, candidates: Sequence[Candidate], folds: Sequence[Fold]
+    ) -> dict[int, tuple[Trial, int, list[int]]]:
+        """By id: a trial, the number of its fold, and those of the candidates that it serves."""
+        jobs = {index: one.job for index, one in enumerate(candidates) if isinstance(one.job, Job)}
+        plans, needs_models = {}, self.scoring.needs_models
+        for members in _sharing(jobs):
+            stops = tuple(sorted({jobs[index].rounds for index in members}))
+            for number, fold in enumerate(folds):
+                margins = () if needs_models else self.parts
+                trial = Trial(self.bench.new_id(), jobs[members[0]], fold, stops, margins, needs_models)
+                plans[trial.id] = trial, number, members
+        return plans
+
+    def _cell(self, candidate: Candidate, trial: Trial, result: Outcome | Exception) -> Cell:
+        if isinstance(result, Exception):
+            return Cell(result)
+        assert isinstance(candidate.job, Job)
+        stop, start = result.stops[trial.stops.index(candidate.job.rounds)], time.perf_counter()
+        try:
+            fitted, scores = self.material.fitted(candidate.estimator, _model(candidate.job, result)), {}
+            for part in self.parts:
+                rows = getattr(trial.fold, part).positions()
+                scores[part] = self.scoring(fitted, self.material, rows, stop.margins.get(part))
+        except Exception as error:
+            if self.raises:
+                raise
+            return Cell(error, stop.seconds)
+        return Cell(scores, stop.seconds, time.perf_counter() - start)
+
+
+def _model(job: Job, outcome: Outcome, report: Report | None = None) -> Model:
+    journal = Journal(job)
+    journal.add(outcome.rounds.until(job.rounds))
+    return Model(journal.contents(), report)
+
+
+def _sharing(jobs: dict[int, Job]) -> list[list[int]]:
+    """Groups whose first member's rounds begin with those of each other member."""
+    alike: defaultdict[str, list[list[int]]] = defaultdict(list)
+    for index in sorted(jobs, key=lambda index: -jobs[index].rounds):
+        groups = alike[repr(_cut_to(jobs[index], 0))]
+        for group in groups:
+            if _cut_to(jobs[group[0]], jobs[index].rounds) == jobs[index]:
+                group.append(index)
+                break
+        else:
+            groups.append([index])
+    return [group for groups in alike.values() for group in groups]
+
+
+def _cut_to(job: Job, rounds: int) -> Job:
+    eta, forest = job.params.eta, job.forest and replace(job.forest, n_estimators=rounds)
+    params = replace(job.params, eta=eta[:rounds] if isinstance(eta, tuple) else eta)
+    return replace(job, rounds=rounds, params=params, forest=forest)
+
+
+def report_failures(
+    candidates: Sequence[Candidate], cells: Sequence[Sequence[Cell]], error_score: Any
+) -> None:
+    """Raises if nothing else is left."""
+    failed = [
+        (candidate.params, cell.scores)
+        for candidate, row in zip(candidates, cells, strict=True)
+        for cell in row
+        if isinstance(cell.scores, Exception)
+    ]
+    total = sum(map(len, cells))
+    if len(failed) == total:
+        failed[0][1].add_note(f"All {total:,} fits failed. This is the error of {failed[0][0]}.")
+        raise failed[0][1]
+    if failed:
+        firsts = {f"{type(error).__name__}: {error}": params for params, error in reversed(failed)}
+        lines = [f"\n  {params}: {text}" for text, params in reversed(firsts.items())][:_MOST_ERRORS_SHOWN]
+        warnings.warn(
+            f"{len(failed):,} of {total:,} fits failed or could not be scored, and count as {error_score}. "
+            f'With error_score="raise" the first one ends the search.{"".join(lines)}',
+            FitFailedWarning,
+            stacklevel=4,
+        )

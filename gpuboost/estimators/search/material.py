@@ -1,0 +1,92 @@
+"""What a search is given to fit: the data for the workers, and the columns that it needs itself."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import dask
+import numpy as np
+from sklearn.base import clone
+from sklearn.utils import _safe_indexing
+
+from gpuboost.data import Dataset
+from gpuboost.errors import DataError
+from gpuboost.estimators.boosting import either, evaluation_sets
+from gpuboost.estimators.fitted import ModelEstimator
+from gpuboost.estimators.inputs import in_memory, is_elsewhere
+from gpuboost.model import Model
+from gpuboost.training.train import datasets_of
+
+# For each field of `Dataset`: the arguments of `fit` that give it, and those that do for `eval_set`.
+_ROLES = {
+    "weight": (("sample_weight", "group_weight"), ("sample_weight_eval_set", "eval_group_weight")),
+    "base_margin": (("base_margin",), ("base_margin_eval_set",)),
+    "group": (("qid", "group"), ("eval_qid", "eval_group")),
+}
+_FROM_COLUMNS = ("n_features_in_", "feature_names_in_")
+
+
+@dataclass(frozen=True)
+class Material:
+    datasets: list[Dataset]
+    evals: dict[str, int]
+    X: Any
+    y: np.ndarray
+    sample_weight: np.ndarray | None  # For scorers.
+    queries: np.ndarray | None  # Each row's, numbered from 0.
+    reader: ModelEstimator  # It has seen the columns.
+
+    def fitted(self, estimator: ModelEstimator, model: Model) -> ModelEstimator:
+        """A clone, as `fit` would have left it."""
+        made = clone(estimator)
+        vars(made).update({name: value for name, value in vars(self.reader).items() if name in _FROM_COLUMNS})
+        made._adopt(model, self.datasets[0].label)
+        return made
+
+    def features_of(self, rows: np.ndarray) -> Any:
+        if is_elsewhere(self.X):
+            return getattr(self.X, "iloc", self.X)[rows]
+        return _safe_indexing(self.X.tocsr() if hasattr(self.X, "tocsr") else self.X, rows)
+
+
+def read_material(
+    estimator: ModelEstimator, X: Any, y: Any, given: Mapping[str, Any], needs_features: bool
+) -> Material:
+    """It computes what it needs of Dask collections now: later, the search may hold all the workers."""
+    reader, roles = clone(estimator), _roles(estimator, given)
+    data = reader._dataset(X, y, reset=True, **{name: own for name, (own, _) in roles.items()})
+    evals = {
+        f"validation_{index}": data
+        if pair[0] is X and pair[1] is y
+        else reader._dataset(*pair, reset=False, **its)
+        for index, (pair, its) in enumerate(evaluation_sets(given.get("eval_set"), roles))
+    }
+    labels = in_memory(data.label)
+    queries = None if data.group is None else _numbered(in_memory(data.group), len(labels))
+    weights = in_memory(data.weight) if queries is None else None
+    features = X.compute() if needs_features and dask.is_dask_collection(X) else X
+    return Material(*datasets_of(data, None, evals), features, labels, weights, queries, reader)
+
+
+def _roles(estimator: ModelEstimator, given: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    taken = set(inspect.signature(estimator.fit).parameters)
+    if "group_weight" in taken:  # A ranker takes XGBoost's names too.
+        taken |= {"sample_weight", "sample_weight_eval_set"}
+    usable = {"eval_set", "verbose", *(name for pair in _ROLES.values() for names in pair for name in names)}
+    for name, value in given.items():
+        if name not in taken:
+            raise TypeError(f"{type(estimator).__name__}.fit() got an unexpected keyword argument {name!r}")
+        if name not in usable and value is not None:
+            raise DataError(f"This search cannot pass on `{name}=`. Use scikit-learn's own search for that.")
+    return {
+        role: (either(**{n: given.get(n) for n in own}), either(**{n: given.get(n) for n in of_evals}))
+        for role, (own, of_evals) in _ROLES.items()
+    }
+
+
+def _numbered(group: np.ndarray, rows: int) -> np.ndarray:
+    """Fewer values than rows are the groups' sizes."""
+    if len(group) < rows:
+        return np.repeat(np.arange(len(group)), group.astype(np.int64))
+    return np.cumulative_sum(group[1:] != group[:-1], include_initial=True)

@@ -1,0 +1,90 @@
+"""Applies scikit-learn's scorers to a fold, if possible from the margins that training has left."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from sklearn.metrics import check_scoring
+
+from gpuboost.errors import DataError
+from gpuboost.estimators.boosting import Boosting
+from gpuboost.estimators.fitted import ModelEstimator
+from gpuboost.estimators.search.material import Material
+from gpuboost.model import Model
+from gpuboost.model.model import predictor_of
+
+Scores = float | dict[str, float]
+
+_ONLY_PREDICTING = ("_Scorer", "_PassthroughScorer")
+_PREDICTING = ("predict", "predict_proba", "decision_function", "score")
+
+
+class Scoring:
+    def __init__(self, estimator: ModelEstimator, scoring: Any) -> None:
+        combined = check_scoring(estimator, scoring)
+        is_several = isinstance(scoring, list | tuple | set | Mapping)
+        self.scorers: Any = dict(combined._scorers) if is_several else combined
+        each = self.scorers.values() if is_several else [combined]
+        # Any other code may look at the trees or at the features.
+        is_plain = all(map(_only_predicts, each)) and not is_overridden(estimator, *_PREDICTING)
+        self.needs_models = not is_plain or not isinstance(estimator, Boosting)  # A forest leaves no margins.
+
+    def __call__(
+        self, fitted: ModelEstimator, material: Material, rows: np.ndarray, margins: np.ndarray | None
+    ) -> Scores:
+        """With `margins`, `fitted` needs no trees, and serves for nothing else afterwards."""
+        if margins is not None:
+            fitted.__dict__["_predict"] = partial(_from_margins, fitted.model_, margins)
+        X = None if margins is not None else material.features_of(rows)
+        score = partial(_score, fitted, X, material, rows)
+        if isinstance(self.scorers, dict):
+            return {name: _number(score(scorer), name) for name, scorer in self.scorers.items()}
+        found = score(self.scorers)
+        if isinstance(found, Mapping):
+            return {name: _number(value, name) for name, value in found.items()}
+        return _number(found, "scoring")
+
+
+def is_overridden(estimator: ModelEstimator, *methods: str) -> bool:
+    """Whether a user's subclass has one of these of its own."""
+    found = (getattr(type(estimator), name, None) for name in methods)
+    return any(method and not method.__module__.startswith("gpuboost.") for method in found)
+
+
+def _only_predicts(scorer: Callable[..., Any]) -> bool:
+    return type(scorer).__module__.startswith("sklearn.") and type(scorer).__name__ in _ONLY_PREDICTING
+
+
+def _from_margins(model: Model, margins: np.ndarray, X: None, output: str, *_: Any, **__: Any) -> np.ndarray:
+    return predictor_of(model, output).of_margins(margins.copy())
+
+
+def _score(fitted: ModelEstimator, X: Any, material: Material, rows: np.ndarray, scorer: Any) -> Any:
+    extras = {}
+    if material.sample_weight is not None and _takes(scorer, fitted, "sample_weight"):
+        extras["sample_weight"] = material.sample_weight[rows]
+    if (
+        material.queries is not None
+        and _takes(scorer, fitted, "qid")
+        and "qid" not in getattr(X, "columns", ())
+    ):
+        extras["qid"] = material.queries[rows]
+    return scorer(fitted, X, material.y[rows], **extras)
+
+
+def _takes(scorer: Any, fitted: ModelEstimator, keyword: str) -> bool:
+    if type(scorer).__name__ == "_PassthroughScorer":
+        return keyword in inspect.signature(fitted.score).parameters
+    if hasattr(scorer, "_score_func"):
+        return keyword == "sample_weight" and keyword in inspect.signature(scorer._score_func).parameters
+    return keyword in inspect.signature(scorer).parameters
+
+
+def _number(value: Any, name: str) -> float:
+    value = value.item() if getattr(value, "size", 0) == 1 else value
+    if not isinstance(value, Real):
+        raise DataError(f"{name} must return a number; got a {type(value).__name__}.")
+    return float(value)

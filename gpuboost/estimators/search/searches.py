@@ -1,0 +1,262 @@
+"""`GridSearchCV` and `RandomizedSearchCV`. scikit-learn's classes give them all but `fit`."""
+
+import math
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import dask
+import numpy as np
+from sklearn import model_selection
+from sklearn.base import clone, is_classifier
+from sklearn.model_selection import GroupKFold, ParameterGrid, ParameterSampler, check_cv
+
+from gpuboost.checks import number, one_of
+from gpuboost.engine.folds import Fold
+from gpuboost.engine.job import Job
+from gpuboost.errors import DataError
+from gpuboost.estimators.fitted import ModelEstimator
+from gpuboost.estimators.inputs import in_memory, is_elsewhere
+from gpuboost.estimators.search.evaluation import Candidate, Cell, Evaluator, report_failures
+from gpuboost.estimators.search.halving import shares_by_step, survivors, thinned
+from gpuboost.estimators.search.material import Material, read_material
+from gpuboost.estimators.search.scoring import Scoring, is_overridden
+from gpuboost.training.search.bench import Bench, Terms, open_bench
+from gpuboost.training.search.splits import folds_from
+from gpuboost.training.venue import Venue
+
+_OF_THE_WHOLE_SEARCH = ("client", "n_gpus", "n_workers", "request", "device", "missing")
+
+
+@dataclass
+class _Table:
+    """A row for each candidate in each step."""
+
+    candidates: list[Candidate] = field(default_factory=list)
+    cells: list[list[Cell]] = field(default_factory=list)
+    steps: list[int] = field(default_factory=list)
+    resources: list[int] = field(default_factory=list)
+
+
+class _Search(model_selection._search.BaseSearchCV):
+    def fit(self, X: Any, y: Any = None, **params: Any) -> Self:
+        """`params` are `groups`, for the splitter, and those of the estimator's `fit`."""
+        self._check_settings()
+        scoring, groups = Scoring(self.estimator, self.scoring), in_memory(params.pop("groups", None))
+        if isinstance(scoring.scorers, dict):
+            self._check_refit_for_multimetric(scoring.scorers)
+        settings = self._checked(list(self._settings()))
+        material = read_material(self.estimator, X, y, params, scoring.needs_models)
+        folds = self._folds(material, groups)
+        with self._open_bench(material) as bench:
+            parts = ("test", "train")[: 1 + bool(self.return_train_score)]
+            evaluator = Evaluator(bench, material, scoring, parts, self.error_score == "raise")
+            table = self._evaluate(evaluator, settings, folds)
+            found = self._conclusions(table, len(folds)) | {"scorer_": scoring.scorers}
+            if self.refit:
+                found |= self._refitted(evaluator, found["best_params_"])
+        for name in [name for name in vars(self) if name.endswith("_") and not name.startswith("_")]:
+            delattr(self, name)
+        self.__dict__.update(found)
+        return self
+
+    def _settings(self) -> Iterable[dict[str, Any]]:
+        raise NotImplementedError
+
+    def _check_settings(self) -> None:
+        if not isinstance(self.estimator, ModelEstimator) or is_overridden(self.estimator, "fit"):
+            raise TypeError(
+                f"gpuboost's {type(self).__name__} takes one of gpuboost's estimators, with its usual `fit`; "
+                f"got a {type(self.estimator).__name__}. For that, use scikit-learn's own search."
+            )
+        self._validate_params()
+        if self.halving is not None:
+            one_of("rounds", "rows")("halving", self.halving)
+            if number(1)("factor", self.factor) == 1:
+                raise DataError("factor must be above 1.")
+            if isinstance(self.scoring, list | tuple | set | dict) and not isinstance(self.refit, str):
+                raise DataError("With several scorers, halving goes by the one that `refit` names. Name one.")
+
+    def _checked(self, settings: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        if not settings:
+            raise DataError("There are no candidates.")
+        names = dict.fromkeys(name for one in settings for name in one)
+        for name in (name for name in names if name in _OF_THE_WHOLE_SEARCH):
+            raise DataError(f"{name} holds for the whole search. Set it on the estimator.")
+        clone(self.estimator).set_params(**names)  # Which refuses unknown ones.
+        return settings
+
+    def _folds(self, material: Material, groups: np.ndarray | None) -> list[Fold]:
+        splitter, rows = self.cv, len(material.y)
+        if (
+            material.queries is not None
+            and not hasattr(splitter, "split")
+            and not isinstance(splitter, Iterable)
+        ):
+            splitter = GroupKFold(5 if splitter is None else splitter)
+        splitter = check_cv(splitter, material.y, classifier=is_classifier(self.estimator))
+        X = (
+            np.empty((rows, 0))
+            if is_elsewhere(material.X) or dask.is_dask_collection(material.X)
+            else material.X
+        )
+        if groups is None and "groups" in splitter.get_metadata_routing().split.requests:
+            groups = material.queries
+        return folds_from(splitter.split(X, material.y, groups), rows)
+
+    def _open_bench(self, material: Material) -> Any:
+        placement = self.estimator._placement()
+        client, n_gpus, n_workers = map(placement.pop, ("client", "n_gpus", "n_workers"))
+        venue = Venue.for_call(type(self), client, n_gpus, n_workers, placement)
+        device = "cuda" if self.estimator.device in ("gpu", "cuda:0") else self.estimator.device
+        terms = Terms(self.fits_at_once, self.workers_per_fit, False, bool(self.verbose) or None, device)
+        terms = terms if self.verbose or client is not None else replace(terms, progress=False)
+        return open_bench(venue, material.datasets, material.evals, terms)
+
+    def _candidate(self, params: dict[str, Any], bench: Bench, share: float = 1.0) -> Candidate:
+        estimator = clone(self.estimator).set_params(**clone(params, safe=False))
+        try:
+            job = estimator._job()
+            if share < 1:
+                job = estimator.set_params(n_estimators=math.ceil(job.rounds * share - 1e-9))._job()
+            job = bench.complete(job)
+            if job.patience and not job.evals:
+                raise DataError("early_stopping_rounds needs rows to watch. Pass `eval_set=` to `fit`.")
+        except Exception as error:
+            if self.error_score == "raise":
+                raise
+            return Candidate(params, estimator, error)
+        return Candidate(params, estimator, job)
+
+    def _evaluate(self, evaluator: Evaluator, settings: list[dict[str, Any]], folds: list[Fold]) -> _Table:
+        table, bench = _Table(), evaluator.bench
+        for step, share in enumerate(shares := self._shares(settings, folds, bench)):
+            by_rounds = self.halving == "rounds"
+            candidates = [self._candidate(one, bench, share if by_rounds else 1.0) for one in settings]
+            own_folds = folds if by_rounds else self._thinned(folds, share, evaluator.material)
+            cells = evaluator.evaluate(candidates, own_folds)
+            report_failures(candidates, cells, self.error_score)
+            table.candidates += candidates
+            table.cells += cells
+            table.steps += [step] * len(candidates)
+            table.resources += [_rounds(one) if by_rounds else own_folds[0].train.rows for one in candidates]
+            if step + 1 < len(shares):
+                best = np.argsort([-self._mean_score(row) for row in cells], kind="stable")
+                settings = [settings[index] for index in sorted(best[: survivors(len(cells), self.factor)])]
+        return table
+
+    def _shares(self, settings: list[dict[str, Any]], folds: list[Fold], bench: Bench) -> list[float]:
+        if self.halving is None:
+            return [1.0]
+        if self.halving == "rows":
+            available = min(fold.train.rows for fold in folds)
+        else:
+            available = max(_rounds(self._candidate(one, bench)) for one in settings)
+        return shares_by_step(len(settings), self.factor, available, self.halving)
+
+    def _thinned(self, folds: list[Fold], share: float, material: Material) -> list[Fold]:
+        has_classes = share < 1 and is_classifier(self.estimator) and material.y.ndim == 1
+        classes = np.unique(material.y, return_inverse=True)[1] if has_classes else None
+        return [thinned(fold, share, classes, material.queries, seed) for seed, fold in enumerate(folds)]
+
+    def _mean_score(self, row: Sequence[Cell]) -> float:
+        scores = [
+            self.error_score if isinstance(cell.scores, Exception) else cell.scores["test"] for cell in row
+        ]
+        for several in (one for one in scores if isinstance(one, dict)):
+            if self.refit not in several:
+                raise DataError("With several scores, halving goes by the one that `refit` names. Name one.")
+        return float(np.mean([one[self.refit] if isinstance(one, dict) else one for one in scores]))
+
+    def _conclusions(self, table: _Table, folds: int) -> dict[str, Any]:
+        cells = [cell for row in table.cells for cell in row]
+        sound = next(cell.scores for cell in cells if not isinstance(cell.scores, Exception))
+        is_several = isinstance(sound["test"], dict)
+        failed = dict.fromkeys(sound["test"], self.error_score) if is_several else self.error_score  # type: ignore[arg-type]
+        outs = [
+            {"fit_time": cell.fit_time, "score_time": cell.score_time}
+            | {f"{p}_scores": failed if isinstance(cell.scores, Exception) else cell.scores[p] for p in sound}
+            for cell in cells
+        ]
+        more = {"iter": table.steps, "n_resources": table.resources} if self.halving else {}
+        results = self._format_results([one.params for one in table.candidates], folds, outs, more)
+        found = {"cv_results_": results, "n_splits_": folds, "multimetric_": is_several}
+        if is_several:
+            self._check_refit_for_multimetric(sound["test"])
+        if self.refit or not is_several:
+            found |= self._best(
+                results, self.refit if is_several else "score", table.steps.index(table.steps[-1])
+            )
+        return found
+
+    def _best(self, results: dict[str, Any], metric: Any, first_finalist: int) -> dict[str, Any]:
+        if callable(self.refit):
+            index = self._select_best_index(self.refit, metric, results)
+            return {"best_index_": index, "best_params_": results["params"][index]}
+        index = first_finalist + int(results[f"rank_test_{metric}"][first_finalist:].argmin())
+        score = results[f"mean_test_{metric}"][index]
+        return {"best_index_": index, "best_params_": results["params"][index], "best_score_": score}
+
+    def _refitted(self, evaluator: Evaluator, params: dict[str, Any]) -> dict[str, Any]:
+        start = time.perf_counter()
+        best = evaluator.refit(self._candidate(params, evaluator.bench))
+        names = {"feature_names_in_": best.feature_names_in_} if hasattr(best, "feature_names_in_") else {}
+        return {"best_estimator_": best, "refit_time_": time.perf_counter() - start, **names}
+
+
+def _rounds(candidate: Candidate) -> int:
+    return candidate.job.rounds if isinstance(candidate.job, Job) else 0
+
+
+@dataclass(eq=False, repr=False)
+class _Estimator:
+    estimator: Any
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class _Options(_Estimator):
+    scoring: Any = None
+    n_jobs: int | None = None
+    refit: Any = True
+    cv: Any = None
+    verbose: int = 0
+    pre_dispatch: int | str = "2*n_jobs"
+    error_score: Any = np.nan
+    return_train_score: bool = False
+    halving: str | None = None
+    factor: float = 3
+    fits_at_once: int | None = None
+    workers_per_fit: int | None = None
+
+
+@dataclass(eq=False, repr=False)
+class GridSearchCV(_Search, model_selection.GridSearchCV, _Options):
+    """scikit-learn's `GridSearchCV` for gpuboost's estimators. It runs where the estimator would train.
+
+    Parameters
+    ----------
+    halving, factor
+        With `"rounds"` or `"rows"`, all candidates start with few of those. At each step the best one in
+        `factor` go on, with `factor` times as many.
+    fits_at_once, workers_per_fit
+        How many fits a worker runs at a time, and how many workers share one copy of the data. By default
+        the data's size decides. `n_jobs` and `pre_dispatch` have no effect.
+    """
+
+    param_grid: Any
+
+    def _settings(self) -> Iterable[dict[str, Any]]:
+        return ParameterGrid(self.param_grid)
+
+
+@dataclass(eq=False, repr=False)
+class RandomizedSearchCV(_Search, model_selection.RandomizedSearchCV, _Options):
+    """scikit-learn's `RandomizedSearchCV`, with what gpuboost's `GridSearchCV` adds."""
+
+    param_distributions: Any
+    n_iter: int = field(default=10, kw_only=True)
+    random_state: Any = field(default=None, kw_only=True)
+
+    def _settings(self) -> Iterable[dict[str, Any]]:
+        return ParameterSampler(self.param_distributions, self.n_iter, random_state=self.random_state)

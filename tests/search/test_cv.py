@@ -1,0 +1,89 @@
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.model_selection import TimeSeriesSplit
+
+import gpuboost as gb
+from gpuboost.engine.shift import RowFacts
+from gpuboost.training.search.splits import even_folds
+from tests.search.samples import AMOUNT, GRADE, IS_HIGH, QUERY, ROWS, X
+
+PARAMS = {"max_depth": 3, "device": "cpu"}
+
+
+def test_it_gives_xgboosts_table_from_xgboosts_folds():
+    xgb = pytest.importorskip("xgboost")
+    params = {**PARAMS, "objective": "binary:logistic"}
+    options = {"num_boost_round": 6, "nfold": 4, "seed": 3, "metrics": ["logloss", "auc"]}
+    due = xgb.cv(params, xgb.DMatrix(X, IS_HIGH), **options)
+    pd.testing.assert_frame_equal(gb.cv(None, (X, IS_HIGH), params=params, **options), due, atol=2e-3)
+
+
+@pytest.mark.parametrize("more", [{}, {"rate_drop": 0.2}], ids=["plain", "dart"])
+def test_early_stopping_ends_at_the_best_mean_without_changing_any_round(more, device_name):
+    options = {"params": {"max_depth": 4, "eta": 0.5, "device": device_name, **more}, "num_boost_round": 40}
+    whole = gb.cv(None, (X, AMOUNT), **options)
+    stopped = gb.cv(None, (X, AMOUNT), early_stopping_rounds=3, **options)
+    means = whole["test-rmse-mean"]
+    best = next(n for n in range(40) if means[: n + 4].idxmin() == n)
+    assert 3 < best < 30
+    assert stopped.equals(whole[: best + 1])
+
+
+def test_early_stopping_does_not_wait_for_any_fold_to_run_all_rounds():
+    calls = []
+
+    def counted(label, margin):
+        calls.append(None)
+        return margin - label, np.ones_like(margin)
+
+    params = {**PARAMS, "objective": counted}
+    found = gb.cv(
+        None, (X, AMOUNT), params=params, num_boost_round=10_000, early_stopping_rounds=5, fits_at_once=1
+    )
+    assert 3 * (len(found) + 5) <= len(calls) <= 3 * 1.25 * (len(found) + 6)
+
+
+def test_a_splitter_a_file_and_named_columns_work(tmp_path):
+    pd.DataFrame(X).add_prefix("x").assign(grade=np.array(list("abc"))[GRADE]).to_parquet(
+        tmp_path / "a.parquet"
+    )
+    splitter, options = TimeSeriesSplit(2, gap=20), {"params": PARAMS, "num_boost_round": 3}
+    found = gb.cv(None, tmp_path / "a.parquet", label="grade", folds=splitter, **options)
+    options["params"] = PARAMS | {"num_class": 3}
+    assert found.equals(gb.cv(None, (X, GRADE), folds=splitter.split(X), **options))
+
+
+def test_folds_are_even_by_class_and_keep_queries_whole():
+    by_class = even_folds(RowFacts(np.float32(GRADE), True, None), 4, True, True, 0)
+    counts = np.array([np.bincount(GRADE[fold.test.positions()]) for fold in by_class])
+    assert (np.ptp(counts, axis=0) <= 1).all()
+    by_query = even_folds(RowFacts(AMOUNT, False, np.arange(0, ROWS, 12)), 4, False, True, 0)
+    for folds in (by_class, by_query):
+        assert sorted(np.concatenate([fold.test.positions() for fold in folds])) == list(range(ROWS))
+        assert all(fold.train.rows + fold.test.rows == ROWS for fold in folds)
+    assert not any(
+        set(QUERY[fold.train.positions()]) & set(QUERY[fold.test.positions()]) for fold in by_query
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"nfold": 1}, gb.DataError, "nfold must be"),
+        ({"nfold": 901}, gb.DataError, "the data has 900 rows"),
+        ({"stratified": True}, gb.DataError, "needs a label of classes"),
+        ({"folds": 5}, gb.DataError, "A count is `nfold=`"),
+        ({"folds": []}, gb.DataError, "no folds"),
+        ({"folds": [([0, 0], [1])]}, gb.DataError, "training rows of fold 0 name a row twice"),
+        ({"folds": [([0], [900])]}, gb.DataError, "test rows of fold 0 must be numbers of rows"),
+        ({"folds": [([0], [])]}, gb.DataError, "are none"),
+        ({"metrics": "merror"}, gb.DataError, "merror does not fit"),
+        ({"fits_at_once": 0}, gb.DataError, "fits_at_once must be"),
+        ({"keep_data": True}, gb.ReservationError, "with the Reservation"),
+        ({"nfolds": 2}, TypeError, "Did you mean 'nfold'"),
+    ],
+)
+def test_bad_arguments_are_explained(options, error, message):
+    with pytest.raises(error, match=message):
+        gb.cv(None, (X, AMOUNT), params=PARAMS, num_boost_round=2, **options)
