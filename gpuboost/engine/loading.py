@@ -3,13 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-<<<<<<< HEAD
-from gpuboost.collective import Communicator
-from gpuboost.data.blocks import Rows
-=======
 from gpuboost.collective import Communicator, SingleRank
-from gpuboost.data.blocks import RawRows, Rows
->>>>>>> 26c669d (Add cv, GridSearchCV, RandomizedSearchCV and kept data)
+from gpuboost.data.blocks import Rows
 from gpuboost.data.digest import digest_rows
 from gpuboost.data.keeping import Keeper
 from gpuboost.data.labels import Classes

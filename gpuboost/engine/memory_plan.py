@@ -133,7 +133,13 @@ class Planner:
             0 if is_paged else division.left + division.histograms - histograms,
         )
 
-<<<<<<< HEAD
+    def excess(self) -> float:
+        """About how many budgets the rows need to be resident; 1 if this one will do."""
+        budget, factor = max(self._room.device_bytes(), 1), 1.0
+        while (division := self._divide(int(budget * factor))) is None or division.page < math.inf:
+            factor *= 1.1
+        return factor
+
     def _divide_or_refuse(self, budget: int, comm: Communicator) -> _Division:
         """The rank that needs most refuses, so that what it asks for does for all."""
         division = self._divide(budget)
@@ -143,14 +149,6 @@ class Planner:
         if division is None:
             raise self._refusal(needed, budget)
         return division
-=======
-    def excess(self) -> float:
-        """About how many budgets the rows need to be resident; 1 if this one will do."""
-        budget, factor = max(self._room.device_bytes(), 1), 1.0
-        while (division := self._divide(int(budget * factor))) is None or division.page < math.inf:
-            factor *= 1.1
-        return factor
->>>>>>> 26c669d (Add cv, GridSearchCV, RandomizedSearchCV and kept data)
 
     def _divide(self, budget: int) -> _Division | None:
         """Histograms come before resident pages: each window of a level reads all other pages again."""

@@ -4,13 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
 from gpuboost.collective import Communicator
-<<<<<<< HEAD
-from gpuboost.data.labels import Classes, distinct_labels
-from gpuboost.data.raw_rows import RawRows
-=======
 from gpuboost.data.labels import Classes, LabelSurvey, distinct_labels
 from gpuboost.data.partitions import Partition
->>>>>>> 26c669d (Add cv, GridSearchCV, RandomizedSearchCV and kept data)
 from gpuboost.data.tables import listed
 from gpuboost.engine.params import Params
 from gpuboost.errors import DataError
