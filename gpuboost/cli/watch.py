@@ -28,8 +28,7 @@ Answer = Row | str  # Or why there is none.
 
 
 def watch_status(scheduler: str | None, interval: float, as_json: bool) -> None:
-    # Dask's account of a lost connection would scroll ours away.
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    logging.disable(logging.ERROR)  # Dask's account of a lost connection would scroll ours away.
     console = open_console()
     answers = _answers(scheduler, _status if as_json else _snapshot, interval)
     with suppress(KeyboardInterrupt):
