@@ -98,6 +98,17 @@ def test_a_candidate_that_fails_on_one_rank_of_a_gang_does_not_end_the_search(cl
     assert found.best_score_ == search(None, 1, grid={"objective": [squared]}).best_score_
 
 
+def test_forests_on_gangs_and_their_out_of_bag_refit_stay_in_one_reservation(client):
+    def fitted(client, workers, **options):
+        forest = gb.RandomForestRegressor(20, max_depth=3, oob_score=True, client=client, n_workers=workers)
+        return gb.GridSearchCV(forest, {"max_features": [2, 5]}, cv=2, **options).fit(X, AMOUNT)
+
+    found, due = fitted(client, 4, workers_per_fit=2), fitted(None, 1)
+    assert scores_of(found) == scores_of(due)
+    assert found.best_estimator_.oob_score_ == due.best_estimator_.oob_score_
+    assert (found.best_estimator_.client, found.best_estimator_.n_workers) == (client, 4)
+
+
 def test_data_that_differs_between_loadings_is_refused(client):
     noisy = da.from_array(X, -1).map_blocks(lambda block: np.float32(np.random.default_rng().normal(block)))
     with pytest.raises(gb.DataError, match="differed from one loading to the next"):
@@ -152,6 +163,25 @@ def test_kept_data_is_never_stale(client, tmp_path, log):
         assert (len(logged(log, "Binned")), kept_on(client, held.workers)) == (2, 0)
 
 
+def test_kept_pages_on_disk_serve_later_jobs_also_after_a_failed_one(client):
+    def broken(label, margin):
+        raise ZeroDivisionError
+
+    features = np.random.default_rng(0).integers(0, 9, (30_000, 120)).astype(np.float32)
+    train = partial(gb.train, data=(features, features[:, 0] * features[:, 1]), num_boost_round=2)
+    with gb.reserve(client, n_workers=1) as held:
+        kept = partial(train, held, keep_data=True)
+        models = [kept(params={"max_depth": depth, "memory_limit": "4MB"}) for depth in (2, 3)]
+        assert [one.report.seconds["binning"] > 0 for one in models] == [True, False]
+        with pytest.raises(ZeroDivisionError):
+            kept(params={"objective": broken, "memory_limit": "4MB"})
+        models.append(kept(params={"max_depth": 3, "memory_limit": "4MB"}))
+    assert models[1].report.pages["disk"] > 0
+    assert {one.fingerprint for one in models[1:]} == {
+        train(None, n_workers=1, params={"max_depth": 3}).fingerprint
+    }
+
+
 def test_scikit_learns_search_reserves_for_each_fit(client):
     estimator = gb.BoostingRegressor(client=client, n_workers=1, n_estimators=4)
     with joblib.parallel_config(backend="threading"):
@@ -162,7 +192,7 @@ def test_scikit_learns_search_reserves_for_each_fit(client):
 def test_dask_mls_search_fits_in_its_own_tasks(client):
     dask_ml = pytest.importorskip("dask_ml.model_selection")
     estimator = gb.BoostingRegressor(n_estimators=4, n_jobs=1)
-    with Client(client.scheduler.address):  # It works only with the default one.
+    with Client(client.scheduler.address) as default, gb.reserve(default, n_workers=2):
         found = dask_ml.GridSearchCV(estimator, GRID, cv=2).fit(X, AMOUNT)
     due = search(None, 1)
     assert found.cv_results_["mean_test_score"] == pytest.approx(due.cv_results_["mean_test_score"])

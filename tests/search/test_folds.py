@@ -119,3 +119,21 @@ def test_a_mask_finds_and_counts_its_rows_between_any_two_positions():
     for begin in range(29):
         for end in range(begin, 30):
             assert np.array_equal(mask.between(begin, end), is_chosen[begin:end])
+
+
+@pytest.mark.parametrize("rows", [1, 700])
+def test_the_kernels_copy_and_admit_the_chosen_rows(device, rows):
+    rng = np.random.default_rng(rows)
+    values, chosen = rng.random((2, 1000), np.float32), np.sort(rng.choice(1000, rows, replace=False))
+    on_device, taken = device.upload(chosen.astype(np.int32)), device.zeros((2, rows), np.float32)
+    device.take_rows(device.upload(values), on_device, taken)
+    assert np.array_equal(device.download(taken), values[:, chosen])
+
+    routes, spread = device.new_routes(1000, True), device.zeros((1000, 2), np.float32)
+    sample, pairs = device.new_routes(rows, True), values[:, chosen].T.copy()
+    sample.sampled[::2] = 1
+    for among, due in ((None, chosen), (sample, chosen[::2])):
+        device.admit_rows(routes, on_device, among, device.upload(pairs), spread)
+        assert sorted(device.download(device.sampled_rows(routes))) == list(due)
+        assert list(np.flatnonzero(device.download(routes.sampled))) == list(due)
+        assert np.array_equal(device.download(spread)[chosen], pairs)

@@ -1,5 +1,6 @@
 """What a search is given to fit: the data for the workers, and the columns that it needs itself."""
 
+import copy
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -38,9 +39,11 @@ class Material:
     reader: ModelEstimator  # It has seen the columns.
 
     def fitted(self, estimator: ModelEstimator, model: Model) -> ModelEstimator:
-        """A clone, as `fit` would have left it."""
-        made = clone(estimator)
-        vars(made).update({name: value for name, value in vars(self.reader).items() if name in _FROM_COLUMNS})
+        """A copy, as `fit` would have left it."""
+        made = copy.copy(estimator)
+        made.__dict__.update(
+            {name: value for name, value in vars(self.reader).items() if name in _FROM_COLUMNS}
+        )
         made._adopt(model, self.datasets[0].label)
         return made
 
@@ -63,6 +66,7 @@ def read_material(
         for index, (pair, its) in enumerate(evaluation_sets(given.get("eval_set"), roles))
     }
     labels = in_memory(data.label)
+    reader._require_something_to_learn(labels)
     queries = None if data.group is None else _numbered(in_memory(data.group), len(labels))
     weights = in_memory(data.weight) if queries is None else None
     features = X.compute() if needs_features and dask.is_dask_collection(X) else X

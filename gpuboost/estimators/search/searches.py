@@ -11,6 +11,7 @@ import numpy as np
 from sklearn import model_selection
 from sklearn.base import clone, is_classifier
 from sklearn.model_selection import GroupKFold, ParameterGrid, ParameterSampler, check_cv
+from sklearn.utils import Tags, get_tags
 
 from gpuboost.checks import number, one_of
 from gpuboost.engine.folds import Fold
@@ -60,6 +61,11 @@ class _Search(model_selection._search.BaseSearchCV):
             delattr(self, name)
         self.__dict__.update(found)
         return self
+
+    def __sklearn_tags__(self) -> Tags:
+        tags, inner = super().__sklearn_tags__(), get_tags(self.estimator)
+        tags.input_tags.allow_nan, tags.target_tags = inner.input_tags.allow_nan, inner.target_tags
+        return tags
 
     def _settings(self) -> Iterable[dict[str, Any]]:
         raise NotImplementedError
