@@ -6,12 +6,12 @@ gpuboost:
 
   teams:
     vision:
-      members: [ada, bob]
+      members: [analyst, contractor]
       weight: 3 # Three times the GPU time of a team of weight 1, when both want more than there is.
       quota: 8 # It can always have these. While they are idle, preemptible jobs may borrow them.
       limit: 12 # It never holds more.
     text:
-      members: {cy: 2, di: 1} # Within the team, cy gets twice the time of di.
+      members: {engineer: 2, intern: 1} # Within the team, engineer gets twice the time of intern.
       quota: 4
     # Everybody else. The quotas leave 4 GPUs that anyone may hold without being preemptible.
     default:

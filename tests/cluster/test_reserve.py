@@ -33,12 +33,12 @@ def test_named_workers_are_ranked_as_named(cluster, client):
 
 
 def test_status_is_plain_data(client):
-    with reserve(client, 3, user="ada", name="fit") as held:
+    with reserve(client, 3, user="analyst", name="fit") as held:
         seen = status(client)
     assert json.loads(json.dumps(seen)) == seen
     assert sorted(gpu["state"] for gpu in seen["gpus"]) == ["free", "reserved", "reserved", "reserved"]
     (running,) = seen["running"]
-    expected = {"id": held.id, "user": "ada", "name": "fit", "n_gpus": 3, "workers": held.workers}
+    expected = {"id": held.id, "user": "analyst", "name": "fit", "n_gpus": 3, "workers": held.workers}
     assert running.items() >= expected.items()
     assert status(client)["running"] == []
 
@@ -92,8 +92,8 @@ def test_a_malformed_request_is_refused_and_the_scheduler_goes_on(client, junk):
 
 
 def test_a_timeout_says_who_holds_what(client, other):
-    expected = "asked for 2 GPUs; 1 of 4 is free, user 'ada' holds 3"
-    with reserve(other, 3, user="ada"), pytest.raises(ReservationTimeout, match=expected):
+    expected = "asked for 2 GPUs; 1 of 4 is free, user 'analyst' holds 3"
+    with reserve(other, 3, user="analyst"), pytest.raises(ReservationTimeout, match=expected):
         reserve_for_job(client, 2, None, near=[], timeout="50ms")
 
 

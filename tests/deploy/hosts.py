@@ -59,14 +59,14 @@ _ROLES = {"head": "scheduler", "left": "gpu-workers", "right": "gpu-workers"}
 
 def observe(folder):
     """Each host mounts an empty disk over the laptop's, which is also its home and its temporary folder."""
-    certificates, disk = certify(folder / "certificates", "ada"), folder / "disk"
+    certificates, disk = certify(folder / "certificates", "analyst"), folder / "disk"
     disk.mkdir()
     settings = {"GPUBOOST_SCHEDULER": "10.2.0.1", "GPUBOOST_INTERFACE": "eth0", "HOME": disk, "TMPDIR": disk}
     settings |= {"GPUBOOST_TLS": certificates / "hosts", **pretended_gpus(folder, 1)}
     with ExitStack() as stack:
         for host, role in _ROLES.items():
             stack.enter_context(running([*_on(host), LAUNCH, role], **settings))
-        stack.enter_context(as_user(certificates, "ada"))
+        stack.enter_context(as_user(certificates, "analyst"))
         client = stack.enter_context(client_of("tls://10.1.0.1:8786", workers=2))
         return {
             **_train(client, disk),

@@ -62,7 +62,7 @@ def on_free_ports():
 
 
 def certify(folder, *users):
-    subprocess.run([CERTIFICATES, folder, *users], check=True, capture_output=True, env=environment())
+    subprocess.run(["bash", CERTIFICATES, folder, *users], check=True, capture_output=True, env=environment())
     return folder
 
 

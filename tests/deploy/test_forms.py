@@ -35,7 +35,7 @@ def test_the_example_of_teams_means_what_it_says():
         "text": 4,
         "default": 0,
     }
-    assert (teams["text"].members, config.operators) == ({"cy": 2, "di": 1}, {"root"})
+    assert (teams["text"].members, config.operators) == ({"engineer": 2, "intern": 1}, {"root"})
 
 
 def test_shellcheck_passes_the_scripts():

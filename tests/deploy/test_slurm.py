@@ -50,7 +50,7 @@ def test_a_job_is_a_cluster_with_the_gpus_that_slurm_gave_it(tmp_path):
     settings = {
         "SLURM_CONF": tmp_path / "slurm.conf",
         "PATH": pretended_gpus(tmp_path, 0)["PATH"],
-        "GPUBOOST_TLS": certify(tmp_path / "certificates", "ada") / "hosts",
+        "GPUBOOST_TLS": certify(tmp_path / "certificates", "analyst") / "hosts",
         "GPUBOOST_CPU_WORKERS": 1,
         "DASK_TEMPORARY_DIRECTORY": tmp_path,
     }
@@ -66,12 +66,12 @@ def _submit_and_use(folder):
     options = ["--nodes=1", "--gpus-per-node=2", f"--output={output}"]
     subprocess.run(["sbatch", *options, "deploy/slurm/cluster.sbatch"], check=True)
     address = eventually(output.read_text, seconds=60).splitlines()[0].removeprefix("The scheduler is at ")
-    with as_user(folder / "certificates", "ada"), client_of(address, workers=3) as client:
+    with as_user(folder / "certificates", "analyst"), client_of(address, workers=3) as client:
         with gb.reserve(client, n_gpus=2) as gpus:
             assert (
                 gpus.run(lambda comm: comm.allgather(os.environ["SLURM_JOB_NAME"])) == [["gpuboost"] * 2] * 2
             )
-            assert gb.status(client)["running"][0]["user"] == "ada"
+            assert gb.status(client)["running"][0]["user"] == "analyst"
         client.shutdown()
     eventually(lambda: not subprocess.check_output(["squeue", "--noheader"]), seconds=60)
 

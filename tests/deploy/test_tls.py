@@ -30,14 +30,14 @@ from tests.deploy.launching import (
 )
 from tests.samples import numeric_rows
 
-ODD_NAME = "Zoë O'Neil, [b]+$HOME"
+ODD_NAME = "Équipe d'été, [b]+$HOME"
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    """With the example's teams: `ada` is in vision, `cy` in text, and `root` is the operator."""
+    """With the example's teams: `analyst` is in vision, `engineer` in text, and `root` is the operator."""
     folder = tmp_path_factory.mktemp("site")
-    certificates = certify(folder / "certificates", "ada", "cy", "root", ODD_NAME)
+    certificates = certify(folder / "certificates", "analyst", "engineer", "root", ODD_NAME)
     (folder / "gpuboost.yaml").write_text(
         (DEPLOY / "gpuboost.yaml").read_text().replace("quota: 8", "quota: 1").replace("quota: 4", "quota: 1")
     )
@@ -68,7 +68,7 @@ def command(site, user, *words, exit_code=0):
 
 
 def holders(site):
-    return {job["user"]: job for job in command(site, "cy", "status", "--json")["running"]}
+    return {job["user"]: job for job in command(site, "engineer", "status", "--json")["running"]}
 
 
 def test_two_users_train_at_once_under_their_own_names_and_cannot_cancel_each_other(site):
@@ -84,13 +84,20 @@ def test_two_users_train_at_once_under_their_own_names_and_cannot_cancel_each_ot
         claims = {"user": "root", "name": "job"}
         return gb.train(client, data, 1, num_boost_round=10**6, callbacks=[until_told], **claims, **options)
 
-    with connect(site, "ada") as ada, connect(site, "cy") as cy, ThreadPoolExecutor(2) as pool:
-        jobs = [pool.submit(train, client) for client in (ada, cy)]
+    with (
+        connect(site, "analyst") as analyst,
+        connect(site, "engineer") as engineer,
+        ThreadPoolExecutor(2) as pool,
+    ):
+        jobs = [pool.submit(train, client) for client in (analyst, engineer)]
         try:
             all_training.wait()
             held = holders(site)
-            assert {user: job["team"] for user, job in held.items()} == {"ada": "vision", "cy": "text"}
-            for user, other in (("ada", "cy"), ("cy", "ada")):
+            assert {user: job["team"] for user, job in held.items()} == {
+                "analyst": "vision",
+                "engineer": "text",
+            }
+            for user, other in (("analyst", "engineer"), ("engineer", "analyst")):
                 refusal = command(site, user, "cancel", held[user]["id"], held[other]["id"], exit_code=1)
                 assert f"belongs to {other!r}, not to {user!r}, so nothing was cancelled" in refusal
             assert [job["state"] for job in holders(site).values()] == ["reserved"] * 2
@@ -102,9 +109,12 @@ def test_two_users_train_at_once_under_their_own_names_and_cannot_cancel_each_ot
 
 
 def test_a_shared_name_means_ones_own_job_and_an_operator_cancels_anyones(site):
-    with connect(site, "ada") as ada, connect(site, ODD_NAME) as zoe:
-        hers, others = gb.reserve(ada, 1, name="job"), gb.reserve(zoe, 1, name="job", preemptible=True)
-        assert command(site, "ada", "cancel", "job", "--json") == {"cancelled": [hers.id]}
+    with connect(site, "analyst") as analyst, connect(site, ODD_NAME) as oddly_named:
+        own, others = (
+            gb.reserve(analyst, 1, name="job"),
+            gb.reserve(oddly_named, 1, name="job", preemptible=True),
+        )
+        assert command(site, "analyst", "cancel", "job", "--json") == {"cancelled": [own.id]}
         assert holders(site)[ODD_NAME]["id"] == others.id
         command(site, "root", "cancel", others.id)
         with pytest.raises(gb.ReservationLost, match="cancelled by 'root'"):
@@ -113,13 +123,13 @@ def test_a_shared_name_means_ones_own_job_and_an_operator_cancels_anyones(site):
 
 def test_only_an_operator_drains_resumes_and_reloads(site):
     for words in (("drain", site.workers[0]), ("resume", site.workers[0]), ("reload",)):
-        assert "'ada' is not in gpuboost.operators" in command(site, "ada", *words, exit_code=1)
+        assert "'analyst' is not in gpuboost.operators" in command(site, "analyst", *words, exit_code=1)
         command(site, "root", *words)
 
 
 def test_the_commands_find_a_users_file_in_their_home(site, tmp_path):
     (tmp_path / ".config/dask").mkdir(parents=True)
-    (tmp_path / ".config/dask/ada.yaml").hardlink_to(site.certificates / "users/ada.yaml")
+    (tmp_path / ".config/dask/analyst.yaml").hardlink_to(site.certificates / "users/analyst.yaml")
     values, label = numeric_rows(500, 2)
     pd.DataFrame(values, columns=["a", "b"]).assign(y=label).to_parquet(tmp_path / "rows.parquet")
     words = ["train", tmp_path / "rows.parquet", "--label", "y", "--out", "model.json", "--rounds", "2"]

@@ -59,7 +59,7 @@ def test_workers_that_are_reserved_or_busy_are_left_in_peace(cluster, client, tm
     latch = Latch(tmp_path)
     with (
         cluster.client() as other,
-        gb.reserve(other, workers=[held], user="ada", preemptible=True) as workers,
+        gb.reserve(other, workers=[held], user="analyst", preemptible=True) as workers,
     ):
         task = client.submit(latch.hold, workers=[busy])
         eventually(lambda: client.processing()[busy])
@@ -68,7 +68,7 @@ def test_workers_that_are_reserved_or_busy_are_left_in_peace(cluster, client, tm
         task.result()
         assert not workers.preempted
         assert workers.run(lambda comm: comm.size) == [1]
-    assert "'ada' has reserved it" in about(findings, held)["kernels"]["detail"]
+    assert "'analyst' has reserved it" in about(findings, held)["kernels"]["detail"]
     assert "running tasks" in about(findings, busy)["kernels"]["detail"]
     assert outcomes(findings, "CPU workers") == {"all-reduce": "skipped"}
 

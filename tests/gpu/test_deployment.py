@@ -27,7 +27,7 @@ pytestmark = [
 
 
 def test_it_passes_doctor_and_trains_over_tls(tmp_path):
-    certificates = certify(tmp_path / "certificates", "ada")
+    certificates = certify(tmp_path / "certificates", "analyst")
     settings = {
         **on_free_ports(),
         "GPUBOOST_TLS": certificates / "hosts",
@@ -37,11 +37,13 @@ def test_it_passes_doctor_and_trains_over_tls(tmp_path):
         "DASK_TEMPORARY_DIRECTORY": tmp_path,
     }
     address, data = f"tls://{settings['GPUBOOST_SCHEDULER']}", numeric_rows(20_000, 5)
-    with running([LAUNCH, "scheduler", "gpu-workers", "cpu-workers"], **settings) as launcher:
+    with running(["bash", LAUNCH, "scheduler", "gpu-workers", "cpu-workers"], **settings) as launcher:
         expected = gb.train(None, data, num_boost_round=10)  # While the cluster starts.
-        with as_user(certificates, "ada"), client_of(address, workers=3) as client:
+        with as_user(certificates, "analyst"), client_of(address, workers=3) as client:
             doctor = [sys.executable, "-m", "gpuboost", "doctor", "--scheduler", address]
-            subprocess.run(doctor, env=environment(DASK_CONFIG=certificates / "users/ada.yaml"), check=True)
+            subprocess.run(
+                doctor, env=environment(DASK_CONFIG=certificates / "users/analyst.yaml"), check=True
+            )
             model = gb.train(client, data, n_gpus=1, worker_labels=["fast"], num_boost_round=10)
             status = gb.status(client)
         listening = {each.ip for each in listening_addresses(launcher)}
@@ -50,5 +52,5 @@ def test_it_passes_doctor_and_trains_over_tls(tmp_path):
     assert gpu["uuid"].startswith(("GPU-", "MIG-"))
     assert (model.report.device, list(model.report.workers)) == ("cuda", gpu["workers"])
     assert model.fingerprint == expected.fingerprint
-    assert [each["user"] for each in status["usage"]["users"]] == ["ada"]
+    assert [each["user"] for each in status["usage"]["users"]] == ["analyst"]
     assert listening - {"::1"} == {"127.0.0.1"}

@@ -16,10 +16,10 @@ NOON = 490_000 * HOUR
 
 def test_a_database_of_format_1_opens_whole(tmp_path):
     with closing(Store(shutil.copy(Path(__file__).with_name("format_1.sqlite"), tmp_path / "copy"))) as store:
-        uses = {("vision", "ada"): Use(10800, 0, 90, 3, 1), ("default", "Zoë"): Use(900, 60, 0, 1, 0)}
+        uses = {("vision", "analyst"): Use(10800, 0, 90, 3, 1), ("default", "Équipe"): Use(900, 60, 0, 1, 0)}
         assert store.total(NOON) == Period(uses, 8 * HOUR)
-        assert store.total(NOON + HOUR) == Period({("vision", "ada"): Use(3600, 0, 30, 1, 0)}, 4 * HOUR)
-        assert store.decayed(NOON + 1.5 * HOUR, HOUR)["vision", "ada"].gpu_seconds == 7200 / 2 + 3600
+        assert store.total(NOON + HOUR) == Period({("vision", "analyst"): Use(3600, 0, 30, 1, 0)}, 4 * HOUR)
+        assert store.decayed(NOON + 1.5 * HOUR, HOUR)["vision", "analyst"].gpu_seconds == 7200 / 2 + 3600
         assert store.drains() == {"GPU-aaaa": "new fan"}
 
 
@@ -34,17 +34,17 @@ async def with_accounts(path, steps):
 
 
 async def use_a_minute(policy, accounts):
-    policy.ask("ada"), policy.wait(60), policy.release("ada")
-    return (await accounts.total(HOUR)).uses["default", "ada"].gpu_seconds, accounts.problem
+    policy.ask("analyst"), policy.wait(60), policy.release("analyst")
+    return (await accounts.total(HOUR)).uses["default", "analyst"].gpu_seconds, accounts.problem
 
 
 def test_fair_share_remembers_an_earlier_scheduler(tmp_path):
     async def contend(policy, accounts):
-        policy.ask("holder"), policy.ask("ada"), policy.ask("bob")
+        policy.ask("holder"), policy.ask("analyst"), policy.ask("contractor")
         return list(granted(policy.release("holder")))
 
     assert asyncio.run(with_accounts(tmp_path / "state", use_a_minute)) == (60, None)
-    assert asyncio.run(with_accounts(tmp_path / "state", contend)) == ["bob"]
+    assert asyncio.run(with_accounts(tmp_path / "state", contend)) == ["contractor"]
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_a_file_that_cannot_be_used_is_left_as_it_is_and_reported(tmp_path, scri
 
 def test_what_could_not_be_written_is_written_later(tmp_path):
     async def fail_once(policy, accounts):
-        policy.ask("ada"), policy.wait(30), policy.release("ada")
+        policy.ask("analyst"), policy.wait(30), policy.release("analyst")
         with closing(sqlite3.connect(tmp_path / "state")) as database:
             database.execute("ALTER TABLE capacity RENAME TO away")
             await accounts.flush()

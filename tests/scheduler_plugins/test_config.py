@@ -11,7 +11,7 @@ def test_settings_are_read_from_the_environment_as_from_yaml():
     variables = {
         "TEAMS__ML_OPS__QUOTA": "1.5",
         "TEAMS__ML_OPS__MAX_PRIORITY": "3",
-        "TEAMS__ML_OPS__MEMBERS": "['ada', 1001]",
+        "TEAMS__ML_OPS__MEMBERS": "['analyst', 1001]",
         "HALF_LIFE": "2h",
         "STRICT_QUOTAS": "false",
         "LEASE": "30",
@@ -20,14 +20,16 @@ def test_settings_are_read_from_the_environment_as_from_yaml():
     config = parse_config(
         dask.config.collect_env({f"DASK_GPUBOOST__{k}": v for k, v in variables.items()})["gpuboost"]
     )
-    assert config.policy.teams == {"ml_ops": Team(1, 1.5 * WHOLE, inf, {"ada": 1, "1001": 1}, 3)}
+    assert config.policy.teams == {"ml_ops": Team(1, 1.5 * WHOLE, inf, {"analyst": 1, "1001": 1}, 3)}
     assert (config.policy.half_life, config.policy.strict_quotas, config.lease) == (7200, False, 30)
 
 
 def test_what_is_left_empty_has_its_default():
     assert parse_config(None) == parse_config({"lease": None}) == Config()
-    teams = parse_config({"teams": {"a": None, "b": {"members": {"ada": None, "bob": 2}}}}).policy.teams
-    assert teams == {"a": Team(), "b": Team(members={"ada": 1, "bob": 2})}
+    teams = parse_config(
+        {"teams": {"a": None, "b": {"members": {"analyst": None, "contractor": 2}}}}
+    ).policy.teams
+    assert teams == {"a": Team(), "b": Team(members={"analyst": 1, "contractor": 2})}
 
 
 @pytest.mark.parametrize(
@@ -40,8 +42,11 @@ def test_what_is_left_empty_has_its_default():
         ({"teams": {"a": {"weight": float("nan")}}}, "a number above 0"),
         ({"teams": {"a": {"quota": "4"}}}, "gpuboost.teams.a.quota must be a number of GPUs"),
         ({"teams": {"a": {"quota": 4, "limit": 2}}}, "gpuboost.teams.a.quota, 4, is above its limit, 2."),
-        ({"teams": {"a": {"members": "ada"}}}, "must be a list of users"),
-        ({"teams": {"a": {"members": {"ada": -1}}}}, "gpuboost.teams.a.members.ada must be a number above 0"),
+        ({"teams": {"a": {"members": "analyst"}}}, "must be a list of users"),
+        (
+            {"teams": {"a": {"members": {"analyst": -1}}}},
+            "gpuboost.teams.a.members.analyst must be a number above 0",
+        ),
         ({"half-life": "0s"}, "of 1 s or more"),
         ({"stop_grace": "soon"}, "gpuboost.stop-grace must be a duration"),
         ({"stop-grace": ""}, "must be a duration"),

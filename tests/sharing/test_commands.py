@@ -22,13 +22,13 @@ def command(cluster, *words, exit_code=0):
 
 def test_status_shows_who_holds_and_who_waits_with_names_as_text(cluster, client):
     with ThreadPoolExecutor(1) as pool:
-        with gb.reserve(client, 3, user="[bold]ada[/]", name=":smile:", time_limit="1h") as held:
-            later = pool.submit(gb.reserve, client, 2, user="bob")
+        with gb.reserve(client, 3, user="[bold]analyst[/]", name=":smile:", time_limit="1h") as held:
+            later = pool.submit(gb.reserve, client, 2, user="contractor")
             waiting(client, 1)
             shown, data = command(cluster, "status"), command(cluster, "status", "--json")
         later.result().release()
     (row,) = [line for line in shown.splitlines() if line.startswith(held.id)]
-    assert row.split()[:6] == [held.id, ":smile:", "[bold]ada[/]", "default", "3", "GPU"]
+    assert row.split()[:6] == [held.id, ":smile:", "[bold]analyst[/]", "default", "3", "GPU"]
     assert data["pending"][0]["reason"] in shown
     assert list(data) == ["gpus", "running", "pending", "usage"]
 
@@ -85,15 +85,21 @@ def test_a_host_is_drained_and_resumed_whole(cluster, client):
 
 
 def test_usage_counts_by_team_and_user(cluster, client):
-    configure(client, teams={"maps": {"weight": 3, "limit": 3, "members": ["cy", "di"]}})
-    with gb.reserve(client, 2, user="cy") as held, gb.reserve(client, 0.5, user="di"):
+    configure(client, teams={"maps": {"weight": 3, "limit": 3, "members": ["engineer", "intern"]}})
+    with gb.reserve(client, 2, user="engineer") as held, gb.reserve(client, 0.5, user="intern"):
         seconds = next(each["seconds"] for each in gb.status(client)["running"] if each["id"] == held.id)
         usage = command(cluster, "usage", "--since", "2h", "--json")
     (team,) = [team for team in usage["teams"] if team["team"] == "maps"]
-    cy, di = [user for user in usage["users"] if user["team"] == "maps"]
-    assert (team["gpus"], team["limit"], team["grants"], cy["gpus"], di["gpus"]) == (2.5, 3, 2, 2, 0.5)
-    assert team["gpu_hours"] == pytest.approx(cy["gpu_hours"] + di["gpu_hours"])
-    assert cy["gpu_hours"] * 3600 >= 2 * seconds
+    engineer, intern = [user for user in usage["users"] if user["team"] == "maps"]
+    assert (team["gpus"], team["limit"], team["grants"], engineer["gpus"], intern["gpus"]) == (
+        2.5,
+        3,
+        2,
+        2,
+        0.5,
+    )
+    assert team["gpu_hours"] == pytest.approx(engineer["gpu_hours"] + intern["gpu_hours"])
+    assert engineer["gpu_hours"] * 3600 >= 2 * seconds
     assert team["utilisation"] == pytest.approx(team["gpu_hours"] / usage["available_gpu_hours"])
     assert "GPU-hours were reserved" in command(cluster, "usage")
     assert "Cannot read --since" in command(cluster, "usage", "--since", "ages", exit_code=1)

@@ -46,17 +46,21 @@ def test_settings_are_reloaded_from_their_file_and_bad_ones_are_never_used(tmp_p
 
 
 def test_the_certificate_names_the_user():
-    with start_cluster(1, tls=True) as cluster, cluster.client() as client, gb.reserve(client, 1, user="ada"):
+    with (
+        start_cluster(1, tls=True) as cluster,
+        cluster.client() as client,
+        gb.reserve(client, 1, user="analyst"),
+    ):
         subject = x509.load_pem_x509_certificate((cluster.directory / "cert.pem").read_bytes()).subject
         (common_name,) = subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
-        assert gb.status(client)["running"][0]["user"] == common_name.value != "ada"
+        assert gb.status(client)["running"][0]["user"] == common_name.value != "analyst"
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
 def test_use_and_drains_outlast_the_scheduler_and_its_holders_are_told(tmp_path, stop):
     env = {"DASK_GPUBOOST__STATE_PATH": str(tmp_path / "state" / "gpuboost.db")}
     with start_cluster(1, env=env) as cluster, cluster.client() as client:
-        held = gb.reserve(client, 1, user="ada")
+        held = gb.reserve(client, 1, user="analyst")
         command(cluster, "drain", held.workers[0], "--reason", "new fan")
         before = gb.status(client)["usage"]["users"][0]
         cluster.processes[0].send_signal(stop)
@@ -67,7 +71,7 @@ def test_use_and_drains_outlast_the_scheduler_and_its_holders_are_told(tmp_path,
     with start_cluster(1, env=env) as cluster, cluster.client() as client:
         seen = gb.status(client)
     (after,) = seen["usage"]["users"]
-    assert (after["user"], after["grants"], after["gpus"], seen["running"]) == ("ada", 1, 0, [])
+    assert (after["user"], after["grants"], after["gpus"], seen["running"]) == ("analyst", 1, 0, [])
     assert after["gpu_hours"] >= before["gpu_hours"] > 0
     assert after["recent_gpu_hours"] == pytest.approx(after["gpu_hours"], rel=0.05)
     assert (seen["gpus"][0]["state"], seen["gpus"][0]["reason"]) == ("drained", "new fan")

@@ -36,13 +36,13 @@ def test_a_team_takes_back_its_quota_from_a_holder_that_sees_the_notice(client, 
         latch.arrive()
         return eventually(lambda: comm.preempted)
 
-    configure(client, least_run_time=0, teams={"vision": {"quota": 2, "members": ["ada"]}, "text": {}})
+    configure(client, least_run_time=0, teams={"vision": {"quota": 2, "members": ["analyst"]}, "text": {}})
     with ThreadPoolExecutor(2) as pool:
         with gb.reserve(other, 4, team="text", preemptible=True) as borrowed:
             run = pool.submit(borrowed.run, until_notice)
             latch.await_arrivals(4)
             assert not borrowed.preempted
-            owed = pool.submit(gb.reserve, client, 2, user="ada")
+            owed = pool.submit(gb.reserve, client, 2, user="analyst")
             assert run.result(timeout=30) == [True] * 4
             assert eventually(lambda: borrowed.preempted)
             assert borrowed.run(lambda comm: comm.preempted) == [True] * 4
@@ -57,8 +57,8 @@ def test_a_holder_that_stays_is_revoked_and_its_worker_waits_for_its_code(client
     with gb.reserve(other, 4, preemptible=True) as low, ThreadPoolExecutor(1) as pool:
         task = other.submit(latch.hold)
         latch.await_arrivals(1)
-        high = pool.submit(gb.reserve, client, 4, priority=1, user="ada")
-        with pytest.raises(FutureCancelledError, match="preempted by user 'ada', at priority 1"):
+        high = pool.submit(gb.reserve, client, 4, priority=1, user="analyst")
+        with pytest.raises(FutureCancelledError, match="preempted by user 'analyst', at priority 1"):
             task.result(timeout=30)
         with pytest.raises(gb.ReservationLost, match="preempted"):
             low.run(print)
@@ -82,23 +82,23 @@ def test_a_time_limit_ends_a_run_and_is_not_retried_by_train(client):
 
 def test_a_short_job_is_backfilled_and_a_waiting_train_says_why_and_until_when(client, other, caplog):
     with ThreadPoolExecutor(1) as pool:
-        with gb.reserve(other, 3, user="ada", time_limit="2h"):
+        with gb.reserve(other, 3, user="analyst", time_limit="2h"):
             job = pool.submit(gb.train, client, numeric_rows(100, 2), 4, params=CPU, num_boost_round=1)
             (request,) = waiting(client, 1)
             assert request["expected_start"] == pytest.approx(time.time() + 7200, abs=120)
             gb.reserve(client, 1, time_limit="1h", timeout=0).release()
             with pytest.raises(gb.ReservationTimeout, match="1 request is ahead"):
                 gb.reserve(client, 1, time_limit="3h", timeout=0)
-            news = "asked for 4 GPUs; 1 of 4 is free, user 'ada' holds 3. Expected to start by"
+            news = "asked for 4 GPUs; 1 of 4 is free, user 'analyst' holds 3. Expected to start by"
             eventually(lambda: news in caplog.text)
         assert len(job.result(timeout=120).report.workers) == 4
 
 
 def test_the_progress_bar_shows_the_wait_as_text(client, other, capsys):
-    with gb.reserve(other, 4, user="[red]ada", time_limit="2h"), pytest.raises(gb.ReservationTimeout):
+    with gb.reserve(other, 4, user="[red]analyst", time_limit="2h"), pytest.raises(gb.ReservationTimeout):
         gb.train(client, numeric_rows(100, 2), params=CPU, progress=True, timeout=1)
     shown = capsys.readouterr().err
-    assert all(word in shown for word in ("'[red]ada'", "Expected"))
+    assert all(word in shown for word in ("'[red]analyst'", "Expected"))
 
 
 def test_a_range_takes_what_is_free(client, other):

@@ -39,15 +39,15 @@ def test_a_short_job_is_found_behind_its_users_long_ones():
     policy = Policy(*gpus(4))
     policy.ask("holder", 2, time_limit=100), policy.ask("brief", 2), policy.ask("large", 4)
     for limit in (500, 400, 90, 300, 80, 70):
-        policy.ask(str(limit), user="ada", time_limit=limit)
+        policy.ask(str(limit), user="analyst", time_limit=limit)
     policy.wait(1)
     assert list(granted(policy.release("brief"))) == ["90", "80"]
 
 
 def test_a_backfilled_job_does_not_cost_its_user_the_turn():
     policy = Policy(*gpus(4))
-    policy.ask("holder", 3, time_limit=100), policy.ask("large", 4, user="ada")
-    policy.ask("small", user="ada", time_limit=50), policy.ask("rival", 1, time_limit=1000)
+    policy.ask("holder", 3, time_limit=100), policy.ask("large", 4, user="analyst")
+    policy.ask("small", user="analyst", time_limit=50), policy.ask("rival", 1, time_limit=1000)
     policy.wait(40)
     assert policy.release("small") == []
     assert list(granted(policy.release("holder"))) == ["large"]
@@ -71,7 +71,7 @@ def test_starts_are_forecast_down_the_queue():
         "last": (1, 1),
     }
     for id, (count, limit) in waiting.items():
-        policy.ask(id, count, user="ada", time_limit=limit)
+        policy.ask(id, count, user="analyst", time_limit=limit)
     assert [policy.expected_start(id) for id in waiting] == [30, 130, 130, 137, None]
     assert policy.reason("last").endswith("4 requests are ahead")
 

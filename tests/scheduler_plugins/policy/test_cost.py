@@ -27,7 +27,7 @@ def test_lower_priorities_are_not_visited_once_nothing_can_start():
 
 
 def test_memory_sizes_that_the_same_gpus_meet_are_matched_and_considered_once():
-    policy = full(2, [request(str(size), user="ada", min_gpu_memory=size) for size in range(1, 17)])
+    policy = full(2, [request(str(size), user="analyst", min_gpu_memory=size) for size in range(1, 17)])
     with spy(Inventory, "_match") as matches, spy(cycle.Cycle, "_consider") as looks:
         policy.tell(WorkerJoined(cpu("c")))
     assert (matches.call_count, looks.call_count) == (2, 1)
@@ -49,7 +49,7 @@ def test_a_request_without_a_promise_is_not_overtaken(monkeypatch):
 
 
 def test_timeouts_in_a_long_queue_share_a_forecast():
-    policy = full(2, [request(str(i), user="ada", timeout=5 + i / 100) for i in range(600)])
+    policy = full(2, [request(str(i), user="analyst", timeout=5 + i / 100) for i in range(600)])
     with spy(explainer, "forecast") as forecasts:
         assert len(policy.wait(5.5)) == 51
     assert forecasts.call_count == 1

@@ -192,7 +192,7 @@ def test_it_keeps_them_only_for_a_minute(wait_for_workers, answers):
 def test_one_user_cannot_fill_the_queue_without_end(monkeypatch):
     monkeypatch.setattr(allocator, "MOST_WAITING_PER_USER", 2)
     policy = Policy(gpu("a"))
-    answers = [policy.ask(id, user="ada") for id in "wxyz"]
+    answers = [policy.ask(id, user="analyst") for id in "wxyz"]
     assert "may have 2 waiting requests" in answers[-1][0].reason
     assert policy.ask("other") == answers[1] == answers[2] == []
 

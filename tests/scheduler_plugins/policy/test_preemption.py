@@ -203,7 +203,7 @@ def test_a_preempted_job_goes_ahead_of_its_users_others():
     policy = Policy(*gpus(2))
     (
         policy.ask("holder", 2),
-        policy.ask("new", 1, user="ada"),
-        policy.ask("again", 2, user="ada", after="preemption"),
+        policy.ask("new", 1, user="analyst"),
+        policy.ask("again", 2, user="analyst", after="preemption"),
     )
     assert list(granted(policy.release("holder"))) == ["again"]

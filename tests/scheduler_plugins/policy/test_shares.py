@@ -23,10 +23,13 @@ def serve_in_turns(policy, askers, turns):
 
 
 def test_teams_and_their_users_get_turns_by_weight():
-    teams = {"big": team(weight=3, members={"ada": 2, "bob": 1}), "small": team(members={"cy": 1})}
-    askers = {name: {"user": name} for name in ("ada", "bob", "cy")}
+    teams = {
+        "big": team(weight=3, members={"analyst": 2, "contractor": 1}),
+        "small": team(members={"engineer": 1}),
+    }
+    askers = {name: {"user": name} for name in ("analyst", "contractor", "engineer")}
     served = serve_in_turns(Policy(*gpus(1), teams=teams), askers, 80)
-    assert served == pytest.approx({"ada": 40, "bob": 20, "cy": 20}, abs=1)
+    assert served == pytest.approx({"analyst": 40, "contractor": 20, "engineer": 20}, abs=1)
 
 
 def test_a_team_gains_nothing_by_having_more_users():
@@ -35,8 +38,8 @@ def test_a_team_gains_nothing_by_having_more_users():
 
 
 def test_users_of_cpu_workers_take_turns_too():
-    askers = {name: {"user": name, "kind": "cpu"} for name in ("ada", "bob")}
-    assert serve_in_turns(Policy(cpu("a")), askers, 10) == {"ada": 5, "bob": 5}
+    askers = {name: {"user": name, "kind": "cpu"} for name in ("analyst", "contractor")}
+    assert serve_in_turns(Policy(cpu("a")), askers, 10) == {"analyst": 5, "contractor": 5}
 
 
 def test_gpus_that_come_free_together_are_divided():
@@ -47,26 +50,31 @@ def test_gpus_that_come_free_together_are_divided():
     assert list(granted(policy.release("holder"))) == ["a1", "b1", "a2", "b2"]
 
 
-@pytest.mark.parametrize(("hours_between", "first"), [(0, "bob"), (3, "ada")])
+@pytest.mark.parametrize(("hours_between", "first"), [(0, "contractor"), (3, "analyst")])
 def test_old_use_is_forgiven(hours_between, first):
     policy = Policy(*gpus(1), half_life=HOUR)
-    for user, seconds in (("ada", 400), ("bob", 100)):
+    for user, seconds in (("analyst", 400), ("contractor", 100)):
         policy.ask(f"early {user}", user=user)
         policy.wait(seconds)
         policy.release(f"early {user}")
         policy.wait(hours_between * HOUR)
-    policy.ask("holder"), policy.ask("ada"), policy.ask("bob")
+    policy.ask("holder"), policy.ask("analyst"), policy.ask("contractor")
     assert list(granted(policy.release("holder"))) == [first]
 
 
 def test_use_halves_in_a_half_life_but_the_accounts_keep_all_of_it():
     policy = Policy(*gpus(4), half_life=HOUR)
-    policy.ask("ada", 4), policy.ask("bob", 0.5)
-    policy.wait(1), policy.release("ada"), policy.wait(HOUR)
-    assert policy.cluster.ledger.recent(("default", "ada"), policy.now) == pytest.approx(2, rel=1e-3)
+    policy.ask("analyst", 4), policy.ask("contractor", 0.5)
+    policy.wait(1), policy.release("analyst"), policy.wait(HOUR)
+    assert policy.cluster.ledger.recent(("default", "analyst"), policy.now) == pytest.approx(2, rel=1e-3)
     uses, capacity = policy.cluster.ledger.collect(policy.now)
-    ada, bob = uses["default", "ada"], uses["default", "bob"]
-    assert (ada.gpu_seconds, bob.gpu_seconds, bob.waiting_seconds, bob.grants) == (4, HOUR / 2, 1, 1)
+    analyst, contractor = uses["default", "analyst"], uses["default", "contractor"]
+    assert (analyst.gpu_seconds, contractor.gpu_seconds, contractor.waiting_seconds, contractor.grants) == (
+        4,
+        HOUR / 2,
+        1,
+        1,
+    )
     assert capacity == 4 * (HOUR + 1)
 
 
@@ -109,14 +117,23 @@ def test_without_strict_quotas_anyone_borrows():
     ("fields", "complaint"),
     [
         ({"team": "visoin"}, "There is no team 'visoin'. Did you mean 'vision'?"),
-        ({"team": "vision", "user": "bob"}, "'bob' is not a member of team 'vision'. Pass team='text'."),
-        ({"user": "ada", "count": 4, "wait_for_workers": True}, "team 'vision' has a limit of 3 GPUs"),
-        ({"user": "bob", "count": 3}, "leave team 'text' 2 GPUs for jobs that cannot be preempted. Pass pre"),
-        ({"user": "bob", "priority": 6}, "may use priorities up to 5"),
+        (
+            {"team": "vision", "user": "contractor"},
+            "'contractor' is not a member of team 'vision'. Pass team='text'.",
+        ),
+        ({"user": "analyst", "count": 4, "wait_for_workers": True}, "team 'vision' has a limit of 3 GPUs"),
+        (
+            {"user": "contractor", "count": 3},
+            "leave team 'text' 2 GPUs for jobs that cannot be preempted. Pass pre",
+        ),
+        ({"user": "contractor", "priority": 6}, "may use priorities up to 5"),
     ],
 )
 def test_what_a_team_can_never_have_is_refused_at_once(fields, complaint):
-    teams = {"vision": team(2, 3, members={"ada": 1}), "text": team(members={"bob": 1}, max_priority=5)}
+    teams = {
+        "vision": team(2, 3, members={"analyst": 1}),
+        "text": team(members={"contractor": 1}, max_priority=5),
+    }
     (refusal,) = Policy(*gpus(4), teams=teams).ask("r", **fields)
     assert complaint in refusal.reason
 
@@ -133,7 +150,7 @@ def test_new_settings_apply_to_those_who_wait_and_spare_those_who_run():
 @pytest.mark.parametrize(
     ("teams", "complaint"),
     [
-        ({"a": team(members={"bob": 1})}, "'ada' is not a member"),
+        ({"a": team(members={"contractor": 1})}, "'analyst' is not a member"),
         ({"a": team(max_priority=0)}, "priorities up to 0"),
         ({"b": team()}, "There is no team 'a'"),
         ({"a": team(limit=1)}, "has a limit of 1 GPU"),
@@ -141,7 +158,7 @@ def test_new_settings_apply_to_those_who_wait_and_spare_those_who_run():
 )
 def test_a_waiting_request_that_new_settings_forbid_is_refused(teams, complaint):
     policy = Policy(*gpus(1), teams={"a": team()})
-    policy.ask("ada", 2, team="a", priority=1, wait_for_workers=True)
+    policy.ask("analyst", 2, team="a", priority=1, wait_for_workers=True)
     (refusal,) = policy.tell(Configured(Settings(teams))) + policy.wait(HOUR)
     assert complaint in refusal.reason
     assert not policy.cluster.queue.pending
