@@ -37,7 +37,7 @@ class Delta:
             name: {metric: values[: len(rounds)] for metric, values in metrics.items()}
             for name, metrics in self.history.items()
         }
-        trees = _first_trees(self.trees, len(self.trees) // len(self.rounds) * len(rounds))
+        trees = some_trees(self.trees, 0, len(self.trees) // len(self.rounds) * len(rounds))
         return Delta(rounds, trees, history if rounds else {}, self.basis)
 
 
@@ -107,11 +107,12 @@ def _joined_starts(parts: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate([*(part[:-1] + at for part, at in zip(parts, before, strict=False)), before[-1:]])
 
 
-def _first_trees(trees: Trees, count: int) -> Trees:
-    nodes = trees.starts[count]
+def some_trees(trees: Trees, first: int, end: int) -> Trees:
+    starts = trees.starts[first : end + 1]
+    sets = trees.category_starts[starts[0] : starts[-1] + 1]
     return Trees(
-        starts=trees.starts[: count + 1],
-        category_starts=trees.category_starts[: nodes + 1],
-        categories=trees.categories[: trees.category_starts[nodes]],
-        **{name: getattr(trees, name)[:nodes] for name in BY_NODE},
+        starts=starts - starts[0],
+        category_starts=sets - sets[0] if sets[0] else sets,
+        categories=trees.categories[sets[0] : sets[-1]],
+        **{name: getattr(trees, name)[starts[0] : starts[-1]] for name in BY_NODE},
     )

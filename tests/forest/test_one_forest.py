@@ -1,11 +1,15 @@
 """However the rows are spread, paged or copied, and on either device, the forest is the same."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from scipy import sparse
 
 import gpuboost as gb
-from gpuboost.engine.forest import needs
+from gpuboost.collective import Communicator
+from gpuboost.engine.forest import needs, out_of_bag
+from gpuboost.engine.forest.forester import Forester
 from gpuboost.engine.forest.searching import unite
 from tests.data.ranks import on_ranks
 from tests.forest.growing import everything_in, grow
@@ -101,3 +105,69 @@ def test_what_cannot_fit_is_refused_with_its_cure():
         grow(data, {"memory_limit": 6e6})
     with pytest.raises(gb.TrainingError, match=r"With replicate, each worker needs .* Leave it out"):
         grow(data, {"memory_limit": 6e6, "max_depth": 3, "max_features": 2, "replicate": True}, ranks=2)
+
+
+@pytest.mark.parametrize(
+    ("label", "params"),
+    [
+        ([f"noise{number}" for number in range(8)], {}),
+        ("kind", {"criterion": "gini"}),
+        ("kind", {"criterion": "gini", "min_samples_leaf": 20}),
+        ("noise0", {}),
+    ],
+    ids=["targets", "classes", "mixed leaves", "one target"],
+)
+def test_a_tree_takes_no_more_memory_than_was_planned_for_it(label, params, monkeypatch):
+    rng, frame = np.random.default_rng(0), mixed_frame(8000)
+    frame = frame.assign(**{f"noise{number}": rng.random(len(frame)) for number in range(8)})
+    data = gb.Dataset(frame.assign(kind=rng.integers(0, 40, len(frame))), label=label, features=FEATURES)
+    params = {"n_estimators": 1, "bootstrap": False, **params}
+    start, usual, planned, peaks = Forester.__init__, Forester._grow, [], []
+
+    def note_plan(forester, plot, forest, *rest):
+        planned.append(plot.room.histogram_bytes + needs.tree_bytes(len(frame), plot.problem, forest))
+        start(forester, plot, forest, *rest)
+
+    def measure(forester, numbers):
+        tracemalloc.start()
+        try:
+            return usual(forester, numbers)
+        finally:
+            peaks.append(tracemalloc.get_traced_memory()[1])
+            tracemalloc.stop()
+
+    monkeypatch.setattr(needs, "WORKSPACE_BYTES", 1)
+    grow(data, params)  # Loads the kernels.
+    monkeypatch.setattr(Forester, "__init__", note_plan)
+    monkeypatch.setattr(Forester, "_grow", measure)
+    grow(data, params)
+    assert planned[0] / 6 < peaks[0] < planned[0]
+
+
+def test_a_copy_of_the_rows_travels_in_slabs_that_fit_the_workspace(monkeypatch):
+    data, params = numeric_rows(5000, 40), {"n_estimators": 2, "max_depth": 2, "max_features": 2}
+    usual, sizes = Communicator.broadcast, []
+
+    def broadcast(comm, item, root=0):
+        sizes.append(getattr(item, "nbytes", 0))
+        return usual(comm, item, root)
+
+    monkeypatch.setattr(needs, "WORKSPACE_BYTES", 20_000)
+    monkeypatch.setattr(Communicator, "broadcast", broadcast)
+    copied = grow(data, params | {"replicate": True}, ranks=2)
+    assert max(sizes) <= 5000 < copied.bytes_moved / 40
+    assert everything_in(copied.model) == everything_in(grow(data, params).model)
+
+
+def test_out_of_bag_scores_do_not_depend_on_how_many_trees_are_walked_at_once(device_name, monkeypatch):
+    data, params = gb.Dataset(FRAME, label="grade", features=FEATURES), {"n_estimators": 5, "oob_score": True}
+    expected, usual, walked = grow(data, params).model.history, out_of_bag._added, set()
+
+    def added(sums, ensemble, *rest):
+        walked.add(ensemble.rounds)
+        return usual(sums, ensemble, *rest)
+
+    monkeypatch.setattr(out_of_bag, "_WALKED_NODE_BYTES", 1 << 40)
+    monkeypatch.setattr(out_of_bag, "_added", added)
+    assert grow(data, params, device=device_name).model.history == expected
+    assert walked == {1}

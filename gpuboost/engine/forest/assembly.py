@@ -15,6 +15,7 @@ from gpuboost.model.trees import LEAF, LOWEST_VALUE, Trees
 from gpuboost.runtime.arrays import Array
 
 _FLOAT32 = np.finfo(np.float32)
+_SETS_AT_ONCE = 1024  # Of categories. Each is unpacked to a byte a bin.
 
 
 class Assembler:
@@ -30,40 +31,29 @@ class Assembler:
         """Tree by tree, and within a tree output by output."""
         xp, roots = self._xp, len(growth.trees[0])
         tree, parents = self._joined(growth.trees), self._joined([xp.empty(0, np.int64), *growth.parents])
-        amounts, cover = self._amounts(self._joined(growth.sums) * batch.criterion.factors[tree], batch)
-        outputs = amounts.shape[1]
-        is_split = self._is_split(parents, amounts, growth, batch)
-        is_kept = xp.ones(is_split.shape, bool)
-        is_kept[roots::2] = is_kept[roots + 1 :: 2] = is_split[parents]
+        finds = self._joined(growth.finds or [xp.empty((0, LEFT_SUMS), np.int64)])
+        means, cover = self._means(self._joined(growth.sums) * batch.criterion.factors[tree], batch)
+        is_split = self._is_split(parents, means, growth, batch)
+        copies, starts = self._copies(tree, parents, is_split, roots)
+        inner, splits, left = self._links(copies, starts, parents, is_split, roots)
 
-        # A copy is a node in one output's tree.
-        copies = xp.flatnonzero(is_kept)
-        copy_tree = tree[copies // outputs] * outputs + copies % outputs
-        order = xp.argsort(copy_tree, kind="stable")
-        copies, copy_tree = copies[order], copy_tree[order]
-        starts = xp.searchsorted(copy_tree, xp.arange(roots * outputs + 1))
-        numbers = xp.empty(is_kept.size, np.int64)
-        numbers[copies] = xp.arange(len(copies)) - starts[copy_tree]
-        nodes = copies // outputs
-        by_node = {
-            "starts": starts,
-            "value": self._float32(amounts.ravel()[copies] / cover[nodes]),
-            "cover": self._float32(cover[nodes]),
-        }
+        def by_copy(of_inner: Array, in_leaves: int) -> np.ndarray:
+            values = xp.full(len(copies), in_leaves, of_inner.dtype)
+            values[inner] = of_inner
+            return self._device.download(values)
 
-        split_of = xp.empty(len(tree), np.int64)
-        split_of[parents] = xp.arange(len(parents))
-        inner = xp.flatnonzero(is_split.ravel()[copies])
-        splits = split_of[nodes[inner]]
-        finds = self._joined(growth.finds or [xp.empty((0, LEFT_SUMS), np.int64)])[splits]
-        left = numbers[(roots + 2 * splits) * outputs + copies[inner] % outputs]
-        by_split = self._rules(finds, left, is_split.sum(axis=1)[nodes[inner]])
-        for name, (values, in_leaves) in by_split.items():
-            by_node[name] = xp.full(len(copies), in_leaves, values.dtype)
-            by_node[name][inner] = values
-        arrays = {name: self._device.download(array) for name, array in by_node.items()}
+        rules = self._rules(finds, is_split.sum(axis=1)[parents])
+        arrays = {name: by_copy(values[splits], 0) for name, values in rules.items()}
         arrays["threshold"] = arrays["threshold"].view(np.float32)
-        return Trees(**arrays, **self._categories(finds, inner, len(copies)))
+        return Trees(
+            starts=self._device.download(starts),
+            left=by_copy(left, LEAF),
+            right=by_copy(left + 1, LEAF),
+            value=self._device.download(self._float32(means.ravel()[copies])),
+            cover=self._device.download(self._float32(cover)[copies // means.shape[1]]),
+            **arrays,
+            **self._categories(finds, splits, inner, len(copies)),
+        )
 
     def _joined(self, parts: list[Array]) -> Array:
         """It empties the list, to free the parts."""
@@ -71,34 +61,58 @@ class Assembler:
         parts.clear()
         return whole
 
-    def _amounts(self, sums: Array, batch: Batch) -> tuple[Array, Array]:
-        """Each node's weighted sum for each output, and its weight."""
-        if not batch.channels.has_classes:
-            return sums[:, 2:].copy(), sums[:, 1].copy()
-        weight = sums[:, 1].copy()
-        for channel in range(2, sums.shape[1]):  # A reduction would add in each device's own order.
-            weight += sums[:, channel]
-        return sums[:, 2 if sums.shape[1] == 3 else 1 :].copy(), weight
+    def _means(self, sums: Array, batch: Batch) -> tuple[Array, Array]:
+        """Each node's mean for each output, and its weight."""
+        weight, amounts = sums[:, 1].copy(), sums[:, 2:]
+        if batch.channels.has_classes:
+            for channel in range(2, sums.shape[1]):  # A reduction would add in each device's own order.
+                weight += sums[:, channel]
+            amounts = amounts if sums.shape[1] == 3 else sums[:, 1:]  # Of two classes, just the second.
+        return amounts / weight[:, None], weight
 
-    def _is_split(self, parents: Array, amounts: Array, growth: Growth, batch: Batch) -> Array:
+    def _is_split(self, parents: Array, means: Array, growth: Growth, batch: Batch) -> Array:
         """bool `[nodes, outputs]`."""
-        is_split = self._xp.zeros(amounts.shape, bool)
+        is_split = self._xp.zeros(means.shape, bool)
         is_split[parents] = True
         if growth.is_chosen is not None:
             is_split &= self._device.upload(growth.is_chosen)[:, None]
-        if batch.channels.has_classes and amounts.shape[1] > 1:
-            is_split &= amounts > 0
+        if batch.channels.has_classes and means.shape[1] > 1:
+            is_split &= means > 0
         return is_split
 
-    def _rules(self, finds: Array, left: Array, copies: Array) -> dict[str, tuple[Array, int]]:
-        """The fields of splits, each with its value in a leaf. A gain is shared among its copies."""
+    def _copies(self, tree: Array, parents: Array, is_split: Array, roots: int) -> tuple[Array, Array]:
+        """The model's nodes in order, each as `node * outputs + output`, and where its trees start."""
+        xp, outputs = self._xp, is_split.shape[1]
+        is_kept = xp.ones(is_split.shape, bool)
+        is_kept[roots::2] = is_kept[roots + 1 :: 2] = is_split[parents]
+        copies = xp.flatnonzero(is_kept)
+        copy_tree = (tree[copies // outputs] * outputs + copies % outputs).astype(np.int32)
+        order = xp.argsort(copy_tree, kind="stable")
+        return copies[order], xp.searchsorted(
+            copy_tree[order], xp.arange(roots * outputs + 1, dtype=np.int32)
+        )
+
+    def _links(
+        self, copies: Array, starts: Array, parents: Array, is_split: Array, roots: int
+    ) -> tuple[Array, Array, Array]:
+        """For the copies that are split: their places, their splits, and their left children."""
+        xp, (nodes, outputs) = self._xp, is_split.shape
+        split_of, places = xp.empty(nodes, np.int64), xp.empty(is_split.size, np.int64)
+        split_of[parents], places[copies] = xp.arange(len(parents)), xp.arange(len(copies))
+        inner = xp.flatnonzero(is_split.ravel()[copies])
+        splits = split_of[copies[inner] // outputs]
+        left = places[(roots + 2 * splits) * outputs + copies[inner] % outputs]
+        left -= starts[xp.searchsorted(starts, inner, side="right") - 1]
+        return inner, splits, left.astype(np.int32)
+
+    def _rules(self, finds: Array, copies: Array) -> dict[str, Array]:
+        """By split. A gain is shared among its copies, of which a pruned split has none."""
+        gains = (finds[:, RANK] - ANY_SPLIT).view(np.float64) / self._xp.maximum(copies, 1)
         return {
-            "left": (left.astype(np.int32), LEAF),
-            "right": ((left + 1).astype(np.int32), LEAF),
-            "feature": (self._features[finds[:, LANE]], 0),
-            "threshold": (self._threshold_bits[finds[:, LANE] * BINS + finds[:, BIN]], 0),
-            "missing_left": (finds[:, MASK] & 1 == 0, 0),
-            "gain": (self._float32((finds[:, RANK] - ANY_SPLIT).view(np.float64) / copies), 0),
+            "feature": self._features[finds[:, LANE]],
+            "threshold": self._threshold_bits[finds[:, LANE] * BINS + finds[:, BIN]],
+            "missing_left": finds[:, MASK] & 1 == 0,
+            "gain": self._float32(gains),
         }
 
     def _float32(self, values: Array) -> Array:
@@ -106,14 +120,16 @@ class Assembler:
         within = values.clip(float(_FLOAT32.min), float(_FLOAT32.max))
         return self._xp.where(abs(values) < float(_FLOAT32.tiny), 0.0, within).astype(np.float32)
 
-    def _categories(self, finds: Array, inner: Array, nodes: int) -> dict[str, np.ndarray]:
-        starts, categories = np.zeros(nodes + 1, np.int64), np.empty(0, np.int32)
+    def _categories(self, finds: Array, splits: Array, inner: Array, copies: int) -> dict[str, np.ndarray]:
+        starts, sets = np.zeros(copies + 1, np.int64), [np.empty(0, np.int32)]
         if self._has_categories:
-            chosen = self._xp.flatnonzero(finds[:, BIN] == 0)
-            own, places = self._device.download(finds[chosen]), self._device.download(inner[chosen])
-            bits = np.unpackbits(own[:, MASK:].copy().view(np.uint8), axis=1, bitorder="little")
-            split, category = np.nonzero(bits[:, FIRST_CATEGORY_BIN:])
-            categories = (self._lanes.first_category[own[split, LANE]] + category).astype(np.int32)
-            starts[places + 1] = np.bincount(split, minlength=len(own))
+            chosen = self._xp.flatnonzero(finds[:, BIN][splits] == 0)
+            for first in range(0, len(chosen), _SETS_AT_ONCE):
+                some = chosen[first : first + _SETS_AT_ONCE]
+                own, places = self._device.download(finds[splits[some]]), self._device.download(inner[some])
+                bits = np.unpackbits(own[:, MASK:].copy().view(np.uint8), axis=1, bitorder="little")
+                split, category = np.nonzero(bits[:, FIRST_CATEGORY_BIN:])
+                sets.append((self._lanes.first_category[own[split, LANE]] + category).astype(np.int32))
+                starts[places + 1] = np.bincount(split, minlength=len(own))
             np.cumsum(starts, out=starts)
-        return {"category_starts": starts, "categories": categories}
+        return {"category_starts": starts, "categories": np.concatenate(sets)}

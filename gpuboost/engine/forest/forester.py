@@ -64,7 +64,7 @@ class Forester:
         self._bins: Iterable[Bins] = data.bins
         pages = data.pages
         if self._divides_trees:
-            copy = replicate(data, lanes, device, comm)
+            copy = replicate(data, lanes, plot.room.histogram_bytes, device, comm)
             pages, self._bins, self.bytes_moved = [copy.page], [copy.bins], copy.bytes_moved
         gang = Communicator(SingleRank()) if self._divides_trees else comm  # The ranks that grow one tree.
         self.sampler = Sampler(pages, problem.classes, channels, params, seed, device, kernels, gang)
@@ -78,7 +78,7 @@ class Forester:
         )
         searcher = Searcher(lanes, plot.tables, breadth, plot.room.histogram_bytes, device, kernels, gang)
         self._grower, self._assembler = Grower(searcher, limits, device, kernels), Assembler(lanes, device)
-        self._batch_trees = 1 + plot.room.tree_bytes // tree_bytes(data.total_rows, breadth, params)
+        self._batch_trees = 1 + plot.room.tree_bytes // tree_bytes(data.total_rows, problem, params)
 
     def batches(self, numbers: range) -> Iterator[tuple[range, Trees | None]]:
         """Each leaf holds its own mean. If the ranks divide the trees, only those that need them get them."""

@@ -21,7 +21,9 @@ from gpuboost.runtime.sizes import in_words
 
 WORKSPACE_BYTES = 200_000_000
 _SAMPLE_BYTES = 9  # For each row in each tree: its node, its count, and its place in a list.
-_NODE_BYTES, _NODE_BYTES_PER_CHANNEL = 150, 32  # At the peak, which is in assembly.
+# At the peak, which is in assembly. The model has a copy of a node for each output.
+_NODE_BYTES, _CHANNEL_BYTES, _COPY_BYTES = 100, 28, 64
+_USUAL_DEPTH = 32
 _DRAWN_SHARE = 0.7  # Of the rows, by a bootstrap of full size; on the safe side.
 _SPECULATION = 4  # A tree with a leaf limit grows about this many times its nodes before it is pruned.
 # A batch has about this many rows, over its trees: enough to hide what a step costs in Python.
@@ -37,11 +39,11 @@ def breadth_of(lanes: Lanes, problem: Problem, params: ForestParams) -> Breadth:
 def forest_needs(rows: Rows, lanes: Lanes, problem: Problem, params: ForestParams, device: str) -> Needs:
     """One tree must fit. What is set aside for trees is for the rest of a batch."""
     breadth, total = breadth_of(lanes, problem, params), rows.total_rows
-    least, nodes = int(breadth.large_bytes(total)), _node_bytes(total, breadth, params)
+    least, nodes = int(breadth.large_bytes(total)), _node_bytes(total, problem, params)
     most = max(
         least, min(WORKSPACE_BYTES, 16 * breadth.slots * breadth.channels * total * _wanted(total, device))
     )
-    further = (min(_wanted(total, device), params.n_estimators) - 1) * tree_bytes(total, breadth, params)
+    further = (min(_wanted(total, device), params.n_estimators) - 1) * tree_bytes(total, problem, params)
     own = RowNeeds(_row_bytes(rows) * rows.own_rows, nodes, 4 * rows.label_columns + 4)
     return Needs([own], TreeNeeds(least, most, further, _PER_PAGE))
 
@@ -82,19 +84,23 @@ def _row_bytes(rows: Rows) -> int:
     return 4 * (rows.label_columns + 1) + _SAMPLE_BYTES
 
 
-def tree_bytes(rows: int, breadth: Breadth, params: ForestParams) -> int:
-    return _SAMPLE_BYTES * rows + _node_bytes(rows, breadth, params)
+def tree_bytes(rows: int, problem: Problem, params: ForestParams) -> int:
+    return _SAMPLE_BYTES * rows + _node_bytes(rows, problem, params)
 
 
 def _wanted(rows: int, device: str) -> int:
     return max(1, min(_BATCH_ROWS[device] // rows, _MOST_TREES))
 
 
-def _node_bytes(rows: int, breadth: Breadth, params: ForestParams) -> int:
+def _node_bytes(rows: int, problem: Problem, params: ForestParams) -> int:
     drawn = rows * min(params.draws_per_row(rows), _DRAWN_SHARE) if params.bootstrap else rows
     leaves = min(
         int(drawn) // params.least_rows(rows)[0] + 1,
         2 ** min(params.max_depth or 62, 62),
         _SPECULATION * (params.max_leaf_nodes or rows),
     )
-    return 2 * leaves * (_NODE_BYTES + _NODE_BYTES_PER_CHANNEL * breadth.channels)
+    copies = 2 * leaves * problem.outputs
+    if problem.classes:  # A split is copied only for the classes of its rows.
+        copies = min(copies, 2 * int(drawn) * min(params.max_depth or _USUAL_DEPTH, _USUAL_DEPTH))
+    node = _NODE_BYTES + _CHANNEL_BYTES * channel_count(problem.classes, problem.targets)
+    return 2 * leaves * node + copies * _COPY_BYTES

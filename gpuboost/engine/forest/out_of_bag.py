@@ -1,13 +1,13 @@
 """Predicts each row by the trees that did not draw it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from gpuboost.data.blocks import Block
 from gpuboost.data.pages import Page
-from gpuboost.engine.deltas import Delta
+from gpuboost.engine.deltas import Delta, some_trees
 from gpuboost.engine.device import Device
 from gpuboost.engine.forest.sampling import Sampler
 from gpuboost.engine.scores import slabs_of
@@ -15,6 +15,8 @@ from gpuboost.model.encoded import Encoded, shape_of
 from gpuboost.model.ensemble import FOREST_OBJECTIVE, Ensemble
 from gpuboost.runtime.arrays import Array, to_host
 from gpuboost.runtime.threads import Threads
+
+_WALKED_NODE_BYTES = 80  # At the peak, which is in packing.
 
 
 @dataclass(frozen=True)
@@ -57,24 +59,50 @@ class OutOfBag:
 
 
 def predict_out_of_bag(
-    block: Block, grown: Sequence[Delta], sampler: Sampler, device: Device, threads: Threads, slab_bytes: int
-) -> OutOfBag:
+    blocks: Sequence[Block],
+    grown: Sequence[Delta],
+    sampler: Sampler,
+    device: Device,
+    threads: Threads,
+    slab_bytes: int,
+) -> list[OutOfBag]:
     """From rows that are not binned, since the trees of earlier attempts know no bins."""
+    if not blocks:
+        return []
     outputs = len(grown[0].trees) // len(grown[0].rounds)
-    sums, counts = np.zeros((outputs, block.rows)), np.zeros(block.rows, np.int64)
-    labels, weight = block.label.reshape(-1, block.rows), block.weight
+    tallies = [(block, np.zeros((outputs, block.rows)), np.zeros(block.rows, np.int64)) for block in blocks]
+    for numbers, ensemble in _groups(grown, outputs, slab_bytes // 2):
+        for block, sums, counts in tallies:
+            for rows, values in slabs_of(block, ensemble, 3 * len(ensemble.trees), device, slab_bytes // 2):
+                is_out = sampler.counts_in(_page_of(block, rows, device), numbers) == 0
+                added = _added(device.upload(sums[:, rows]), ensemble, values, is_out, device, threads)
+                sums[:, rows] = device.download(added)
+                counts[rows] += device.download(is_out.sum(axis=0))
+    return [
+        OutOfBag(block.first_row, (sums / np.where(counts, counts, np.nan)).T, to_host(_labels_of(block)).T)
+        for block, sums, counts in tallies
+    ]
+
+
+def _groups(grown: Sequence[Delta], outputs: int, size: int) -> Iterator[tuple[range, Ensemble]]:
+    """Trees that can be walked in about `size` bytes. After a fault, one delta has all earlier ones."""
     for delta in grown:
-        ensemble = Ensemble(delta.trees, FOREST_OBJECTIVE, np.zeros(outputs, np.float32))
-        for rows, values in slabs_of(block, ensemble, 2 * len(delta.trees), device, slab_bytes):
-            runs = np.array([[0, block.first_row + rows.start]])
-            own_weight = None if weight is None else device.upload(weight[rows].copy())
-            page = Page(device.upload(labels[:, rows].copy()), own_weight, runs)
-            is_out = sampler.counts_in(page, delta.rounds) == 0
-            sums[:, rows] = device.download(
-                _added(device.upload(sums[:, rows]), ensemble, values, is_out, device, threads)
-            )
-            counts[rows] += device.download(is_out.sum(axis=0))
-    return OutOfBag(block.first_row, (sums / np.where(counts, counts, np.nan)).T, to_host(labels).T)
+        largest = int(np.diff(delta.trees.starts[::outputs]).max())
+        step = max(1, size // (_WALKED_NODE_BYTES * largest))
+        for first in range(0, len(delta.rounds), step):
+            numbers = delta.rounds[first : first + step]
+            trees = some_trees(delta.trees, first * outputs, (first + len(numbers)) * outputs)
+            yield numbers, Ensemble(trees, FOREST_OBJECTIVE, np.zeros(outputs, np.float32))
+
+
+def _labels_of(block: Block) -> Array:
+    return block.label.reshape(-1, block.rows)
+
+
+def _page_of(block: Block, rows: slice, device: Device) -> Page:
+    weight = None if block.weight is None else device.upload(block.weight[rows].copy())
+    runs = np.array([[0, block.first_row + rows.start]])
+    return Page(device.upload(_labels_of(block)[:, rows].copy()), weight, runs)
 
 
 def _added(
@@ -82,9 +110,8 @@ def _added(
 ) -> Array:
     """Tree by tree, so that the bits do not depend on the batches."""
     trees = ensemble.trees
-    nodes = ensemble.leaves(values, range(ensemble.rounds), threads).T + device.upload(
-        trees.starts[:-1, None]
-    )
+    roots = device.upload(trees.starts[:-1, None])
+    nodes = ensemble.leaves(values, range(ensemble.rounds), threads).T + roots
     leaves = device.upload(trees.value)[nodes].reshape(ensemble.rounds, -1, shape_of(values)[0])
     for own, is_own in zip(leaves, is_out, strict=True):
         sums += own * is_own

@@ -14,6 +14,8 @@ from gpuboost.engine.device import Device
 from gpuboost.errors import TrainingError
 from gpuboost.runtime.arrays import Array
 
+_COPIES_ON_THE_WAY = 4  # Of a slab, at most, while it is sent.
+
 
 @dataclass(frozen=True)
 class Replica:
@@ -33,8 +35,8 @@ class _Outline:
     is_weighted: bool
 
 
-def replicate(data: Binned, lanes: Lanes, device: Device, comm: Communicator) -> Replica:
-    """The ranks must have the same kind of page, dense or sparse."""
+def replicate(data: Binned, lanes: Lanes, spare_bytes: int, device: Device, comm: Communicator) -> Replica:
+    """The ranks must have the same `spare_bytes`, and the same kind of page, dense or sparse."""
     if data.total_rows > PAGE_ROWS:
         raise TrainingError(f"replicate takes up to {PAGE_ROWS:,} rows. Leave it out.")
     placement = data.bins.placement
@@ -50,8 +52,8 @@ def replicate(data: Binned, lanes: Lanes, device: Device, comm: Communicator) ->
     sources, first, bytes_moved = zip(data.pages, data.bins, strict=True), Extent(0, 0), 0
     for outline in outlines:
         is_own = outline.rank == comm.rank
-        sent = _arrays(*next(sources), Extent(0, 0), outline.extent) if is_own else None
-        for target in _arrays(*whole, first, outline.extent):
+        sent = _slabs(*next(sources), Extent(0, 0), outline.extent, spare_bytes) if is_own else None
+        for target in _slabs(*whole, first, outline.extent, spare_bytes):
             target[...] = comm.broadcast(next(sent) if sent else None, outline.rank)
             bytes_moved += 0 if is_own else target.nbytes
             device.wait()
@@ -75,14 +77,21 @@ def _allocate(outlines: list[_Outline], layout: Layout, device: Device) -> tuple
     )
 
 
+def _slabs(page: Page, bins: Bins, first: Extent, size: Extent, spare_bytes: int) -> Iterator[Array]:
+    for array in _arrays(page, bins, first, size):
+        count = array.shape[1]
+        step = max(1, count * (spare_bytes // _COPIES_ON_THE_WAY) // max(array.nbytes, 1))
+        yield from (array[:, begin : begin + step] for begin in range(0, count, step))
+
+
 def _arrays(page: Page, bins: Bins, first: Extent, size: Extent) -> Iterator[Array]:
-    """Views of some rows."""
+    """Views of some rows, which run along the second axis."""
     rows = slice(first.rows, first.rows + size.rows)
     yield page.labels[:, rows]
     if page.weight is not None:
-        yield page.weight[rows]
+        yield page.weight[None, rows]
     if isinstance(bins, SparseBins):
-        yield bins.starts[1:][rows]
-        yield bins.entries[first.entries : first.entries + size.entries]
+        yield bins.starts[1:][None, rows]
+        yield bins.entries[None, first.entries : first.entries + size.entries]
     else:
         yield bins.tiles[:, rows]

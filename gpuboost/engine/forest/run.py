@@ -53,7 +53,7 @@ class ForestRun:
 
     def out_of_bag(self, blocks: Sequence[Block], threads: Threads) -> list[OutOfBag]:
         means = (self._grown, self.forester.sampler, self._device, threads, self._prepared.plan.slab_bytes)
-        return [predict_out_of_bag(block, *means) for block in blocks]
+        return predict_out_of_bag(blocks, *means)
 
 
 def _require_fitting_labels(
