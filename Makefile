@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # A pip constraints file, to test against older releases.
 CONSTRAINTS ?=
+# Test processes. Many tests start a cluster of their own.
+JOBS ?= 2
 
 # The newest CUDA that the driver runs picks the extra. Without a driver, NVRTC alone checks the kernels.
 DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-9]*\).*/\1/p')
@@ -19,7 +21,7 @@ demo: $(VENV)/installed-demo
 	$(VENV)/bin/gpuboost demo
 
 test: $(VENV)/installed-test
-	PATH="$(abspath $(VENV))/bin:$$PATH" python -m pytest
+	PATH="$(abspath $(VENV))/bin:$$PATH" python -m pytest --numprocesses $(JOBS) --dist loadfile
 
 lint: $(VENV)/installed-lint
 	$(VENV)/bin/ruff check .
