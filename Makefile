@@ -2,12 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 # A pip constraints file, to test against older releases.
 CONSTRAINTS ?=
-# Test processes. Many tests start a cluster of their own.
-JOBS ?= 2
 
 # The newest CUDA that the driver runs picks the extra. Without a driver, NVRTC alone checks the kernels.
 DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-9]*\).*/\1/p')
 CUDA_EXTRA ?= $(if $(DRIVER_CUDA),$(if $(filter 12,$(DRIVER_CUDA)),cuda12,cuda13))
+# Test processes. One on a GPU, where some tests measure the whole device's memory.
+JOBS ?= $(if $(DRIVER_CUDA),0,2)
 comma := ,
 EXTRAS_demo = demo$(if $(CUDA_EXTRA),$(comma)$(CUDA_EXTRA))
 EXTRAS_test = test,$(or $(CUDA_EXTRA),nvrtc)

@@ -70,8 +70,10 @@ def test_one_that_exceeds_its_quarter_fails_alone(client, expected, latch):  # n
 
 
 def test_a_training_job_too_large_for_its_share_fails_with_the_share_named(client):
-    with pytest.raises(gb.GPUBoostError, match=r"n_gpus=0\.01"):
-        gb.train(client, DATA, 0.01, params={"max_depth": 20})
+    # Bins and histograms would be paged, but each row's margins and gradients must fit.
+    params = {"objective": "multi:softprob", "num_class": 1000}
+    with pytest.raises(gb.TrainingError, match=r"needs .* of GPU memory .* raise n_gpus"):
+        gb.train(client, (DATA[0], (DATA[1] > 0).astype(int)), 0.01, params=params, num_boost_round=1)
 
 
 def write_out_of_bounds(comm):

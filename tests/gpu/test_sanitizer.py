@@ -83,6 +83,8 @@ def test_the_kernels_are_clean(tool, verdict):
     program = f"from {__name__} import launch_every_kernel; launch_every_kernel()"
     # CuPy probes the driver with calls that may fail; those are no faults of a kernel.
     options = ["--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no"]
+    # A host backtrace keeps Python's frames, and so their arrays, which soon exceeds a `memory_limit`.
+    options += ["--show-backtrace", "device"]
     done = subprocess.run(
         ["compute-sanitizer", *options, sys.executable, "-c", program], capture_output=True, text=True
     )
