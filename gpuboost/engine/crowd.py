@@ -15,7 +15,7 @@ from gpuboost.runtime.share import current_share
 # A tree's chain of small kernels leaves most of a GPU idle, and its histograms leave none. So a further fit
 # pays while the cells of the fits before it are fewer than this.
 _CELLS_THAT_FILL_A_GPU = 1 << 29
-_MOST_ON_A_GPU = 4  # Their threads share one interpreter.
+_MOST_ON_A_GPU = 2  # Their threads share one interpreter, so more gain little or lose.
 _ENOUGH_HISTOGRAM_BYTES = 1 << 31
 _SECONDS_BETWEEN_LOOKS = 0.5  # A wait without an end would not hear Ctrl-C everywhere.
 

@@ -16,11 +16,9 @@ from tests.samples import FEATURES, mixed_frame, numeric_rows
 pytestmark = pytest.mark.gpu
 
 
-def launch_every_kernel():
+def plain_trees():
     import cupy
 
-    # Inside the pool's large blocks, a stray access would go unseen.
-    cupy.cuda.set_allocator(None)
     frame = mixed_frame(2100)
     data, test = (
         gb.Dataset(f, label="grade", weight="weight", features=FEATURES) for f in (frame, frame[:99])
@@ -39,19 +37,25 @@ def launch_every_kernel():
     values[:, 1] = 0
     gb.train(None, (values, label), 1, params={"max_depth": 18, "max_bin": 4}, num_boost_round=1)
     gb.train(None, numeric_rows(1500, 2), 1, params={"max_depth": 0, "lambda": 0}, num_boost_round=1)
+    for output in ("leaf", "contributions"):
+        model.predict(frame[:99], output, device="cuda")
 
-    frame["shop"] = pd.Categorical(np.arange(len(frame)) % 1100)
-    data = gb.Dataset(frame, label="price", features=FEATURES)
+
+def many_categories():
+    return mixed_frame(2100).assign(shop=pd.Categorical(np.arange(2100) % 1100))
+
+
+def sampling_and_constraints():
+    data = gb.Dataset(many_categories(), label="price", features=FEATURES)
     for params in (
         {"subsample": 0.5, "colsample_bytree": 0.8, "colsample_bynode": 0.7, "max_cat_threshold": 300},
         {"subsample": 0.5, "sampling_method": "gradient_based", "monotone_constraints": [1], "one_drop": 1},
         {"grow_policy": "lossguide", "max_leaves": 4, "interaction_constraints": [[0, 5]]},
     ):
         gb.train(None, data, 1, params={"max_depth": 3, **params}, num_boost_round=2)
-    for output in ("leaf", "contributions"):
-        model.predict(frame[:99], output, device="cuda")
 
-    # Pages, compaction, windows on nodes and on lanes, and sparse rows.
+
+def pages_and_windows():
     values, label = numeric_rows(3000, 40)
     for params in ({"subsample": 0.02}, {"max_bin": 600}):
         gb.train(
@@ -61,16 +65,37 @@ def launch_every_kernel():
             params={"max_depth": 3, "max_bin": 32, "memory_limit": 6e5, **params},
             num_boost_round=1,
         )
-    stored = sparse.random_array((2000, 50), density=0.1, rng=0).tocsr()
+
+
+def sparse_sample():
+    return sparse.random_array((2000, 50), density=0.1, rng=0).tocsr(), numeric_rows(2000, 3)[1]
+
+
+def sparse_rows():
+    stored, label = sparse_sample()
     for limit in (None, 6e5):
         model = gb.train(
-            None, (stored, label[:2000]), 1, params={"max_depth": 3, "memory_limit": limit}, num_boost_round=1
+            None, (stored, label), 1, params={"max_depth": 3, "memory_limit": limit}, num_boost_round=1
         )
     for output in ("value", "leaf", "contributions"):
         model.predict(stored[:200], output, device="cuda")
-    gb.train_forest(None, (stored, label[:2000]), 1, params={"n_estimators": 1, "max_depth": 3})
-    classes = gb.Dataset(frame, label="grade", weight="weight", features=FEATURES)
+
+
+def forests():
+    gb.train_forest(None, sparse_sample(), 1, params={"n_estimators": 1, "max_depth": 3})
+    gb.train_forest(
+        None, numeric_rows(9000, 3), 1, params={"n_estimators": 1, "max_depth": 2}
+    )  # Large nodes.
+    classes = gb.Dataset(many_categories(), label="grade", weight="weight", features=FEATURES)
     gb.train_forest(None, classes, 1, params={"n_estimators": 2, "max_depth": 6, "criterion": "entropy"})
+
+
+def launch(work):
+    import cupy
+
+    # Inside the pool's large blocks, a stray access would go unseen.
+    cupy.cuda.set_allocator(None)
+    work()
     print("launched all")
 
 
@@ -79,8 +104,11 @@ def launch_every_kernel():
 @pytest.mark.parametrize(
     ("tool", "verdict"), [("memcheck", "SUMMARY: 0 errors"), ("racecheck", "SUMMARY: 0 hazards")]
 )
-def test_the_kernels_are_clean(tool, verdict):
-    program = f"from {__name__} import launch_every_kernel; launch_every_kernel()"
+@pytest.mark.parametrize(
+    "work", [plain_trees, sampling_and_constraints, pages_and_windows, sparse_rows, forests]
+)
+def test_the_kernels_are_clean(work, tool, verdict):
+    program = f"import {__name__} as module; module.launch(module.{work.__name__})"
     # CuPy probes the driver with calls that may fail; those are no faults of a kernel.
     options = ["--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no"]
     # A host backtrace keeps Python's frames, and so their arrays, which soon exceeds a `memory_limit`.

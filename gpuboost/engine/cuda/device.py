@@ -15,6 +15,7 @@ from gpuboost.data.lanes import BINS, LaneTables
 from gpuboost.data.layouts import Bins, DenseBins, DenseLayout, SparseBins
 from gpuboost.engine.cuda.conveyor import Conveyor
 from gpuboost.engine.cuda.replay import Replay
+from gpuboost.engine.cuda.transfers import is_worth_staging, staged_download, staged_upload
 from gpuboost.engine.exact import LIMBS
 from gpuboost.engine.structures import MASK_WORDS, Draw, Features, Level, Search, SplitParams, Tree
 from gpuboost.runtime.allowance import return_unused_memory
@@ -114,15 +115,18 @@ class CudaDevice:
         release_cached_memory()
 
     def upload(self, array: Array) -> Array:
-        is_records = array.dtype.names is not None
-        return cupy.asarray(array[..., None].view(np.uint8) if is_records else array, blocking=True)
+        if array.dtype.names is not None:
+            array = array[..., None].view(np.uint8)
+        if isinstance(array, np.ndarray) and is_worth_staging(array):
+            return staged_upload(array)
+        return cupy.asarray(array, blocking=True)
 
     def wait(self) -> None:
         self._comm.wait_for(cupy.cuda.get_current_stream())
 
     def download(self, array: Array) -> np.ndarray:
         self.wait()
-        return array.get()
+        return staged_download(array) if is_worth_staging(array) else array.get()
 
     def write(self, source: np.ndarray, target: Array) -> None:
         target.set(source)

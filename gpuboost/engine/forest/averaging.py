@@ -6,6 +6,7 @@ import numpy as np
 
 from gpuboost.model.ensemble import FOREST_OBJECTIVE, Ensemble
 from gpuboost.model.trees import BY_NODE, Trees
+from gpuboost.runtime.threads import Threads, available_cores
 
 
 def averaged(trees: Trees, outputs: int) -> Ensemble:
@@ -13,8 +14,17 @@ def averaged(trees: Trees, outputs: int) -> Ensemble:
     count = len(trees) // outputs
     if outputs > 1:
         trees = _reordered(trees, np.arange(len(trees)).reshape(count, outputs).T.ravel())
-    trees = replace(trees, value=trees.value / np.float32(count))
+    trees = replace(trees, value=_divided(trees.value, count))
     return Ensemble(trees, FOREST_OBJECTIVE, np.zeros(outputs, np.float32), parallel_trees=count)
+
+
+def _divided(values: np.ndarray, count: int) -> np.ndarray:
+    def divide(begin: int, end: int) -> None:
+        np.divide(values[begin:end], np.float32(count), out=quotients[begin:end])
+
+    quotients = np.empty_like(values)
+    Threads(available_cores()).over(len(values), 1, divide)
+    return quotients
 
 
 def _reordered(trees: Trees, order: np.ndarray) -> Trees:

@@ -27,7 +27,7 @@ _USUAL_DEPTH = 32
 _DRAWN_SHARE = 0.7  # Of the rows, by a bootstrap of full size; on the safe side.
 _SPECULATION = 4  # A tree with a leaf limit grows about this many times its nodes before it is pruned.
 # A batch has about this many rows, over its trees: enough to hide what a step costs in Python.
-_BATCH_ROWS, _MOST_TREES = {"cpu": 1 << 20, "cuda": 1 << 22}, 64
+_BATCH_ROWS, _MOST_TREES = {"cpu": 1 << 20, "cuda": 1 << 23}, 64
 _PER_PAGE = 2048
 
 

@@ -24,7 +24,7 @@ _SEARCH_LARGE = Kernel("search_large", _SPLITS)
 _WARP, _WARPS, _THREADS = 32, 4, 256
 _SHARED_SUMS = 768
 
-_SMALL_ROWS = 1024  # With more, a step would wait for the warp that has them.
+_SMALL_ROWS = 4096  # With more, a step would wait for the warp that has them.
 _LEAST_PARTS, _BUSY_WARPS = 4, 16_384
 
 
