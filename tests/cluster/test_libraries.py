@@ -82,7 +82,8 @@ def check(client, learn, training_task, seeds):
     with ThreadPoolExecutor(len(seeds)) as pool:
         workers = {(held.id,): held.workers for held in pool.map(job, seeds)}
     seen = witnessed(client)
-    assert not [(key, ids, at) for key, ids, at in seen if at not in workers.get(ids, ())]
+    strays = [(key, ids, at) for key, ids, at in seen if at not in workers.get(ids, ())]
+    assert not strays, (strays, workers)
     for own, reserved in workers.items():
         trainers = [at for key, ids, at in seen if ids == own and key.startswith(training_task)]
         assert sorted(trainers) == sorted(reserved), (trainers, reserved)

@@ -113,6 +113,8 @@ def test_the_kernels_are_clean(work, tool, verdict):
     options = ["--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no"]
     # A host backtrace keeps Python's frames, and so their arrays, which soon exceeds a `memory_limit`.
     options += ["--show-backtrace", "device"]
+    if tool == "racecheck":  # It warns about this kernel of CuPy's, which is not ours to change.
+        options += ["--kernel-name-exclude", "kns=cupy_nonzero_kernel"]
     done = subprocess.run(
         ["compute-sanitizer", *options, sys.executable, "-c", program], capture_output=True, text=True
     )
