@@ -31,18 +31,22 @@ def test_xgboost_and_lightgbm_keep_to_the_reserved_workers():
 
 
 class Witness(SchedulerPlugin):
-    """Notes where each task finished, and for which reservation."""
+    """Notes where each task finished, and which reservations had asked for it."""
 
     name = "witness"
 
-    def start(self, scheduler):
-        self.tasks, self.seen = scheduler.tasks, []
+    def __init__(self):
+        self.askers, self.seen = {}, []
+
+    def update_graph(self, scheduler, *, tasks, annotations, **kwargs):
+        """Two jobs may need the same task, which keeps the annotation of the first."""
+        named = set(annotations.get("gpuboost_reservation", {}).values())
+        for key in tasks:
+            self.askers.setdefault(key, set()).update(named)
 
     def transition(self, key, start, finish, *args, worker=None, **kwargs):
         if (start, finish) == ("processing", "memory"):
-            self.seen.append(
-                (str(key), (self.tasks[key].annotations or {}).get("gpuboost_reservation"), worker)
-            )
+            self.seen.append((str(key), set(self.askers[key]), worker))
 
 
 def witnessed(client):
@@ -82,10 +86,10 @@ def check(client, learn, training_task, seeds):
     with ThreadPoolExecutor(len(seeds)) as pool:
         workers = {(held.id,): held.workers for held in pool.map(job, seeds)}
     seen = witnessed(client)
-    strays = [(key, ids, at) for key, ids, at in seen if at not in workers.get(ids, ())]
+    strays = [(key, ids, at) for key, ids, at in seen if not any(at in workers.get(id, ()) for id in ids)]
     assert not strays, (strays, workers)
     for own, reserved in workers.items():
-        trainers = [at for key, ids, at in seen if ids == own and key.startswith(training_task)]
+        trainers = [at for key, ids, at in seen if ids == {own} and key.startswith(training_task)]
         assert sorted(trainers) == sorted(reserved), (trainers, reserved)
 
 

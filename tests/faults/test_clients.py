@@ -79,7 +79,22 @@ def leftovers():
     return len(ours), process.num_threads(), process.num_fds()
 
 
-def test_jobs_leave_no_objects_threads_or_sockets_behind(client):
+@pytest.fixture
+def short_timeline(client):
+    """The scheduler remembers a number of ended reservations, which would pass for a leak."""
+
+    def remember(count):
+        from scheduler_plugins.watching import chronicle
+
+        usual, chronicle._MOST_SPANS = chronicle._MOST_SPANS, count
+        return usual
+
+    usual = client.run_on_scheduler(remember, 2)
+    yield
+    client.run_on_scheduler(remember, usual)
+
+
+def test_jobs_leave_no_objects_threads_or_sockets_behind(client, short_timeline):
     def after(jobs):
         for _ in range(jobs):
             client.compute(
