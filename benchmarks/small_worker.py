@@ -6,6 +6,7 @@ It needs 12 GB of disk. It exits with 1 if the worker pauses or dies, or the tim
 """
 
 import argparse
+import os
 import sys
 import tempfile
 import threading
@@ -33,6 +34,7 @@ def write_files(folder: Path, features: int) -> list[Path]:
         pq.write_table(
             pa.table({"y": label, **{f"x{i}": v for i, v in enumerate(values)}}), path, use_dictionary=False
         )
+    os.sync()  # Or the runs would share the disk with the writing of their input.
     return paths
 
 
