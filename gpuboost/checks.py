@@ -1,8 +1,9 @@
 """Checks of a user's settings. Each takes the name and the value, and returns the value to use."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
@@ -76,3 +77,10 @@ def _is_between(value: Any, least: float, most: float) -> bool:
     is_number = isinstance(value, Real) and not isinstance(value, bool)
     # As a Python number, since NumPy would round the bounds to the value's own type.
     return is_number and least <= getattr(value, "item", lambda: value)() <= most
+
+
+def unknown_parameter(name: object, known: Sequence[str], listing: str) -> DataError:
+    """`listing` is said if no known name is near."""
+    nearest = get_close_matches(str(name), known, n=1)
+    hint = f"Did you mean {nearest[0]!r}?" if nearest else listing
+    return DataError(f"Unknown parameter {name!r}. {hint}")

@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from difflib import get_close_matches
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from gpuboost.checks import Check, byte_count, flag, number, one_of, share, whole_number
+from gpuboost.checks import Check, byte_count, flag, number, one_of, share, unknown_parameter, whole_number
 from gpuboost.data.labels import MOST_CLASSES
 from gpuboost.engine.constraints import Directions, Groups, check_directions, check_groups
 from gpuboost.errors import DataError
@@ -210,6 +209,5 @@ def _require_harmless(name: str, value: Any) -> None:
     elif name in _ARGUMENTS_OF_TRAIN:
         raise DataError(f"{name} does not belong in params. Pass `{_ARGUMENTS_OF_TRAIN[name]}=` to train.")
     elif name not in _WITHOUT_EFFECT:
-        nearest = get_close_matches(str(name), [*_CHECKS, *_ALIASES, *_FIXED, *_WITHOUT_EFFECT], n=1)
-        hint = f"Did you mean {nearest[0]!r}?" if nearest else f"The parameters are {', '.join(_CHECKS)}."
-        raise DataError(f"Unknown parameter {name!r}. {hint}")
+        known = [*_CHECKS, *_ALIASES, *_FIXED, *_WITHOUT_EFFECT]
+        raise unknown_parameter(name, known, f"The parameters are {', '.join(_CHECKS)}.")

@@ -23,7 +23,6 @@ from gpuboost.estimators.inputs import plain_seed
 from gpuboost.model.inspection import impurity_importances, whole_leaves
 from gpuboost.model.storage import contents_of
 from gpuboost.training.forest import grow_forest, train_forest
-from gpuboost.training.venue import Venue
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -77,10 +76,8 @@ class Forest(ModelEstimator, _Params):
 
     @all_or_nothing
     def _fit(self, X: Any, y: Any, weight: Any) -> Self:
-        data, placement = self._dataset(X, y, reset=True, weight=weight), self._placement()
+        data, venue = self._dataset(X, y, reset=True, weight=weight), self._venue(train_forest)
         self._require_something_to_learn(data.label)
-        where = [placement.pop(name) for name in ("client", "n_gpus", "n_workers")]
-        venue = Venue.for_call(train_forest, *where, placement)  # type: ignore[call-arg]
         progress = None if self.verbose or self.client is not None else False
         model, out_of_bag = grow_forest(venue, data, None, self._params(), None, progress)
         self._adopt(model, data.label)

@@ -1,9 +1,9 @@
 """Where an estimator trains, and what becomes of its client when it is cloned, copied or pickled."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from distributed import Client, get_client
@@ -12,6 +12,7 @@ from sklearn.base import BaseEstimator
 from gpuboost.cluster import Count, Reservation
 from gpuboost.cluster.awaiting import is_asynchronous
 from gpuboost.errors import ReservationError
+from gpuboost.training.venue import Venue
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,11 @@ class PlacedEstimator(BaseEstimator):
             raise TypeError(f"request must be a dict of `reserve`'s keywords; got {self.request!r}.")
         return {"client": client, "n_gpus": self.n_gpus, "n_workers": self.n_workers, **(self.request or {})}
 
+    def _venue(self, called: Callable[..., Any]) -> Venue:
+        request = self._placement()
+        client, n_gpus, n_workers = map(request.pop, ("client", "n_gpus", "n_workers"))
+        return Venue.for_call(called, client, n_gpus, n_workers, request)
+
     def __sklearn_clone__(self) -> Self:
         without_client = copy.copy(self)
         without_client.client = None
@@ -79,3 +85,6 @@ class PlacedEstimator(BaseEstimator):
     def __setstate__(self, state: dict[str, Any]) -> None:
         client = state["client"]
         super().__setstate__({**state, "client": client.client if isinstance(client, _Shared) else client})
+
+
+PLACEMENT = tuple(field.name for field in fields(PlacedEstimator))

@@ -70,9 +70,7 @@ def grow_forest(
     )
     journal = Journal(job)
     model = carry_out(journal, [source], venue, checkpoint, progress)
-    if not journal.out_of_bag:
-        return model, None
-    out_of_bag = OutOfBag.joined(journal.out_of_bag)
-    if unknown := int((~out_of_bag.is_known).sum()):
+    out_of_bag = journal.out_of_bag
+    if out_of_bag and (unknown := int((~out_of_bag.is_known).sum())):
         warn(f"Every tree drew {unknown:,} of the rows, so the out-of-bag score omits them. Grow more.")
     return model, out_of_bag

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gpuboost.engine.deltas import Delta, join
 from gpuboost.engine.forest.out_of_bag import OutOfBag
-from gpuboost.engine.job import Job, Resumption
+from gpuboost.engine.job import Fitted, Job, Resumption
 from gpuboost.engine.stopping import Metrics, metrics_at
 from gpuboost.errors import TrainingError
 from gpuboost.model import Model
@@ -22,7 +22,7 @@ class Journal:
         self.callback_error: Exception | None = None
         self.job, self._callbacks = job, callbacks
         self._deltas: tuple[Delta, ...] = ()
-        self.out_of_bag: list[OutOfBag] = []
+        self.out_of_bag: OutOfBag | None = None
 
     @property
     def rounds(self) -> int:
@@ -61,6 +61,10 @@ class Journal:
         is_over &= not (self.job.forest and self.job.forest.oob_score)  # That needs the trees and the rows.
         return replace(self.job, resumption=Resumption(whole.basis, None if is_over else whole))
 
+    def join_out_of_bag(self, ranks: Sequence[Fitted]) -> None:
+        parts = [part for rank in ranks for part in rank.out_of_bag]
+        self.out_of_bag = OutOfBag.joined(parts) if parts else None
+
     def model_so_far(self) -> Model | None:
         return Model(self.contents()) if self.rounds else None
 
@@ -70,7 +74,7 @@ class Journal:
         best, blank = job.watch(whole.history).best_round, whole.basis.blank
         history = continued_history(job.initial, whole.history) if job.initial else whole.history
         if self.out_of_bag:
-            history = {"oob": OutOfBag.joined(self.out_of_bag).scores(bool(blank.classes))}
+            history = {"oob": self.out_of_bag.scores(bool(blank.classes))}
         return replace(
             blank,
             ensemble=job.ensemble_with(blank, [(whole if best is None else whole.until(best + 1)).trees]),

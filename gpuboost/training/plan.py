@@ -15,7 +15,6 @@ from gpuboost.cluster import (
     capacities_of,
     holds_gpus,
     persevere,
-    reserve_for_job,
     run_job,
     share_of,
 )
@@ -45,24 +44,21 @@ def carry_out(
     checkpoint: str | os.PathLike[str] | None,
     progress: bool | None,
 ) -> Model:
-    job, client, n_gpus, n_workers = journal.job, venue.client, venue.n_gpus, venue.n_workers
+    job, client = journal.job, venue.client
     with (
         checkpointing(checkpoint, job, journal),
         _giving_errors_the_model(journal),
         showing_progress(progress, job.rounds, job.unit) as shown,
     ):
-        plan = _Plan(job, sources, journal, shown)
+        plan = _Plan(sources, journal, shown)
         plan.raise_if_a_callback_did()  # On a round from the checkpoint.
         if client is None:
-            return plan.run_here(device_in_process(job.params.device, n_gpus, n_workers))
+            return plan.run_here(device_in_process(job.params.device, venue.n_gpus, venue.n_workers))
         on_wait = None if progress is False else shown.wait
         if isinstance(client, Reservation):
             return plan.run_on(client, on_wait, waited=0.0)
-        shown.say("waiting for workers")
-        start, near = time.perf_counter(), [source.partitions for source in sources]
-        with reserve_for_job(
-            client, n_gpus, n_workers, near=near, resumes=True, on_wait=on_wait, **venue.request
-        ) as held:
+        start = time.perf_counter()
+        with venue.reserve(sources, shown, on_wait) as held:
             return plan.run_on(held, on_wait, waited=time.perf_counter() - start)
 
 
@@ -79,7 +75,6 @@ def _giving_errors_the_model(journal: Journal) -> Iterator[None]:
 class _Plan:
     """Each attempt goes on from the rounds that earlier ones left in the journal."""
 
-    job: Job
     sources: list[Source]
     journal: Journal
     progress: Progress
@@ -120,9 +115,10 @@ class _Plan:
         return self._finish([fitted], Report([], [], 0, device, {"reserving": 0.0}))
 
     def _attempt_on(self, reservation: Reservation, waited: float, attempt: Attempt) -> Model:
-        device = device_on_workers(self.job.params.device, holds_gpus(reservation))
+        params = self.journal.job.params
+        device = device_on_workers(params.device, holds_gpus(reservation))
         self.progress.say("loading")
-        capacities = capacities_of(reservation, self.job.params.memory_limit)
+        capacities = capacities_of(reservation, params.memory_limit)
         sources = [source.cut_for(capacities) for source in self.sources]
         job = replace(self.journal.remaining_job(), roles=tuple(source.roles for source in sources))
         work = partial(_fit_on_rank, job, device, share=share_of(reservation))
@@ -145,7 +141,7 @@ class _Plan:
         self._keep(ranks[0].rest)
         for message in ranks[0].warnings:
             warn(message)
-        self.journal.out_of_bag = [part for rank in ranks for part in rank.out_of_bag]
+        self.journal.join_out_of_bag(ranks)
         contents = self.journal.contents()
         seconds = report.seconds | {phase: max(r.seconds[phase] for r in ranks) for phase in ranks[0].seconds}
         seconds["training"] += time.perf_counter() - start

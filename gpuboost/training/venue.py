@@ -1,7 +1,7 @@
 """Where a caller has asked a job to run."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from numbers import Integral
@@ -10,12 +10,10 @@ from typing import Any
 from distributed import Client
 
 from gpuboost.checks import flag
-from gpuboost.cluster import (
-    Count,
-    Reservation,
-    reserve,
-)
+from gpuboost.cluster import Count, OnWait, Reservation, reserve, reserve_for_job
 from gpuboost.errors import ReservationError
+from gpuboost.training.progress import Progress
+from gpuboost.training.sources import Source
 
 _MOST_PARTS = 4096
 
@@ -42,6 +40,15 @@ class Venue:
                 "it reserves only through a Client."
             )
         return cls(client, n_gpus, n_workers, request)
+
+    def reserve(self, sources: Sequence[Source], progress: Progress, on_wait: OnWait | None) -> Reservation:
+        """For a `Client`: workers near the data, which the job gets back after a fault."""
+        assert isinstance(self.client, Client)
+        progress.say("waiting for workers")
+        near = [source.partitions for source in sources]
+        return reserve_for_job(
+            self.client, self.n_gpus, self.n_workers, near=near, resumes=True, on_wait=on_wait, **self.request
+        )
 
     def keeps(self, keep_data: Any) -> bool:
         if flag("keep_data", keep_data) and not isinstance(self.client, Reservation):

@@ -33,7 +33,7 @@ def grow(data, params, ranks=1, device="cpu", holders=None):
         return fit(job, [mine], Host(device, 2, comm), journal.add)
 
     fitted = on_ranks(ranks, work)
-    journal.out_of_bag = [part for one in fitted for part in one.out_of_bag]
+    journal.join_out_of_bag(fitted)
     pages = sum((Counter(one.pages) for one in fitted), Counter())
     return Grown(gb.Model(journal.contents()), sum(one.bytes_moved for one in fitted), pages)
 

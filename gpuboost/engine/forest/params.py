@@ -3,11 +3,10 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any
 
-from gpuboost.checks import Check, flag, number, one_of, share, whole_number
+from gpuboost.checks import Check, flag, number, one_of, share, unknown_parameter, whole_number
 from gpuboost.engine.params import Params, parse_params
 from gpuboost.errors import DataError
 
@@ -133,6 +132,4 @@ def _require_harmless(name: str, value: Any) -> None:
             raise DataError(f"{name}={value!r} is not supported. Leave it out.")
     elif name != "verbose":
         known = [*_CHECKS, *_AS_IN_BOOSTING]
-        nearest = get_close_matches(str(name), known, n=1)
-        hint = f"Did you mean {nearest[0]!r}?" if nearest else f"A forest's are {', '.join(known)}."
-        raise DataError(f"Unknown parameter {name!r}. {hint}")
+        raise unknown_parameter(name, known, f"A forest's are {', '.join(known)}.")

@@ -15,6 +15,7 @@ from gpuboost.engine.folds import Fold
 from gpuboost.engine.job import Job
 from gpuboost.engine.trials import Outcome, Trial
 from gpuboost.estimators.fitted import ModelEstimator
+from gpuboost.estimators.placed import PLACEMENT
 from gpuboost.estimators.search.material import Material
 from gpuboost.estimators.search.scoring import Scores, Scoring
 from gpuboost.model import Model
@@ -24,7 +25,6 @@ from gpuboost.training.search.bench import Bench
 
 _MOST_UNSCORED = {False: 32, True: 1}  # Fits that wait in this process, by whether they have trees.
 _MOST_ERRORS_SHOWN = 5
-_PLACEMENT = ("client", "n_gpus", "n_workers", "request")
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +97,7 @@ class Evaluator:
         )
 
     def _fit_anew(self, estimator: Any) -> ModelEstimator:
-        data, own = self.material.datasets[0], {name: getattr(estimator, name) for name in _PLACEMENT}
+        data, own = self.material.datasets[0], {name: getattr(estimator, name) for name in PLACEMENT}
         if self.bench.reservation:
             estimator.set_params(**dict.fromkeys(own) | {"client": self.bench.reservation})
         return estimator.fit(data.source, data.label, data.weight).set_params(**own)

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import dask
@@ -16,18 +16,19 @@ from sklearn.utils import Tags, get_tags
 from gpuboost.checks import number, one_of
 from gpuboost.engine.folds import Fold
 from gpuboost.engine.job import Job
+from gpuboost.engine.params import parse_params
 from gpuboost.errors import DataError
 from gpuboost.estimators.fitted import ModelEstimator
 from gpuboost.estimators.inputs import in_memory, is_elsewhere
+from gpuboost.estimators.placed import PLACEMENT
 from gpuboost.estimators.search.evaluation import Candidate, Cell, Evaluator, report_failures
 from gpuboost.estimators.search.halving import shares_by_step, survivors, thinned
 from gpuboost.estimators.search.material import Material, read_material
 from gpuboost.estimators.search.scoring import Scoring, is_overridden
 from gpuboost.training.search.bench import Bench, Terms, open_bench
 from gpuboost.training.search.splits import folds_from
-from gpuboost.training.venue import Venue
 
-_OF_THE_WHOLE_SEARCH = ("client", "n_gpus", "n_workers", "request", "device", "missing")
+_OF_THE_WHOLE_SEARCH = (*PLACEMENT, "device", "missing")
 
 
 @dataclass
@@ -112,12 +113,10 @@ class _Search(model_selection._search.BaseSearchCV):
         return folds_from(splitter.split(X, material.y, groups), rows)
 
     def _open_bench(self, material: Material) -> Any:
-        placement = self.estimator._placement()
-        client, n_gpus, n_workers = map(placement.pop, ("client", "n_gpus", "n_workers"))
-        venue = Venue.for_call(type(self), client, n_gpus, n_workers, placement)
-        device = "cuda" if self.estimator.device in ("gpu", "cuda:0") else self.estimator.device
-        terms = Terms(self.fits_at_once, self.workers_per_fit, False, bool(self.verbose) or None, device)
-        terms = terms if self.verbose or client is not None else replace(terms, progress=False)
+        venue = self.estimator._venue(type(self))
+        device = parse_params({"device": self.estimator.device}).device
+        unasked = False if venue.client is None else None
+        terms = Terms(self.fits_at_once, self.workers_per_fit, False, bool(self.verbose) or unasked, device)
         return open_bench(venue, material.datasets, material.evals, terms)
 
     def _candidate(self, params: dict[str, Any], bench: Bench, share: float = 1.0) -> Candidate:

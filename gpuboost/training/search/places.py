@@ -18,8 +18,8 @@ from gpuboost.cluster import (
     gpu_memory_of,
     holds_gpus,
     persevere,
-    reserve_for_job,
     run_gangs,
+    run_job,
     share_of,
 )
 from gpuboost.cluster.parcel import portable
@@ -42,7 +42,9 @@ Hear = Callable[[Crew, Any], None]
 class Place(Protocol):
     device: str
     attempt: Attempt
-    reservation: Reservation | None
+
+    @property
+    def reservation(self) -> Reservation | None: ...
 
     @property
     def workers(self) -> Sequence[str]: ...
@@ -77,17 +79,12 @@ def open_place(
     elif isinstance(client, Reservation):
         yield _Reserved(client, sources, device, progress, on_wait)
     else:
-        progress.say("waiting for workers")
-        near = [source.partitions for source in sources]
-        with reserve_for_job(
-            client, venue.n_gpus, venue.n_workers, near=near, resumes=True, on_wait=on_wait, **venue.request
-        ) as held:
+        with venue.reserve(sources, progress, on_wait) as held:
             yield _Reserved(held, sources, device, progress, on_wait)
 
 
 def clear_shelves(reservation: Reservation) -> None:
-    everyone = Gang(_clear_shelf, [], [1] * len(reservation.workers))
-    run_gangs(reservation, [everyone])
+    run_job(reservation, _clear_shelf, [])
 
 
 def _clear_shelf(rank: RankContext) -> None:
@@ -95,8 +92,7 @@ def _clear_shelf(rank: RankContext) -> None:
 
 
 class _Here:
-    workers, gpu_memory = ("",), None
-    reservation: Reservation | None = None
+    workers, gpu_memory, reservation = ("",), None, None
 
     def __init__(self, sources: Sequence[Source], device: str) -> None:
         self.device, self.attempt, self.shelf, self._sources = device, Attempt(), Shelf(), sources
@@ -124,33 +120,32 @@ class _Reserved:
         on_wait: OnWait | None,
     ) -> None:
         self.device, self.attempt = device_on_workers(device, holds_gpus(reservation)), Attempt()
-        self._reservation, self._on_wait = reservation, on_wait
-        self.reservation: Reservation | None = reservation
+        self.reservation, self._on_wait = reservation, on_wait
         self._cut_for = cache(lambda capacities: [source.cut_for(capacities) for source in sources])
         progress.report_to(reservation)
 
     @property
     def workers(self) -> Sequence[str]:
-        return self._reservation.workers
+        return self.reservation.workers
 
     @property
     def gpu_memory(self) -> int | None:
-        return gpu_memory_of(self._reservation) if self.device == "cuda" else None
+        return gpu_memory_of(self.reservation) if self.device == "cuda" else None
 
     def persevere(self, work: Callable[[], None], progress: Callable[[], int]) -> None:
-        persevere(self._reservation, lambda attempt: work(), progress, self._on_wait, self.attempt)
+        persevere(self.reservation, lambda attempt: work(), progress, self._on_wait, self.attempt)
 
     def run(self, shift: Shift, crews: Sequence[Crew], take: Take, hear: Hear) -> int:
-        capacities = iter(capacities_of(self._reservation, shift.loader.params.memory_limit))
+        capacities = iter(capacities_of(self.reservation, shift.loader.params.memory_limit))
         gangs = [self._gang(shift, crew, tuple(next(capacities) for _ in crew)) for crew in crews]
-        done = run_gangs(self._reservation, gangs, on_message=lambda said: hear(*said), on_question=take)
+        done = run_gangs(self.reservation, gangs, on_message=lambda said: hear(*said), on_question=take)
         return done.bytes_moved
 
     def _gang(self, shift: Shift, crew: Crew, capacities: tuple[int, ...]) -> Gang:
         common = math.gcd(*capacities)
         sources = self._cut_for(tuple(capacity // common for capacity in capacities))
         loader = replace(shift.loader, roles=tuple(source.roles for source in sources))
-        work = partial(_work, replace(shift, loader=loader), crew, self.device, share_of(self._reservation))
+        work = partial(_work, replace(shift, loader=loader), crew, self.device, share_of(self.reservation))
         return Gang(work, [source.partitions for source in sources], capacities)
 
 
