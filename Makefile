@@ -39,7 +39,7 @@ test-dist: dist
 # In an environment of its own: XGBoost's GPU build and the tests' CPU build overwrite each other.
 benchmark:
 	$(MAKE) VENV=$(VENV)-benchmark $(VENV)-benchmark/installed-benchmark
-	$(VENV)-benchmark/bin/python -m benchmarks.tree_speed
+	$(VENV)-benchmark/bin/python -m benchmarks.speed
 
 $(VENV)/installed-%: pyproject.toml $(CONSTRAINTS) | $(VENV)/bin/pip
 	@echo "Installing gpuboost[$(EXTRAS_$*)] into $(VENV)"

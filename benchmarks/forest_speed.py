@@ -17,7 +17,7 @@ from sklearn.metrics import root_mean_squared_error
 
 import gpuboost as gb
 from benchmarks.peaks import peak_of_cupy
-from benchmarks.tree_speed import REPEATS, SHAPES, make_rows
+from benchmarks.shapes import REPEATS, SHAPES, make_rows
 from gpuboost.runtime.threads import available_cores
 
 SHAPE, DEPTHS = SHAPES["year"], (16, 32)

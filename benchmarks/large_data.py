@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.peaks import peak_of_async_pool, peak_of_cupy
-from benchmarks.tree_speed import PARAMS, SHAPES, Shape, make_rows, now
+from benchmarks.shapes import PARAMS, SHAPES, Shape, make_rows, now
 
 STREAMED, STREAMED_ROUNDS, LEAST_COPY_SHARE = Shape(20_000_000, 100, "binary:logistic"), 15, 0.8
 BINARY = {**PARAMS, "objective": "binary:logistic"}

@@ -1,0 +1,121 @@
+"""The data that the GPU benchmarks train on, and the loss on its held-out rows."""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+PARAMS = {"max_depth": 8, "max_bin": 256, "eta": 0.1, "device": "cuda"}
+ROUNDS, REPEATS, HELD_OUT_ROWS = 100, 3, 200_000
+FLIGHTS_COPIES = 30
+
+
+@dataclass(frozen=True)
+class Shape:
+    rows: int
+    features: int
+    objective: str
+    params: dict[str, Any] = field(default_factory=dict)
+    recast: Callable[[Any, Any], Any] | None = None  # Changes a normal column, once the label is made.
+
+    @property
+    def all_params(self) -> dict[str, Any]:
+        return {**PARAMS, "objective": self.objective, **self.params}
+
+
+def _skewed(column: Any, rng: Any) -> Any:
+    """84% zeros, and a long tail."""
+    return (column > 1) * 10**column
+
+
+def _of_few_values(column: Any, rng: Any) -> Any:
+    return column.round().clip(-2, 2)
+
+
+def _mostly_missing(column: Any, rng: Any) -> Any:
+    import cupy
+
+    return cupy.where(rng.random(len(column), dtype=column.dtype) < 0.8, cupy.nan, column)
+
+
+_HIGGS, _EPSILON = Shape(11_000_000, 28, "binary:logistic"), Shape(400_000, 2000, "binary:logistic")
+FLIGHTS = Shape(7_856_310, 23, "binary:logistic")
+# The sizes of NVIDIA's gbm-bench data sets.
+PLAIN = {
+    "fraud": Shape(285_000, 30, "binary:logistic"),
+    "year": Shape(515_000, 90, "reg:squarederror"),
+    "higgs": _HIGGS,
+    "epsilon": _EPSILON,
+    "airline": Shape(115_000_000, 13, "binary:logistic"),
+}
+SHAPES = PLAIN | {
+    "depth-6": replace(_HIGGS, params={"max_depth": 6}),
+    "depth-12": replace(_HIGGS, params={"max_depth": 12}),
+    "skewed": replace(_HIGGS, recast=_skewed),
+    "few-values": replace(_HIGGS, recast=_of_few_values),
+    "missing": replace(_HIGGS, recast=_mostly_missing),
+    **({"flights": FLIGHTS} if "GPUBOOST_TEST_DATA" in os.environ else {}),
+    "classes": Shape(581_000, 54, "multi:softprob", {"num_class": 7}),
+    "lossguide": replace(_HIGGS, params={"grow_policy": "lossguide", "max_leaves": 255, "max_depth": 0}),
+    "sampled": replace(_EPSILON, params={"subsample": 0.5, "colsample_bytree": 0.5}),
+}
+
+
+def make_rows(shape: Shape) -> tuple[Any, Any]:
+    """Normal features; the label is a slope along up to 64 of them, an interaction, a wave, and noise.
+
+    The held-out rows come last.
+    """
+    import cupy
+
+    if shape is FLIGHTS:
+        return _read_flights()
+    rng, rows = cupy.random.default_rng(0), shape.rows + HELD_OUT_ROWS
+    values = rng.standard_normal((rows, shape.features), dtype=cupy.float32)
+    signal = (
+        rng.standard_normal(rows, dtype=cupy.float32)
+        + values[:, 0] * values[:, 1]
+        + cupy.sin(2 * values[:, 2])
+    )
+    slopes = rng.standard_normal(min(shape.features, 64), dtype=cupy.float32)
+    for feature, slope in enumerate(slopes / len(slopes) ** 0.5):
+        signal += slope * values[:, feature]
+    if classes := shape.params.get("num_class", 2 * (shape.objective == "binary:logistic")):
+        bounds = cupy.linspace(-2, 2, classes - 1) if classes > 2 else cupy.zeros(1)
+        signal = (signal[:, None] > bounds).sum(axis=1).astype(cupy.float32)
+    if shape.recast:
+        for column in values.T:
+            column[:] = shape.recast(column, rng)
+    return values, signal
+
+
+def _read_flights() -> tuple[Any, Any]:
+    import cupy
+    import pandas as pd
+
+    rows = pd.read_parquet(os.path.join(os.environ["GPUBOOST_TEST_DATA"], "flights.parquet"))
+    is_test = rows.pop("is_test")
+    assert (~is_test).sum() * FLIGHTS_COPIES == FLIGHTS.rows
+    rows = pd.concat([*[rows[~is_test]] * FLIGHTS_COPIES, rows[is_test]], ignore_index=True)
+    return rows, cupy.asarray(rows.pop("target"), cupy.float32)
+
+
+def loss_of(margin: Any, truth: Any, objective: str) -> float:
+    """Log loss, or RMSE."""
+    import cupy
+
+    margin, truth = cupy.asarray(margin), cupy.asarray(truth)
+    if objective == "binary:logistic":
+        return float((cupy.logaddexp(0, margin) - truth * margin).mean())
+    if objective == "multi:softprob":
+        own = margin[cupy.arange(len(truth)), truth.astype(int)]
+        return float((cupy.log(cupy.exp(margin).sum(axis=1)) - own).mean())
+    return float(cupy.sqrt(((margin - truth) ** 2).mean()))
+
+
+def now() -> float:
+    import cupy
+
+    cupy.cuda.Device().synchronize()
+    return time.perf_counter()

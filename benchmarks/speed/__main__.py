@@ -1,0 +1,40 @@
+"""Times gpuboost beside its peers through the public API, and prints Markdown tables.
+
+trees      binning, a round, prediction and memory on one GPU, beside XGBoost and Falcata
+calls      whole calls on dask-cuda workers, beside xgboost.dask, which listens on all interfaces
+first-job  the first call on new workers, with nothing compiled
+cpu        the CPU engine beside XGBoost's hist
+
+Each system has a process of its own, and each time is a median of three. It exits with 1 if a target is
+missed. The flights are read from the folder that GPUBOOST_TEST_DATA names, and are left out without it.
+"""
+
+import argparse
+import sys
+
+from benchmarks.shapes import SHAPES
+from benchmarks.speed import calls, trees
+
+PARTS = {
+    "trees": lambda options: trees.compare(options.shapes),
+    "calls": lambda options: calls.compare(options.gpus),
+    "first-job": lambda options: calls.time_first_job(options.gpus),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.speed",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES), help="for trees")
+    parser.add_argument("--gpus", type=int, default=1, help="how many of this host's GPUs the calls use")
+    options = parser.parse_args()
+    if missed := [target for part in options.parts for target in PARTS[part](options)]:
+        sys.exit(f"Missed: {'; '.join(missed)}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,28 @@
+"""Measures in processes apart, and prints Markdown tables."""
+
+import multiprocessing
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def apart(measure: Callable[..., T], *arguments: Any) -> T:
+    """In a new process: one system's allocator and threads would slow another down."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(measure, *arguments).result()
+
+
+def print_header(first: str, *figures: str) -> None:
+    print()
+    print_row(first, *figures)
+    print("|---|" + "--:|" * len(figures))
+
+
+def print_row(*cells: str) -> None:
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def failed(subject: str, checks: dict[str, bool]) -> list[str]:
+    return [f"{subject}: {what}" for what, holds in checks.items() if not holds]

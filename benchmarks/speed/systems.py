@@ -1,0 +1,85 @@
+"""Trains each system on one GPU in its fastest setting."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from benchmarks.shapes import now
+
+
+@dataclass(frozen=True)
+class Trained:
+    binning_seconds: float
+    round_seconds: float
+    model: Any
+    margins: Callable[[Any], Any]
+
+
+def train_gpuboost(values: Any, label: Any, params: dict[str, Any], rounds: int) -> Trained:
+    """All of the call that is not growing trees counts as binning."""
+    import gpuboost as gb
+
+    start = now()
+    model = gb.train(None, (values, label), params=params, num_boost_round=rounds, progress=False)
+    total, training = now() - start, model.report.seconds["training"]
+    return Trained(total - training, training / rounds, model, lambda rows: model.predict(rows, "margin"))
+
+
+def train_xgboost(values: Any, label: Any, params: dict[str, Any], rounds: int) -> Trained:
+    import xgboost as xgb
+
+    xgb.set_config(use_cuda_async_pool=True)  # Its fastest allocator.
+    start = now()
+    types = ["c" if dtype == "category" else "q" for dtype in getattr(values, "dtypes", ())] or None
+    options = {"max_bin": params["max_bin"], "feature_types": types, "enable_categorical": True}
+    binned = xgb.QuantileDMatrix(_as_codes(values), label, **options)
+    middle = now()
+    model = xgb.train(params, binned, rounds)
+    return Trained(
+        middle - start,
+        (now() - middle) / rounds,
+        model,
+        lambda rows: model.inplace_predict(_as_codes(rows), predict_type="margin"),
+    )
+
+
+def _as_codes(values: Any) -> Any:
+    """Given a frame, XGBoost would bin it on the CPU, and move the bins to the GPU in its first round."""
+    import cupy
+
+    if not hasattr(values, "dtypes"):
+        return values
+    columns = [c.cat.codes.where(c.notna()) if c.dtype == "category" else c for _, c in values.items()]
+    return cupy.stack([cupy.asarray(column.to_numpy("float32")) for column in columns], axis=1)
+
+
+def train_falcata(values: Any, label: Any, params: dict[str, Any], rounds: int) -> Trained:
+    """Its first round also sets it up, and is not counted against it."""
+    import falcata
+
+    own = {
+        "objective": "binary" if params["objective"] == "binary:logistic" else "regression",
+        "max_depth": params["max_depth"],
+        "num_leaves": 2 ** params["max_depth"],
+        "learning_rate": params["eta"],
+        "lambda_l2": 1,
+        "device_type": "cuda",
+        "cuda_precision": "fp32",
+        "quant_mode": "stochastic",
+        "verbose": -1,
+    }
+    start = now()
+    model = falcata.Booster(own, falcata.Dataset(values, label=label.get(), params=own).construct())
+    model.update()
+    middle = now()
+    for _ in range(rounds - 1):
+        model.update()
+    return Trained(
+        middle - start,
+        (now() - middle) / (rounds - 1),
+        model,
+        lambda rows: model.predict(rows.get(), raw_score=True),
+    )
+
+
+SYSTEMS = {"xgboost": train_xgboost, "falcata": train_falcata, "gpuboost": train_gpuboost}

@@ -1,0 +1,154 @@
+"""Binning, growing and predicting in one process, from the same float32 arrays on the GPU."""
+
+import statistics
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+from benchmarks.peaks import peak_of_async_pool, peak_of_cupy
+from benchmarks.shapes import FLIGHTS, PLAIN, REPEATS, ROUNDS, SHAPES, Shape, loss_of, make_rows, now
+from benchmarks.speed.floor import bandwidth, bytes_a_tree
+from benchmarks.speed.reporting import apart, failed, print_header, print_row
+from benchmarks.speed.systems import SYSTEMS, Trained
+
+# Against each peer on the plain shapes: the geometric mean, and the worst shape.
+LEAST_PLAIN = {"xgboost": (6, 4), "falcata": (1.8, 1.3)}
+LEAST_OTHER, LEAST_BY_SHAPE = 3, {"classes": 4, "lossguide": 4, "sampled": 4, "flights": 4}
+LEAST_BINNING = LEAST_PREDICTING = 2
+MOST_EXTRA_LOSS = 0.01
+_PEAKS = {"xgboost": peak_of_async_pool, "gpuboost": peak_of_cupy}
+
+
+@dataclass(frozen=True)
+class Result:
+    binning_ms: float
+    round_ms: float
+    loss: float
+    peak_mb: float
+    predicting_ms: float
+    floor_ms: float
+
+
+Results = dict[str, Result]  # By shape.
+
+
+def compare(shapes: list[str]) -> list[str]:
+    """Print the tables, and return the targets that were missed."""
+    plain = [name for name in shapes if name in PLAIN]
+    ours, xgboost = (apart(measure_all, system, shapes) for system in ("gpuboost", "xgboost"))
+    missed = _rounds(ours, xgboost) + _around_rounds(ours, xgboost) + _means(ours, xgboost, "xgboost")
+    if not plain:
+        return missed
+    if not find_spec("falcata"):
+        return [*missed, "falcata: not installed"]
+    falcata = apart(measure_all, "falcata", plain)
+    return missed + _beside_falcata(ours, falcata) + _means(ours, falcata, "falcata")
+
+
+def measure_all(system: str, shapes: list[str]) -> Results:
+    return {name: measure(system, SHAPES[name]) for name in shapes}
+
+
+def measure(system: str, shape: Shape) -> Result:
+    import cupy
+
+    values, label = make_rows(shape)
+    cupy.get_default_memory_pool().free_all_blocks()
+    rows, held_out = values[: shape.rows], values[shape.rows :]
+
+    def train(rounds: int) -> Trained:
+        return SYSTEMS[system](rows, label[: shape.rows], shape.all_params, rounds)
+
+    train(2)  # Loads the kernels.
+    peak = _PEAKS[system](lambda: train(2).round_seconds)[0] if system in _PEAKS else 0
+    runs = [train(ROUNDS) for _ in range(REPEATS)]
+    has_floor = system == "gpuboost" and shape in PLAIN.values()
+    return Result(
+        statistics.median(run.binning_seconds for run in runs) * 1e3,
+        statistics.median(run.round_seconds for run in runs) * 1e3,
+        loss_of(runs[-1].margins(held_out), label[shape.rows :], shape.objective),
+        peak / 1e6,
+        0 if system == "falcata" else _predicting_seconds(runs[-1], rows) * 1e3,
+        bytes_a_tree(runs[-1].model, held_out, shape) / bandwidth() * 1e3 if has_floor else 0,
+    )
+
+
+def _predicting_seconds(trained: Trained, rows: Any) -> float:
+    times = []
+    for _ in range(REPEATS):
+        start = now()
+        trained.margins(rows)
+        times.append(now() - start)
+    return statistics.median(times)
+
+
+def _beside(theirs: float, ours: float) -> tuple[str, str, str]:
+    return f"{theirs:,.2f}", f"{ours:,.2f}", f"{theirs / ours:.1f}"
+
+
+def _is_as_good(ours: Result, theirs: Result) -> bool:
+    return ours.loss <= theirs.loss * (1 + MOST_EXTRA_LOSS)
+
+
+def _rounds(ours: Results, theirs: Results) -> list[str]:
+    header = "Round, ms: XGBoost", "gpuboost", "Times as fast", "Held-out loss: XGBoost", "gpuboost"
+    print_header("Shape", "Rows x features", *header)
+    missed = []
+    for name, own in ours.items():
+        other, size = theirs[name], f"{SHAPES[name].rows:,} x {SHAPES[name].features:,}"
+        print_row(name, size, *_beside(other.round_ms, own.round_ms), f"{other.loss:.4f}", f"{own.loss:.4f}")
+        is_fast = name in PLAIN or other.round_ms / own.round_ms >= LEAST_BY_SHAPE.get(name, LEAST_OTHER)
+        missed += failed(name, {"round time": is_fast, "loss": _is_as_good(own, other)})
+    return missed
+
+
+def _around_rounds(ours: Results, theirs: Results) -> list[str]:
+    pair = "gpuboost", "Times as fast"
+    print_header(
+        "Shape",
+        "Binning, ms: XGBoost",
+        *pair,
+        "Predicting, ms: XGBoost",
+        *pair,
+        "Peak, MB: XGBoost",
+        "gpuboost",
+    )
+    missed = []
+    for name, own in ours.items():
+        other = theirs[name]
+        print_row(
+            name,
+            *_beside(other.binning_ms, own.binning_ms),
+            *_beside(other.predicting_ms, own.predicting_ms),
+            f"{other.peak_mb:,.0f}",
+            f"{own.peak_mb:,.0f}",
+        )
+        is_on_host = SHAPES[name] is FLIGHTS  # Its times are mostly those of reading a frame.
+        checks = {
+            "binning": is_on_host or other.binning_ms / own.binning_ms >= LEAST_BINNING,
+            "predicting": is_on_host or other.predicting_ms / own.predicting_ms >= LEAST_PREDICTING,
+            "memory": own.peak_mb <= other.peak_mb,
+        }
+        missed += failed(name, checks)
+    return missed
+
+
+def _beside_falcata(ours: Results, theirs: Results) -> list[str]:
+    header = "Tree, ms: Falcata", "gpuboost", "Times as fast", "Held-out loss: Falcata", "gpuboost"
+    print_header("Shape", *header, "Floor, ms", "Times the floor")
+    for name, other in theirs.items():
+        own = ours[name]
+        floor = f"{own.floor_ms:.3f}", f"{own.round_ms / own.floor_ms:.1f}"
+        print_row(
+            name, *_beside(other.round_ms, own.round_ms), f"{other.loss:.4f}", f"{own.loss:.4f}", *floor
+        )
+    return failed("falcata", {f"loss on {name}": _is_as_good(ours[name], theirs[name]) for name in theirs})
+
+
+def _means(ours: Results, theirs: Results, peer: str) -> list[str]:
+    if not set(PLAIN) <= set(ours):
+        return []
+    speedups = [theirs[name].round_ms / ours[name].round_ms for name in PLAIN]
+    mean, (least_mean, least) = statistics.geometric_mean(speedups), LEAST_PLAIN[peer]
+    print(f"\nGeometric mean of the five plain shapes: {mean:.2f} times as fast as {peer}.")
+    return failed(peer, {"geometric mean": mean >= least_mean, "worst shape": min(speedups) >= least})
