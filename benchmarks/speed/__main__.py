@@ -1,9 +1,10 @@
 """Times gpuboost beside its peers through the public API, and prints Markdown tables.
 
-trees      binning, a round, prediction and memory on one GPU, beside XGBoost and Falcata
-calls      whole calls on dask-cuda workers, beside xgboost.dask, which listens on all interfaces
-first-job  the first call on new workers, with nothing compiled
-cpu        the CPU engine beside XGBoost's hist
+trees       binning, a round, prediction and memory on one GPU, beside XGBoost and Falcata
+calls       whole calls on dask-cuda workers, beside xgboost.dask, which listens on all interfaces
+first-job   the first call on new workers, with nothing compiled
+cpu         the CPU engine beside XGBoost's hist
+projection  a tree on 2 to 256 GPUs, from the times of one and the counted traffic
 
 Each system has a process of its own, and each time is a median of three. It exits with 1 if a target is
 missed. The flights are read from the folder that GPUBOOST_TEST_DATA names, and are left out without it.
@@ -13,12 +14,13 @@ import argparse
 import sys
 
 from benchmarks.shapes import SHAPES
-from benchmarks.speed import calls, trees
+from benchmarks.speed import calls, projection, trees
 
 PARTS = {
     "trees": lambda options: trees.compare(options.shapes),
     "calls": lambda options: calls.compare(options.gpus),
     "first-job": lambda options: calls.time_first_job(options.gpus),
+    "projection": lambda options: projection.project(),
 }
 
 

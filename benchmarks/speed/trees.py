@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from benchmarks.peaks import peak_of_async_pool, peak_of_cupy
-from benchmarks.shapes import FLIGHTS, PLAIN, REPEATS, ROUNDS, SHAPES, Shape, loss_of, make_rows, now
+from benchmarks.shapes import PLAIN, REPEATS, ROUNDS, SHAPES, Shape, loss_of, make_rows, now
 from benchmarks.speed.floor import bandwidth, bytes_a_tree
 from benchmarks.speed.reporting import apart, failed, print_header, print_row
 from benchmarks.speed.systems import SYSTEMS, Trained
@@ -123,10 +123,9 @@ def _around_rounds(ours: Results, theirs: Results) -> list[str]:
             f"{other.peak_mb:,.0f}",
             f"{own.peak_mb:,.0f}",
         )
-        is_on_host = SHAPES[name] is FLIGHTS  # Its times are mostly those of reading a frame.
         checks = {
-            "binning": is_on_host or other.binning_ms / own.binning_ms >= LEAST_BINNING,
-            "predicting": is_on_host or other.predicting_ms / own.predicting_ms >= LEAST_PREDICTING,
+            "binning": name not in PLAIN or other.binning_ms / own.binning_ms >= LEAST_BINNING,
+            "predicting": name not in PLAIN or other.predicting_ms / own.predicting_ms >= LEAST_PREDICTING,
             "memory": own.peak_mb <= other.peak_mb,
         }
         missed += failed(name, checks)

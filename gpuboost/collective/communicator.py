@@ -89,6 +89,22 @@ class Communicator:
         else:
             self._nccl.reduce_in_place(array, op, self._transport)
 
+    def reduce_scatter(self, parts: Array, total: Array) -> None:
+        """Set `total` to the sum of every rank's `parts[self.rank]`. Otherwise as `reduce_in_place`."""
+        self.raise_if_aborted()
+        if isinstance(parts, np.ndarray):
+            total[:] = sum(self._transport.exchange(list(parts)))
+        else:
+            self._nccl.reduce_scatter(parts, total, self._transport)
+
+    def gather_in_place(self, parts: Array) -> None:
+        """Fill in each other rank's `parts[rank]`. Otherwise as `reduce_in_place`."""
+        self.raise_if_aborted()
+        if isinstance(parts, np.ndarray):
+            parts[:] = self._transport.allgather(parts[self.rank])
+        else:
+            self._nccl.gather_in_place(parts, self._transport)
+
     def wait_for(self, stream: Any) -> None:
         """Wait for a CUDA stream that holds collectives, and raise if their results are not to be trusted."""
         self._nccl.wait_for(stream)

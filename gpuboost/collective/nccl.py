@@ -33,6 +33,16 @@ class NcclLink:
         reduction = getattr(_import_nccl(), op.upper())
         self._enqueue(lambda stream: self._comm.allreduce(array, array, reduction, stream=stream), transport)
 
+    def reduce_scatter(self, parts: Array, total: Array, transport: Transport) -> None:
+        adding = _import_nccl().SUM
+        self._enqueue(
+            lambda stream: self._comm.reduce_scatter(parts, total, adding, stream=stream), transport
+        )
+
+    def gather_in_place(self, parts: Array, transport: Transport) -> None:
+        own = parts[transport.rank]
+        self._enqueue(lambda stream: self._comm.allgather(own, parts, stream=stream), transport)
+
     def broadcast(self, array: Array, root: int, transport: Transport) -> None:
         self._enqueue(lambda stream: self._comm.broadcast(array, array, root, stream=stream), transport)
 

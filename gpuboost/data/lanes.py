@@ -88,6 +88,5 @@ def lay_out(schema: Schema, cuts: Sequence[np.ndarray]) -> Lanes:
         if not categorical:
             lane_cuts[lane, :count] = cuts[index][start : start + count]
     features, firsts, counts, is_categorical = np.array(shares, np.int32).T
-    # An even number of 16-byte cells starts every lane on a GPU memory sector.
-    first_cell = np.cumulative_sum((counts + 3) // 2 * 2, dtype=np.int32, include_initial=True)
+    first_cell = np.cumulative_sum(counts + 2, dtype=np.int32, include_initial=True)
     return Lanes(features.copy(), np.where(is_categorical, firsts, NUMERIC), lane_cuts, first_cell)

@@ -19,11 +19,13 @@ def assemble(grown: Sequence[Tree], lanes: Lanes) -> Trees:
     cut = rules["bin"].astype(np.int64) - 2
     threshold = np.where(cut < 0, LOWEST_VALUE, lanes.cuts[lane, cut])
 
-    masks = _joined([tree.masks for tree in grown], np.dtype(np.uint8))
-    masks = masks.reshape(len(nodes), lanes.most_for_categories, 4 * MASK_WORDS)[is_categorical]
-    split, categories = _listed_categories(masks, lane[is_categorical], lanes)
-    category_counts = np.zeros(len(nodes), np.int64)
-    category_counts[is_categorical] = np.bincount(split, minlength=len(masks))
+    category_starts, categories = np.zeros(len(nodes) + 1, np.int64), np.empty(0, np.int32)
+    if is_categorical.any():
+        masks = _joined([tree.masks for tree in grown], np.dtype(np.uint8))
+        masks = masks.reshape(len(nodes), lanes.most_for_categories, 4 * MASK_WORDS)[is_categorical]
+        split, categories = _listed_categories(masks, lane[is_categorical], lanes)
+        category_starts[1:][is_categorical] = np.bincount(split, minlength=len(masks))
+        category_starts = category_starts.cumsum()
     return Trees(
         starts=np.cumulative_sum([len(tree.nodes) for tree in grown], dtype=np.int64, include_initial=True),
         left=np.where(is_split, rules["left"], LEAF),
@@ -34,7 +36,7 @@ def assemble(grown: Sequence[Tree], lanes: Lanes) -> Trees:
         value=nodes["value"].copy(),
         gain=np.minimum(nodes["gain"], -LOWEST_VALUE),
         cover=np.minimum(nodes["cover"], -LOWEST_VALUE),
-        category_starts=np.cumulative_sum(category_counts, include_initial=True),
+        category_starts=category_starts,
         categories=categories.astype(np.int32),
     )
 

@@ -12,11 +12,13 @@ from gpuboost.engine.assembly import assemble
 from gpuboost.engine.basis import Basis
 from gpuboost.engine.boosting import Round
 from gpuboost.engine.stopping import extend_history
+from gpuboost.engine.structures import Tree
 from gpuboost.model.contents import History
 from gpuboost.model.trees import BY_NODE, Trees
 from gpuboost.runtime.threads import Threads, available_cores
 
 _SECONDS_BETWEEN_DELTAS = 0.1
+_LEAST_ASSEMBLED_EARLY = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +60,7 @@ class Relay:
         self.taken: list[Delta] = []
         self._basis, self._lanes, self._first_round, self._send = basis, lanes, first_round, send
         self._waiting: list[Round] = []
+        self._assembled: list[Trees] = []  # The first trees of those that wait.
         self._sent_at = -math.inf
 
     def add(self, finished: Round) -> None:
@@ -66,6 +69,10 @@ class Relay:
     def send_if_due(self) -> None:
         if time.monotonic() - self._sent_at >= _SECONDS_BETWEEN_DELTAS:
             self.send()
+        elif len(grown := _not_assembled(self._waiting, self._assembled)) >= _LEAST_ASSEMBLED_EARLY:
+            self._assembled.append(
+                assemble(grown, self._lanes)
+            )  # While a GPU works, and not after its last round.
 
     def send(self) -> None:
         if self._waiting:
@@ -76,15 +83,19 @@ class Relay:
         # In this order, Ctrl-C can lose the rounds but never number them wrongly.
         first = self._first_round
         self._first_round += len(self._waiting)
-        waiting, self._waiting = self._waiting, []
+        waiting, assembled, self._waiting, self._assembled = self._waiting, self._assembled, [], []
         history: History = {}
         for finished in waiting:
             extend_history(history, finished.metrics)
-        trees = assemble([tree for finished in waiting for tree in finished.trees], self._lanes)
+        trees = join_trees([*assembled, assemble(_not_assembled(waiting, assembled), self._lanes)])
         self.taken.append(
             Delta(range(first, self._first_round), trees, history, None if first else self._basis)
         )
         return self.taken[-1]
+
+
+def _not_assembled(rounds: Sequence[Round], assembled: Sequence[Trees]) -> list[Tree]:
+    return [tree for finished in rounds for tree in finished.trees][sum(map(len, assembled)) :]
 
 
 def join_trees(parts: Sequence[Trees]) -> Trees:

@@ -99,8 +99,9 @@ class Device(BinningDevice, Protocol):
         lanes: LaneTables,
         features: Features,
         search: Search,
+        is_first: bool,
     ) -> None:
-        """Add a page's float32 `[rows, 2]` gradient pairs to the level's built histograms.
+        """Add a page's float32 `[rows, 2]` gradient pairs to the level's built histograms, or start them.
 
         Hessians round up, so that a row with any weight always counts. Lane 0 is always built,
         for the root's sum.
@@ -108,6 +109,15 @@ class Device(BinningDevice, Protocol):
 
     def fill_missing(self, level: Level, lanes: LaneTables, search: Search) -> None:
         """After the last sparse page: give each lane's missing bin the rest of the node's total."""
+
+    def pack_stripes(self, whole: Array, first_cells: Array, packed: Array) -> None:
+        """Copy `[slots, cells, 2]` to `[stripes, slots, cells of the widest, 2]`, with zeros to fill."""
+
+    def pick_offers(self, offers: Array, best_ranks: Array, winners: Array) -> None:
+        """Give each node the split of the highest rank. A row of `offers` has both arrays, as int64."""
+
+    def make_root(self, tree: Tree, lanes: LaneTables, search: Search, params: SplitParams) -> None:
+        """From the first lane's histogram. Its value is NaN if the gradients overflowed."""
 
     def find_splits(
         self,
@@ -118,10 +128,7 @@ class Device(BinningDevice, Protocol):
         search: Search,
         params: SplitParams,
     ) -> None:
-        """Subtract the siblings' histograms, and rank each lane's best split of each node.
-
-        At the first lane of depth 0 it makes the root, whose value is NaN if the gradients overflowed.
-        """
+        """Subtract the siblings' histograms, and rank each lane's best split of each node."""
 
     def apply_splits(
         self,

@@ -1,7 +1,7 @@
 """Grows trees level by level, in either of two ways that give the same tree."""
 
 from collections.abc import Sequence
-from itertools import count
+from itertools import count, pairwise
 from typing import Protocol
 
 import numpy as np
@@ -11,11 +11,10 @@ from gpuboost.engine.device import Device, as_records
 from gpuboost.engine.leaf_limit import LeafLimit, prune
 from gpuboost.engine.levels import Ground, Levels
 from gpuboost.engine.structures import MASK_WORDS, NODE, RULE, Tree
-from gpuboost.engine.workspace import bytes_for, whole_level
+from gpuboost.engine.workspace import MOST_PLANNED_DEPTH, bytes_for, most_pairs, whole_level
 from gpuboost.runtime.arrays import Array
 
-# Past these, the worst case costs more than asking the device for each level's size.
-_MOST_PLANNED_DEPTH = 12
+# Past this, the worst case costs more than asking the device for each level's size.
 _MOST_PLANNED_HISTOGRAM_BYTES = 1 << 31
 _FIRST_NODES, _FIRST_HISTOGRAM_BYTES = 1 << 7, 1 << 30
 
@@ -43,7 +42,7 @@ def start_grower(ground: Ground, trees: int, device: Device, comm: Communicator)
     if (
         device.has_queue
         and room.is_resident
-        and 0 < depth <= _MOST_PLANNED_DEPTH
+        and 0 < depth <= MOST_PLANNED_DEPTH
         and not 0 < leaves < 2**depth
     ):
         plan = _Plan(ground, trees)
@@ -60,7 +59,7 @@ class _Plan:
 
     def __init__(self, ground: Ground, trees: int) -> None:
         depth, self.trees, self._mask_words = ground.params.max_depth, trees, _mask_words(ground)
-        self.pairs = [max(1, min(2**level, ground.data.total_rows) // 2) for level in range(depth + 1)]
+        self.pairs = most_pairs(depth, ground.data.total_rows)
         self.levels = [
             whole_level(ground.lanes, level, self.pairs[level], level < depth - 1) for level in range(depth)
         ]
@@ -68,7 +67,7 @@ class _Plan:
         self.histogram_bytes = bytes_for(self.levels)
         node_bytes = (NODE.itemsize, RULE.itemsize, 4 * self._mask_words)
         self._ends = np.cumsum(
-            [*(self.nodes * size for size in node_bytes), 4 * (_MOST_PLANNED_DEPTH + 4)]
+            [*(self.nodes * size for size in node_bytes), 4 * (MOST_PLANNED_DEPTH + 4)]
         ).tolist()
         self.tree_bytes = self._ends[-1]
         # Beside the round that is growing, each that is kept is copied once more to be collected.
@@ -76,15 +75,24 @@ class _Plan:
 
     def tree_in(self, data: Array) -> Tree:
         """All parts of a tree lie in one run of bytes, so that a round is set aside with one copy."""
-        nodes, rules, masks, starts = (data[a:b] for a, b in zip([0, *self._ends], self._ends, strict=False))
-        nodes, rules = as_records(nodes, NODE), as_records(rules, RULE)
+        nodes, rules, masks, starts = (data[..., a:b] for a, b in pairwise([0, *self._ends]))
+        shape = (*data.shape[:-1], self.nodes)
         return Tree(
-            nodes,
-            rules,
-            masks.view(np.uint32).reshape(self.nodes, -1),
+            as_records(nodes, NODE, shape),
+            as_records(rules, RULE, shape),
+            masks.view(np.uint32).reshape(*shape, -1),
             starts.view(np.int32),
             self._mask_words,
         )
+
+    def trees_in(self, data: np.ndarray) -> list[Tree]:
+        """Views, cut to size. The GPU waits meanwhile, so they are made in few steps."""
+        *parts, words = self.tree_in(data)
+        sizes = parts[-1][:, len(self.levels) + 1].tolist()
+        return [
+            Tree(nodes[:size], rules[:size], masks[:size], starts[:2], words)
+            for nodes, rules, masks, starts, size in zip(*parts, sizes, strict=True)
+        ]
 
 
 class PlannedGrower:
@@ -117,8 +125,7 @@ class PlannedGrower:
 
     def collect(self) -> list[Tree]:
         kept, self._kept = self._device.download(self._device.xp.concatenate(self._kept)), []
-        trees = map(self._plan.tree_in, kept)
-        return [tree.cut_to(tree.level_starts[len(self._plan.levels) + 1]) for tree in trees]
+        return self._plan.trees_in(kept)
 
 
 class StepwiseGrower:

@@ -20,6 +20,7 @@ from gpuboost.engine.memory_plan import TreeRoom
 from gpuboost.engine.params import Params
 from gpuboost.engine.randomness import hashed
 from gpuboost.engine.row_sampling import start_sampler
+from gpuboost.engine.stripes import Stripes, plan_stripes
 from gpuboost.engine.structures import CANDIDATE, Clock, Draw, Features, Level, Search, SplitParams, Tree
 from gpuboost.engine.workspace import Workspace
 from gpuboost.runtime.arrays import Array
@@ -53,7 +54,14 @@ class Levels:
 
     def __init__(self, ground: Ground, device: Device, comm: Communicator) -> None:
         params, data, room = ground.params, ground.data, ground.room
-        self.workspace = Workspace(ground.lanes, room.histogram_bytes, device)
+        plan = plan_stripes(ground.lanes, params.max_depth, data.total_rows, comm.size)
+        self._stripes = None
+        if plan and plan.bytes <= room.histogram_bytes:
+            self._stripes = Stripes(plan, device, comm)
+            self.workspace = Workspace(ground.lanes, plan.workspace_bytes, device)
+            self.workspace.reserve(plan.workspace_bytes)
+        else:
+            self.workspace = Workspace(ground.lanes, room.histogram_bytes, device)
         self._ground, self._device, self._comm = ground, device, comm
         self._params = _split_params(params, ground.largest_step)
         self._choice = FeatureChoice(ground.schema, ground.lanes, params, device, ground.clock.key)
@@ -84,15 +92,18 @@ class Levels:
 
     def find_splits(self, tree: Tree, depth: int, pairs: int, is_last: bool) -> Found:
         self.make_room(pairs)
-        windows, ground = self.workspace.windows(depth, pairs, is_last), self._ground
-        features = self._choice.choose(tree, self._number, depth, pairs, ground.tables)
+        features = self._choice.choose(tree, self._number, depth, pairs, self._ground.tables)
+        if self._stripes:
+            return self._search_stripe(
+                tree, self._stripes.window(depth, pairs, is_last), features, self._stripes
+            )
+        windows = self.workspace.windows(depth, pairs, is_last)
         winners = self._no_winners if len(windows) == 1 else self._winners_for(pairs)
         for level in windows:
-            search = Search(
-                *self.workspace.enter(level), winners, self._best_ranks, self._units, ground.clock.eta
-            )
+            search = self._enter(level, winners)
             self._sum_gradients(tree, level, features, search, routes_first=depth > 0 and level is windows[0])
-            self._device.find_splits(tree, level, ground.tables, features, search, self._params)
+            self._reduce_whole(tree, level, search)
+            self._device.find_splits(tree, level, self._ground.tables, features, search, self._params)
         return Found(level, features, search)
 
     def apply_splits(self, tree: Tree, found: Found, most: int) -> None:
@@ -104,19 +115,42 @@ class Levels:
         for bins, routes, margin in zip(self._ground.data.bins, self._routes, margins, strict=True):
             self._device.add_leaves(bins, routes if is_routed else None, tree, margin)
 
+    def _search_stripe(self, tree: Tree, level: Level, features: Features, stripes: Stripes) -> Found:
+        search = self._enter(level, self._winners_for(level.pairs))
+        whole, sums = stripes.whole(level, search)
+        self._sum_gradients(tree, whole, features, sums, routes_first=level.depth > 0)
+        if level.depth:
+            stripes.reduce(level, search)
+        else:  # Every rank needs the root's sum, which only the first lane is sure to have.
+            self._reduce_whole(tree, whole, sums)
+            stripes.take_root(search)
+        self._device.find_splits(tree, level, self._ground.tables, features, search, self._params)
+        stripes.agree(level, search)
+        return Found(level, features, search)
+
+    def _enter(self, level: Level, winners: Array) -> Search:
+        return Search(
+            *self.workspace.enter(level), winners, self._best_ranks, self._units, self._ground.clock.eta
+        )
+
+    def _reduce_whole(self, tree: Tree, level: Level, search: Search) -> None:
+        self._comm.reduce_in_place(search.histograms[: level.built])
+        if not level.depth and not level.first_lane:
+            self._device.make_root(tree, self._ground.tables, search, self._params)
+
     def _sum_gradients(
         self, tree: Tree, level: Level, features: Features, search: Search, routes_first: bool
     ) -> None:
         """A page is routed and summed while it is there, so a level reads it once."""
-        device, tables, built = self._device, self._ground.tables, search.histograms[: level.built]
-        built.fill(0)
-        for bins, routes, pairs in self._pages():
+        device, tables = self._device, self._ground.tables
+        if not self._routes:  # This rank has no rows.
+            search.histograms[: level.built].fill(0)
+        for number, (bins, routes, pairs) in enumerate(self._pages()):
             if routes_first:
                 device.route_rows(bins, routes, tree, level)
-            device.build_histograms(bins, pairs, routes, tree, level, tables, features, search)
+            device.build_histograms(bins, pairs, routes, tree, level, tables, features, search, number == 0)
         if isinstance(self._ground.data.bins.placement.layout, SparseLayout):
             device.fill_missing(level, tables, search)
-        self._comm.reduce_in_place(built)
 
     def _pages(self) -> Iterable[tuple[Bins, Any, Array]]:
         if self._compactor and self._is_compact:

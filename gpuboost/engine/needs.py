@@ -8,6 +8,7 @@ from gpuboost.data.blocks import Rows
 from gpuboost.data.lanes import Lanes
 from gpuboost.engine.params import Params
 from gpuboost.engine.problem import Problem
+from gpuboost.engine.stripes import plan_stripes
 from gpuboost.engine.structures import CANDIDATE, MASK_WORDS, NODE, RULE
 from gpuboost.engine.workspace import bytes_for, least_bytes, whole_level
 from gpuboost.losses import Metric
@@ -96,7 +97,9 @@ def row_needs(
     return RowNeeds(kept * rows.own_rows, held_bytes, passing)
 
 
-def tree_needs(lanes: Lanes, params: Params, total_rows: int, outputs: int, device: str) -> TreeNeeds:
+def tree_needs(
+    lanes: Lanes, params: Params, total_rows: int, outputs: int, device: str, ranks: int
+) -> TreeNeeds:
     depth = min(params.max_depth or _DEEPEST, _DEEPEST)
     widest = min(total_rows // 2, params.max_leaves or total_rows)
     pairs = [max(1, min(2**level // 2, widest)) for level in range(depth + 1)]
@@ -110,9 +113,10 @@ def tree_needs(lanes: Lanes, params: Params, total_rows: int, outputs: int, devi
     tree = nodes * (NODE.itemsize + RULE.itemsize + 4 * MASK_WORDS * parts + _ROUTES_PER_NODE)
     by_level = 2 * pairs[depth - 1] * (CANDIDATE.itemsize * parts + len(lanes))
     kept = min(tree * outputs * params.num_parallel_tree * _KEPT_TREES, _MOST_KEPT_TREE_BYTES)
+    stripes = plan_stripes(lanes, params.max_depth, total_rows, ranks)
     return TreeNeeds(
         least_histograms=least_bytes(lanes),
-        most_histograms=bytes_for(last),
+        most_histograms=max(bytes_for(last), stripes.bytes if stripes else 0),
         trees=max(3 * tree, kept) + by_level,
         per_page=_PER_PAGE[device] + _ROUTES_PER_NODE * min(nodes, total_rows // 8 + 1),
     )

@@ -39,7 +39,7 @@ class Demand:
     is_folded: bool = False
     is_metered: bool = False  # Whether its fold's rows have their metrics taken.
 
-    def needs(self, rows: Sequence[Rows], lanes: Lanes, device: str) -> Needs:
+    def needs(self, rows: Sequence[Rows], lanes: Lanes, device: str, ranks: int) -> Needs:
         problem, params = self.problem, self.job.params
         if self.job.forest:
             return forest_needs(rows[0], lanes, problem, self.job.forest, device)
@@ -47,7 +47,7 @@ class Demand:
         by_set = [row_needs(one, problem, params, i == 0, i in scored, device) for i, one in enumerate(rows)]
         if self.is_folded:
             by_set[0] = fold_needs(by_set[0], rows[0], problem, params, device)
-        return Needs(by_set, tree_needs(lanes, params, rows[0].total_rows, problem.outputs, device))
+        return Needs(by_set, tree_needs(lanes, params, rows[0].total_rows, problem.outputs, device, ranks))
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Prepared:
 
     def room_for(self, demand: Demand, budget: int, device: str, comm: Communicator) -> TreeRoom:
         """For a job that the plan was not made for, or that has only a part of `spare_bytes`."""
-        needs, planned = demand.needs(self.loaded.rows, self.lanes, device), self.plan.trees
+        needs, planned = demand.needs(self.loaded.rows, self.lanes, device, comm.size), self.plan.trees
         left, least = budget - self.row_bytes(needs), needs.trees.least_histograms
         trees = min(needs.trees.trees, max(planned.tree_bytes, left // _TREES_SHARE), max(left - least, 0))
         mine = min(max(needs.trees.most_histograms, least), left - trees), trees
@@ -111,7 +111,7 @@ def prepare(
     cuts = find_cuts(loaded.rows[0], loaded.schema, job.params.max_bin, device, comm, *working)
     lanes = lay_out(loaded.schema, cuts)
     tables = lanes.tables(device.upload)
-    needs = needs_of(demands, loaded.rows, lanes, device.name, room.device_bytes())
+    needs = needs_of(demands, loaded.rows, lanes, device.name, comm.size, room.device_bytes())
     sets = [
         DataSet.of(rows, of_rows, lanes, tables, device, index == 0)
         for index, (rows, of_rows) in enumerate(zip(loaded.rows, needs.rows, strict=True))
@@ -138,13 +138,13 @@ def prepare(
 
 
 def needs_of(
-    demands: Sequence[Demand], rows: Sequence[Rows], lanes: Lanes, device: str, budget: int
+    demands: Sequence[Demand], rows: Sequence[Rows], lanes: Lanes, device: str, ranks: int, budget: int
 ) -> Needs:
     """Any but the first are left out if they are bound to fail, so that they fail alone."""
-    found = [demands[0].needs(rows, lanes, device)]
+    found = [demands[0].needs(rows, lanes, device, ranks)]
     for demand in demands[1:]:
         with suppress(DataError):
-            needs = demand.needs(rows, lanes, device)
+            needs = demand.needs(rows, lanes, device, ranks)
             if needs.rows[0].held + needs.trees.least_histograms <= budget * _MOST_UNPAGED_SHARE:
                 found.append(needs)
     return largest(found)

@@ -102,7 +102,7 @@ class _Worker:
         self._shift, self._kept, self._host, self._take = shift, kept, host, take
         prepared, device = kept.prepared, host.device
         self._demands = _demands(shift, prepared.loaded)
-        needs = needs_of(self._demands, prepared.loaded.rows, prepared.lanes, device, spare)
+        needs = needs_of(self._demands, prepared.loaded.rows, prepared.lanes, device, host.comm.size, spare)
         self.at_once = min(
             shift.fits_at_once or worth_at_once(prepared, device, host.threads),
             most_at_once(prepared, needs, spare, host.comm),

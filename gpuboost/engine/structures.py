@@ -22,6 +22,7 @@ NODE = np.dtype(
     ]
 )
 BUILT = -1
+CELL_BYTES = 16  # Of a histogram: a gradient and a hessian sum.
 # All that routing a row needs, in one load. `left` is 0 in a leaf; the right child follows the left.
 # In a numeric lane, `bin` is the first that goes right. A categorical split names its feature's first lane.
 RULE = np.dtype([("left", "i4"), ("lane", "u2"), ("bin", "u1"), ("flags", "u1")])

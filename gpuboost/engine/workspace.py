@@ -7,10 +7,16 @@ import numpy as np
 
 from gpuboost.data.lanes import Lanes
 from gpuboost.engine.device import Device, as_records
-from gpuboost.engine.structures import CANDIDATE, Level
+from gpuboost.engine.structures import CANDIDATE, CELL_BYTES, Level
 from gpuboost.runtime.arrays import Array
 
-_CELL_BYTES = 16
+# Deeper, room for the worst case costs more than asking the device for each level's size.
+MOST_PLANNED_DEPTH = 12
+
+
+def most_pairs(depth: int, total_rows: int) -> list[int]:
+    """At each level of a tree, down to its leaves."""
+    return [max(1, min(2**level, total_rows) // 2) for level in range(depth + 1)]
 
 
 def whole_level(lanes: Lanes, depth: int, pairs: int, keeps: bool) -> Level:
@@ -24,7 +30,7 @@ def bytes_for(levels: Sequence[Level]) -> int:
 
 def least_bytes(lanes: Lanes) -> int:
     """For one pair and one feature."""
-    return int(np.diff(_pair_bytes_before(lanes)[_cut_places(lanes)]).max())
+    return int(np.diff(_pair_bytes_before(lanes)[cut_places(lanes)]).max())
 
 
 class Workspace:
@@ -34,7 +40,7 @@ class Workspace:
     """
 
     def __init__(self, lanes: Lanes, most_bytes: int, device: Device) -> None:
-        self._lanes, self._most, self._device = lanes, most_bytes - most_bytes % _CELL_BYTES, device
+        self._lanes, self._most, self._device = lanes, most_bytes - most_bytes % CELL_BYTES, device
         self._words = device.xp.empty(0, np.int64)
         self._above: Level | None = None  # If its histograms were kept.
 
@@ -78,7 +84,7 @@ class Workspace:
     def _cut(self, level: Level) -> list[Level]:
         """By nodes if it can: each has its own rows, which every window of lanes would visit again."""
         room, before, cells = self._words.nbytes, _pair_bytes_before(self._lanes), self._lanes.first_cell
-        places, spans, first = _cut_places(self._lanes), [], 0
+        places, spans, first = cut_places(self._lanes), [], 0
         while first < len(self._lanes):
             end = int(places[np.searchsorted(before[places], before[first] + room, side="right") - 1])
             spans.append((first, end, int(cells[first]), int(cells[end] - cells[first])))
@@ -92,7 +98,7 @@ class Workspace:
 
 
 def _histogram_bytes(level: Level) -> int:
-    return level.slots * level.cells * _CELL_BYTES
+    return level.slots * level.cells * CELL_BYTES
 
 
 def _own_bytes(level: Level) -> int:
@@ -103,10 +109,10 @@ def _own_bytes(level: Level) -> int:
 
 def _pair_bytes_before(lanes: Lanes) -> np.ndarray:
     return 2 * (
-        lanes.first_cell.astype(np.int64) * _CELL_BYTES + np.arange(len(lanes) + 1) * CANDIDATE.itemsize
+        lanes.first_cell.astype(np.int64) * CELL_BYTES + np.arange(len(lanes) + 1) * CANDIDATE.itemsize
     )
 
 
-def _cut_places(lanes: Lanes) -> np.ndarray:
+def cut_places(lanes: Lanes) -> np.ndarray:
     """The lanes of a categorical feature are searched together."""
     return np.append(np.flatnonzero(lanes.first_category <= 0), len(lanes))

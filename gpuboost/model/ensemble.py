@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpuboost.losses import LossSettings, Objective, objective_for
+from gpuboost.model import heaps
 from gpuboost.model.encoded import Encoded, library_of, shape_of
 from gpuboost.model.packing import Packed, pack
 from gpuboost.model.trees import LEAF, Trees
@@ -31,7 +32,7 @@ class Ensemble:
         """Without what is cached, which a worker can derive."""
         return {each.name: getattr(self, each.name) for each in fields(self)}
 
-    @property
+    @cached_property
     def objective(self) -> Objective:
         return objective_for(self.objective_name, self.settings)
 
@@ -80,10 +81,9 @@ class Ensemble:
     def starting_margins(self, values: Encoded, base_margin: Array | None = None) -> Array:
         """float32 `[outputs, rows]`, on the device of `values`. `base_margin` replaces `base_score`."""
         xp = library_of(values)
-        if base_margin is None:
-            base_margin = self.objective.link.base_margin(self.base_score)[:, None]
+        start = self._base_margin if base_margin is None else base_margin
         margins = xp.empty((self.outputs, shape_of(values)[0]), np.float32)
-        margins[:] = xp.asarray(base_margin)
+        margins[:] = start.item() if base_margin is None and start.size == 1 else xp.asarray(start)
         return margins
 
     def margins(
@@ -91,7 +91,11 @@ class Ensemble:
     ) -> Array:
         """`starting_margins` with the leaves of `rounds` added."""
         margins = self.starting_margins(values, base_margin)
-        add_margins(values, self.packed, self.trees_of(rounds), self.parallel_trees, margins, threads)
+        arguments = (self.trees_of(rounds), self.parallel_trees, margins)
+        if is_on_gpu(values) and self.outputs <= heaps.MOST_OUTPUTS and self._heaps:
+            heaps.add_margins(values, self._heaps, *arguments)
+        else:
+            add_margins(values, self.packed, *arguments, threads)
         return margins
 
     def leaves(self, values: Encoded, rounds: range, threads: Threads) -> Array:
@@ -108,8 +112,16 @@ class Ensemble:
         return margins
 
     @cached_property
+    def _base_margin(self) -> np.ndarray:
+        return self.objective.link.base_margin(self.base_score)[:, None]
+
+    @cached_property
     def packed(self) -> Packed:
         return pack(self.trees)
+
+    @cached_property
+    def _heaps(self) -> heaps.Heaps | None:
+        return heaps.as_heaps(self.trees)
 
     @cached_property
     def narrowed(self) -> tuple[np.ndarray, "Ensemble"]:

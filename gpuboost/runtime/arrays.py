@@ -8,6 +8,8 @@ import numpy as np
 # CuPy is optional and untyped, so no narrower type covers both.
 Array: TypeAlias = Any
 
+_SMALL_BYTES = 1 << 20
+
 
 def is_on_gpu(array: object) -> bool:
     return hasattr(array, "__cuda_array_interface__")
@@ -19,6 +21,18 @@ def namespace_of(array: Array) -> ModuleType:
     import cupy
 
     return cupy
+
+
+def to_gpu(array: Array) -> Array:
+    """It has arrived when this returns. For a small array, CuPy's own way takes three times as long."""
+    import cupy
+
+    if not isinstance(array, np.ndarray) or not 0 < array.nbytes <= _SMALL_BYTES or not array.dtype.isnative:
+        return cupy.asarray(array, blocking=True)
+    copy = cupy.empty(array.shape, array.dtype, "F" if array.flags.fnc else "C")
+    copy.set(array)
+    cupy.cuda.get_current_stream().synchronize()
+    return copy
 
 
 def to_host(array: Array) -> np.ndarray:

@@ -99,6 +99,25 @@ def blocks_for(items: int, per_block: int) -> int:
     return -(-items // per_block)
 
 
+def filling_grid(most: int, groups: int, blocks_per_processor: int) -> tuple[int, int]:
+    """A grid of `groups` rows that fills the current GPU, with at most `most` blocks in each."""
+    return min(most, max(1, attribute("MultiProcessorCount") * blocks_per_processor // groups)), groups
+
+
+def attribute(name: str) -> int:
+    """Of the current GPU."""
+    import cupy
+
+    return _attributes_of(cupy.cuda.runtime.getDevice())[name]
+
+
+@cache
+def _attributes_of(device_id: int) -> dict[str, int]:
+    import cupy
+
+    return dict(cupy.cuda.Device(device_id).attributes)
+
+
 def _as_struct(fields: tuple[Any, ...]) -> np.ndarray:
     layout, dtype, is_array = _struct_of(tuple(map(type, fields)))
     words = [field.data.ptr if points else field or 0 for field, points in zip(fields, is_array, strict=True)]

@@ -162,6 +162,7 @@ class Bench:
         key=0,
         room=1 << 30,
         sparse=False,
+        comm=None,
         **params,
     ):
         self.device, self.lanes, self.params = device, lanes, parse_params(params)
@@ -175,7 +176,7 @@ class Bench:
         ground = Ground(
             data, lanes.schema, lanes, tables, TreeRoom(room, 1 << 28, True), self.params, step, clock
         )
-        self.grower = start_grower(ground, 1, device, Communicator(SingleRank()))
+        self.grower = start_grower(ground, 1, device, comm or Communicator(SingleRank()))
 
     def grow(self):
         self.on_device = self.grower.grow(0, [self.gradients], self.device.upload(self.units), [self.margins])

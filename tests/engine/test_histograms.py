@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from gpuboost.engine.devices import open_device
 from tests.engine import naive
 
 
@@ -33,3 +34,26 @@ def test_a_tiny_hessian_still_counts(device, root_histogram):
     values, lanes = naive.random_features(10, 1, seed=0)
     bench = naive.Bench(device, values, lanes, np.full((10, 2), 1e-16, np.float32), max_depth=1)
     assert root_histogram(bench).sum(axis=0).tolist() == [0, 10]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("units", [2.0**-18, 2.0**-28], ids=["without carries", "with carries"])
+@pytest.mark.parametrize(("rows", "features"), [(60_000, 3), (3000, 13), (40_000, 40), (20_000, 300)])
+def test_histograms_that_are_written_without_being_cleared_give_the_same_tree(
+    comm, monkeypatch, rows, features, units
+):
+    from gpuboost.engine.cuda import histograms
+
+    monkeypatch.setattr(histograms, "_LEAST_BYTES_TO_REPLACE", 0)
+    values, lanes = naive.random_features(rows, features, seed=1)
+    gradients, trees = naive.random_gradients(rows, 2).clip(-3, 3), []
+    for name in ("cpu", "cuda"):
+        with open_device(name, comm, threads=2) as device:
+            bench = naive.Bench(device, values, lanes, gradients, units=(units, units), max_depth=7)
+            bench.grower._levels.workspace._words.fill(12345)
+            tree = bench.grow()
+            trees.append(
+                [tree.nodes[field].tolist() for field in ("gradient", "hessian")] + [tree.rules.tolist()]
+            )
+    assert trees[0] == trees[1]
+    assert len(trees[0][0]) > 50

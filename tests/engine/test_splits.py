@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from gpuboost.engine.devices import open_device
 from gpuboost.engine.structures import MISSING_LEFT
 from tests.engine import naive
 
@@ -103,3 +104,16 @@ def test_of_two_equal_features_the_first_wins(device):
     values[:, 10], lanes.cuts[10] = values[:, 0], lanes.cuts[0]
     gradients = np.stack([np.sign(values[:, 0]), np.ones(1000)], axis=1).astype(np.float32)
     assert naive.Bench(device, values, lanes, gradients, max_depth=1).grow().rules[0]["lane"] == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("params", [{}, {"reg_lambda": 0.0, "min_child_weight": 0.0}, {"reg_lambda": 1e30}])
+@pytest.mark.parametrize("spread", [1, 1e-2, 1e-4])
+def test_the_gpu_tells_apart_splits_that_float32_cannot(comm, spread, params):
+    values, lanes = naive.random_features(30_000, 7, seed=2, categories=0)
+    gradients, rules = naive.random_gradients(30_000, 3), []
+    gradients[:, 0] = gradients[:, 1] * (1 + spread * gradients[:, 0])
+    for name in ("cpu", "cuda"):
+        with open_device(name, comm, threads=2) as device:
+            rules.append(naive.Bench(device, values, lanes, gradients, **params).grow().rules.tolist())
+    assert rules[0] == rules[1]

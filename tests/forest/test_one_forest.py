@@ -171,3 +171,16 @@ def test_out_of_bag_scores_do_not_depend_on_how_many_trees_are_walked_at_once(de
     monkeypatch.setattr(out_of_bag, "_added", added)
     assert grow(data, params, device=device_name).model.history == expected
     assert walked == {1}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "params", [{"criterion": "squared_error"}, {"criterion": "gini", "max_features": 0.5}]
+)
+def test_nodes_too_large_for_a_warp_give_the_cpus_forest(params):
+    values, signal = numeric_rows(60_000, 9)
+    data = values, np.digitize(signal, [-1, 0, 1]) if params["criterion"] == "gini" else signal
+    on_cpu, on_gpu = (
+        grow(data, {"n_estimators": 3, "max_depth": 7, **params}, device=name) for name in ("cpu", "cuda")
+    )
+    assert everything_in(on_gpu.model) == everything_in(on_cpu.model)

@@ -41,6 +41,21 @@ def plain_trees():
         model.predict(frame[:99], output, device="cuda")
 
 
+def wide_trees():
+    """Histograms that are not cleared first, and prediction from rows that shared memory cannot hold."""
+    import cupy
+
+    from gpuboost.engine.cuda import histograms
+
+    histograms._LEAST_BYTES_TO_REPLACE = 0
+    values, label = numeric_rows(600, 300)
+    label[:3] = 1e3  # They carry.
+    model = gb.train(None, (values, label), 1, params={"max_depth": 3}, num_boost_round=1)
+    model.predict(cupy.asarray(values)).get()
+    options = {"params": {"device": "cpu", "colsample_bynode": 0.01}, "num_boost_round": 9}
+    gb.train(None, (values, label), **options).predict(cupy.asarray(values)).get()
+
+
 def many_categories():
     return mixed_frame(2100).assign(shop=pd.Categorical(np.arange(2100) % 1100))
 
@@ -105,7 +120,7 @@ def launch(work):
     ("tool", "verdict"), [("memcheck", "SUMMARY: 0 errors"), ("racecheck", "SUMMARY: 0 hazards")]
 )
 @pytest.mark.parametrize(
-    "work", [plain_trees, sampling_and_constraints, pages_and_windows, sparse_rows, forests]
+    "work", [plain_trees, wide_trees, sampling_and_constraints, pages_and_windows, sparse_rows, forests]
 )
 def test_the_kernels_are_clean(work, tool, verdict):
     program = f"import {__name__} as module; module.launch(module.{work.__name__})"

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -194,7 +195,10 @@ class CpuDevice:
         lanes: LaneTables,
         features: Features,
         search: Search,
+        is_first: bool,
     ) -> None:
+        if is_first:
+            search.histograms[: level.built].fill(0)
         first_span = (level.depth > 0) + 2 * level.first_pair
         spans, built = routes.spans[first_span : first_span + level.built], search.histograms
         is_wanted = features.in_tree[lanes.feature] > 0
@@ -235,6 +239,18 @@ class CpuDevice:
         first_cell = lanes.first_cell[level.first_lane : level.end_lane + 1] - level.first_cell
         self.threads.over(level.built, level.cells, histograms.fill_missing, first_cell, search.histograms)
 
+    def pack_stripes(self, whole: Array, first_cells: Array, packed: Array) -> None:
+        for stripe, (first, end) in zip(packed, pairwise(first_cells), strict=True):
+            stripe[:, : end - first], stripe[:, end - first :] = whole[:, first:end], 0
+
+    def pick_offers(self, offers: Array, best_ranks: Array, winners: Array) -> None:
+        ranks, offered = np.hsplit(offers, [len(winners)])
+        best_ranks[:] = ranks.max(axis=0)
+        winners[:] = offered.reshape(-1, *winners.shape)[ranks.argmax(axis=0), np.arange(len(winners))]
+
+    def make_root(self, tree: Tree, lanes: LaneTables, search: Search, params: SplitParams) -> None:
+        splits.make_root(tree, lanes, search, params)
+
     def find_splits(
         self,
         tree: Tree,
@@ -244,8 +260,6 @@ class CpuDevice:
         search: Search,
         params: SplitParams,
     ) -> None:
-        if not level.depth and not level.first_lane:
-            splits.make_root(tree, lanes, search, params)
         own_lanes, arguments = (
             level.end_lane - level.first_lane,
             (tree, level, lanes, features, search, params),

@@ -16,11 +16,13 @@ struct BuiltRows {
     end = slots ? spans[slots - 1].end : begin;
   }
 
-  __device__ int slot_of(int item) const {
+  // The first for which the condition holds. It must hold for all later ones, and for the last.
+  template <class Condition>
+  __device__ int first_slot(Condition holds) const {
     int low = 0, high = slots - 1;
     while (low < high) {
       const int middle = (low + high) / 2;
-      if (spans[middle].end > item)
+      if (holds(middle))
         high = middle;
       else
         low = middle + 1;
@@ -28,6 +30,5 @@ struct BuiltRows {
     return low;
   }
 
-  // From a slot's items to their places in the list.
-  __device__ int offset(int slot) const { return spans[slot].start - (slot ? spans[slot - 1].end : begin); }
+  __device__ int first_item(int slot) const { return slot ? spans[slot - 1].end : begin; }
 };

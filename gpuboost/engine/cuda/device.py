@@ -11,16 +11,18 @@ import numpy as np
 
 from gpuboost.collective import Communicator
 from gpuboost.data.kernels import Slot
-from gpuboost.data.lanes import BINS, LaneTables
+from gpuboost.data.lanes import LaneTables
 from gpuboost.data.layouts import Bins, DenseBins, DenseLayout, SparseBins
+from gpuboost.engine.cuda import histograms
 from gpuboost.engine.cuda.conveyor import Conveyor
 from gpuboost.engine.cuda.replay import Replay
+from gpuboost.engine.cuda.tiles import TILE_LANES, Tiles, columns_of, tile_width, tiles_of
 from gpuboost.engine.cuda.transfers import is_worth_staging, staged_download, staged_upload
 from gpuboost.engine.exact import LIMBS
 from gpuboost.engine.structures import MASK_WORDS, Draw, Features, Level, Search, SplitParams, Tree
 from gpuboost.runtime.allowance import return_unused_memory
-from gpuboost.runtime.arrays import Array
-from gpuboost.runtime.cuda import Kernel, Values, blocks_for, borrowed_stream
+from gpuboost.runtime.arrays import Array, to_gpu
+from gpuboost.runtime.cuda import Kernel, Values, blocks_for, borrowed_stream, filling_grid
 from gpuboost.runtime.device_budget import release_cached_memory
 from gpuboost.runtime.formulas import Apply, apply_on_gpu
 from gpuboost.runtime.scratch import Scratch
@@ -31,7 +33,6 @@ _COLLECT_DISTINCT = Kernel("collect_distinct", _HERE / "binning.cu")
 _BIN_ROWS = Kernel("bin_rows", _HERE / "binning.cu")
 _ADD_EXACTLY = Kernel("add_exactly", _HERE / "exact.cu")
 _CHOOSE_UNITS = Kernel("choose_units", _HERE / "exact.cu")
-_BUILD_HISTOGRAMS = Kernel("build_histograms", _HERE / "histograms.cu")
 _COUNT_IMPORTANCES = Kernel("count_importances", _HERE / "sampling.cu")
 _CHOOSE_ODDS = Kernel("choose_odds", _HERE / "sampling.cu")
 _SAMPLE_ROWS = Kernel("sample_rows", _HERE / "sampling.cu")
@@ -39,8 +40,10 @@ _TAKE_ROWS = Kernel("take_rows", _HERE / "folds.cu")
 _ADMIT_ROWS = Kernel("admit_rows", _HERE / "folds.cu")
 _KEEP_FEATURES = Kernel("keep_features", _HERE / "features.cu")
 _FORBID_INTERACTIONS = Kernel("forbid_interactions", _HERE / "features.cu")
+_PACK_STRIPES = Kernel("pack_stripes", _HERE / "stripes.cu")
+_PICK_OFFERS = Kernel("pick_offers", _HERE / "stripes.cu")
 _MAKE_ROOT = Kernel("make_root", _HERE / "splits.cu")
-_FIND_THRESHOLDS = Kernel("find_thresholds", _HERE / "splits.cu")
+_FIND_THRESHOLDS = Kernel("find_thresholds", _HERE / "thresholds.cu")
 _FIND_CATEGORIES = Kernel("find_categories", _HERE / "categories.cu")
 _APPLY_SPLITS = Kernel("apply_splits", _HERE / "splits.cu")
 _KEEP_WINNERS = Kernel("keep_winners", _HERE / "splits.cu")
@@ -50,15 +53,10 @@ _LIST_SIBLINGS = {
     lean: Kernel("list_siblings" + "_lean" * lean, _HERE / "spans.cu") for lean in (False, True)
 }
 _BIN_ENTRIES = Kernel("bin_entries", _HERE / "sparse.cu")
-_BUILD_SPARSE = Kernel("build_histograms", _HERE / "sparse.cu")
-_FILL_MISSING = Kernel("fill_missing", _HERE / "sparse.cu")
 
 # These follow the kernels' own constants.
 _WARP, _THREADS = 32, 256
-_TILE_LANES = 32
 _ROUTED_ROWS_PER_BLOCK = 8 * _THREADS
-_HISTOGRAM_THREADS = 1024
-_HISTOGRAM_BYTES = BINS * 2 * _TILE_LANES * 4
 _SPLIT_THREADS, _SPLIT_LANES_PER_BLOCK = 128, 2
 _MOST_SUMMED_PER_BLOCK = 1 << 20
 _MOST_GRID_ROWS = 65_535
@@ -69,12 +67,6 @@ _MOST_LANES_WITH_COLUMNS = 64
 
 # Allocating would take most of a small job's time, so this much stays in CuPy's pool for the next job.
 MOST_KEPT_BYTES = 1 << 29
-
-
-class Tiles(NamedTuple):
-    data: Array | None
-    rows: int
-    width_log2: int
 
 
 class Routes(NamedTuple):
@@ -93,7 +85,6 @@ class CudaDevice:
     def __init__(self, comm: Communicator) -> None:
         self.apply: Apply = apply_on_gpu
         self._comm = comm
-        self._processors = _processors_of(cupy.cuda.runtime.getDevice())
         self._replays: list[Replay] = []
         self._conveyor: Conveyor | None = None
 
@@ -119,7 +110,7 @@ class CudaDevice:
             array = array[..., None].view(np.uint8)
         if isinstance(array, np.ndarray) and is_worth_staging(array):
             return staged_upload(array)
-        return cupy.asarray(array, blocking=True)
+        return to_gpu(array)
 
     def wait(self) -> None:
         self._comm.wait_for(cupy.cuda.get_current_stream())
@@ -143,18 +134,18 @@ class CudaDevice:
             self._conveyor.close()
 
     def collect_distinct(self, values: Array, slots: Array, counts: Array, limit: int) -> None:
-        grid = self._filling(blocks_for(len(values), 256), blocks_for(values.shape[1], _TILE_LANES), 8)
+        grid = filling_grid(blocks_for(len(values), 256), blocks_for(values.shape[1], TILE_LANES), 8)
         _COLLECT_DISTINCT(grid, _THREADS, Values.of(values), slots, slots.shape[1], counts, limit)
 
     def dense_layouts(self, lanes: int) -> tuple[DenseLayout, DenseLayout]:
-        width = _tile_width(lanes)
+        width = tile_width(lanes)
         return DenseLayout(lanes, width, lanes <= _MOST_LANES_WITH_COLUMNS), DenseLayout(lanes, width, False)
 
     def bin_rows(self, values: Array, lanes: LaneTables, bins: DenseBins, first_row: int) -> None:
-        width = _tile_width(lanes.count_)
-        tiles = Tiles(None, 0, width.bit_length() - 1) if bins.tiles is None else _tiles(bins)
-        columns = Tiles(None, 0, 0) if bins.columns is None else _for_routing(bins)
-        grid = self._filling(blocks_for(len(values), 512), blocks_for(lanes.count_, width), 12)
+        width = tile_width(lanes.count_)
+        tiles = Tiles(None, 0, width.bit_length() - 1) if bins.tiles is None else tiles_of(bins)
+        columns = Tiles(None, 0, 0) if bins.columns is None else columns_of(bins)
+        grid = filling_grid(blocks_for(len(values), 512), blocks_for(lanes.count_, width), 12)
         _BIN_ROWS(grid, _THREADS, Values.of(values), lanes, tiles, columns, first_row)
 
     def bin_entries(
@@ -166,7 +157,7 @@ class CudaDevice:
 
     def add_exactly(self, values: Array, limbs: Array, absolute: bool = False) -> None:
         batch, rows, columns = values.shape
-        blocks, _ = self._filling(blocks_for(rows * columns, 4096), batch, 8)
+        blocks, _ = filling_grid(blocks_for(rows * columns, 4096), batch, 8)
         blocks = max(blocks, blocks_for(rows * columns, _MOST_SUMMED_PER_BLOCK))
         _ADD_EXACTLY((blocks, batch), _THREADS, values, rows * columns, columns, int(absolute), limbs)
 
@@ -193,7 +184,7 @@ class CudaDevice:
         return routes.listed_rows[: self.download(routes.spans[0])[1]]
 
     def count_importances(self, gradients: Array, counts: Array) -> None:
-        blocks, _ = self._filling(blocks_for(len(gradients), 4096), 1, 8)
+        blocks, _ = filling_grid(blocks_for(len(gradients), 4096), 1, 8)
         _COUNT_IMPORTANCES(blocks, _THREADS, gradients, len(gradients), counts)
 
     def choose_odds(self, counts: Array, wanted_rows: float, odds: Array) -> None:
@@ -234,38 +225,21 @@ class CudaDevice:
     ) -> None:
         _FORBID_INTERACTIONS(len(allowed), _THREADS, tree, depth, lanes, groups, *groups.shape, allowed)
 
-    def build_histograms(
-        self,
-        bins: Bins,
-        gradients: Array,
-        routes: Any,
-        tree: Tree,
-        level: Level,
-        lanes: LaneTables,
-        features: Features,
-        search: Search,
-    ) -> None:
-        arguments = (gradients, routes, tree, level, lanes, features, search)
-        if isinstance(bins, SparseBins):
-            _BUILD_SPARSE(self._filling(blocks_for(bins.rows, _THREADS), 1, 16), _THREADS, bins, *arguments)
-            return
-        width = _tile_width(lanes.count_)
-        tiles = blocks_for(level.end_lane, width) - level.first_lane // width
-        # One block fills a processor. Many tiles do not divide them evenly, and a second wave evens them out.
-        grid = self._filling(len(gradients), tiles, 1 if tiles <= 8 else 2)
-        _BUILD_HISTOGRAMS(grid, _HISTOGRAM_THREADS, _tiles(bins), *arguments, shared_bytes=_HISTOGRAM_BYTES)
+    build_histograms = staticmethod(histograms.build_histograms)
+    fill_missing = staticmethod(histograms.fill_missing)
 
-    def fill_missing(self, level: Level, lanes: LaneTables, search: Search) -> None:
-        for first, end in ((level.first_lane + 1, level.end_lane), (level.first_lane, level.first_lane + 1)):
-            _FILL_MISSING(
-                (level.built, blocks_for(end - first, _THREADS // _WARP)),
-                _THREADS,
-                level,
-                lanes,
-                search,
-                first,
-                end,
-            )
+    def pack_stripes(self, whole: Array, first_cells: Array, packed: Array) -> None:
+        stripes, slots, cells, _ = packed.shape
+        grid = stripes * slots, blocks_for(cells, 4 * _THREADS)
+        _PACK_STRIPES(grid, _THREADS, whole, slots, whole.shape[1], first_cells, packed, cells)
+
+    def pick_offers(self, offers: Array, best_ranks: Array, winners: Array) -> None:
+        _PICK_OFFERS(
+            blocks_for(len(winners), _WARP), _WARP, offers, len(offers), *winners.shape, best_ranks, winners
+        )
+
+    def make_root(self, tree: Tree, lanes: LaneTables, search: Search, params: SplitParams) -> None:
+        _MAKE_ROOT(1, _WARP, tree, lanes, search, params)
 
     def find_splits(
         self,
@@ -276,8 +250,6 @@ class CudaDevice:
         search: Search,
         params: SplitParams,
     ) -> None:
-        if not level.depth and not level.first_lane:
-            _MAKE_ROOT(1, _WARP, tree, lanes, search, params)
         arguments = (tree, level, lanes, features, search, params)
         _FIND_THRESHOLDS(
             (level.pairs, blocks_for(level.end_lane - level.first_lane, _SPLIT_LANES_PER_BLOCK)),
@@ -301,11 +273,8 @@ class CudaDevice:
         _APPLY_SPLITS(1, _THREADS, tree, level, lanes, features, search, params, most)
 
     def route_rows(self, bins: Bins, routes: Any, tree: Tree, level: Level) -> None:
-        source, above = _for_routing(bins), level.depth - 1
-        blocks = blocks_for(source.rows, _ROUTED_ROWS_PER_BLOCK)
-        _routing_kernel("route_rows", isinstance(bins, SparseBins), _is_lean(tree))(
-            blocks, _THREADS, source, routes, tree, above
-        )
+        (launch, source), above = _for_routing("route_rows", bins, tree), level.depth - 1
+        launch(blocks_for(source.rows, _ROUTED_ROWS_PER_BLOCK), _THREADS, source, routes, tree, above)
         _PLAN_SPANS(1, _THREADS, routes, tree, above)
         if level.builds_both:
             _LIST_SIBLINGS[_is_lean(tree)](
@@ -316,41 +285,23 @@ class CudaDevice:
     def add_leaves(
         self, bins: Bins, routes: Any | None, tree: Tree, margins: Array, scale: float = 1.0
     ) -> None:
-        source, positions = _for_routing(bins), None if routes is None else routes.positions
-        launch = _routing_kernel("add_leaves", isinstance(bins, SparseBins), _is_lean(tree))
-        launch(
-            blocks_for(len(margins), _ROUTED_ROWS_PER_BLOCK),
-            _THREADS,
-            source,
-            positions,
-            tree,
-            scale,
-            margins,
-        )
-
-    def _filling(self, most: int, groups: int, blocks_per_processor: int) -> tuple[int, int]:
-        """A grid of `groups` rows that fills the GPU, with at most `most` blocks in each."""
-        return min(most, max(1, self._processors * blocks_per_processor // groups)), groups
+        launch, source = _for_routing("add_leaves", bins, tree)
+        blocks, positions = blocks_for(len(margins), _ROUTED_ROWS_PER_BLOCK), routes and routes.positions
+        launch(blocks, _THREADS, source, positions, tree, scale, margins)
 
 
-def _tile_width(lanes: int) -> int:
-    return min(max(4, 1 << (lanes - 1).bit_length()), _TILE_LANES)
-
-
-def _tiles(bins: DenseBins) -> Tiles:
-    _, rows, width = bins.tiles.shape
-    return Tiles(bins.tiles, rows, width.bit_length() - 1)
-
-
-def _for_routing(bins: Bins) -> Tiles | SparseBins:
+def _for_routing(name: str, bins: Bins, tree: Tree) -> tuple[Kernel, Tiles | SparseBins]:
+    name += "_lean" * _is_lean(tree)
     if isinstance(bins, SparseBins):
-        return bins
-    return _tiles(bins) if bins.columns is None else Tiles(bins.columns, bins.columns.shape[1], 0)
+        return _routing_kernel(name, "sparse.cu"), bins
+    if bins.columns is None:
+        return _routing_kernel(name, "routing.cu"), tiles_of(bins)
+    return _routing_kernel(name, "routing_by_columns.cu"), columns_of(bins)
 
 
 @cache
-def _routing_kernel(name: str, is_sparse: bool, is_lean: bool) -> Kernel:
-    return Kernel(name + "_lean" * is_lean, _HERE / ("sparse.cu" if is_sparse else "routing.cu"))
+def _routing_kernel(name: str, file: str) -> Kernel:
+    return Kernel(name, _HERE / file)
 
 
 def _is_lean(tree: Tree) -> bool:
@@ -361,11 +312,6 @@ def _lengthened(array: Array, length: int) -> Array:
     longer = cupy.zeros((length, *array.shape[1:]), array.dtype)
     longer[: len(array)] = array
     return longer
-
-
-@cache
-def _processors_of(device_id: int) -> int:
-    return int(cupy.cuda.Device(device_id).attributes["MultiProcessorCount"])
 
 
 @contextmanager

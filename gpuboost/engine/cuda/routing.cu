@@ -1,4 +1,4 @@
-// Routes the rows of dense pages.
+// Routes the rows of dense pages by their tiles.
 #include "structures.cuh"
 
 using Bins = Tiles;

@@ -1,125 +1,149 @@
 // Moves rows down a tree. Rows are visited in storage order, so all reads are sequential.
 // The including file says what `Bins` are.
+//
+// These kernels are short of instructions, not of bandwidth, so their common path has no branch for a row.
 #pragma once
 #include "scan.cuh"
 
 constexpr int kThreads = 256;
 constexpr int kRowsPerThread = 8;
 constexpr int kSharedNodes = 2048;
+constexpr int kLeanBlocks = 4;
 
-// These kernels are short of registers and of instructions. So most trees get a lean form, with 16-bit
-// positions and no feature whose categories take several lanes.
+// Most trees get a lean form, with 16-bit positions and no feature whose categories take several lanes.
 template <class Position>
 constexpr bool kIsLean = sizeof(Position) == 2;
 
-// In a categorical split, `bin` counts on through all of the feature's lanes.
-__device__ bool goes_right(Rule rule, u32 bin, const u32* mask) {
-  bool right = bin >= rule.bin;
-  if (rule.flags & kCategorical) right = __ldg(mask + bin / 32) >> bin % 32 & 1;
-  return bin == kMissingBin ? !(rule.flags & kMissingLeft) : right;
+// A thread's rows lie a block's width apart. Only the last block need check for the page's end.
+template <bool kMayEnd>
+struct OwnRows {
+  i64 first, end;
+
+  __device__ bool has(int i) const { return !kMayEnd || first + i * kThreads < end; }
+  __device__ i64 operator[](int i) const { return has(i) ? first + i * kThreads : 0; }
+};
+
+template <class Position, class Work>
+__device__ void with_own_rows(i64 rows, Work work) {
+  const i64 first = (i64)blockIdx.x * kRowsPerThread * kThreads + threadIdx.x;
+  if (kIsLean<Position> && blockIdx.x + 1 < gridDim.x)
+    work(OwnRows<!kIsLean<Position>>{first, rows});
+  else
+    work(OwnRows<true>{first, rows});
 }
 
-__device__ Rule rule_of(const Tree& tree, int node) {
-  const int2 words = __ldg((const int2*)tree.rules + node);
-  return {words.x, (u16)words.y, (u8)(words.y >> 16), (u8)(words.y >> 24)};
-}
+// A rule as its two words, which is how registers hold it.
+struct Step {
+  int left;
+  u32 rest;
 
-__device__ int own_row(int i) {
-  return (int)(blockIdx.x * kRowsPerThread * kThreads + threadIdx.x) + i * kThreads;
-}
+  __device__ u32 lane() const { return rest & 0xffff; }
+  __device__ u32 bin() const { return __byte_perm(rest, 0, 0x4442); }
+  __device__ bool has(int flag) const { return rest & flag << 24; }
+};
 
-// Looks through a feature's further lanes for the one that has the row's category.
-__device__ void find_categories(const Bins& bins, const Rule (&rules)[kRowsPerThread],
-                                int (&loaded)[kRowsPerThread]) {
-  for (int step = 1, is_looking = true; is_looking; ++step) {
-    is_looking = false;
-#pragma unroll
-    for (int i = 0; i < kRowsPerThread; ++i) {
-      if (!(rules[i].flags & kCategorical) || loaded[i] % kBins != kOtherLanesBin) continue;
-      loaded[i] = step * kBins + bins.load(own_row(i), rules[i].lane + step);
-      is_looking = true;
-    }
-  }
-}
-
-// Takes each of a thread's rows one step down, all loads of a kind at once. A row in a leaf, or past the
-// page's end, stays where it is, and its rule says `left == 0`.
 template <class Position>
-__device__ void step_down(const Bins& bins, const Tree& tree, int (&nodes)[kRowsPerThread],
-                          Rule (&rules)[kRowsPerThread]) {
-  int loaded[kRowsPerThread];
-#pragma unroll
-  for (int i = 0; i < kRowsPerThread; ++i)
-    rules[i] = own_row(i) < (int)bins.rows ? rule_of(tree, nodes[i]) : Rule{};
-#pragma unroll
-  for (int i = 0; i < kRowsPerThread; ++i)
-    loaded[i] = bins.load(min(own_row(i), (int)bins.rows - 1), rules[i].lane);
-  if (!kIsLean<Position> && tree.mask_words > kMaskWords) find_categories(bins, rules, loaded);
+__device__ bool category_goes_right(const Bins& bins, const Tree& tree, i64 row, int node, Step step, u32 bin) {
+  if (bin == kMissingBin) return !step.has(kMissingLeft);
+  // It counts on through all of the feature's lanes.
+  for (int part = 1; !kIsLean<Position> && bin % kBins == kOtherLanesBin && tree.mask_words > kMaskWords; ++part)
+    bin = part * kBins + bins.load(row, step.lane() + part);
+  const u32* mask = kIsLean<Position> ? tree.masks + node * kMaskWords : tree.mask(node);
+  return __ldg(mask + bin / 32) >> bin % 32 & 1;
+}
+
+// Finds each row's step down, all loads of a kind at once. In a leaf, or past the page's end, `left` is 0.
+template <class Position, class Rows>
+__device__ void find_steps(const Bins& bins, const Tree& tree, Rows rows, const u32 (&nodes)[kRowsPerThread],
+                           Step (&steps)[kRowsPerThread], u32 (&sides)[kRowsPerThread]) {
+  Step any{};
+  u32 loaded[kRowsPerThread];
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) {
-    const u32* mask = kIsLean<Position> ? tree.masks + nodes[i] * kMaskWords : tree.mask(nodes[i]);
-    const int child = rules[i].left + goes_right(rules[i], loaded[i], mask);
-    nodes[i] = rules[i].left ? child : nodes[i];
+    const int2 words = rows.has(i) ? __ldg((const int2*)tree.rules + nodes[i]) : int2{};
+    steps[i] = {words.x, (u32)words.y};
+    any.rest |= words.y;
+  }
+#pragma unroll
+  for (int i = 0; i < kRowsPerThread; ++i) loaded[i] = bins.load(rows[i], steps[i].lane());
+#pragma unroll
+  for (int i = 0; i < kRowsPerThread; ++i)
+    sides[i] = loaded[i] >= steps[i].bin() | (loaded[i] == kMissingBin & !steps[i].has(kMissingLeft));
+  if (!any.has(kCategorical)) return;
+#pragma unroll
+  for (int i = 0; i < kRowsPerThread; ++i) {
+    if (steps[i].has(kCategorical))
+      sides[i] = category_goes_right<Position>(bins, tree, rows[i], nodes[i], steps[i], loaded[i]);
   }
 }
 
-template <class Position>
-__device__ void load_positions(const Position* positions, int rows, int (&nodes)[kRowsPerThread]) {
+template <class Position, class Rows>
+__device__ void load_positions(const Position* positions, Rows rows, u32 (&nodes)[kRowsPerThread]) {
 #pragma unroll
-  for (int i = 0; i < kRowsPerThread; ++i)
-    nodes[i] = positions && own_row(i) < rows ? positions[own_row(i)] : 0;
+  for (int i = 0; i < kRowsPerThread; ++i) nodes[i] = positions && rows.has(i) ? positions[rows[i]] : 0;
 }
 
 // A built child's sampled rows are listed at the start of its parent's segment, in any order. A block counts
 // its rows in shared memory and then claims room once a parent; past kSharedNodes parents, a block has
 // hardly two rows of the same one, and each row claims its own.
-template <class Position>
-__device__ void route(const Bins& bins, const Routes& routes, const Tree& tree, int depth) {
-  __shared__ int places[kSharedNodes];
-  const int first = tree.level_starts[depth], shared_nodes = min(tree.level_size(depth), kSharedNodes);
-  if (shared_nodes == 0) return;
-  for (int i = threadIdx.x; i < shared_nodes; i += kThreads) places[i] = 0;
-  __syncthreads();
-
+template <class Position, class Rows>
+__device__ void route(const Bins& bins, const Routes& routes, const Tree& tree, int depth, Rows rows, u32* places) {
   Position* positions = (Position*)routes.positions;
-  int nodes[kRowsPerThread], parents[kRowsPerThread], offsets[kRowsPerThread];
-  Rule rules[kRowsPerThread];
-  load_positions(depth ? positions : nullptr, bins.rows, nodes);
-#pragma unroll
-  for (int i = 0; i < kRowsPerThread; ++i) parents[i] = nodes[i] - first;
-  if (routes.sampled) {
-#pragma unroll
-    for (int i = 0; i < kRowsPerThread; ++i)
-      parents[i] = own_row(i) < (int)bins.rows && __ldg(routes.sampled + own_row(i)) ? parents[i] : -1;
-  }
-  step_down<Position>(bins, tree, nodes, rules);
+  u32 nodes[kRowsPerThread], sides[kRowsPerThread], parents[kRowsPerThread], offsets[kRowsPerThread];
+  Step steps[kRowsPerThread];
+  load_positions(depth ? positions : nullptr, rows, nodes);
+  const int first = tree.level_starts[depth], width = tree.level_size(depth);
+  if (width == 0) return;
+  find_steps<Position>(bins, tree, rows, nodes, steps, sides);
 
-  const auto claim = [&](int parent, int rows) {
-    Segment& segment = routes.segments[first + parent];
-    return segment.start + atomicAdd(&segment.listed, rows);
-  };
+  const u32 unlisted = max(width, kSharedNodes) + threadIdx.x % kWarp;  // They are counted apart, in vain.
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) {
-    if (own_row(i) < (int)bins.rows) positions[own_row(i)] = nodes[i];
-    const bool is_built =
-        rules[i].left && parents[i] >= 0 && nodes[i] - rules[i].left == !!(rules[i].flags & kBuildsRight);
-    offsets[i] = !is_built                   ? -1
-                 : parents[i] < kSharedNodes ? atomicAdd(places + parents[i], 1)
-                                             : claim(parents[i], 1);
+    if (rows.has(i)) positions[rows[i]] = steps[i].left ? steps[i].left + sides[i] : nodes[i];
+    parents[i] = steps[i].left != 0 & sides[i] == steps[i].has(kBuildsRight) ? nodes[i] - first : unlisted;
   }
+  if (routes.sampled) {
+#pragma unroll
+    for (int i = 0; i < kRowsPerThread; ++i) parents[i] = __ldg(routes.sampled + rows[i]) ? parents[i] : unlisted;
+  }
+
+  const auto claim = [&](int parent, int count) {
+    Segment& segment = routes.segments[first + parent];
+    return segment.start + atomicAdd(&segment.listed, count);
+  };
+  if (width > kSharedNodes) {
+#pragma unroll
+    for (int i = 0; i < kRowsPerThread; ++i) {
+      if (parents[i] != unlisted) routes.listed_rows[claim(parents[i], 1)] = rows[i];
+    }
+    return;
+  }
+#pragma unroll 1
+  for (int i = threadIdx.x; i < width; i += kThreads) places[i] = 0;
   __syncthreads();
-  for (int i = threadIdx.x; i < shared_nodes; i += kThreads) {
+#pragma unroll
+  for (int i = 0; i < kRowsPerThread; ++i) offsets[i] = atomicAdd(places + parents[i], 1);
+  __syncthreads();
+#pragma unroll 1
+  for (int i = threadIdx.x; i < width; i += kThreads) {
     if (places[i]) places[i] = claim(i, places[i]);
   }
   __syncthreads();
 #pragma unroll
+  for (int i = 0; i < kRowsPerThread; ++i) offsets[i] += ((volatile u32*)places)[parents[i]];
+#pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) {
-    if (offsets[i] < 0) continue;
-    routes.listed_rows[offsets[i] + (parents[i] < kSharedNodes ? places[parents[i]] : 0)] = own_row(i);
+    if (parents[i] != unlisted) routes.listed_rows[offsets[i]] = rows[i];
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 4)
+template <class Position>
+__device__ void route(const Bins& bins, const Routes& routes, const Tree& tree, int depth) {
+  __shared__ u32 places[kSharedNodes + kWarp];
+  with_own_rows<Position>(bins.rows, [&](auto rows) { route<Position>(bins, routes, tree, depth, rows, places); });
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, kLeanBlocks)
     route_rows_lean(Bins bins, Routes routes, Tree tree, i64 depth) {
   route<u16>(bins, routes, tree, depth);
 }
@@ -132,26 +156,31 @@ extern "C" __global__ void __launch_bounds__(kThreads, 3)
 template <class Position>
 __device__ void add(const Bins& bins, const Position* positions, const Tree& tree, float scale,
                     float* margins) {
-  int nodes[kRowsPerThread];
-  Rule rules[kRowsPerThread];
-  float before[kRowsPerThread];
-  load_positions(positions, bins.rows, nodes);
+  with_own_rows<Position>(bins.rows, [&](auto rows) {
+    u32 nodes[kRowsPerThread], sides[kRowsPerThread];
+    Step steps[kRowsPerThread];
+    float before[kRowsPerThread];
+    load_positions(positions, rows, nodes);
 #pragma unroll
-  for (int i = 0; i < kRowsPerThread; ++i) before[i] = own_row(i) < (int)bins.rows ? margins[own_row(i)] : 0;
-  for (bool moved = true; moved;) {
-    step_down<Position>(bins, tree, nodes, rules);
-    moved = false;
+    for (int i = 0; i < kRowsPerThread; ++i) before[i] = margins[rows[i]];
+    for (int moved = 1; moved;) {
+      find_steps<Position>(bins, tree, rows, nodes, steps, sides);
+      moved = 0;
 #pragma unroll
-    for (const Rule& rule : rules) moved |= rule.left && !positions;
-  }
+      for (int i = 0; i < kRowsPerThread; ++i) {
+        nodes[i] = steps[i].left ? steps[i].left + sides[i] : nodes[i];
+        moved |= steps[i].left;
+      }
+      if (positions) break;
+    }
 #pragma unroll
-  for (int i = 0; i < kRowsPerThread; ++i) {
-    if (own_row(i) < (int)bins.rows)
-      margins[own_row(i)] = before[i] + __ldg(&tree.nodes[nodes[i]].value) * scale;
-  }
+    for (int i = 0; i < kRowsPerThread; ++i) {
+      if (rows.has(i)) margins[rows[i]] = before[i] + __ldg(&tree.nodes[nodes[i]].value) * scale;
+    }
+  });
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 4)
+extern "C" __global__ void __launch_bounds__(kThreads, kLeanBlocks)
     add_leaves_lean(Bins bins, const u16* positions, Tree tree, double scale, float* margins) {
   add(bins, positions, tree, scale, margins);
 }

@@ -39,9 +39,10 @@ extern "C" __global__ void build_histograms(Bins bins, const float2* gradients, 
   if (item == last) return;
 
   const float2 scale{(float)(1 / search.units[0]), (float)(1 / search.units[1])};
-  for (int slot = built.slot_of(item); item < last; ++slot) {
+  const int first_slot = built.first_slot([&](int slot) { return built.spans[slot].end > item; });
+  for (int slot = first_slot; item < last; ++slot) {
     Sum *histogram = level.histogram(search.histograms, slot), all{};
-    const int offset = built.offset(slot);
+    const int offset = built.spans[slot].start - built.first_item(slot);
     for (const int end = min(built.spans[slot].end, last); item < end; ++item) {
       const int row = built.listed ? built.listed[item + offset] : item;
       const Sum pair{__float2int_rn(gradients[row].x * scale.x), __float2int_ru(gradients[row].y * scale.y)};

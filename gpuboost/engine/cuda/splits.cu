@@ -1,7 +1,5 @@
-// Finds thresholds and applies splits.
+// Makes a tree's nodes from the best splits.
 #include "loss.cuh"
-
-constexpr int kWarpsPerBlock = 4;
 
 // For a node that has its bounds.
 __device__ void make_leaf(Node& node, Sum sum, SplitParams params, Search search) {
@@ -26,63 +24,6 @@ extern "C" __global__ void make_root(Tree tree, Lanes lanes, Search search, Spli
   if (isnan(search.units[0] + search.units[1])) root.value = __int_as_float(-1);
   tree.nodes[0] = root;
   tree.level_starts[1] = 1;
-}
-
-// One lane of one node, in its warp's shared memory.
-struct LaneHistogram {
-  // Threads walk runs of 8 cells; a gap after each spreads them over the banks.
-  Sum padded[kBins + kBins / 8];
-
-  __device__ Sum& operator[](int bin) { return padded[bin + bin / 8]; }
-
-  __device__ void load(const NodeCells& cells, int count) {
-    constexpr int kPerThread = kBins / kWarp;
-    Sum loaded[kPerThread];
-#pragma unroll
-    for (int i = 0; i < kPerThread; ++i) {
-      const int bin = i * kWarp + threadIdx.x % kWarp;
-      if (bin < count) loaded[i] = cells[bin];
-    }
-#pragma unroll
-    for (int i = 0; i < kPerThread; ++i) {
-      const int bin = i * kWarp + threadIdx.x % kWarp;
-      if (bin >= count) break;
-      (*this)[bin] = loaded[i];
-      if (cells.kept) cells.kept[bin] = loaded[i];
-    }
-    __syncwarp();
-  }
-};
-
-// A warp for each numeric lane of each node. blockIdx.x is the pair; siblings share a block, and so a cache.
-// A choice is the last bin that goes left. Bin 0 alone parts the missing values from all others.
-extern "C" __global__ void __launch_bounds__(kWarpsPerBlock* kWarp)
-    find_thresholds(Tree tree, Level level, Lanes lanes, Features features, Search search,
-                    SplitParams params) {
-  __shared__ LaneHistogram of_warps[kWarpsPerBlock];
-  const int warp = threadIdx.x / kWarp, in_level = 2 * (level.first_pair + blockIdx.x) + warp % 2;
-  const int lane = level.first_lane + blockIdx.y * (kWarpsPerBlock / 2) + warp / 2;
-  if (in_level >= tree.level_size(level.depth) || lane >= level.end_lane) return;
-  const int feature = lanes.feature[lane], count = lanes.cells(lane);
-  const Node node = tree.nodes[tree.level_starts[level.depth] + in_level];
-  const NodeCells own(node, in_level, lane, level, lanes, search);
-  const bool is_allowed = features.allows(feature, in_level);
-  if (lanes.first_category[lane] >= 0 || !features.in_tree[feature] || !(is_allowed || own.kept)) return;
-  LaneHistogram& cells = of_warps[warp];
-  cells.load(own, count);
-  if (!is_allowed) return;
-
-  const Loss loss(node, params, search.units, features.directions[feature]);
-  const Sum missing = cells[kMissingBin];
-  Best best;
-  scan(
-      count, [&](int bin) { return cells[bin]; },
-      [&](int bin, Sum cell, Sum through) {
-        if (cell.hessian) best.consider_both_ways(loss, through, missing, node.sum, bin);
-      });
-  best = best.of_warp();
-  if (threadIdx.x % kWarp == 0)
-    propose(best, loss, node.sum, missing.hessian, best.order / 2 + 1, 0, in_level, lane, level, search);
 }
 
 __device__ Candidate* winner_of(int in_level, Tree tree, Search search) {

@@ -1,0 +1,63 @@
+"""Launches the kernels that sum gradients into histograms."""
+
+from pathlib import Path
+from typing import Any
+
+from gpuboost.data.lanes import BINS, LaneTables
+from gpuboost.data.layouts import Bins, SparseBins
+from gpuboost.engine.cuda.tiles import TILE_LANES, tiles_of
+from gpuboost.engine.structures import Features, Level, Search, Tree
+from gpuboost.runtime.arrays import Array
+from gpuboost.runtime.cuda import Kernel, blocks_for, filling_grid
+
+_HERE = Path(__file__).parent
+_BUILD_DENSE = Kernel("build_histograms", _HERE / "histograms.cu")
+_CLEAR_SHARED_NODES = Kernel("clear_shared_nodes", _HERE / "histograms.cu")
+_BUILD_SPARSE = Kernel("build_histograms", _HERE / "sparse.cu")
+_FILL_MISSING = Kernel("fill_missing", _HERE / "sparse.cu")
+
+# These follow the kernels' own constants.
+_WARP, _SPARSE_THREADS, _PROCESSOR_THREADS = 32, 256, 1024
+_SHARED_BYTES = BINS * 2 * TILE_LANES * 4
+
+# Smaller histograms stay in the L2 cache, where clearing them all costs less than choosing.
+_LEAST_BYTES_TO_REPLACE = 10 << 20
+# With more tiles, two blocks share a processor, so that one adds while the other writes.
+_MOST_TILES_ALONE = 8
+
+
+def build_histograms(
+    bins: Bins,
+    gradients: Array,
+    routes: Any,
+    tree: Tree,
+    level: Level,
+    lanes: LaneTables,
+    features: Features,
+    search: Search,
+    is_first: bool,
+) -> None:
+    built, arguments = search.histograms[: level.built], (routes, tree, level, lanes, features, search)
+    replaces = is_first and not isinstance(bins, SparseBins) and built.nbytes >= _LEAST_BYTES_TO_REPLACE
+    if is_first and not replaces:
+        built.fill(0)
+    if isinstance(bins, SparseBins):
+        grid = filling_grid(blocks_for(bins.rows, _SPARSE_THREADS), 1, 16)
+        _BUILD_SPARSE(grid, _SPARSE_THREADS, bins, gradients, *arguments)
+        return
+    tiles, width = tiles_of(bins), bins.tiles.shape[2]
+    count = blocks_for(level.end_lane, width) - level.first_lane // width
+    together = 1 if count <= _MOST_TILES_ALONE else 2
+    grid, threads = (
+        filling_grid(len(gradients) + level.built, count, together),
+        _PROCESSOR_THREADS // together,
+    )
+    if replaces:
+        _CLEAR_SHARED_NODES(grid, threads, tiles, *arguments)
+    _BUILD_DENSE(grid, threads, tiles, gradients, *arguments, int(replaces), shared_bytes=_SHARED_BYTES)
+
+
+def fill_missing(level: Level, lanes: LaneTables, search: Search) -> None:
+    for first, end in ((level.first_lane + 1, level.end_lane), (level.first_lane, level.first_lane + 1)):
+        grid = level.built, blocks_for(end - first, _SPARSE_THREADS // _WARP)
+        _FILL_MISSING(grid, _SPARSE_THREADS, level, lanes, search, first, end)

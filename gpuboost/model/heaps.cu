@@ -1,0 +1,89 @@
+// Walks trees that have one depth. A thread a row; blockIdx.y is the output. heaps.py explains the layout.
+#include "packed.cuh"
+
+using u32 = unsigned int;
+
+constexpr int kMostThreads = 512, kTreesAtOnce = 4;
+constexpr u32 kNegated = 0x80000000;
+
+struct Heaps {
+  const int4* words;
+  const int* features;
+  i64 depth;
+};
+
+// Gives each row a bank of its own: the rows of a warp ask for different features. It loads 8 values of 4
+// rows at a time, which is between what global memory and the banks like best.
+__device__ void stage_rows(Values values, const int* features, int count, float* staged) {
+  for (int place = threadIdx.x % 8; place < count; place += 8) {
+    const float* column = values.data + features[place] * values.feature_stride;
+#pragma unroll
+    for (int step = 0; step < 8; ++step) {
+      const int own = threadIdx.x / 8 + step * blockDim.x / 8;
+      const i64 row = min((i64)blockIdx.x * blockDim.x + own, values.rows - 1);
+      staged[place * blockDim.x + own] = __ldg(column + row * values.row_stride);
+    }
+  }
+}
+
+// With `kIsWide`, features past the first `staged_count` are read where they lie. `trees` are each output's.
+template <bool kIsWide>
+__device__ void add(Values values, Heaps heaps, u32 staged_count, int batch, int trees, int parallel_trees,
+                    float* margins) {
+  extern __shared__ int4 shared[];
+  const int depth = heaps.depth, tree_size = (3 << depth) / 4;
+  float* staged = (float*)(shared + batch * tree_size);
+  stage_rows(values, heaps.features, staged_count, staged);
+  const i64 row = (i64)blockIdx.x * blockDim.x + threadIdx.x, last = min(row, values.rows - 1);
+  const auto value_of = [&](u32 word) {
+    const u32 place = word & ~kNegated;
+    const float value = kIsWide && place >= staged_count
+                            ? __ldg(values.data + last * values.row_stride + __ldg(heaps.features + place) * values.feature_stride)
+                            : *(float*)((char*)(staged + threadIdx.x) + word * (4 * blockDim.x));  // Drops the sign.
+    return __uint_as_float(__float_as_uint(value) ^ (word & kNegated));
+  };
+
+  float margin = margins[blockIdx.y * values.rows + last];
+  for (int first = 0; first < trees; first += batch) {
+    const int count = min(batch, trees - first);
+    __syncthreads();
+    for (int slot = threadIdx.x / 32; slot < count; slot += blockDim.x / 32) {
+      const int own = first + slot;
+      const i64 tree = ((i64)(own / parallel_trees) * gridDim.y + blockIdx.y) * parallel_trees + own % parallel_trees;
+#pragma unroll 6
+      for (int i = threadIdx.x % 32; i < tree_size; i += 32) shared[slot * tree_size + i] = __ldg(heaps.words + tree * tree_size + i);
+    }
+    __syncthreads();
+    for (int slot = 0; slot < count; slot += kTreesAtOnce) {
+      const uint2* splits[kTreesAtOnce];
+      u32 nodes[kTreesAtOnce];
+#pragma unroll
+      for (int i = 0; i < kTreesAtOnce; ++i) {
+        splits[i] = (const uint2*)(shared + min(slot + i, count - 1) * tree_size);
+        nodes[i] = 1;
+      }
+#pragma unroll 2
+      for (int level = 0; level < depth; ++level) {
+#pragma unroll
+        for (int i = 0; i < kTreesAtOnce; ++i) {
+          const uint2 split = splits[i][nodes[i]];
+          nodes[i] = 2 * nodes[i] + (value_of(split.y) >= __uint_as_float(split.x));
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kTreesAtOnce; ++i) {  // In tree order, as the CPU adds.
+        if (slot + i < count) margin += ((const float*)splits[i])[(1 << depth) + nodes[i]];
+      }
+    }
+  }
+  if (row < values.rows) margins[blockIdx.y * values.rows + row] = margin;
+}
+
+extern "C" __global__ void __launch_bounds__(kMostThreads)
+    add_margins(Values values, Heaps heaps, i64 staged, i64 batch, i64 trees, i64 parallel_trees, float* margins) {
+  add<false>(values, heaps, staged, batch, trees, parallel_trees, margins);
+}
+extern "C" __global__ void __launch_bounds__(kMostThreads)
+    add_margins_of_wide(Values values, Heaps heaps, i64 staged, i64 batch, i64 trees, i64 parallel_trees, float* margins) {
+  add<true>(values, heaps, staged, batch, trees, parallel_trees, margins);
+}
