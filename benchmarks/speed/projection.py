@@ -1,4 +1,4 @@
-"""Projects a tree's time on many GPUs from one GPU's time on its part of the rows, and the counted traffic."""
+"""Projects a tree's time on many GPUs from one GPU's time on its part of the rows, and the traffic."""
 
 import math
 import statistics
@@ -66,7 +66,7 @@ def _seconds_on_parts(shape: Shape) -> dict[int, float]:
 
 
 def _exchanging(shape: Shape, gpus: int, link: Link, memory: float) -> float:
-    """With the copy that packs a reduce-scatter. That each GPU then searches only its stripe is not credited."""
+    """With the copy that packs a reduce-scatter. The shorter search of a stripe is not credited."""
     schema = Schema(tuple(Feature(str(number)) for number in range(shape.features)), has_names=False)
     lanes = lay_out(schema, [np.arange(PER_LANE, dtype=np.float32)] * shape.features)
     collectives = [_FIXED_POINT, *collectives_of_tree(lanes, PARAMS["max_depth"], shape.rows, gpus)]

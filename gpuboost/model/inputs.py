@@ -48,6 +48,11 @@ def lies_on_gpu(source: Any) -> bool:
     return is_on_gpu(source.indptr if is_sparse(source) else source)
 
 
+def _is_used_in_place(source: Any) -> bool:
+    """Whether a GPU predicts from it without a copy."""
+    return is_on_gpu(source) and getattr(source, "dtype", None) == "float32"
+
+
 def slabs_of(source: Any, features: int, most_bytes: int) -> Iterator[tuple[int, Any]]:
     """Cut what is `sliceable` before it is encoded. Each piece comes with its first row."""
     rows, row_bytes, bounds = row_count(source), _SPARE_ROW_BYTES, None
@@ -57,7 +62,7 @@ def slabs_of(source: Any, features: int, most_bytes: int) -> Iterator[tuple[int,
         row_bytes += 12 * features  # As Arrow's columns, and as float32.
         if not lies_on_gpu(source):
             most_bytes = max(most_bytes, _LEAST_FRAME_ROWS * row_bytes)
-    else:
+    elif not _is_used_in_place(source):
         row_bytes += 4 * features
     for begin, end in slabs.cut(rows, most_bytes, row_bytes, bounds):
         yield begin, source if end - begin == rows else _sliced(source, begin, end)

@@ -108,7 +108,8 @@ class Predictor:
         """A row's work may take far more memory than the row, so a slab is cut again."""
         home, is_sparse = library_of(values), isinstance(values, Sparse)
         xp = home if self.device is None else import_module("cupy" if self.device == "cuda" else "numpy")
-        row_bytes = self._working_bytes + (16 if is_sparse else 4 * len(self.schema.features))
+        is_copied = xp is np or xp is not home
+        row_bytes = self._working_bytes + (16 if is_sparse else 4 * len(self.schema.features) * is_copied)
         for begin, end in slabs.cut(shape_of(values)[0], most_bytes, row_bytes):
             own_start = None if start is None else moved_to(xp, start[:, begin:end])
             found = self.from_encoded(moved_to(xp, some_rows(values, begin, end)), threads, own_start)

@@ -56,7 +56,7 @@ __device__ int numeric_bin(float value, const float* cuts) {
   return 1 + passed;
 }
 
-// A block bins one tile. Each thread of a warp has its lane's cuts in a shared-memory bank of its own,
+// A block bins up to 32 lanes. Each thread of a warp has its lane's cuts in a shared-memory bank of its own,
 // so the searches never conflict. `columns` is a second layout to fill, or has no data.
 extern "C" __global__ void __launch_bounds__(kThreads)
     bin_rows(Values values, Lanes lanes, Tiles tiles, Tiles columns, i64 first_row) {
@@ -64,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   __shared__ float cuts[kBins * kColumns];
   __shared__ u8 staged[kThreads * kRowsPerThread + 4 * kColumns];
 
-  const int width = 1 << tiles.width_log2, rows_per_step = kThreads / width;
+  const int width = min(1 << tiles.width_log2, kColumns), rows_per_step = kThreads / width;
   const int batch_rows = rows_per_step * kRowsPerThread;
   const int staged_stride = batch_rows + 4;  // Puts each lane in another bank.
   const int first_lane = blockIdx.y * width, own = threadIdx.x % width, lane = first_lane + own;

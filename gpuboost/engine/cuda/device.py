@@ -16,7 +16,7 @@ from gpuboost.data.layouts import Bins, DenseBins, DenseLayout, SparseBins
 from gpuboost.engine.cuda import histograms
 from gpuboost.engine.cuda.conveyor import Conveyor
 from gpuboost.engine.cuda.replay import Replay
-from gpuboost.engine.cuda.tiles import TILE_LANES, Tiles, columns_of, tile_width, tiles_of
+from gpuboost.engine.cuda.tiles import BLOCK_LANES, Tiles, columns_of, lanes_of_block, tile_width, tiles_of
 from gpuboost.engine.cuda.transfers import is_worth_staging, staged_download, staged_upload
 from gpuboost.engine.exact import LIMBS
 from gpuboost.engine.structures import MASK_WORDS, Draw, Features, Level, Search, SplitParams, Tree
@@ -134,7 +134,7 @@ class CudaDevice:
             self._conveyor.close()
 
     def collect_distinct(self, values: Array, slots: Array, counts: Array, limit: int) -> None:
-        grid = filling_grid(blocks_for(len(values), 256), blocks_for(values.shape[1], TILE_LANES), 8)
+        grid = filling_grid(blocks_for(len(values), 256), blocks_for(values.shape[1], BLOCK_LANES), 8)
         _COLLECT_DISTINCT(grid, _THREADS, Values.of(values), slots, slots.shape[1], counts, limit)
 
     def dense_layouts(self, lanes: int) -> tuple[DenseLayout, DenseLayout]:
@@ -142,7 +142,7 @@ class CudaDevice:
         return DenseLayout(lanes, width, lanes <= _MOST_LANES_WITH_COLUMNS), DenseLayout(lanes, width, False)
 
     def bin_rows(self, values: Array, lanes: LaneTables, bins: DenseBins, first_row: int) -> None:
-        width = tile_width(lanes.count_)
+        width = lanes_of_block(lanes.count_)
         tiles = Tiles(None, 0, width.bit_length() - 1) if bins.tiles is None else tiles_of(bins)
         columns = Tiles(None, 0, 0) if bins.columns is None else columns_of(bins)
         grid = filling_grid(blocks_for(len(values), 512), blocks_for(lanes.count_, width), 12)

@@ -2,15 +2,17 @@
 #include "built_rows.cuh"
 #include "shared_histogram.cuh"
 
-constexpr int kMostThreads = 1024;
-constexpr int kRowsInFlight = 2;
+constexpr int kThreads = 1024;
 // Starting and flushing a node takes a block as long as adding this many bins.
 constexpr int kBinsPerNode = 1536 * 32;
 // Blocks add rows side by side but queue in the L2 cache to write their sums out, each for as long as it
 // takes to add this many rows. On few rows, the total is least with a number of blocks between.
-constexpr float kRowsPerFlush = 25;
+constexpr float kRowsPerFlush = 15;
 // A node of more rows is likely to carry.
 constexpr int kMostRowsThatReplace = 8192;
+
+// blockIdx.y says which.
+__device__ int lanes_of_block(Tiles tiles) { return min(1 << tiles.width_log2, kWarp); }
 
 // A block's part of one node's rows.
 struct Part {
@@ -20,11 +22,12 @@ struct Part {
   __device__ bool may_replace() const { return is_all && end - begin <= kMostRowsThatReplace; }
 };
 
-// The blocks of a tile take equal shares of the work, which is each node's own cost and then its rows.
+// The blocks of some lanes take equal shares of the work, which is each node's own cost and then its rows.
 template <class Visit>
 __device__ void each_own_part(const BuiltRows& built, int width, Visit visit) {
-  const i64 per_node = kBinsPerNode / width, total = built.end - built.begin + per_node * built.slots;
-  const i64 share = max((total + gridDim.x - 1) / gridDim.x, (i64)sqrtf(kRowsPerFlush * total * gridDim.y));
+  const i64 per_node = kBinsPerNode >> (__ffs(width) - 1), total = built.end - built.begin + per_node * built.slots;
+  const i64 even = __float2ll_ru(__fdiv_ru(__ll2float_ru(total), gridDim.x));
+  const i64 share = max(even, (i64)sqrtf(kRowsPerFlush * total * gridDim.y));
   const i64 begin = blockIdx.x * share, end = begin + share;
   if (begin >= total) return;
   const auto work_at = [&](int item, int slot) { return item - built.begin + per_node * (slot + 1); };
@@ -39,46 +42,42 @@ __device__ void each_own_part(const BuiltRows& built, int width, Visit visit) {
 }
 
 // Without a list, places are the page's own rows. Returns whether this thread may have carried.
-__device__ bool add_rows(const SharedHistogram& shared, const Target& target, Tiles tiles,
+template <int kRunWords>
+__device__ bool add_rows(const SharedHistogram<kRunWords>& shared, const Target& target, Tiles tiles,
                          const float2* gradients, float2 scale, const int* listed, Part part) {
-  const int runs_log2 = target.width > 4 * Run::kWords, rows_per_step = blockDim.x >> runs_log2;
-  const u8* bins = &tiles.at(0, target.lane_of(0)) + (threadIdx.x & runs_log2) * sizeof(Run);
-  const auto row_at = [&](u32 place) -> u32 {
-    place = min(place, part.end - 1);
-    return listed ? __ldg(listed + place) : place;
-  };
-  u32 place = part.begin + (threadIdx.x >> runs_log2), rows[kRowsInFlight];
+  const u32 runs = target.width / shared.kRunColumns, step = blockDim.x / runs, last = part.end - 1;
+  const u32 row_bytes = 1 << tiles.width_log2;
+  const u8* bins = &tiles.at(0, target.lane_of(threadIdx.x * shared.kRunColumns));
+  u32 place = part.begin + threadIdx.x / runs;
   if (place >= part.end) return false;
-#pragma unroll
-  for (int i = 0; i < kRowsInFlight; ++i) rows[i] = row_at(place + i * rows_per_step);
+  const auto row_at = [&](u32 place) -> u32 { return listed ? __ldg(listed + min(place, last)) : min(place, last); };
+  const auto run_of = [&](u32 row) { return *(const Run<kRunWords>*)(bins + (u64)row * row_bytes); };
+
+  // While a row is added, the next one's bins are on their way, and the number of the one after.
+  u32 row = row_at(place), next_row = row_at(place + step);
+  Run<kRunWords> next_run = run_of(row);
+  float2 next_pair = __ldg(gradients + row);
   bool has_carried = false;
-  for (; place < part.end; place += kRowsInFlight * rows_per_step) {
-    Run runs[kRowsInFlight];
-    float2 pairs[kRowsInFlight];
-#pragma unroll
-    for (int i = 0; i < kRowsInFlight; ++i) {
-      runs[i] = Run::load(bins + (u64)rows[i] * (u32)target.width, shared.run_words);
-      pairs[i] = __ldg(gradients + rows[i]);
-    }
-#pragma unroll
-    for (int i = 0; i < kRowsInFlight; ++i) rows[i] = row_at(place + (kRowsInFlight + i) * rows_per_step);
-#pragma unroll
-    for (int i = 0; i < kRowsInFlight; ++i) {
-      if (place + i * rows_per_step < part.end) has_carried |= shared.add(runs[i], Addend(pairs[i], scale), target);
-    }
+  for (; place <= last; place += step) {
+    const Run<kRunWords> run = next_run;
+    const Addend addend(next_pair, scale);
+    next_run = run_of(next_row);
+    next_pair = __ldg(gradients + next_row);
+    next_row = row_at(place + 2 * step);
+    has_carried |= shared.add(run, addend, target);
   }
   return has_carried;
 }
 
-// blockIdx.y is the tile. With `replaces`, only clear_shared_nodes need come before: a small node that one
-// block has whole is written once, and not cleared and then added to.
-extern "C" __global__ void __launch_bounds__(kMostThreads, 1)
-    build_histograms(Tiles tiles, const float2* gradients, Routes routes, Tree tree, Level level, Lanes lanes,
-                     Features features, Search search, i64 replaces) {
+// With `replaces`, only clear_shared_nodes need come before: a small node that one block has whole is written
+// once, and not cleared and then added to.
+template <int kRunWords>
+__device__ void build(Tiles tiles, const float2* gradients, Routes routes, Tree tree, Level level, Lanes lanes,
+                      Features features, Search search, bool replaces) {
   extern __shared__ __align__(16) int cells[];
-  const int width = 1 << tiles.width_log2;
-  const SharedHistogram shared(cells, width);
-  const float2 scale{(float)(1 / search.units[0]), (float)(1 / search.units[1])};
+  const int width = lanes_of_block(tiles);
+  const SharedHistogram<kRunWords> shared(cells);
+  const float2 scale{1 / (float)search.units[0], 1 / (float)search.units[1]};
   const BuiltRows built(routes, tree, level);
   each_own_part(built, width, [&](Part part) {
     const Target target{level.histogram(search.histograms, part.slot), lanes, level, width};
@@ -96,11 +95,24 @@ extern "C" __global__ void __launch_bounds__(kMostThreads, 1)
   });
 }
 
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    build_histograms(Tiles tiles, const float2* gradients, Routes routes, Tree tree, Level level, Lanes lanes,
+                     Features features, Search search, i64 replaces) {
+  build<4>(tiles, gradients, routes, tree, level, lanes, features, search, replaces);
+}
+
+// For tiles of fewer than 16 lanes.
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    build_narrow_histograms(Tiles tiles, const float2* gradients, Routes routes, Tree tree, Level level,
+                            Lanes lanes, Features features, Search search, i64 replaces) {
+  build<1>(tiles, gradients, routes, tree, level, lanes, features, search, replaces);
+}
+
 // On the same grid: clears the nodes that build_histograms will add to.
-extern "C" __global__ void __launch_bounds__(kMostThreads)
+extern "C" __global__ void __launch_bounds__(kThreads)
     clear_shared_nodes(Tiles tiles, Routes routes, Tree tree, Level level, Lanes lanes, Features features,
                        Search search) {
-  const int width = 1 << tiles.width_log2;
+  const int width = lanes_of_block(tiles);
   each_own_part(BuiltRows(routes, tree, level), width, [&](Part part) {
     if (part.is_first && !part.may_replace())
       Target{level.histogram(search.histograms, part.slot), lanes, level, width}.clear(features);

@@ -5,20 +5,22 @@ from typing import Any
 
 from gpuboost.data.lanes import BINS, LaneTables
 from gpuboost.data.layouts import Bins, SparseBins
-from gpuboost.engine.cuda.tiles import TILE_LANES, tiles_of
+from gpuboost.engine.cuda.tiles import BLOCK_LANES, lanes_of_block, tiles_of
 from gpuboost.engine.structures import Features, Level, Search, Tree
 from gpuboost.runtime.arrays import Array
 from gpuboost.runtime.cuda import Kernel, blocks_for, filling_grid
 
 _HERE = Path(__file__).parent
 _BUILD_DENSE = Kernel("build_histograms", _HERE / "histograms.cu")
+_BUILD_NARROW = Kernel("build_narrow_histograms", _HERE / "histograms.cu")
 _CLEAR_SHARED_NODES = Kernel("clear_shared_nodes", _HERE / "histograms.cu")
 _BUILD_SPARSE = Kernel("build_histograms", _HERE / "sparse.cu")
 _FILL_MISSING = Kernel("fill_missing", _HERE / "sparse.cu")
 
 # These follow the kernels' own constants.
 _WARP, _SPARSE_THREADS, _PROCESSOR_THREADS = 32, 256, 1024
-_SHARED_BYTES = BINS * 2 * TILE_LANES * 4
+_RUN_LANES = 16
+_SHARED_BYTES = BINS * 2 * BLOCK_LANES * 4
 
 # Smaller histograms stay in the L2 cache, where clearing them all costs less than choosing.
 _LEAST_BYTES_TO_REPLACE = 10 << 20
@@ -45,7 +47,7 @@ def build_histograms(
         grid = filling_grid(blocks_for(bins.rows, _SPARSE_THREADS), 1, 16)
         _BUILD_SPARSE(grid, _SPARSE_THREADS, bins, gradients, *arguments)
         return
-    tiles, width = tiles_of(bins), bins.tiles.shape[2]
+    tiles, width = tiles_of(bins), lanes_of_block(lanes.count_)
     count = blocks_for(level.end_lane, width) - level.first_lane // width
     together = 1 if count <= _MOST_TILES_ALONE else 2
     grid, threads = (
@@ -54,7 +56,8 @@ def build_histograms(
     )
     if replaces:
         _CLEAR_SHARED_NODES(grid, threads, tiles, *arguments)
-    _BUILD_DENSE(grid, threads, tiles, gradients, *arguments, int(replaces), shared_bytes=_SHARED_BYTES)
+    build = _BUILD_DENSE if width >= _RUN_LANES else _BUILD_NARROW
+    build(grid, threads, tiles, gradients, *arguments, int(replaces), shared_bytes=_SHARED_BYTES)
 
 
 def fill_missing(level: Level, lanes: LaneTables, search: Search) -> None:

@@ -1,4 +1,4 @@
-// One tile of one node's histogram in a block's shared memory.
+// Up to 32 lanes of one node's histogram in a block's shared memory.
 #pragma once
 #include "scan.cuh"
 
@@ -20,24 +20,13 @@ struct Addend {
   }
 };
 
-// Up to 16 bins of a row, which one thread adds.
-struct Run {
-  static constexpr int kWords = 4;
+// The bins of a row that one thread adds, four to a word.
+template <int kWords>
+struct alignas(4 * kWords) Run {
   u32 words[kWords];
-
-  __device__ static int words_in(int width) { return min(width / 4, kWords); }
-  __device__ static Run load(const u8* bins, int words) {
-    if (words == 1) return {{__ldg((const u32*)bins)}};
-    if (words == 2) {
-      const uint2 two = __ldg((const uint2*)bins);
-      return {{two.x, two.y}};
-    }
-    const uint4 four = __ldg((const uint4*)bins);
-    return {{four.x, four.y, four.z, four.w}};
-  }
 };
 
-// The block's tile of a node's 64-bit histogram in global memory.
+// The block's lanes of a node's 64-bit histogram in global memory.
 struct Target {
   Sum* histogram;
   Lanes lanes;
@@ -68,16 +57,17 @@ struct Target {
 // int32 [bin][gradient, hessian][column].
 //
 // A column is a bank. A thread has a run of columns, and those of a warp that have the same run each take it
-// in another order: so 32 threads always touch 32 banks, whatever the data. A tile of fewer than 32 lanes is
-// repeated across the columns, and takes more rows at a time.
+// in another order: so 32 threads always touch 32 banks, whatever the data. Fewer than 32 lanes are
+// repeated across the columns, and take more rows at a time.
+template <int kRunWords>
 struct SharedHistogram {
-  static constexpr int kColumns = kWarp, kLines = 2 * kBins;
+  static constexpr int kColumns = kWarp, kLines = 2 * kBins, kRunColumns = 4 * kRunWords;
   int* cells;
-  int run_words, first_column;  // Step `i` takes column `first_column ^ i`.
+  int first_column;  // Step `i` takes column `first_column ^ i`.
 
-  __device__ SharedHistogram(int* cells, int width) : cells(cells), run_words(Run::words_in(width)) {
-    const int runs = kColumns / 4 / run_words;
-    first_column = (threadIdx.x & (runs - 1)) * 4 * run_words + threadIdx.x % kWarp / runs;
+  __device__ SharedHistogram(int* cells) : cells(cells) {
+    constexpr int kRuns = kColumns / kRunColumns;
+    first_column = threadIdx.x % kRuns * kRunColumns + threadIdx.x % kWarp / kRuns;
   }
 
   __device__ void clear() const {
@@ -85,19 +75,17 @@ struct SharedHistogram {
   }
 
   // Returns whether it may have carried into the target.
-  __device__ bool add(Run run, const Addend& addend, const Target& target) const {
+  __device__ bool add(Run<kRunWords> run, const Addend& addend, const Target& target) const {
 #pragma unroll
-    for (int bit = 1; bit < Run::kWords; bit *= 2) {
-      const Run before = run;
-      const bool swaps = first_column / 4 & (run_words - 1) & bit;
+    for (int bit = 1; bit < kRunWords; bit *= 2) {
+      const Run<kRunWords> before = run;
+      const bool swaps = first_column & 4 * bit;
 #pragma unroll
-      for (int i = 0; i < Run::kWords; ++i) run.words[i] = swaps ? before.words[i ^ bit] : before.words[i];
+      for (int i = 0; i < kRunWords; ++i) run.words[i] = swaps ? before.words[i ^ bit] : before.words[i];
     }
     bool has_carried = false;
 #pragma unroll
-    for (int i = 0; i < Run::kWords; ++i) {
-      if (i < run_words) has_carried |= add_four(run.words[i], 4 * i, addend, target);
-    }
+    for (int i = 0; i < kRunWords; ++i) has_carried |= add_four(run.words[i], 4 * i, addend, target);
     return has_carried;
   }
 
@@ -115,7 +103,7 @@ struct SharedHistogram {
       before[i] = {atomicAdd(cell, addend.gradient), atomicAdd(cell + kColumns, addend.hessian)};
       may_wrap |= addend.may_wrap(before[i]);
     }
-    if (!may_wrap) return false;
+    if (__builtin_expect(!may_wrap, true)) return false;
     int first = first_column;
     asm volatile("" : "+r"(first));  // Or the compiler prepares for this rare case, in scarce registers.
 #pragma unroll

@@ -116,8 +116,7 @@ struct Lanes {
   __device__ int cells(int lane) const { return first_cell[lane + 1] - first_cell[lane]; }
 };
 
-// Bins as [tile][row][lane of the tile]. A tile of 32 lanes is one memory sector a row; tiles of one
-// lane are columns.
+// Bins as [tile][row][lane of the tile]. Tiles of one lane are columns.
 struct Tiles {
   u8* data;
   i64 rows, width_log2;

@@ -10,20 +10,24 @@ struct LaneHistogram {
 
   __device__ Sum& operator[](int bin) { return padded[bin + bin / 8]; }
 
+  // Every load is on its way before the first is waited for.
   __device__ void load(const NodeCells& cells, int count) {
     constexpr int kPerThread = kBins / kWarp;
-    Sum loaded[kPerThread];
+    const int first = threadIdx.x % kWarp;
+    Sum built[kPerThread]{}, parent[kPerThread]{};
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) {
-      const int bin = i * kWarp + threadIdx.x % kWarp;
-      if (bin < count) loaded[i] = cells[bin];
+      if (first + i * kWarp < count) built[i] = cells.built[first + i * kWarp];
+      if (first + i * kWarp < (cells.parent ? count : 0)) parent[i] = cells.parent[first + i * kWarp];
+    }
+    if (cells.parent) {
+#pragma unroll
+      for (int i = 0; i < kPerThread; ++i) built[i] = parent[i] - built[i];
     }
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) {
-      const int bin = i * kWarp + threadIdx.x % kWarp;
-      if (bin >= count) break;
-      (*this)[bin] = loaded[i];
-      if (cells.kept) cells.kept[bin] = loaded[i];
+      (*this)[first + i * kWarp] = built[i];
+      if (first + i * kWarp < (cells.kept ? count : 0)) cells.kept[first + i * kWarp] = built[i];
     }
     __syncwarp();
   }
@@ -47,75 +51,84 @@ struct Estimate {
 
   __device__ float of_side(Sum sum) const {
     const float gradient = sum.gradient;
-    return gradient * __fdividef(gradient, sum.hessian + damping);
+    float inverse;  // Within one rounding, and 0 for infinity.
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(sum.hessian + damping));
+    return gradient * (gradient * inverse);
   }
 
   __device__ float operator()(Sum left) const {
     const Sum right = total - left;
-    return left.hessian >= least_hessian && right.hessian >= least_hessian ? of_side(left) + of_side(right)
-                                                                           : kTooLight;
+    const float both = of_side(left) + of_side(right);
+    return (left.hessian >= least_hessian) & (right.hessian >= least_hessian) ? both : kTooLight;
   }
 };
 
 // For a whole warp, of which each thread takes a run of the bins. It leaves prefix sums in `cells`.
-__device__ Best best_threshold(LaneHistogram& cells, int count, const Loss& loss, Sum total) {
-  constexpr int kLongestRun = kBins / kWarp;
-  const int run = (count + kWarp - 1) / kWarp, begin = threadIdx.x % kWarp * run, own = min(run, count - begin);
+__device__ Best best_threshold(LaneHistogram& cells, const Loss& loss, const Estimate& estimate) {
+  constexpr int kRun = kBins / kWarp;
+  Sum* own = &cells[threadIdx.x % kWarp * kRun];
   const Sum missing = cells[kMissingBin];
-  const Estimate estimate(loss, total);
-  Sum loaded[kLongestRun], sum{};
+  Sum loaded[kRun], sum{};
 #pragma unroll
-  for (int i = 0; i < kLongestRun; ++i) {
-    loaded[i] = i < own ? cells[begin + i] : Sum{};
+  for (int i = 0; i < kRun; ++i) {
+    loaded[i] = own[i];
     sum = sum + loaded[i];
   }
   __syncwarp();
   Sum through = warp_prefix(sum) - sum;
-  float estimates[kLongestRun], top = 0;
+  float estimates[kRun], top = 0;
+  u32 near = 0;  // At first, the bins that hold any rows.
 #pragma unroll
-  for (int i = 0; i < kLongestRun; ++i) {
-    through = through + loaded[i];
-    estimates[i] = Estimate::kTooLight;
-    if (i >= run) continue;
-    if (i < own) cells[begin + i] = through;
-    float found = estimate(through);
-    if (missing.hessian) found = fmaxf(found, estimate(through - missing));
-    if (loaded[i].hessian) estimates[i] = found;
-    top = fmaxf(top, estimates[i]);
+  for (int i = 0; i < kRun; ++i) {
+    own[i] = through = through + loaded[i];
+    estimates[i] = estimate(through);
+    near |= (loaded[i].hessian != 0) << i;
   }
-  for (int distance = kWarp / 2; distance; distance /= 2) top = fmaxf(top, __shfl_xor_sync(kWholeWarp, top, distance));
-  u32 near = 0;
+  if (missing.hessian) {
 #pragma unroll
-  for (int i = 0; i < kLongestRun; ++i) near |= (estimates[i] >= top * Estimate::kNearEnough) << i;
+    for (int i = 0; i < kRun; ++i) estimates[i] = fmaxf(estimates[i], estimate(own[i] - missing));
+  }
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) top = fmaxf(top, near >> i & 1 ? estimates[i] : 0);
+  for (int distance = kWarp / 2; distance; distance /= 2)
+    top = fmaxf(top, __shfl_xor_sync(kWholeWarp, top, distance));
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) near &= ~((estimates[i] < top * Estimate::kNearEnough) << i);
   Best best;
   for (; near; near &= near - 1) {
-    const int bin = begin + __ffs(near) - 1;
-    best.consider_both_ways(loss, cells[bin], missing, total, bin);
+    const int i = __ffs(near) - 1;
+    best.consider_both_ways(loss, own[i], missing, estimate.total, threadIdx.x % kWarp * kRun + i);
   }
   return best.of_warp();
 }
 
 // A warp for each numeric lane of each node. blockIdx.x is the pair; siblings share a block, and so a cache.
 // A choice is the last bin that goes left. Bin 0 alone parts the missing values from all others.
-extern "C" __global__ void __launch_bounds__(kWarpsPerBlock* kWarp)
+extern "C" __global__ void __launch_bounds__(kWarpsPerBlock* kWarp, 5)
     find_thresholds(Tree tree, Level level, Lanes lanes, Features features, Search search,
                     SplitParams params) {
   __shared__ LaneHistogram of_warps[kWarpsPerBlock];
   const int warp = threadIdx.x / kWarp, in_level = 2 * (level.first_pair + blockIdx.x) + warp % 2;
-  const int lane = level.first_lane + blockIdx.y * (kWarpsPerBlock / 2) + warp / 2;
-  if (in_level >= tree.level_size(level.depth) || lane >= level.end_lane) return;
+  const int wanted_lane = level.first_lane + blockIdx.y * (kWarpsPerBlock / 2) + warp / 2;
+
+  // On a small level the time goes to waiting for loads, so none waits for a reason to leave.
+  const int lane = min(wanted_lane, (int)level.end_lane - 1), nodes = tree.level_size(level.depth);
   const int feature = lanes.feature[lane], count = lanes.cells(lane);
-  const Node node = tree.nodes[tree.level_starts[level.depth] + in_level];
+  const Node node = tree.nodes[tree.level_starts[level.depth] + min(in_level, nodes - 1)];
   const NodeCells own(node, in_level, lane, level, lanes, search);
+  const Loss loss(node, params, search.units, features.directions[feature]);
   const bool is_allowed = features.allows(feature, in_level);
-  if (lanes.first_category[lane] >= 0 || !features.in_tree[feature] || !(is_allowed || own.kept)) return;
+  const bool is_searched = (in_level < nodes) & (lane == wanted_lane) & (lanes.first_category[lane] < 0) &
+                           (features.in_tree[feature] != 0) & (is_allowed | (own.kept != nullptr));
+  const Estimate estimate(loss, node.sum);
+  asm volatile("" ::"r"(count), "l"(own.built), "f"(estimate.damping));
+  if (!is_searched) return;
   LaneHistogram& cells = of_warps[warp];
   cells.load(own, count);
   if (!is_allowed) return;
 
-  const Loss loss(node, params, search.units, features.directions[feature]);
   const bool has_missing = cells[kMissingBin].hessian;
-  const Best best = best_threshold(cells, count, loss, node.sum);
+  const Best best = best_threshold(cells, loss, estimate);
   if (threadIdx.x % kWarp == 0)
     propose(best, loss, node.sum, has_missing, best.order / 2 + 1, 0, in_level, lane, level, search);
 }

@@ -5,7 +5,9 @@ from typing import NamedTuple
 from gpuboost.data.layouts import DenseBins
 from gpuboost.runtime.arrays import Array
 
-TILE_LANES = 32
+BLOCK_LANES = 32  # The most that one block bins or sums.
+# Memory is fetched this many bytes at a time, so what one block brings in for a row serves a second.
+_WIDEST_TILE, _LEAST_LANES_TO_PAD = 64, 512
 
 
 class Tiles(NamedTuple):
@@ -15,7 +17,13 @@ class Tiles(NamedTuple):
 
 
 def tile_width(lanes: int) -> int:
-    return min(max(4, 1 << (lanes - 1).bit_length()), TILE_LANES)
+    if lanes >= _LEAST_LANES_TO_PAD or -lanes % _WIDEST_TILE < BLOCK_LANES:
+        return _WIDEST_TILE
+    return lanes_of_block(lanes)
+
+
+def lanes_of_block(lanes: int) -> int:
+    return min(max(4, 1 << (lanes - 1).bit_length()), BLOCK_LANES)
 
 
 def tiles_of(bins: DenseBins) -> Tiles:
