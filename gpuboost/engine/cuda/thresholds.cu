@@ -104,7 +104,7 @@ __device__ Best best_threshold(LaneHistogram& cells, const Loss& loss, const Est
 
 // A warp for each numeric lane of each node. blockIdx.x is the pair; siblings share a block, and so a cache.
 // A choice is the last bin that goes left. Bin 0 alone parts the missing values from all others.
-extern "C" __global__ void __launch_bounds__(kWarpsPerBlock* kWarp, 5)
+extern "C" __global__ void __launch_bounds__(kWarpsPerBlock* kWarp, 6)
     find_thresholds(Tree tree, Level level, Lanes lanes, Features features, Search search,
                     SplitParams params) {
   __shared__ LaneHistogram of_warps[kWarpsPerBlock];
