@@ -74,6 +74,7 @@ template <int kRunWords>
 __device__ void build(Tiles tiles, const float2* gradients, Routes routes, Tree tree, Level level, Lanes lanes,
                       Features features, Search search, int width, bool replaces) {
   extern __shared__ __align__(16) int cells[];
+  __builtin_assume(width >= 4 * kRunWords && width <= kWarp);
   const SharedHistogram<kRunWords> shared(cells);
   const float2 scale{1 / (float)search.units[0], 1 / (float)search.units[1]};
   const BuiltRows built(routes, tree, level);

@@ -75,5 +75,5 @@ def fill_missing(level: Level, lanes: LaneTables, search: Search) -> None:
 
 
 def _whole_waves(most: int, groups: int) -> tuple[int, int]:
-    """One block fills a processor. Many groups do not divide them evenly, and a second wave evens them out."""
+    """One block fills a processor. Many groups do not divide them well, and a second wave evens that out."""
     return filling_grid(most, groups, 1 if groups <= 8 else 2)
