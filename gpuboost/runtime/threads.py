@@ -5,7 +5,8 @@ worker's tasks enter it at once. Kernels release the GIL instead, and take a ran
 """
 
 import os
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from itertools import pairwise
@@ -14,6 +15,8 @@ from typing import Any, TypeVar, cast
 from gpuboost.runtime.jit import Jitted
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+R = TypeVar("R")
 
 # Waking a thread costs about as much as this many simple steps.
 _STEPS_PER_THREAD = 200_000
@@ -62,6 +65,31 @@ class Threads:
     def over(self, items: int, steps_per_item: int, function: Callable[..., None], *args: Any) -> None:
         """Call `function(*args, begin, end)` for ranges that cover `range(items)`."""
         self.run(function, [(*args, *span) for span in self.divide(items, steps_per_item)])
+
+    def map(self, function: Callable[[T], R], items: Sequence[T], steps_per_item: int) -> list[R]:
+        """For items of uneven cost: a free thread takes the next. It raises what a plain loop would."""
+        count = len(self.divide(len(items), steps_per_item))
+        if count == 1:
+            return [function(item) for item in items]
+        waiting = deque(enumerate(items))
+        results: dict[int, R] = {}
+        errors: dict[int, BaseException] = {}
+
+        def work() -> None:
+            while not errors:
+                try:
+                    index, item = waiting.popleft()
+                except IndexError:
+                    return
+                try:
+                    results[index] = function(item)
+                except BaseException as error:
+                    errors[index] = error
+
+        self.run(work, [()] * count)
+        if errors:
+            raise errors[min(errors)]
+        return [results[index] for index in range(len(items))]
 
 
 @cache
