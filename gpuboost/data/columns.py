@@ -1,12 +1,11 @@
 """Reads one column, in Arrow or on a GPU, as numbers, categories or dates."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import StrEnum
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gpuboost.data.device_columns import DeviceColumn
 from gpuboost.errors import DataError
@@ -21,6 +20,7 @@ MOST_NAME_LENGTH = 10_000  # Of a column, a category or a class, in characters.
 
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _INT64_LIMIT = 2**63
+_CACHED_ROWS = 1 << 17  # Their temporaries stay in a core's cache.
 
 
 class Kind(StrEnum):
@@ -67,9 +67,9 @@ def _is_all_missing(column: Column) -> bool:
         return True
     if isinstance(column, DeviceColumn):
         return False
-    # pandas' NaN arrives as null; that of Arrow and Polars does not.
     may_be_nan = pa.types.is_floating(column.type) and _is_missing(column[0].as_py())
-    return may_be_nan and bool(np.isnan(as_numbers(column)).all())
+    runs = (column[begin : begin + _CACHED_ROWS] for begin in range(0, len(column), _CACHED_ROWS))
+    return may_be_nan and all(np.isnan(as_numbers(run)).all() for run in runs)
 
 
 def _is_span(dtype: pa.DataType) -> bool:
@@ -104,7 +104,8 @@ def as_numbers(column: Column) -> Array:
         is_ready = pa.types.is_floating(column.type)
         return column.values if is_ready else column.with_gaps(column.values)
     column = _decoded(column)
-    if column.null_count or not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
+    is_plain = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
+    if column.type != pa.float32() and (column.null_count or not is_plain):
         column = column.cast(pa.float64(), safe=False)
     return column.to_numpy()
 
@@ -118,6 +119,20 @@ def as_float32(numbers: Array) -> Array:
         return narrow.reshape(numbers.shape)
     with np.errstate(over="ignore"):  # Beyond float32's range is infinite, which trees can split.
         return numbers.astype(np.float32, copy=False)
+
+
+def narrow_into(target: Array, numbers: Array) -> None:
+    """`as_float32`, on the host without an array in between."""
+    with np.errstate(over="ignore"):
+        target[...] = as_float32(numbers) if is_on_gpu(numbers) else numbers
+
+
+def in_runs(column: Column) -> Sequence[Column]:
+    """Its rows in order, cut so that long chunks of numbers need not be joined to be read."""
+    if isinstance(column, DeviceColumn) or not is_numeric(column.type):
+        return [column]
+    is_worthwhile = 1 < column.num_chunks <= len(column) // (_CACHED_ROWS // 4)
+    return [pa.chunked_array([chunk]) for chunk in column.chunks] if is_worthwhile else [column]
 
 
 def _narrowed(wide: Array) -> Array:
@@ -186,7 +201,16 @@ def _used_codes(column: Column) -> list[tuple[Any, pa.Array]]:
     if isinstance(column, DeviceColumn):
         codes, dictionary = column.coded()
         return [(to_host(column.xp.unique(codes[~column.missing])), dictionary)]
-    return [(pc.unique(chunk.indices).drop_null(), chunk.dictionary) for chunk in _dictionary_chunks(column)]
+    return [(_used_in(chunk), chunk.dictionary) for chunk in _dictionary_chunks(column)]
+
+
+def _used_in(chunk: pa.DictionaryArray) -> np.ndarray:
+    is_used = np.zeros(len(chunk.dictionary) + 1, bool)
+    for positions in _positions(chunk):
+        is_used[positions] = True
+        if is_used[1:].all():
+            break
+    return np.flatnonzero(is_used[1:])
 
 
 def look_up(column: Column, codes: Mapping[Any, int], key: Any) -> Array:
@@ -196,16 +220,33 @@ def look_up(column: Column, codes: Mapping[Any, int], key: Any) -> Array:
         found = [
             np.nan if _is_missing(one) else codes.get(key(one), np.nan) for one in dictionary.to_pylist()
         ]
-        return np.array([*found, np.nan], np.float32)
+        return np.array([np.nan, *found], np.float32)
 
     if isinstance(column, DeviceColumn):
         rows, dictionary = column.coded()
-        return _by_code(column, rows, table_for(dictionary))
-    pieces = [np.empty(0, np.float32)]
+        return _by_code(column, rows, table_for(dictionary)[1:])
+    values, done = np.empty(len(column), np.float32), 0
     for chunk in _dictionary_chunks(column):
-        rows = chunk.indices.cast(pa.int64()).fill_null(len(chunk.dictionary)).to_numpy()
-        pieces.append(table_for(chunk.dictionary)[rows])
-    return np.concatenate(pieces)
+        table = table_for(chunk.dictionary)
+        for positions in _positions(chunk):
+            # The default mode would buffer `out`.
+            table.take(positions, out=values[done : done + len(positions)], mode="clip")
+            done += len(positions)
+    return values
+
+
+def _positions(chunk: pa.DictionaryArray) -> Iterator[np.ndarray]:
+    """Each row's in the dictionary, from 1, with 0 for a null. Arrow's `fill_null` is many times slower."""
+    indices = chunk.indices
+    present, codes = indices.buffers()
+    for begin in range(indices.offset, last := indices.offset + len(indices), _CACHED_ROWS):
+        end = min(begin + _CACHED_ROWS, last)
+        positions = np.frombuffer(codes, indices.type.to_pandas_dtype(), end)[begin:].astype(np.intp)
+        positions += 1
+        if indices.null_count:
+            octets = np.frombuffer(present, np.uint8)[begin // 8 : end // 8 + 1]
+            positions *= np.unpackbits(octets, bitorder="little")[begin % 8 :][: end - begin]
+        yield positions
 
 
 def _by_code(column: DeviceColumn, codes: Array, table: np.ndarray) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 
 from gpuboost.collective import Communicator
 from gpuboost.data import precision
+from gpuboost.data.crew import Crew
 from gpuboost.data.files import Part, Wanted
 from gpuboost.data.files.libsvm import LibsvmPart
 from gpuboost.data.files.parquet import ParquetReader
@@ -58,12 +59,12 @@ class _Band(NamedTuple):
 
 class Intake:
     def __init__(
-        self, roles: Roles, comm: Communicator, keeper: Keeper, slicer: Slicer, is_surveyed: bool
+        self, roles: Roles, comm: Communicator, keeper: Keeper, slicer: Slicer, crew: Crew, is_surveyed: bool
     ) -> None:
         self.survey: Survey | None = None
         self.samples: list[tuple[int, Kept[Any]]] = []  # Each slab's number of rows and its `exact_rows`.
         self._roles, self._comm, self._keeper, self._is_surveyed = roles, comm, keeper, is_surveyed
-        self._slicer = slicer
+        self._slicer, self._crew = slicer, crew
         self._unpaired: list[_Unpaired] = []
         self._rows = 0
 
@@ -157,7 +158,7 @@ class Intake:
                     break
                 if self._is_surveyed:
                     here = Place(place.holder, place.first_row + begin)
-                    found = _with(found, survey(table, index, here, self._comm.raise_if_aborted))
+                    found = _with(found, survey(table, index, here, self._crew))
                     self._sample(part, table, index + begin, self._rows + begin + table.rows)
                 slabs.append(self._slicer.keep(table, begin, is_held))
                 begin += table.rows
@@ -168,7 +169,8 @@ class Intake:
         if precision.is_worth_sampling(source, table):
             size = precision.share_of_sample(table.rows, rows_so_far)
             rows = precision.sampled_rows(table.rows, seed)[:size]
-            self.samples.append((table.rows, self._keeper.keep(precision.exact_rows(source, table, rows))))
+            exact = precision.exact_rows(source, table, rows, self._crew)
+            self.samples.append((table.rows, self._keeper.keep(exact)))
 
     def _set_aside(self, partition: Partition, source: Any, pieces: Sequence[Any]) -> _Unpaired:
         positions, keep = self._roles.pieces, self._keeper.keep

@@ -27,5 +27,9 @@ def lookalike_warnings(schema: Schema, label_name: str, classes: Sequence[Any] |
 def _are_measures(values: Sequence[Any]) -> bool:
     if len(values) <= FEW_VALUES or not isinstance(values[0], str):
         return False
-    forms = {form_of(value) for value in values[:: 1 + len(values) // _SAMPLE]}
+    forms = set()
+    for value in values[:: 1 + len(values) // _SAMPLE]:
+        forms.add(form_of(value))
+        if Form.WORD in forms:
+            return False
     return bool(forms & _MEASURES) and forms <= _MEASURES | {Form.INTEGER, Form.FLOAT, Form.PLACEHOLDER}

@@ -1,4 +1,4 @@
-"""Restates the pandas columns that Arrow would refuse or misread."""
+"""Hands pandas columns to Arrow, restating those that it would refuse or misread."""
 
 import datetime
 from decimal import Decimal
@@ -6,8 +6,24 @@ from numbers import Number
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 _TEMPORAL = {"dates": datetime.date, "durations": datetime.timedelta, "times of day": datetime.time}
+
+
+def series_to_arrow(series: Any) -> pa.Array | pa.ChunkedArray:
+    """Arrow marks gaps a bit at a time, so the common types go round that. A float's NaN stays NaN."""
+    series = plain_series(series)
+    if isinstance(series.dtype, np.dtype) and series.dtype.kind == "f" and series.dtype.itemsize >= 4:
+        return pa.array(series.to_numpy(), from_pandas=False)
+    if series.dtype.name != "category":
+        return pa.array(series, from_pandas=True)
+    blank, codes = pa.array(series.iloc[:0], from_pandas=True), np.ascontiguousarray(series.array.codes)
+    has_gaps = codes.min(initial=0) < 0
+    present = pa.py_buffer(np.packbits(codes >= 0, bitorder="little")) if has_gaps else None
+    return pa.DictionaryArray.from_buffers(
+        blank.type, len(codes), [present, pa.py_buffer(codes)], blank.dictionary
+    )
 
 
 def plain_series(series: Any) -> Any:

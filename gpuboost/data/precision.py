@@ -15,6 +15,7 @@ import pyarrow as pa
 from gpuboost.collective import Communicator
 from gpuboost.data import columns
 from gpuboost.data.columns import Kind
+from gpuboost.data.crew import Crew
 from gpuboost.data.schema import Feature
 from gpuboost.data.tables import Frame, Table, Vector
 
@@ -47,11 +48,14 @@ def is_wide(array: Any) -> bool:
     return isinstance(array, np.ndarray) and array.dtype.kind in "iuf" and not np.can_cast(array.dtype, "f4")
 
 
-def exact_rows(source: Any, table: Table, rows: np.ndarray) -> np.ndarray | dict[str, Vector]:
+def exact_rows(source: Any, table: Table, rows: np.ndarray, crew: Crew) -> np.ndarray | dict[str, Vector]:
     """Some rows of what float32 may round. `table` is `source` as it was read."""
     if not isinstance(table, Frame):
         return np.asarray(np.ma.filled(source[rows], 0))
-    return {name: column.take(rows) for name, column in table.columns.items() if _may_round(column.type)}
+    wide = {name: column for name, column in table.columns.items() if _may_round(column.type)}
+    # Arrow joins a column's chunks to take from them.
+    taken = crew.map(lambda column: column.take(rows), list(wide.values()), table.rows, table.xp is not np)
+    return dict(zip(wide, taken, strict=True))
 
 
 def is_worth_sampling(source: Any, table: Table) -> bool:

@@ -10,6 +10,7 @@ from gpuboost.collective import Communicator
 from gpuboost.data import precision, vectors
 from gpuboost.data.blocks import Block, Rows, Shape, shape_of
 from gpuboost.data.columns import Column
+from gpuboost.data.crew import Crew
 from gpuboost.data.exchange import exchange_blocks
 from gpuboost.data.groups import Span, find_groups
 from gpuboost.data.intake import Intake
@@ -31,6 +32,7 @@ from gpuboost.data.tables import Vector, listed
 from gpuboost.errors import DataError
 from gpuboost.losses.objectives import Task
 from gpuboost.runtime.arrays import Array
+from gpuboost.runtime.threads import Threads
 
 _HOST_BLOCK_CELLS = 1 << 26  # At most. A block at a time, host rows go to a GPU.
 _ENCODED_ROLES = ("label", "weight", "base_margin")
@@ -48,14 +50,18 @@ class RawRows:
         keeper: Keeper | None = None,
         known: Schema | None = None,
         is_surveyed: bool = True,
+        threads: Threads | None = None,
     ) -> None:
         """The labels of an interval are two columns, and the upper may be infinite.
 
         `known` is an initial model's schema, or training's for an evaluation set, which is not surveyed.
         """
         self._keeper = keeper or Keeper()
-        slicer = Slicer(self._keeper, _HOST_BLOCK_CELLS, known, comm.raise_if_aborted)
-        self._intake = Intake(roles, comm, self._keeper, slicer, is_surveyed)
+        # Each thread has its temporaries, and Arrow keeps freed memory for each.
+        threads = threads if threads and not self._keeper.is_tight else Threads(1)
+        self._crew = Crew(threads, comm.raise_if_aborted)
+        slicer = Slicer(self._keeper, _HOST_BLOCK_CELLS, known, self._crew)
+        self._intake = Intake(roles, comm, self._keeper, slicer, self._crew, is_surveyed)
         self.label_name = _called("label", roles.label)
         self.partitions, self.bytes_moved = self._intake.read(partitions)
         self._roles, self._comm = roles, comm
@@ -147,7 +153,7 @@ class RawRows:
                 if begin >= end:
                     continue
                 others = self._encode_roles(partition, given, slice(begin, end), task, classes)
-                stored = stored or slab.encode(schema, self._keeper, self._comm.raise_if_aborted)
+                stored = stored or slab.encode(schema, self._keeper, self._crew)
                 part, shape = _part_of(stored, slab, begin - slab.begin, end - slab.begin)
                 starts = self._groups.starts[partition.index] if self._groups else None
                 if starts is not None:

@@ -1,7 +1,7 @@
 """What a model's features are, and how any table becomes the float32 matrix that trees see."""
 
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +11,7 @@ import numpy as np
 
 from gpuboost.data import columns
 from gpuboost.data.columns import Category, Column, Kind
+from gpuboost.data.crew import ALONE, Crew
 from gpuboost.data.device_columns import DeviceColumn
 from gpuboost.data.sparse import Sparse
 from gpuboost.data.tables import Frame, Matrix, Table, is_frame, listed, read_table, require_columns
@@ -47,6 +48,13 @@ class Feature:
             f"Column {self.name!r} holds {columns.value_type(column.type)}, but in training it was "
             f"a {self.kind}{f' ({listed(self.categories, 3)})' if self.categories else ''}. Convert it."
         )
+
+    def encode_into(self, target: Array, column: Column) -> None:
+        """`encode`, into float32 `[rows]`."""
+        begin = 0
+        for run in columns.in_runs(column) if self.kind == Kind.NUMBER else [column]:
+            columns.narrow_into(target[begin : begin + len(run)], self.encode(run))
+            begin += len(run)
 
     @property
     def needs_text(self) -> bool:
@@ -124,15 +132,18 @@ class Schema:
         """`encode` for a user's frame or array."""
         return self.encode(read_table(source, self.names if self.has_names and is_frame(source) else None))
 
-    def encode(self, table: Table, meanwhile: Callable[[], None] = lambda: None) -> Array:
+    def encode(self, table: Table, crew: Crew = ALONE) -> Array:
         """Return float32 `[rows, features]`."""
         if not isinstance(table, Frame):
             self.require_fit(table)
             return table.dense() if isinstance(table, Sparse) else table.values
         values = table.xp.empty((table.rows, len(self.features)), np.float32, order="F")
-        for position, name in enumerate(self.matched(list(table.columns))):
-            meanwhile()
-            values[:, position] = columns.as_float32(self.features[position].encode(table.columns[name]))
+        names = self.matched(list(table.columns))
+
+        def fill(position: int) -> None:
+            self.features[position].encode_into(values[:, position], table.columns[names[position]])
+
+        crew.map(fill, range(len(names)), table.rows, table.xp is not np)
         return values
 
     def require_fit(self, table: Matrix | Sparse) -> None:

@@ -1,6 +1,6 @@
 """Cuts a partition's features into slabs, and encodes each as far as it can before the schema is known."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from types import ModuleType
@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from gpuboost.data import columns
 from gpuboost.data.columns import Column, Kind
+from gpuboost.data.crew import Crew
 from gpuboost.data.keeping import Keeper, Kept, is_on_disk
 from gpuboost.data.schema import Feature, Schema
 from gpuboost.data.sparse import Sparse, is_sparse, read_sparse
@@ -35,7 +36,7 @@ class Slab:
     waiting: dict[str, Kept[Column]] = field(default_factory=dict)  # What they become depends on the schema.
     in_numbers: tuple[str, ...] = ()  # All that do not wait, and those that have a gap left for them.
 
-    def encode(self, schema: Schema, keeper: Keeper, meanwhile: Callable[[], None]) -> Kept[Array | Sparse]:
+    def encode(self, schema: Schema, keeper: Keeper, crew: Crew) -> Kept[Array | Sparse]:
         """Numbers that are on disk are not written again: the other columns join them at each read."""
         if self.names is None:
             schema.require_array(self.width)
@@ -47,9 +48,12 @@ class Slab:
         )
 
         def fill(values: Array, positions: Iterable[int]) -> Array:
-            for position, (name, column) in zip(positions, self.waiting.items(), strict=True):
-                meanwhile()
-                values[:, position] = columns.as_float32(schema.features[places[name]].encode(column()))
+            targets = dict(zip(self.waiting, positions, strict=True))
+
+            def fill_one(name: str) -> None:
+                schema.features[places[name]].encode_into(values[:, targets[name]], self.waiting[name]())
+
+            crew.map(fill_one, list(targets), self.rows, self.xp is not np)
             return values
 
         if len(self.numbers) == 1 and tuple(order) == self.in_numbers and not (self.waiting and is_spilled):
@@ -64,6 +68,7 @@ class Slab:
             [places[name] for name in (*self.in_numbers, *self.waiting)],
             (self.rows, self.width),
             self.xp,
+            crew,
         )
         if is_spilled:
             return partial(join, [*self.numbers, keeper.keep(late)])
@@ -85,19 +90,22 @@ def side_by_side(slabs: Sequence[Slab]) -> Slab:
 
 
 def _joined(
-    targets: Sequence[int], shape: tuple[int, int], xp: ModuleType, parts: Sequence[Kept[Array]]
+    targets: Sequence[int], shape: tuple[int, int], xp: ModuleType, crew: Crew, parts: Sequence[Kept[Array]]
 ) -> Array:
     values = xp.empty(shape, np.float32, order="F")
-    for target, column in zip(targets, (column for part in parts for column in part().T), strict=True):
-        values[:, target] = column
+    places = iter(targets)
+
+    def copy(move: tuple[Array, int]) -> None:
+        values[:, move[1]] = move[0]
+
+    for part in parts:
+        crew.map(copy, [(column, next(places)) for column in part().T], shape[0], xp is not np)
     return values
 
 
 class Slicer:
-    def __init__(
-        self, keeper: Keeper, most_cells: int, known: Schema | None, meanwhile: Callable[[], None]
-    ) -> None:
-        self._keeper, self._most_cells, self._meanwhile = keeper, most_cells, meanwhile
+    def __init__(self, keeper: Keeper, most_cells: int, known: Schema | None, crew: Crew) -> None:
+        self._keeper, self._most_cells, self._crew = keeper, most_cells, crew
         # In these columns a number may stand for a category.
         self._no_amounts = {one.name for one in known.features if one.kind != Kind.NUMBER} if known else set()
 
@@ -117,7 +125,7 @@ class Slicer:
         rows, step = len(source), self._rows_per_slab(source, width)
         for begin in range(0, max(rows, 1), step):
             part = source if step >= rows else slice_rows(source, begin, begin + step)
-            yield part, _with_text_coded(read_table(part, names, self._meanwhile))
+            yield part, _with_text_coded(read_table(part, names, self._crew), self._crew)
 
     def keep(self, table: Table, begin: int, is_lent: bool) -> Slab:
         keep, shape = self._keeper.keep, (begin, table.rows, table.width, table.xp)
@@ -133,9 +141,14 @@ class Slicer:
         # In memory, gaps save a copy. On disk they would waste space.
         has_gaps = self._keeper.fits(table.rows * table.width * _CELL_BYTES, table.xp is not np)
         names = tuple(name for name in table.columns if has_gaps or name not in waiting)
-        early = tuple(Feature(name, Kind.EMPTY if name in waiting else Kind.NUMBER) for name in names)
-        numbers = keep(Schema(early, has_names=True).encode(table, self._meanwhile))
-        return Slab(*shape, [numbers], None, tuple(table.columns), waiting, names)
+        values = table.xp.empty((table.rows, len(names)), np.float32, order="F")
+
+        def fill(position: int) -> None:
+            Feature(names[position]).encode_into(values[:, position], table.columns[names[position]])
+
+        ready = [position for position, name in enumerate(names) if name not in waiting]
+        self._crew.map(fill, ready, table.rows, table.xp is not np)
+        return Slab(*shape, [keep(values)], None, tuple(table.columns), waiting, names)
 
     def columns_at_once(self, rows: int) -> int:
         """As read, a value takes two cells or so."""
@@ -169,8 +182,10 @@ def stored_entries(rows: Sparse) -> int:
     return int(rows.bounds[-1] - rows.bounds[0])
 
 
-def _with_text_coded(table: Table) -> Table:
+def _with_text_coded(table: Table, crew: Crew) -> Table:
     """A few bytes a row, however long the text. The survey and the encoding both start from the codes."""
     if not isinstance(table, Frame):
         return table
-    return Frame({name: columns.coded_if_text(column) for name, column in table.columns.items()}, table.rows)
+    texts = {name: column for name, column in table.columns.items() if columns.is_text(column.type)}
+    coded = crew.map(columns.coded_if_text, list(texts.values()), table.rows, table.xp is not np)
+    return Frame(table.columns | dict(zip(texts, coded, strict=True)), table.rows)

@@ -1,12 +1,13 @@
 """Finds the one schema that fits every partition on every rank."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from gpuboost.data import columns
 from gpuboost.data.columns import MOST_CATEGORIES, Category, Column, Kind
+from gpuboost.data.crew import Crew
 from gpuboost.data.lanes import MOST_LANES
 from gpuboost.data.places import Place
 from gpuboost.data.schema import Feature, Schema
@@ -68,18 +69,22 @@ class Survey:
             )
 
 
-def survey(table: Table, partition: int, place: Place, meanwhile: Callable[[], None]) -> Survey:
+def survey(table: Table, partition: int, place: Place, crew: Crew) -> Survey:
     _require_narrow(table.width)
     if not isinstance(table, Frame):
         names = tuple(f"f{position}" for position in range(table.width))
         return Survey(partition, place, names, False, {})
-    _require_storable(list(table.columns))
-    findings = {}
-    for name, column in table.columns.items():
-        meanwhile()
-        findings[name] = _examine(column, name, place)
-    present = {name: found for name, found in findings.items() if found}
-    return Survey(partition, place, tuple(findings), True, present)
+    names = tuple(table.columns)
+    _require_storable(names)
+    # Of numbers only a value or so is read, which is not worth a thread.
+    slow = [name for name in names if not columns.is_numeric(table.columns[name].type)]
+
+    def examine(name: str) -> _Findings | None:
+        return _examine(table.columns[name], name, place)
+
+    ready = dict(zip(slow, crew.map(examine, slow, table.rows, table.xp is not np), strict=True))
+    findings = {name: ready[name] if name in ready else examine(name) for name in names}
+    return Survey(partition, place, names, True, {name: found for name, found in findings.items() if found})
 
 
 def joined(surveys: Sequence[Survey]) -> Survey:

@@ -1,7 +1,7 @@
 """One way in for every kind of frame, array and series."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from types import ModuleType
@@ -12,9 +12,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpuboost.data.columns import Column, as_float32, names_without_index
+from gpuboost.data.columns import Column, as_float32, is_numeric, names_without_index, narrow_into
+from gpuboost.data.crew import ALONE, Crew
 from gpuboost.data.device_columns import DeviceColumn, from_cudf
-from gpuboost.data.pandas_columns import plain_series
+from gpuboost.data.pandas_columns import series_to_arrow
 from gpuboost.data.sparse import Sparse, is_sparse, read_sparse
 from gpuboost.errors import DataError
 from gpuboost.runtime.arrays import Array, namespace_of
@@ -104,28 +105,27 @@ def column_names(frame: Any) -> list[str]:
     return list(_names(frame))
 
 
-def read_table(
-    source: Any, names: Sequence[str] | None = None, meanwhile: Callable[[], None] = lambda: None
-) -> Table:
-    """Read a frame or a 2-D array. `names` picks a frame's columns; the others are never touched.
-
-    `meanwhile` is called between columns or slabs of rows, and may raise to stop the work.
-    """
+def read_table(source: Any, names: Sequence[str] | None = None, crew: Crew = ALONE) -> Table:
+    """Read a frame or a 2-D array. `names` picks a frame's columns; the others are never touched."""
     if is_sparse(source):
         return read_sparse(source)
     if not is_frame(source):
-        return Matrix(_read_matrix(source, meanwhile))
+        return Matrix(_read_matrix(source, crew))
     originals = _names(source)
     require_columns(names or (), list(originals))
     source = collected(source, names)
     is_cudf = nw.dependencies.is_cudf_dataframe(source)
     frame = source if is_cudf else nw.from_native(source, eager_only=True)
-    columns = {}
-    for name in originals if names is None else names:
-        meanwhile()
-        key = originals[name]
-        columns[name] = from_cudf(frame[key]) if is_cudf else _to_arrow(frame.get_column(key), name)
-    return Frame(columns, len(frame))
+    chosen = list(originals if names is None else names)
+    # Picked here, since no frame promises that several threads may index it.
+    series = {
+        name: frame[originals[name]] if is_cudf else frame.get_column(originals[name]) for name in chosen
+    }
+
+    def read(name: str) -> Column:
+        return from_cudf(series[name]) if is_cudf else _to_arrow(series[name], name)
+
+    return Frame(dict(zip(chosen, crew.map(read, chosen, len(frame), is_cudf), strict=True)), len(frame))
 
 
 def read_vector(source: Any, role: str) -> Vector:
@@ -235,21 +235,22 @@ def _to_arrow(values: Any, name: str) -> pa.ChunkedArray:
 
 def _series_to_arrow(series: nw.Series[Any]) -> pa.Array | pa.ChunkedArray:
     if series.implementation.is_pandas():
-        return pa.array(plain_series(series.to_native()), from_pandas=True)
+        return series_to_arrow(series.to_native())
+    if series.implementation.is_pyarrow() and is_numeric(series.to_native().type):
+        return series.to_native()  # `to_arrow` would join its chunks, which only a dictionary gains by.
     if series.implementation.is_polars() and series.dtype in (nw.Int128, nw.UInt128):  # Arrow has neither.
         series = series.cast(nw.Float64)
     return series.to_arrow()
 
 
-def _read_matrix(source: Any, meanwhile: Callable[[], None]) -> Array:
+def _read_matrix(source: Any, crew: Crew) -> Array:
     array = _unmasked(source)
     if array.ndim != 2:
         given = f"shape {array.shape}" if array.ndim else f"a {type(source).__name__}"
         raise DataError(f"Features must be a frame or a 2-D array; got {given}.")
     try:
         if array.dtype.kind in "biufO":
-            with np.errstate(over="ignore"):  # Beyond float32's range is infinite, which trees can split.
-                return _as_float32(array, meanwhile)
+            return _as_float32(array, crew)
     except (TypeError, ValueError):
         pass
     raise DataError(
@@ -257,18 +258,21 @@ def _read_matrix(source: Any, meanwhile: Callable[[], None]) -> Array:
     )
 
 
-def _as_float32(array: Array, meanwhile: Callable[[], None]) -> Array:
+def _as_float32(array: Array, crew: Crew) -> Array:
     if array.dtype == np.float32 or not isinstance(array, np.ndarray):
         return as_float32(array)
     narrow, step = np.empty_like(array, np.float32), max(_SLAB_CELLS // max(array.shape[1], 1), 1)
-    for begin in range(0, len(array), step):
-        meanwhile()
+
+    def convert(begin: int) -> None:
         slab = array[begin : begin + step]
         if slab.dtype.kind == "O":  # Nullable columns' `to_numpy` gives pandas' NA.
             import pandas as pd
 
             slab = np.where(pd.isna(slab), np.nan, slab)
-        narrow[begin : begin + step] = slab
+        narrow_into(narrow[begin : begin + step], slab)
+
+    # Objects hold the GIL.
+    crew.map(convert, range(0, len(array), step), 0 if array.dtype.kind == "O" else step * array.shape[1])
     return narrow
 
 

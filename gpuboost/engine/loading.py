@@ -39,15 +39,17 @@ def load(
     is_interval, roles = job.params.objective == "survival:aft", job.roles[0]
     if job.initial:
         roles = replace(roles, texts=roles.choosing(job.initial.schema, job.initial.classes).texts)
-    keeper = Keeper(room)
-    raw = RawRows(inputs[0], roles, comm, is_interval, keeper, job.initial.schema if job.initial else None)
+    keeper, known = Keeper(room), job.initial.schema if job.initial else None
+    raw = RawRows(inputs[0], roles, comm, is_interval, keeper, known, threads=threads)
     schema, problem, warnings = _interpret(raw, job, comm)
     rows, bytes_moved, labelled = [_encode(raw, schema, problem)], raw.bytes_moved, _labelled(raw)
     names = {index: name for name, index in job.evals.items()}
     for index in range(1, len(inputs)):
         with naming_evaluation_set(names[index]):
             roles = job.roles[index].choosing(schema, problem.classes)
-            raw = RawRows(inputs[index], roles, comm, is_interval, keeper, schema, is_surveyed=False)
+            raw = RawRows(
+                inputs[index], roles, comm, is_interval, keeper, schema, is_surveyed=False, threads=threads
+            )
             rows.append(_encode(raw, schema, problem))
             bytes_moved += raw.bytes_moved
     digests = _digests(rows, job, comm, threads, room) if job.is_resumable else None
