@@ -7,6 +7,7 @@ from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from gpuboost.collective import Communicator
 from gpuboost.data import precision
@@ -14,6 +15,7 @@ from gpuboost.data.crew import Crew
 from gpuboost.data.files import Part, Wanted
 from gpuboost.data.files.libsvm import LibsvmPart
 from gpuboost.data.files.parquet import ParquetReader
+from gpuboost.data.files.pieces import Span
 from gpuboost.data.keeping import Keeper, Kept
 from gpuboost.data.lending import is_lent
 from gpuboost.data.pairing import cut_alike, outline_of
@@ -107,17 +109,28 @@ class Intake:
         return partition
 
     def _opened(self, part: Part) -> Any:
-        if isinstance(part.reader, ParquetReader) and self._keeper.is_tight:
-            # Each of Arrow's threads keeps freed memory of its own.
-            part = replace(part, reader=replace(part.reader, uses_threads=False))
+        reader, rows = part.reader, part.span.rows
+        if isinstance(reader, ParquetReader):
+            part = replace(part, reader=(reader := self._tuned(reader, part.span)))
 
         def read(names: Sequence[str]) -> Any:
             return part.choosing([Wanted.of(name, self._roles.texts) for name in names])()
 
         names = self._roles.needed_columns or part.names
         require_columns(names, part.names, part.reader.file.path)
-        is_large = len(names) > self._slicer.columns_at_once(part.span.rows)
-        return Unread(names, read) if is_large and isinstance(part.reader, ParquetReader) else read(names)
+        if not isinstance(reader, ParquetReader):
+            return read(names)
+        unread = Unread(names, read, reader.file.is_local and not reader.uses_threads)
+        is_large = len(names) > self._slicer.columns_at_once(rows)
+        return unread if is_large else unread.read_with(self._crew, names, rows)
+
+    def _tuned(self, reader: ParquetReader, span: Span) -> ParquetReader:
+        """Arrow's threads do not replace the job's: Dask's nanny leaves it one, by `OMP_NUM_THREADS`."""
+        own = self._crew.size_for(span.rows) if reader.file.is_local else 1
+        # Each of Arrow's threads keeps freed memory of its own.
+        uses_threads = not self._keeper.is_tight and pa.cpu_count() > own
+        batch_rows = max(span.rows, 1) if span.is_whole else reader.batch_rows
+        return replace(reader, uses_threads=uses_threads, batch_rows=batch_rows)
 
     def _read_whole(self, source: Any, index: int, place: Place, is_held: bool) -> _Band:
         with place.naming():
@@ -137,7 +150,9 @@ class Intake:
         bands = [] if names else [self._read_band(others, names, 0, index, place)]
         for begin in range(0, len(names), step):
             some = names[begin : begin + step]
-            bands.append(self._read_band(source.read(some), some, len(names), index, place))
+            band = source.read_with(self._crew, some, len(others))
+            bands.append(self._read_band(band, some, len(names), index, place))
+            del band
             self._keeper.tidy()
         return others, bands
 

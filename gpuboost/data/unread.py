@@ -1,15 +1,39 @@
-"""Parquet that a rank reads a few columns at a time, since a row group may be larger than its memory."""
+"""Parquet that a rank reads by columns: on several threads, and a few at a time if memory is short."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from fsspec.implementations.local import LocalFileSystem
+
+from gpuboost.data.crew import Crew
+from gpuboost.data.tables import require_columns
+
+_PLAIN_TYPES = frozenset(map(pa.from_numpy_dtype, "?bhiqBHIQfd"))
 
 
 @dataclass(frozen=True)
 class Unread:
     names: Sequence[str]
     read: Callable[[Sequence[str]], Any]  # Gives a frame of those columns.
+    is_shareable: bool  # Whether threads should each read some. A remote file would read ahead for each.
+
+    def read_with(self, crew: Crew, names: Sequence[str], rows: int) -> Any:
+        count = min(crew.size_for(rows), len(names)) if self.is_shareable else 1
+        if count <= 1:
+            return self.read(names)
+        bounds = pairwise(len(names) * share // count for share in range(count + 1))
+        frames = crew.map(self.read, [names[begin:end] for begin, end in bounds], rows)
+        if isinstance(frames[0], pa.Table):
+            return pa.table([column for frame in frames for column in frame.columns], names=list(names))
+        import pandas as pd
+
+        return pd.concat(frames, axis=1)
 
 
 def unread_partitions(frame: Any) -> list[Unread] | None:
@@ -28,9 +52,44 @@ def unread_partitions(frame: Any) -> list[Unread] | None:
         return None
     if not all(getattr(getattr(task, "func", None), "engine", None) is ArrowDatasetEngine for task in tasks):
         return None
-    return [Unread(names, partial(_read_columns, task.func, task.args)) for task in tasks]
+    return [_unread(names, task.func, task.args) for task in tasks]
+
+
+def _unread(names: Sequence[str], function: Any, arguments: Sequence[Any]) -> Unread:
+    is_local, (part, *_) = isinstance(function.fs, LocalFileSystem), arguments
+    is_one_file = isinstance(part, dict) and part.keys() == {"piece"}
+    if is_local and is_one_file and _gives_numbers_as_stored(function.common_kwargs, names):
+        path, row_groups, _ = part["piece"]
+        return Unread(names, partial(_read_stored, path, row_groups), is_local)
+    return Unread(names, partial(_read_columns, function, arguments), is_local)
+
+
+def _gives_numbers_as_stored(options: Mapping[str, Any], names: Sequence[str]) -> bool:
+    """Then the way through pandas would change nothing, and take longer than the decoding."""
+    given = {name for name, value in options.items() if value} - {
+        "schema",
+        "dataset",
+        "convert_string",
+        "read",
+    }
+    if given or any(options.get("read", {}).values()) or options.get("schema") is None:
+        return False
+    types = dict(zip(options["schema"].names, options["schema"].types, strict=True))
+    return all(types.get(name) in _PLAIN_TYPES for name in names)
+
+
+def _read_stored(path: str, row_groups: Sequence[int] | None, names: Sequence[str]) -> pa.Table:
+    with pa.OSFile(path) as stream:
+        file = pq.ParquetFile(stream, pre_buffer=False)
+        require_columns(names, file.schema_arrow.names, path)
+        chosen = range(file.num_row_groups) if row_groups in (None, [None]) else row_groups
+        return file.read_row_groups(chosen, names, use_threads=False).select(names)
 
 
 def _read_columns(function: Any, arguments: Sequence[Any], names: Sequence[str]) -> Any:
     """As Dask's optimiser narrows the reading, so that all of `read_parquet`'s options hold."""
-    return function.project_columns(list(names))(*arguments)
+    narrowed = copy(function.project_columns(list(names)))
+    # With a block for each column, pandas takes Arrow's numbers as they are.
+    to_pandas = {"split_blocks": True, **(narrowed.common_kwargs.get("arrow_to_pandas") or {})}
+    narrowed.common_kwargs = {**narrowed.common_kwargs, "arrow_to_pandas": to_pandas}
+    return narrowed(*arguments)

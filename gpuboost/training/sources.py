@@ -157,7 +157,9 @@ def _feature_count(columns: int, roles: Roles) -> int:
 def _from_files(path: Any, roles: Roles, ranks: int, for_evaluation: bool) -> Source:
     for called in roles.pieces:
         raise DataError(f"With a path, the {called} must name a column of its files.{_hint(called)}")
-    table = open_table(path, columns=roles.needed_columns, min_parts=ranks, defer_refusals=for_evaluation)
+    table = open_table(
+        path, columns=roles.needed_columns, min_parts=ranks, defer_refusals=for_evaluation, by_columns=True
+    )
     require_columns(roles.named_columns, table.names)
     cells = sum(part.span.rows for part in table.parts) * _feature_count(len(table.names), roles)
     return replace(_from_parts(roles, table.parts), cells=cells)

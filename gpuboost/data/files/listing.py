@@ -11,6 +11,7 @@ from typing import IO
 from urllib.parse import unquote
 
 import fsspec
+from fsspec.implementations.local import LocalFileSystem
 
 from gpuboost.errors import DataError
 
@@ -22,6 +23,10 @@ class File:
     fs: fsspec.AbstractFileSystem
     path: str
     folder_values: tuple[tuple[str, str], ...] = ()  # From hive folders, such as year=2024/.
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.fs, LocalFileSystem)
 
     @contextmanager
     def open(self, compression: str | None = None) -> Iterator[IO[bytes]]:

@@ -72,6 +72,10 @@ class Span:
     def rows(self) -> int:
         return self.stop - self.start
 
+    @property
+    def is_whole(self) -> bool:
+        return self.rows == sum(piece.rows for piece in self.pieces)
+
 
 def cut(pieces: Sequence[Piece], parts_per_row: Fraction) -> Iterator[Span]:
     """Join small pieces and split large ones, so that no span is more than one part's share."""

@@ -86,12 +86,14 @@ def open_table(
     text_columns: Collection[str] = (),
     keep_empty_rows: bool = False,
     defer_refusals: bool = False,
+    by_columns: bool = False,
 ) -> FileTable:
     """Look through a file, folder or glob, settle each column's type, and cut the rows into parts.
 
     `text_columns` stay text whatever they look like, where the files do not store a type.
     `keep_empty_rows` reads a CSV line of bare delimiters as a row of missing values.
     With `defer_refusals`, a CSV column of doubtful type is refused only if it is read, and not as text.
+    `by_columns` promises that a large Parquet part is read a few columns at a time, so it may be larger.
     A table without rows has one empty part.
     """
     files = list_files(source)
@@ -104,7 +106,7 @@ def open_table(
     if columns is not None:
         columns = list(dict.fromkeys(columns))
     scan = (
-        scan_parquet(files, columns)
+        scan_parquet(files, columns, by_columns)
         if True in by_format
         else scan_csv(files, columns, text_columns, keep_empty_rows, defer_refusals)
     )
