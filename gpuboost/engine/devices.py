@@ -22,7 +22,7 @@ def open_device(name: str, comm: Communicator, threads: int) -> AbstractContextM
         return closing(CpuDevice(comm, threads))
     from gpuboost.engine.cuda.device import open_cuda
 
-    return open_cuda(comm)
+    return open_cuda(comm, threads)
 
 
 def new_device(name: str, comm: Communicator, threads: int) -> Device:
@@ -31,4 +31,4 @@ def new_device(name: str, comm: Communicator, threads: int) -> Device:
         return CpuDevice(comm, threads)
     from gpuboost.engine.cuda.device import CudaDevice
 
-    return CudaDevice(comm)
+    return CudaDevice(comm, threads)

@@ -82,9 +82,9 @@ class CudaDevice:
     xp = cupy
     has_queue = True
 
-    def __init__(self, comm: Communicator) -> None:
+    def __init__(self, comm: Communicator, threads: int) -> None:
         self.apply: Apply = apply_on_gpu
-        self._comm = comm
+        self._comm, self._threads = comm, threads
         self._replays: list[Replay] = []
         self._conveyor: Conveyor | None = None
 
@@ -109,7 +109,7 @@ class CudaDevice:
         if array.dtype.names is not None:
             array = array[..., None].view(np.uint8)
         if isinstance(array, np.ndarray) and is_worth_staging(array):
-            return staged_upload(array)
+            return staged_upload(array, self._threads)
         return to_gpu(array)
 
     def wait(self) -> None:
@@ -117,7 +117,7 @@ class CudaDevice:
 
     def download(self, array: Array) -> np.ndarray:
         self.wait()
-        return staged_download(array) if is_worth_staging(array) else array.get()
+        return staged_download(array, self._threads) if is_worth_staging(array) else array.get()
 
     def write(self, source: np.ndarray, target: Array) -> None:
         target.set(source)
@@ -315,11 +315,11 @@ def _lengthened(array: Array, length: int) -> Array:
 
 
 @contextmanager
-def open_cuda(comm: Communicator) -> Iterator[CudaDevice]:
+def open_cuda(comm: Communicator, threads: int) -> Iterator[CudaDevice]:
     """Work on a stream of our own, since the default one cannot be captured in a graph."""
     cupy.cuda.get_current_stream().synchronize()
     return_unused_memory()
-    device, pool = CudaDevice(comm), cupy.get_default_memory_pool()
+    device, pool = CudaDevice(comm, threads), cupy.get_default_memory_pool()
     with borrowed_stream(non_blocking=True) as stream, sparing_captures():
         try:
             yield device
