@@ -1,5 +1,6 @@
 """A rank's rows as float32, each knowing its place among the rows of all ranks."""
 
+from copy import copy
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -57,6 +58,12 @@ class Block:
     def base_margin(self) -> Array | None:
         """`[columns, rows]`"""
         return _got(self._base_margin)
+
+    def holding(self, stored: Array) -> "Block":
+        """With the same features in another place."""
+        moved = copy(self)
+        moved._stored, moved.xp = stored, namespace_of(stored)
+        return moved
 
 
 def _got(held: Any) -> Any:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from gpuboost.collective import Communicator
 from gpuboost.data.blocks import Block, Rows, Shape
 from gpuboost.data.cuts import find_cuts
@@ -28,6 +30,7 @@ from gpuboost.runtime.threads import Threads
 
 _TREES_SHARE = 16
 _MOST_UNPAGED_SHARE = 0.75
+_MOST_UPLOADED_SHARE, _LEAST_UPLOADED_BYTES = 1 / 8, 1 << 23
 
 
 @dataclass(frozen=True)
@@ -108,7 +111,10 @@ def prepare(
 ) -> tuple[Prepared, list[Array | None]]:
     """Leaves room for any one of `demands`. Also returns the margins under the first one's earlier trees."""
     job, working = demands[0].job, (room.device_bytes() // 4, room.host_bytes // 4)
-    cuts = find_cuts(loaded.rows[0], loaded.schema, job.params.max_bin, device, comm, *working)
+    uploaded = (
+        _uploaded(loaded.rows[0], len(loaded.schema.features), device, room) if not job.forest else None
+    )
+    cuts = find_cuts(uploaded or loaded.rows[0], loaded.schema, job.params.max_bin, device, comm, *working)
     lanes = lay_out(loaded.schema, cuts)
     tables = lanes.tables(device.upload)
     needs = needs_of(demands, loaded.rows, lanes, device.name, comm.size, room.device_bytes())
@@ -119,6 +125,9 @@ def prepare(
     if job.forest:
         sets = [with_forest_checked(sets[0], needs.trees, job.forest, lanes, device, room, comm)]
     planner = Planner(sets, needs.trees, device, room)
+    if uploaded and planner.excess() == 1:  # They must not be why bins are paged, or the job is refused.
+        loaded.rows[0].blocks[:] = uploaded.blocks
+    del uploaded
     if must_fit and (factor := max(comm.allgather(planner.excess()))) > 1:
         raise TooLarge(factor)
     plan = planner.plan(job.params.subsample, comm)
@@ -148,6 +157,15 @@ def needs_of(
             if needs.rows[0].held + needs.trees.least_histograms <= budget * _MOST_UNPAGED_SHARE:
                 found.append(needs)
     return largest(found)
+
+
+def _uploaded(rows: Rows, width: int, device: Device, room: Room) -> Rows | None:
+    """A copy on the GPU, if it is small there. Else cuts and bins each bring the rows over the bus."""
+    if device.name == "cpu" or any(one.xp is not np or one.entries is not None for one in rows.blocks):
+        return None
+    if not _LEAST_UPLOADED_BYTES <= 4 * rows.own_rows * width <= room.device_bytes() * _MOST_UPLOADED_SHARE:
+        return None
+    return replace(rows, blocks=[one.holding(device.upload(one.stored)) for one in rows.blocks])
 
 
 def _shapes_of(rows: Rows) -> Rows:
