@@ -11,7 +11,7 @@ from types import ModuleType
 import numpy as np
 
 from gpuboost.collective import Communicator
-from gpuboost.data.blocks import Rows
+from gpuboost.data.blocks import Block, Rows
 from gpuboost.data.quantiles import MISSING_KEY, key_of_bits, order_key
 from gpuboost.data.sparse import Sparse
 from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of
@@ -35,34 +35,50 @@ class Digest:
     weights: int | None
 
 
-def digest_rows(rows: Rows, threads: Threads, comm: Communicator, most_bytes: int = 1 << 30) -> Digest:
+class Digester:
     """Values count as `order_key` sees them, so all NaNs and absent entries are alike.
 
     Dense rows are read where they lie, with at most `most_bytes` of working memory on a GPU.
     """
 
-    def sum_of(array: Array | Sparse | None, first_row: int) -> int:
-        comm.raise_if_aborted()
+    def __init__(self, rows: Rows, threads: Threads, comm: Communicator, most_bytes: int = 1 << 30) -> None:
+        self._rows, self._threads, self._comm, self._most_bytes = rows, threads, comm, most_bytes
+        self._features = self._labels = self._weights = 0
+
+    def add(self, block: Block, stored: Array | Sparse) -> None:
+        """`stored` is the block's, which the caller has read."""
+        first_row = block.first_row
+        self._features += self._sum_of(stored, first_row)
+        self._labels += self._sum_of(block.label.T, first_row)
+        self._weights += self._sum_of(block.weight, first_row)
+        if (base_margin := block.base_margin) is not None:
+            self._labels += _BASE_MARGIN_KEY * self._sum_of(base_margin.T, first_row)
+        if block.group_starts is not None:
+            self._labels += _GROUP_KEY * int(_key((block.group_starts + first_row).view(np.uint64)).sum())
+
+    def finish(self) -> Digest:
+        """On all ranks, once each has added all its blocks."""
+        of_ranks = self._comm.allgather((self._features, self._labels, self._weights))
+        features, labels, weights = (sum(part) % _MODULUS for part in zip(*of_ranks, strict=True))
+        return Digest(self._rows.total_rows, features, labels, weights if self._rows.is_weighted else None)
+
+    def _sum_of(self, array: Array | Sparse | None, first_row: int) -> int:
+        self._comm.raise_if_aborted()
         if array is None:
             return 0
         if isinstance(array, Sparse):
-            return _sum_of_sparse(array, first_row, threads)
+            return _sum_of_sparse(array, first_row, self._threads)
         values = array if array.ndim == 2 else array[:, None]
         if is_on_gpu(values):
-            return sum_with_arrays(values, first_row, apply_on_gpu, most_bytes)
-        return sum_on_host(values, first_row, threads)
+            return sum_with_arrays(values, first_row, apply_on_gpu, self._most_bytes)
+        return sum_on_host(values, first_row, self._threads)
 
-    sums = [0, 0, 0]
+
+def digest_rows(rows: Rows, threads: Threads, comm: Communicator, most_bytes: int = 1 << 30) -> Digest:
+    digester = Digester(rows, threads, comm, most_bytes)
     for block in rows.blocks:
-        sums[0] += sum_of(block.stored, block.first_row)
-        sums[1] += sum_of(block.label.T, block.first_row)
-        sums[2] += sum_of(block.weight, block.first_row)
-        if (base_margin := block.base_margin) is not None:
-            sums[1] += _BASE_MARGIN_KEY * sum_of(base_margin.T, block.first_row)
-        if block.group_starts is not None:
-            sums[1] += _GROUP_KEY * int(_key((block.group_starts + block.first_row).view(np.uint64)).sum())
-    features, labels, weights = (sum(part) % _MODULUS for part in zip(*comm.allgather(sums), strict=True))
-    return Digest(rows.total_rows, features, labels, weights if rows.is_weighted else None)
+        digester.add(block, block.stored)
+    return digester.finish()
 
 
 def sum_with_arrays(values: Array, first_row: int, apply: Apply, most_bytes: int = 1 << 30) -> int:

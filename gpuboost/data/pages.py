@@ -7,6 +7,7 @@ from itertools import accumulate
 import numpy as np
 
 from gpuboost.data.blocks import Block, Rows
+from gpuboost.data.digest import Digester
 from gpuboost.data.extents import group_bounds
 from gpuboost.data.kernels import BinningDevice
 from gpuboost.data.lanes import LaneTables
@@ -61,11 +62,16 @@ class _Piece:
 
 
 def bin_pages(
-    rows: Rows, lanes: LaneTables, bins: PagedBins, device: BinningDevice, slab_bytes: int
+    rows: Rows,
+    lanes: LaneTables,
+    bins: PagedBins,
+    device: BinningDevice,
+    slab_bytes: int,
+    digester: Digester | None = None,
 ) -> Binned:
     """Empties `rows`, so that each block is freed once it is binned. It works in about `slab_bytes` more."""
     sizes, groups = [extent.rows for extent in bins.placement.extents], group_bounds(rows)
-    pieces, pages, slab = _pieces(rows, sizes), [], max(slab_bytes // _BYTES_PER_VALUE, 1)
+    pieces, pages, slab = _pieces(rows, sizes, digester), [], max(slab_bytes // _BYTES_PER_VALUE, 1)
     for number, (first, size) in enumerate(zip(accumulate(sizes, initial=0), sizes, strict=False)):
         with bins.filling(number) as own_bins:
             columns: dict[str, Array] = {}
@@ -96,13 +102,15 @@ def bin_pages(
     return Binned(pages, rows.total_rows, bins)
 
 
-def _pieces(rows: Rows, sizes: list[int]) -> Iterator[_Piece]:
+def _pieces(rows: Rows, sizes: list[int], digester: Digester | None) -> Iterator[_Piece]:
     begin = end = 0
     for room in sizes:
         while room:
             if begin == end:
                 block = rows.blocks.pop(0)
                 values, begin, end = block.stored, 0, block.rows
+                if digester:
+                    digester.add(block, values)
             count = min(end - begin, room)
             yield _Piece(block, values, slice(begin, begin + count))
             begin, room = begin + count, room - count

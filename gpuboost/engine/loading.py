@@ -1,11 +1,11 @@
 """Reads a rank's partitions, and settles with the other ranks what they mean."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gpuboost.collective import Communicator, SingleRank
 from gpuboost.data.blocks import Rows
-from gpuboost.data.digest import digest_rows
+from gpuboost.data.digest import Digest, digest_rows
 from gpuboost.data.keeping import Keeper
 from gpuboost.data.labels import Classes
 from gpuboost.data.lookalikes import lookalike_warnings
@@ -27,10 +27,18 @@ class Loaded:
     schema: Schema
     problem: Problem
     rows: list[Rows]  # By input.
-    digests: Digests | None
+    digests: (
+        Digests | None
+    )  # Unless the job resumes, they are left to `prepare`, which reads all rows anyway.
     warnings: tuple[str, ...]
     bytes_moved: int
     labelled: Labelled
+    evals: Mapping[str, int]  # Each evaluation set's input.
+    is_resumable: bool
+
+    def with_digests(self, found: Sequence[Digest]) -> "Loaded":
+        """`found` is by input."""
+        return replace(self, digests=Digests(found[0], {name: found[at] for name, at in self.evals.items()}))
 
 
 def load(
@@ -52,10 +60,13 @@ def load(
             )
             rows.append(_encode(raw, schema, problem))
             bytes_moved += raw.bytes_moved
-    digests = _digests(rows, job, comm, threads, room) if job.is_resumable else None
-    if job.resumption and digests:
-        require_same_data(job.resumption.basis, schema, problem, digests)
-    return Loaded(schema, problem, rows, digests, warnings, bytes_moved, labelled)
+    loaded = Loaded(schema, problem, rows, None, warnings, bytes_moved, labelled, job.evals, job.is_resumable)
+    if job.resumption and job.is_resumable:
+        budget = (room.device_bytes() // 2,) if room else ()
+        loaded = loaded.with_digests([digest_rows(one, threads, comm, *budget) for one in rows])
+        assert loaded.digests
+        require_same_data(job.resumption.basis, schema, problem, loaded.digests)
+    return loaded
 
 
 def problem_for(loaded: Loaded, job: Job) -> Problem:
@@ -103,9 +114,3 @@ def _encode(raw: RawRows, schema: Schema, problem: Problem) -> Rows:
     rows = raw.encode(schema, problem.objective.task, problem.classes)
     require_margin_width(rows, problem.outputs)
     return rows
-
-
-def _digests(rows: list[Rows], job: Job, comm: Communicator, threads: Threads, room: Room | None) -> Digests:
-    budget = (room.device_bytes() // 2,) if room else ()
-    found = [digest_rows(one, threads, comm, *budget) for one in rows]
-    return Digests(found[0], {name: found[index] for name, index in job.evals.items()})

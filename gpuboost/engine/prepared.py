@@ -9,6 +9,7 @@ import numpy as np
 from gpuboost.collective import Communicator
 from gpuboost.data.blocks import Block, Rows, Shape
 from gpuboost.data.cuts import find_cuts
+from gpuboost.data.digest import Digester
 from gpuboost.data.lanes import Lanes, LaneTables, lay_out
 from gpuboost.data.pages import Binned, bin_pages
 from gpuboost.data.paging import PagedBins
@@ -139,11 +140,27 @@ def prepare(
     grown = [
         ensemble and margins_under(ensemble, one, device, threads, plan.slab_bytes) for one in loaded.rows
     ]
-    binned = [
-        bin_pages(rows, tables, PagedBins(placement, device, room.scratch), device, plan.slab_bytes)
-        for rows, placement in zip(loaded.rows, plan.placements, strict=True)
-    ]
+    loaded, binned = _binned(loaded, tables, plan, device, comm, room, threads)
     return Prepared(replace(loaded, rows=shapes), lanes, tables, binned, plan, needs), grown
+
+
+def _binned(
+    loaded: Loaded,
+    tables: LaneTables,
+    plan: MemoryPlan,
+    device: Device,
+    comm: Communicator,
+    room: Room,
+    threads: Threads,
+) -> tuple[Loaded, list[Binned]]:
+    """Takes the digests that are still due on the way, since a block may have to come from disk."""
+    is_due, binned, found = loaded.is_resumable and loaded.digests is None, [], []
+    for rows, placement in zip(loaded.rows, plan.placements, strict=True):
+        digester = Digester(rows, threads, comm, plan.slab_bytes) if is_due else None
+        bins = PagedBins(placement, device, room.scratch)
+        binned.append(bin_pages(rows, tables, bins, device, plan.slab_bytes, digester))
+        found += [digester.finish()] if digester else []
+    return loaded.with_digests(found) if is_due else loaded, binned
 
 
 def needs_of(
