@@ -76,6 +76,7 @@ class Intake:
         found = []
         for partition in starmap(self._read, partitions):
             found.append(partition)
+            self._slicer.release()
             self._keeper.tidy()
         bytes_moved = 0 if self._roles.places else sum(map(self._pair_all, self._roles.pieces))
         self._unpaired.clear()

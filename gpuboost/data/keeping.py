@@ -55,6 +55,25 @@ class _OnDisk(Generic[T]):
         return pickle.loads(self._pickle.read().data, buffers=[one.read().data for one in self._buffers])
 
 
+class ColumnsOnDisk:
+    """float32 `[rows, width]` of the host, by columns, so that it can be read into some of a block's."""
+
+    def __init__(self, values: np.ndarray, scratch: Scratch) -> None:
+        self.rows, self.width = values.shape
+        self._stored = scratch.write(_bytes_of(values))
+
+    def __call__(self) -> np.ndarray:
+        return self.read_into(np.empty((self.rows, self.width), np.float32, order="F"))
+
+    def read_into(self, target: np.ndarray) -> np.ndarray:
+        self._stored.read_into(_bytes_of(target))
+        return target
+
+
+def _bytes_of(columns: np.ndarray) -> np.ndarray:
+    return np.reshape(columns.T, -1, copy=False).view(np.uint8)
+
+
 class Keeper:
     """One for all of a job's inputs. Without a room, everything stays in memory."""
 
@@ -70,6 +89,11 @@ class Keeper:
         if self.fits(size, on_gpu):
             return _InMemory(value, size, self._account(on_gpu))
         return _OnDisk(value, self._room.scratch)
+
+    def spill(self, values: np.ndarray) -> ColumnsOnDisk:
+        assert self._room
+        self._fresh_bytes += values.nbytes
+        return ColumnsOnDisk(values, self._room.scratch)
 
     def fits(self, size: int, on_gpu: bool) -> bool:
         if self._room is None:
@@ -109,7 +133,7 @@ class Keeper:
 
 
 def is_on_disk(kept: Kept[Any]) -> bool:
-    return isinstance(kept, _OnDisk)
+    return isinstance(kept, _OnDisk | ColumnsOnDisk)
 
 
 def alone(value: Any) -> Any:

@@ -12,7 +12,7 @@ import pyarrow as pa
 from gpuboost.data import columns
 from gpuboost.data.columns import Column, Kind
 from gpuboost.data.crew import Crew
-from gpuboost.data.keeping import Keeper, Kept, is_on_disk
+from gpuboost.data.keeping import ColumnsOnDisk, Keeper, Kept, is_on_disk
 from gpuboost.data.schema import Feature, Schema
 from gpuboost.data.sparse import Sparse, is_sparse, read_sparse
 from gpuboost.data.tables import Frame, Matrix, Table, read_table, slice_rows
@@ -93,19 +93,32 @@ def _joined(
     targets: Sequence[int], shape: tuple[int, int], xp: ModuleType, crew: Crew, parts: Sequence[Kept[Array]]
 ) -> Array:
     values = xp.empty(shape, np.float32, order="F")
-    places = iter(targets)
+    done = 0
 
     def copy(move: tuple[Array, int]) -> None:
         values[:, move[1]] = move[0]
 
     for part in parts:
-        crew.map(copy, [(column, next(places)) for column in part().T], shape[0], xp is not np)
+        if isinstance(part, ColumnsOnDisk) and (run := _as_run(targets[done : done + part.width])):
+            part.read_into(values[:, run])
+            done += part.width
+        else:
+            moves = list(zip(part().T, targets[done:], strict=False))
+            crew.map(copy, moves, shape[0], xp is not np)
+            done += len(moves)
+            del moves  # Before the next is read.
     return values
+
+
+def _as_run(places: Sequence[int]) -> slice | None:
+    is_run = places and list(places) == list(range(places[0], places[0] + len(places)))
+    return slice(places[0], places[-1] + 1) if is_run else None
 
 
 class Slicer:
     def __init__(self, keeper: Keeper, most_cells: int, known: Schema | None, crew: Crew) -> None:
         self._keeper, self._most_cells, self._crew = keeper, most_cells, crew
+        self._spare = np.empty(0, np.float32)
         # In these columns a number may stand for a category.
         self._no_amounts = {one.name for one in known.features if one.kind != Kind.NUMBER} if known else set()
 
@@ -141,14 +154,27 @@ class Slicer:
         # In memory, gaps save a copy. On disk they would waste space.
         has_gaps = self._keeper.fits(table.rows * table.width * _CELL_BYTES, table.xp is not np)
         names = tuple(name for name in table.columns if has_gaps or name not in waiting)
-        values = table.xp.empty((table.rows, len(names)), np.float32, order="F")
+        is_leaving = table.xp is np and not self._keeper.fits(table.rows * len(names) * _CELL_BYTES, False)
+        size = table.rows, len(names)
+        values = self._reused(*size) if is_leaving else table.xp.empty(size, np.float32, order="F")
 
         def fill(position: int) -> None:
             Feature(names[position]).encode_into(values[:, position], table.columns[names[position]])
 
         ready = [position for position, name in enumerate(names) if name not in waiting]
         self._crew.map(fill, ready, table.rows, table.xp is not np)
-        return Slab(*shape, [keep(values)], None, tuple(table.columns), waiting, names)
+        numbers = self._keeper.spill(values) if is_leaving else keep(values)
+        return Slab(*shape, [numbers], None, tuple(table.columns), waiting, names)
+
+    def release(self) -> None:
+        """Before the next partition is made, which is when the most memory is in use."""
+        self._spare = np.empty(0, np.float32)
+
+    def _reused(self, rows: int, width: int) -> np.ndarray:
+        """For numbers on their way to the disk. The first touch of fresh memory costs more than the copy."""
+        if len(self._spare) < rows * width:
+            self._spare = np.empty(rows * width, np.float32)
+        return self._spare[: rows * width].reshape(width, rows).T
 
     def columns_at_once(self, rows: int) -> int:
         """As read, a value takes two cells or so."""

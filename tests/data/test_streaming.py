@@ -24,6 +24,7 @@ from gpuboost.data.unread import unread_partitions
 from gpuboost.engine import fit, loading
 from gpuboost.errors import DataError
 from gpuboost.runtime.room import Room
+from gpuboost.runtime.scratch import Stored
 from gpuboost.training.sources import as_dataset, open_source
 from tests.data.ranks import on_ranks
 from tests.data.spilling import CountingScratch, digest_of, read, room_of
@@ -189,6 +190,27 @@ def test_partitions_are_made_once_held_few_at_a_time_and_written_once_as_float32
         assert peak() < 0.75 * room.host_bytes
     assert set(made.values()) == {1}
     assert 0.9 < room.scratch.written / (4 * 22 * count * rows) < 1.2
+
+
+@pytest.mark.parametrize("features", [["x", "count", "m", "city"], ["x", "city", "count", "m"], ["city"]])
+def test_spilled_numbers_come_back_in_their_places(features, tmp_path, tiny_blocks):
+    data = gb.Dataset(lazy(FRAME, 3), label="y", features=features)
+    assert digest_of(rows_of(data, room_of(0, tmp_path))) == digest_of(rows_of(data, None))
+
+
+def test_a_job_that_can_resume_reads_spilled_rows_only_for_the_cuts_and_the_bins(tmp_path, monkeypatch):
+    frame, sizes, read_into = (
+        pd.DataFrame(RNG.random((20_000, 50), np.float32)).rename(columns=str),
+        [],
+        Stored.read_into,
+    )
+    room = room_of(0, tmp_path)
+    monkeypatch.setattr(fit, "load", lambda *given: loading.load(*given[:-1], room))
+    monkeypatch.setattr(Stored, "read_into", lambda own, to: sizes.append(own.nbytes) or read_into(own, to))
+    options = {"label": "0", "params": {"device": "cpu"}, "checkpoint": tmp_path / "rounds"}
+    gb.train(None, frame, num_boost_round=1, **options)
+    assert 2 < sum(sizes) / (4 * frame.size) < 2.5
+    gb.train(None, frame, num_boost_round=2, **options)  # Which compares digests that it takes up front.
 
 
 def test_a_large_array_is_converted_a_slab_at_a_time(tmp_path):
