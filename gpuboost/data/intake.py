@@ -7,12 +7,15 @@ from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from gpuboost.collective import Communicator
 from gpuboost.data import precision
+from gpuboost.data.crew import Crew
 from gpuboost.data.files import Part, Wanted
 from gpuboost.data.files.libsvm import LibsvmPart
 from gpuboost.data.files.parquet import ParquetReader
+from gpuboost.data.files.pieces import Span
 from gpuboost.data.keeping import Keeper, Kept
 from gpuboost.data.lending import is_lent
 from gpuboost.data.pairing import cut_alike, outline_of
@@ -58,12 +61,12 @@ class _Band(NamedTuple):
 
 class Intake:
     def __init__(
-        self, roles: Roles, comm: Communicator, keeper: Keeper, slicer: Slicer, is_surveyed: bool
+        self, roles: Roles, comm: Communicator, keeper: Keeper, slicer: Slicer, crew: Crew, is_surveyed: bool
     ) -> None:
         self.survey: Survey | None = None
         self.samples: list[tuple[int, Kept[Any]]] = []  # Each slab's number of rows and its `exact_rows`.
         self._roles, self._comm, self._keeper, self._is_surveyed = roles, comm, keeper, is_surveyed
-        self._slicer = slicer
+        self._slicer, self._crew = slicer, crew
         self._unpaired: list[_Unpaired] = []
         self._rows = 0
 
@@ -73,6 +76,7 @@ class Intake:
         found = []
         for partition in starmap(self._read, partitions):
             found.append(partition)
+            self._slicer.release()
             self._keeper.tidy()
         bytes_moved = 0 if self._roles.places else sum(map(self._pair_all, self._roles.pieces))
         self._unpaired.clear()
@@ -106,17 +110,28 @@ class Intake:
         return partition
 
     def _opened(self, part: Part) -> Any:
-        if isinstance(part.reader, ParquetReader) and self._keeper.is_tight:
-            # Each of Arrow's threads keeps freed memory of its own.
-            part = replace(part, reader=replace(part.reader, uses_threads=False))
+        reader, rows = part.reader, part.span.rows
+        if isinstance(reader, ParquetReader):
+            part = replace(part, reader=(reader := self._tuned(reader, part.span)))
 
         def read(names: Sequence[str]) -> Any:
             return part.choosing([Wanted.of(name, self._roles.texts) for name in names])()
 
         names = self._roles.needed_columns or part.names
         require_columns(names, part.names, part.reader.file.path)
-        is_large = len(names) > self._slicer.columns_at_once(part.span.rows)
-        return Unread(names, read) if is_large and isinstance(part.reader, ParquetReader) else read(names)
+        if not isinstance(reader, ParquetReader):
+            return read(names)
+        unread = Unread(names, read, reader.file.is_local and not reader.uses_threads)
+        is_large = len(names) > self._slicer.columns_at_once(rows)
+        return unread if is_large else unread.read_with(self._crew, names, rows)
+
+    def _tuned(self, reader: ParquetReader, span: Span) -> ParquetReader:
+        """Arrow's threads do not replace the job's: Dask's nanny leaves it one, by `OMP_NUM_THREADS`."""
+        own = self._crew.size_for(span.rows) if reader.file.is_local else 1
+        # Each of Arrow's threads keeps freed memory of its own.
+        uses_threads = not self._keeper.is_tight and pa.cpu_count() > own
+        batch_rows = max(span.rows, 1) if span.is_whole else reader.batch_rows
+        return replace(reader, uses_threads=uses_threads, batch_rows=batch_rows)
 
     def _read_whole(self, source: Any, index: int, place: Place, is_held: bool) -> _Band:
         with place.naming():
@@ -136,7 +151,9 @@ class Intake:
         bands = [] if names else [self._read_band(others, names, 0, index, place)]
         for begin in range(0, len(names), step):
             some = names[begin : begin + step]
-            bands.append(self._read_band(source.read(some), some, len(names), index, place))
+            band = source.read_with(self._crew, some, len(others))
+            bands.append(self._read_band(band, some, len(names), index, place))
+            del band
             self._keeper.tidy()
         return others, bands
 
@@ -157,7 +174,7 @@ class Intake:
                     break
                 if self._is_surveyed:
                     here = Place(place.holder, place.first_row + begin)
-                    found = _with(found, survey(table, index, here, self._comm.raise_if_aborted))
+                    found = _with(found, survey(table, index, here, self._crew))
                     self._sample(part, table, index + begin, self._rows + begin + table.rows)
                 slabs.append(self._slicer.keep(table, begin, is_held))
                 begin += table.rows
@@ -168,7 +185,8 @@ class Intake:
         if precision.is_worth_sampling(source, table):
             size = precision.share_of_sample(table.rows, rows_so_far)
             rows = precision.sampled_rows(table.rows, seed)[:size]
-            self.samples.append((table.rows, self._keeper.keep(precision.exact_rows(source, table, rows))))
+            exact = precision.exact_rows(source, table, rows, self._crew)
+            self.samples.append((table.rows, self._keeper.keep(exact)))
 
     def _set_aside(self, partition: Partition, source: Any, pieces: Sequence[Any]) -> _Unpaired:
         positions, keep = self._roles.pieces, self._keeper.keep

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from gpuboost.collective import Communicator
 from gpuboost.data.blocks import Block, Rows, Shape
 from gpuboost.data.cuts import find_cuts
+from gpuboost.data.digest import Digester
 from gpuboost.data.lanes import Lanes, LaneTables, lay_out
 from gpuboost.data.pages import Binned, bin_pages
 from gpuboost.data.paging import PagedBins
@@ -28,6 +31,7 @@ from gpuboost.runtime.threads import Threads
 
 _TREES_SHARE = 16
 _MOST_UNPAGED_SHARE = 0.75
+_MOST_UPLOADED_SHARE, _LEAST_UPLOADED_BYTES = 1 / 8, 1 << 23
 
 
 @dataclass(frozen=True)
@@ -108,7 +112,10 @@ def prepare(
 ) -> tuple[Prepared, list[Array | None]]:
     """Leaves room for any one of `demands`. Also returns the margins under the first one's earlier trees."""
     job, working = demands[0].job, (room.device_bytes() // 4, room.host_bytes // 4)
-    cuts = find_cuts(loaded.rows[0], loaded.schema, job.params.max_bin, device, comm, *working)
+    uploaded = (
+        _uploaded(loaded.rows[0], len(loaded.schema.features), device, room) if not job.forest else None
+    )
+    cuts = find_cuts(uploaded or loaded.rows[0], loaded.schema, job.params.max_bin, device, comm, *working)
     lanes = lay_out(loaded.schema, cuts)
     tables = lanes.tables(device.upload)
     needs = needs_of(demands, loaded.rows, lanes, device.name, comm.size, room.device_bytes())
@@ -119,6 +126,9 @@ def prepare(
     if job.forest:
         sets = [with_forest_checked(sets[0], needs.trees, job.forest, lanes, device, room, comm)]
     planner = Planner(sets, needs.trees, device, room)
+    if uploaded and planner.excess() == 1:  # They must not be why bins are paged, or the job is refused.
+        loaded.rows[0].blocks[:] = uploaded.blocks
+    del uploaded
     if must_fit and (factor := max(comm.allgather(planner.excess()))) > 1:
         raise TooLarge(factor)
     plan = planner.plan(job.params.subsample, comm)
@@ -130,11 +140,27 @@ def prepare(
     grown = [
         ensemble and margins_under(ensemble, one, device, threads, plan.slab_bytes) for one in loaded.rows
     ]
-    binned = [
-        bin_pages(rows, tables, PagedBins(placement, device, room.scratch), device, plan.slab_bytes)
-        for rows, placement in zip(loaded.rows, plan.placements, strict=True)
-    ]
+    loaded, binned = _binned(loaded, tables, plan, device, comm, room, threads)
     return Prepared(replace(loaded, rows=shapes), lanes, tables, binned, plan, needs), grown
+
+
+def _binned(
+    loaded: Loaded,
+    tables: LaneTables,
+    plan: MemoryPlan,
+    device: Device,
+    comm: Communicator,
+    room: Room,
+    threads: Threads,
+) -> tuple[Loaded, list[Binned]]:
+    """Takes the digests that are still due on the way, since a block may have to come from disk."""
+    is_due, binned, found = loaded.is_resumable and loaded.digests is None, [], []
+    for rows, placement in zip(loaded.rows, plan.placements, strict=True):
+        digester = Digester(rows, threads, comm, plan.slab_bytes) if is_due else None
+        bins = PagedBins(placement, device, room.scratch)
+        binned.append(bin_pages(rows, tables, bins, device, plan.slab_bytes, digester))
+        found += [digester.finish()] if digester else []
+    return loaded.with_digests(found) if is_due else loaded, binned
 
 
 def needs_of(
@@ -148,6 +174,15 @@ def needs_of(
             if needs.rows[0].held + needs.trees.least_histograms <= budget * _MOST_UNPAGED_SHARE:
                 found.append(needs)
     return largest(found)
+
+
+def _uploaded(rows: Rows, width: int, device: Device, room: Room) -> Rows | None:
+    """A copy on the GPU, if it is small there. Else cuts and bins each bring the rows over the bus."""
+    if device.name == "cpu" or any(one.xp is not np or one.entries is not None for one in rows.blocks):
+        return None
+    if not _LEAST_UPLOADED_BYTES <= 4 * rows.own_rows * width <= room.device_bytes() * _MOST_UPLOADED_SHARE:
+        return None
+    return replace(rows, blocks=[one.holding(device.upload(one.stored)) for one in rows.blocks])
 
 
 def _shapes_of(rows: Rows) -> Rows:
