@@ -45,13 +45,22 @@ class Gang:
         self,
         jobs: Sequence[Any],
         preempted: bool,
+        host_threads: Callable[[str], list[int]],
         on_unreachable: Callable[[str], None],
         on_poison: Callable[[str], None] | None,
     ) -> None:
         """`on_poison` hears of an error that poisoned a worker before the error becomes the outcome."""
         secret, self._on_poison = secrets.token_hex(16), on_poison
         for rank, (address, job) in enumerate(zip(self._workers, jobs, strict=True)):
-            seat = Seat(self._reservation, secret, rank, len(self._workers), self._share, preempted)
+            seat = Seat(
+                self._reservation,
+                secret,
+                rank,
+                len(self._workers),
+                self._share,
+                preempted,
+                host_threads(address),
+            )
             self._post(
                 rank, {"op": protocol.RANK, "reply": False, "seat": asdict(seat), "job": {"parcel": job}}
             )

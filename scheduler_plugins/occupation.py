@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Coroutine, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from distributed.comm import Comm
+from distributed.comm import Comm, get_address_host
 
 from scheduler_plugins import protocol
 from scheduler_plugins.chores import spawn
@@ -68,12 +68,23 @@ class Occupation:
             self._gang = gang
             # Any neighbour may have poisoned a shared context, so a job that can resume is not blamed.
             on_poison = self._replace_poisoned if resumes and share < 1 else None
-            gang.start(jobs, lease.notice.done(), lambda reason: lease.end(reason, "fault"), on_poison)
+            gang.start(
+                jobs,
+                lease.notice.done(),
+                self._host_threads,
+                lambda reason: lease.end(reason, "fault"),
+                on_poison,
+            )
             self._departures = {at: spawn(self._see_out(gang, at, listening)) for at in self._gone}
         jobs.clear()  # They may hold rows.
         spawn(self._pass_turn())
         await gang.report_to(client)
         await listening
+
+    def _host_threads(self, address: str) -> list[int]:
+        scheduler = self._desk.scheduler
+        neighbours = scheduler.host_info.get(get_address_host(address), {}).get("addresses", ())
+        return [scheduler.workers[at].nthreads for at in neighbours]
 
     async def _pass_turn(self) -> None:
         try:

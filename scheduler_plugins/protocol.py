@@ -40,7 +40,7 @@ from typing import Any, TypeAlias
 from scheduler_plugins.version import __version__
 
 # Raise the number with any change to a message. The release counts too: another may grow other trees.
-VERSION = f"{__version__} (protocol 8)"
+VERSION = f"{__version__} (protocol 9)"
 
 PLUGIN_NAME = "gpuboost"
 # The task annotation that tells one client's reservations apart: the ids of those that a graph is meant for.
@@ -106,6 +106,7 @@ class Seat:
     size: int
     share: float  # Of the GPU.
     preempted: bool
+    host_threads: list[int]  # Of each worker on its host, its own among them.
 
 
 def message(op: Op, **fields: Any) -> Message:

@@ -49,6 +49,7 @@ class RankJob:
             rank.halted.is_set,
             lambda asked: rank.from_client(Question(asked)),
             rank.shelf,
+            max(rank.idle_cores, 0),
         )
         return self.fn(context), fetcher.bytes_moved
 

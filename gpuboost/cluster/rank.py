@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from dask.system import CPU_COUNT
 from distributed import Worker
 from distributed.comm.addressing import parse_address, unparse_host_port
 
@@ -25,6 +26,8 @@ from scheduler_plugins.protocol import Message, Op, Seat, message
 
 T = TypeVar("T")
 
+_MOST_FEEDING_THREADS = 16  # In a container without a limit, the cores that are seen may be anyone's.
+
 
 @dataclass(frozen=True)
 class RankContext:
@@ -39,6 +42,13 @@ class RankContext:
     is_halted: Callable[[], bool]
     ask: Callable[[Any], Any]  # Waits for the answer of the client's `on_question`.
     shelf: Shelf  # It lasts as long as the reservation, and outlasts a fault on another worker.
+    idle_cores: int  # Its part of the host's cores that no worker has threads for.
+
+    def threads_for(self, device: str) -> int:
+        """A GPU worker has one thread to keep tasks from sharing the GPU, not for want of cores."""
+        return max(
+            self.threads, min(self.threads + self.idle_cores, _MOST_FEEDING_THREADS) * (device == "cuda")
+        )
 
 
 class Rank:
@@ -55,6 +65,9 @@ class Rank:
         )
         self.comm = Communicator(self._host or SingleRank(), link)
         self.comm.preempted = seat.preempted
+        self.idle_cores = int((CPU_COUNT - sum(seat.host_threads)) * seat.share) // max(
+            len(seat.host_threads), 1
+        )
         self.poisoned = False
         self.halted = threading.Event()
         self._share, self._secret = seat.share, seat.secret

@@ -27,9 +27,8 @@ class Loaded:
     schema: Schema
     problem: Problem
     rows: list[Rows]  # By input.
-    digests: (
-        Digests | None
-    )  # Unless the job resumes, they are left to `prepare`, which reads all rows anyway.
+    # Unless the job resumes, they are left to `prepare`, which reads all rows anyway.
+    digests: Digests | None
     warnings: tuple[str, ...]
     bytes_moved: int
     labelled: Labelled

@@ -31,7 +31,8 @@ from gpuboost.runtime.threads import Threads
 
 _TREES_SHARE = 16
 _MOST_UNPAGED_SHARE = 0.75
-_MOST_UPLOADED_SHARE, _LEAST_UPLOADED_BYTES = 1 / 8, 1 << 23
+# No more than the largest slab of values, so the copy does not raise the peak.
+_LEAST_UPLOADED_BYTES, _MOST_UPLOADED_BYTES, _MOST_UPLOADED_SHARE = 1 << 23, 1 << 28, 1 / 8
 
 
 @dataclass(frozen=True)
@@ -180,7 +181,8 @@ def _uploaded(rows: Rows, width: int, device: Device, room: Room) -> Rows | None
     """A copy on the GPU, if it is small there. Else cuts and bins each bring the rows over the bus."""
     if device.name == "cpu" or any(one.xp is not np or one.entries is not None for one in rows.blocks):
         return None
-    if not _LEAST_UPLOADED_BYTES <= 4 * rows.own_rows * width <= room.device_bytes() * _MOST_UPLOADED_SHARE:
+    most = min(room.device_bytes() * _MOST_UPLOADED_SHARE, _MOST_UPLOADED_BYTES)
+    if not _LEAST_UPLOADED_BYTES <= 4 * rows.own_rows * width <= most:
         return None
     return replace(rows, blocks=[one.holding(device.upload(one.stored)) for one in rows.blocks])
 

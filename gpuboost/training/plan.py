@@ -152,5 +152,5 @@ class _Plan:
 
 def _fit_on_rank(job: Job, device: str, rank: RankContext, share: float = 1.0) -> Fitted:
     with open_site(share) as site:
-        host = Host(device, rank.threads, rank.comm, rank.is_halted, site, rank.shelf)
+        host = Host(device, rank.threads_for(device), rank.comm, rank.is_halted, site, rank.shelf)
         return fit(job, rank.inputs, host, rank.send)

@@ -9,6 +9,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+from dask.system import CPU_COUNT
 from distributed import get_worker
 
 from gpuboost import DataError, ReservationError, reserve
@@ -183,6 +184,24 @@ def test_releasing_ends_the_wait_for_data(client, latch):
         latch.await_arrivals(1)
         held.release()
         assert isinstance(job.exception(timeout=30), ReservationError)
+
+
+@pytest.mark.parametrize(("cores", "on_gpu"), [(1, 1), (13, 3), (400, 16)])
+def test_a_job_on_a_gpu_gets_its_part_of_the_hosts_idle_cores(client, cores, on_gpu):
+    def count_cores(count):
+        from gpuboost.cluster import rank
+
+        rank.CPU_COUNT = count
+
+    def threads(rank):
+        return rank.threads_for("cpu"), rank.threads_for("cuda")
+
+    client.run(count_cores, cores * len(client.nthreads()) // 4)
+    try:
+        with reserve(client, 2) as held:
+            assert run_job(held, threads, []).results == [(1, on_gpu)] * 2
+    finally:
+        client.run(count_cores, CPU_COUNT)
 
 
 def test_messages_arrive_in_order_before_the_job_returns(client):

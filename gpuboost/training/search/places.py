@@ -154,5 +154,5 @@ def _work(shift: Shift, crew: Crew, device: str, share: float, rank: RankContext
         rank.send((crew, replace(note, error=portable(note.error)) if isinstance(note, Failure) else note))
 
     with open_site(share) as site:
-        host = Host(device, rank.threads, rank.comm, site=site, shelf=rank.shelf)
+        host = Host(device, rank.threads_for(device), rank.comm, site=site, shelf=rank.shelf)
         work_shift(shift, rank.inputs, host, partial(rank.ask, crew), send)
