@@ -22,7 +22,9 @@ def train_gpuboost(values: Any, label: Any, params: dict[str, Any], rounds: int)
     start = now()
     model = gb.train(None, (values, label), params=params, num_boost_round=rounds, progress=False)
     total, training = now() - start, model.report.seconds["training"]
-    return Trained(total - training, training / rounds, model, lambda rows: model.predict(rows, "margin"))
+    return Trained(
+        total - training, training / rounds, model, lambda rows: model.predict(rows, "margin", device="cuda")
+    )
 
 
 def train_xgboost(values: Any, label: Any, params: dict[str, Any], rounds: int) -> Trained:

@@ -1,6 +1,7 @@
 """Binning, growing and predicting in one process, from the same float32 arrays on the GPU."""
 
 import statistics
+import sys
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
@@ -46,7 +47,11 @@ def compare(shapes: list[str]) -> list[str]:
 
 
 def measure_all(system: str, shapes: list[str]) -> Results:
-    return {name: measure(system, SHAPES[name]) for name in shapes}
+    results = {}
+    for name in shapes:
+        results[name] = measure(system, SHAPES[name])
+        print(f"{system} on {name}: {results[name]}", file=sys.stderr, flush=True)
+    return results
 
 
 def measure(system: str, shape: Shape) -> Result:

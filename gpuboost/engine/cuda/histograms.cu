@@ -11,6 +11,9 @@ constexpr float kRowsPerFlush = 15;
 // A node of more rows is likely to carry.
 constexpr int kMostRowsThatReplace = 8192;
 
+// blockIdx.y says which.
+__device__ int lanes_of_block(Tiles tiles) { return min(1 << tiles.width_log2, kWarp); }
+
 // A block's part of one node's rows.
 struct Part {
   int slot, begin, end;  // Places in the list.
@@ -66,15 +69,13 @@ __device__ bool add_rows(const SharedHistogram<kRunWords>& shared, const Target&
   return has_carried;
 }
 
-// A block sums `width` lanes, and blockIdx.y says which.
-//
 // With `replaces`, only clear_shared_nodes need come before: a small node that one block has whole is written
 // once, and not cleared and then added to.
 template <int kRunWords>
 __device__ void build(Tiles tiles, const float2* gradients, Routes routes, Tree tree, Level level, Lanes lanes,
-                      Features features, Search search, int width, bool replaces) {
+                      Features features, Search search, bool replaces) {
   extern __shared__ __align__(16) int cells[];
-  __builtin_assume(width >= 4 * kRunWords && width <= kWarp);
+  const int width = lanes_of_block(tiles);
   const SharedHistogram<kRunWords> shared(cells);
   const float2 scale{1 / (float)search.units[0], 1 / (float)search.units[1]};
   const BuiltRows built(routes, tree, level);
@@ -96,23 +97,24 @@ __device__ void build(Tiles tiles, const float2* gradients, Routes routes, Tree 
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     build_histograms(Tiles tiles, const float2* gradients, Routes routes, Tree tree, Level level, Lanes lanes,
-                     Features features, Search search, i64 width, i64 replaces) {
-  build<4>(tiles, gradients, routes, tree, level, lanes, features, search, width, replaces);
+                     Features features, Search search, i64 replaces) {
+  build<4>(tiles, gradients, routes, tree, level, lanes, features, search, replaces);
 }
 
-// For a width under 16.
+// For tiles of fewer than 16 lanes.
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     build_narrow_histograms(Tiles tiles, const float2* gradients, Routes routes, Tree tree, Level level,
-                            Lanes lanes, Features features, Search search, i64 width, i64 replaces) {
-  build<1>(tiles, gradients, routes, tree, level, lanes, features, search, width, replaces);
+                            Lanes lanes, Features features, Search search, i64 replaces) {
+  build<1>(tiles, gradients, routes, tree, level, lanes, features, search, replaces);
 }
 
 // On the same grid: clears the nodes that build_histograms will add to.
 extern "C" __global__ void __launch_bounds__(kThreads)
-    clear_shared_nodes(Routes routes, Tree tree, Level level, Lanes lanes, Features features,
-                       Search search, i64 width) {
+    clear_shared_nodes(Tiles tiles, Routes routes, Tree tree, Level level, Lanes lanes, Features features,
+                       Search search) {
+  const int width = lanes_of_block(tiles);
   each_own_part(BuiltRows(routes, tree, level), width, [&](Part part) {
     if (part.is_first && !part.may_replace())
-      Target{level.histogram(search.histograms, part.slot), lanes, level, (int)width}.clear(features);
+      Target{level.histogram(search.histograms, part.slot), lanes, level, width}.clear(features);
   });
 }
