@@ -77,6 +77,18 @@ def test_a_function_that_scores_gets_the_model_and_the_features():
     )
 
 
+class Halves:
+    def split(self, X, y=None, *, groups=None):
+        yield np.arange(ROWS // 2), np.arange(ROWS // 2, ROWS)
+
+    def get_n_splits(self, *_, **__):
+        return 1
+
+
+def test_a_splitter_need_not_inherit_from_scikit_learns():
+    assert_like_scikit_learns(gb.BoostingRegressor(**SMALL), {}, X, AMOUNT, cv=Halves())
+
+
 def test_early_stopping_scores_each_fit_at_its_best_round(device_name):
     estimator = gb.BoostingRegressor(early_stopping_rounds=2, learning_rate=0.9, device=device_name)
     fit = {"eval_set": [(X[700:], AMOUNT[700:])], "verbose": False}

@@ -108,9 +108,9 @@ class _Search(model_selection._search.BaseSearchCV):
             if is_elsewhere(material.X) or dask.is_dask_collection(material.X)
             else material.X
         )
-        if groups is None and "groups" in splitter.get_metadata_routing().split.requests:
+        if groups is None and _takes_groups(splitter):
             groups = material.queries
-        return folds_from(splitter.split(X, material.y, groups), rows)
+        return folds_from(splitter.split(X, material.y, groups=groups), rows)
 
     def _open_bench(self, material: Material) -> Any:
         venue = self.estimator._venue(type(self))
@@ -208,6 +208,13 @@ class _Search(model_selection._search.BaseSearchCV):
         best = evaluator.refit(self._candidate(params, evaluator.bench))
         names = {"feature_names_in_": best.feature_names_in_} if hasattr(best, "feature_names_in_") else {}
         return {"best_estimator_": best, "refit_time_": time.perf_counter() - start, **names}
+
+
+def _takes_groups(splitter: Any) -> bool:
+    """scikit-learn's warn of groups that they ignore. Any object with `split` is a splitter, though."""
+    if not hasattr(splitter, "get_metadata_routing"):
+        return True
+    return "groups" in splitter.get_metadata_routing().split.requests
 
 
 def _rounds(candidate: Candidate) -> int:
