@@ -89,6 +89,25 @@ def test_a_splitter_need_not_inherit_from_scikit_learns():
     assert_like_scikit_learns(gb.BoostingRegressor(**SMALL), {}, X, AMOUNT, cv=Halves())
 
 
+def test_a_scorer_that_fails_leaves_the_other_scores():
+    def only_on_test_rows(estimator, X, y):
+        return 1 / (len(y) < 600)
+
+    estimator, grid = gb.BoostingClassifier(**SMALL), {"max_depth": [1, 3]}
+    lacks_a_class = [(np.arange(600), 600 + np.flatnonzero(GRADE[600:] < 2))]
+    search = gb.GridSearchCV(estimator, grid, cv=lacks_a_class, scoring="accuracy", error_score=-7)
+    due = list(search.fit(X, GRADE).cv_results_["mean_test_score"])
+    with pytest.warns(FitFailedWarning, match="2 of 2"):
+        search.set_params(scoring=["neg_log_loss", "accuracy"], refit="accuracy").fit(X, GRADE)
+    assert list(search.cv_results_["mean_test_accuracy"]) == due
+    assert list(search.cv_results_["mean_test_neg_log_loss"]) == [-7, -7]
+    with pytest.raises(ValueError, match="All 2 fits failed"):
+        search.set_params(scoring=["neg_log_loss"], refit=False).fit(X, GRADE)
+    with pytest.warns(FitFailedWarning, match="ZeroDivisionError"):
+        search.set_params(scoring=only_on_test_rows, return_train_score=True).fit(X, GRADE)
+    assert [search.cv_results_[f"mean_{part}_score"][0] for part in ("test", "train")] == [1, -7]
+
+
 def test_early_stopping_scores_each_fit_at_its_best_round(device_name):
     estimator = gb.BoostingRegressor(early_stopping_rounds=2, learning_rate=0.9, device=device_name)
     fit = {"eval_set": [(X[700:], AMOUNT[700:])], "verbose": False}

@@ -38,7 +38,8 @@ class Candidate:
 class Cell:
     """One candidate on one fold."""
 
-    scores: dict[str, Scores] | Exception  # By "test" and "train".
+    scores: dict[str, Scores]  # By "test" and "train", without those that have no score at all.
+    error: Exception | None = None  # The first, of the fit or of a scorer.
     fit_time: float = 0.0
     score_time: float = 0.0
 
@@ -49,11 +50,17 @@ class Evaluator:
     material: Material
     scoring: Scoring
     parts: tuple[str, ...]  # The masks that are scored.
-    raises: bool
+    error_score: Any
+
+    @property
+    def raises(self) -> bool:
+        return self.error_score == "raise"
 
     def evaluate(self, candidates: Sequence[Candidate], folds: Sequence[Fold]) -> list[list[Cell]]:
         """By candidate and fold. A thread scores, so that workers need not wait for their next fit."""
-        cells = [[Cell(one.job if isinstance(one.job, Exception) else {})] * len(folds) for one in candidates]
+        cells = [
+            [Cell({}, one.job if isinstance(one.job, Exception) else None)] * len(folds) for one in candidates
+        ]
         plans, config, scored = self._plan(candidates, folds), get_config(), list[Future[None]]()
 
         def score(trial: Trial, result: Outcome | Exception) -> None:
@@ -118,19 +125,25 @@ class Evaluator:
 
     def _cell(self, candidate: Candidate, trial: Trial, result: Outcome | Exception) -> Cell:
         if isinstance(result, Exception):
-            return Cell(result)
+            return Cell({}, result)
         assert isinstance(candidate.job, Job)
         stop, start = result.stops[trial.stops.index(candidate.job.rounds)], time.perf_counter()
-        try:
-            fitted, scores = self.material.fitted(candidate.estimator, _model(candidate.job, result)), {}
-            for part in self.parts:
-                rows = getattr(trial.fold, part).positions()
-                scores[part] = self.scoring(fitted, self.material, rows, stop.margins.get(part))
-        except Exception as error:
+        scores, errors = {}, []
+
+        def excuse(error: Exception) -> float:
             if self.raises:
-                raise
-            return Cell(error, stop.seconds)
-        return Cell(scores, stop.seconds, time.perf_counter() - start)
+                raise error
+            errors.append(error)
+            return self.error_score
+
+        try:
+            fitted = self.material.fitted(candidate.estimator, _model(candidate.job, result))
+            for part in self.parts:  # The test rows come first, and keep their scores.
+                rows = getattr(trial.fold, part).positions()
+                scores[part] = self.scoring(fitted, self.material, rows, stop.margins.get(part), excuse)
+        except Exception as error:
+            excuse(error)
+        return Cell(scores, errors[0] if errors else None, stop.seconds, time.perf_counter() - start)
 
 
 def _model(job: Job, outcome: Outcome, report: Report | None = None) -> Model:
@@ -164,13 +177,13 @@ def report_failures(
 ) -> None:
     """Raises if nothing else is left."""
     failed = [
-        (candidate.params, cell.scores)
+        (candidate.params, cell.error)
         for candidate, row in zip(candidates, cells, strict=True)
         for cell in row
-        if isinstance(cell.scores, Exception)
+        if cell.error is not None
     ]
     total = sum(map(len, cells))
-    if len(failed) == total:
+    if not any(cell.scores for row in cells for cell in row):
         failed[0][1].add_note(f"All {total:,} fits failed. This is the error of {failed[0][0]}.")
         raise failed[0][1]
     if failed:

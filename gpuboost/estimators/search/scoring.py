@@ -17,6 +17,7 @@ from gpuboost.model import Model
 from gpuboost.model.model import predictor_of
 
 Scores = float | dict[str, float]
+Excuse = Callable[[Exception], float]  # Gives what a failed scorer counts as, or raises.
 
 _ONLY_PREDICTING = ("_Scorer", "_PassthroughScorer")
 _PREDICTING = ("predict", "predict_proba", "decision_function", "score")
@@ -33,7 +34,12 @@ class Scoring:
         self.needs_models = not is_plain or not isinstance(estimator, Boosting)  # A forest leaves no margins.
 
     def __call__(
-        self, fitted: ModelEstimator, material: Material, rows: np.ndarray, margins: np.ndarray | None
+        self,
+        fitted: ModelEstimator,
+        material: Material,
+        rows: np.ndarray,
+        margins: np.ndarray | None,
+        excuse: Excuse,
     ) -> Scores:
         """With `margins`, `fitted` needs no trees, and serves for nothing else afterwards."""
         if margins is not None:
@@ -41,11 +47,25 @@ class Scoring:
         X = None if margins is not None else material.features_of(rows)
         score = partial(_score, fitted, X, material, rows)
         if isinstance(self.scorers, dict):
-            return {name: _number(score(scorer), name) for name, scorer in self.scorers.items()}
+            return _each(self.scorers, score, excuse)
         found = score(self.scorers)
         if isinstance(found, Mapping):
             return {name: _number(value, name) for name, value in found.items()}
         return _number(found, "scoring")
+
+
+def _each(scorers: Mapping[str, Any], score: Callable[[Any], Any], excuse: Excuse) -> dict[str, float]:
+    """Raises if all fail."""
+    found, errors = {}, []
+    for name, scorer in scorers.items():
+        try:
+            found[name] = _number(score(scorer), name)
+        except Exception as error:
+            found[name] = excuse(error)
+            errors.append(error)
+    if len(errors) == len(scorers):
+        raise errors[0]
+    return found
 
 
 def is_overridden(estimator: ModelEstimator, *methods: str) -> bool:

@@ -53,9 +53,9 @@ class _Search(model_selection._search.BaseSearchCV):
         folds = self._folds(material, groups)
         with self._open_bench(material) as bench:
             parts = ("test", "train")[: 1 + bool(self.return_train_score)]
-            evaluator = Evaluator(bench, material, scoring, parts, self.error_score == "raise")
+            evaluator = Evaluator(bench, material, scoring, parts, self.error_score)
             table = self._evaluate(evaluator, settings, folds)
-            found = self._conclusions(table, len(folds)) | {"scorer_": scoring.scorers}
+            found = self._conclusions(table, len(folds), parts) | {"scorer_": scoring.scorers}
             if self.refit:
                 found |= self._refitted(evaluator, found["best_params_"])
         for name in [name for name in vars(self) if name.endswith("_") and not name.startswith("_")]:
@@ -166,22 +166,20 @@ class _Search(model_selection._search.BaseSearchCV):
         return [thinned(fold, share, classes, material.queries, seed) for seed, fold in enumerate(folds)]
 
     def _mean_score(self, row: Sequence[Cell]) -> float:
-        scores = [
-            self.error_score if isinstance(cell.scores, Exception) else cell.scores["test"] for cell in row
-        ]
+        scores = [cell.scores.get("test", self.error_score) for cell in row]
         for several in (one for one in scores if isinstance(one, dict)):
             if self.refit not in several:
                 raise DataError("With several scores, halving goes by the one that `refit` names. Name one.")
         return float(np.mean([one[self.refit] if isinstance(one, dict) else one for one in scores]))
 
-    def _conclusions(self, table: _Table, folds: int) -> dict[str, Any]:
+    def _conclusions(self, table: _Table, folds: int, parts: Sequence[str]) -> dict[str, Any]:
         cells = [cell for row in table.cells for cell in row]
-        sound = next(cell.scores for cell in cells if not isinstance(cell.scores, Exception))
+        sound = next(cell.scores for cell in cells if cell.scores)
         is_several = isinstance(sound["test"], dict)
         failed = dict.fromkeys(sound["test"], self.error_score) if is_several else self.error_score  # type: ignore[arg-type]
         outs = [
             {"fit_time": cell.fit_time, "score_time": cell.score_time}
-            | {f"{p}_scores": failed if isinstance(cell.scores, Exception) else cell.scores[p] for p in sound}
+            | {f"{part}_scores": cell.scores.get(part, failed) for part in parts}
             for cell in cells
         ]
         more = {"iter": table.steps, "n_resources": table.resources} if self.halving else {}
