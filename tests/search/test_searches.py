@@ -108,6 +108,18 @@ def test_a_scorer_that_fails_leaves_the_other_scores():
     assert [search.cv_results_[f"mean_{part}_score"][0] for part in ("test", "train")] == [1, -7]
 
 
+def test_a_named_scorer_counts_the_base_margin_also_beside_a_function():
+    def plain(estimator, X, y):
+        return estimator.score(X, y)
+
+    search = gb.GridSearchCV(gb.BoostingRegressor(**SMALL), {}, cv=2, refit=False)
+    alone, beside = (
+        search.set_params(scoring=scoring).fit(X, AMOUNT, base_margin=WEIGHT).cv_results_
+        for scoring in (["r2"], {"r2": "r2", "plain": plain})
+    )
+    assert alone["mean_test_r2"] == beside["mean_test_r2"] != beside["mean_test_plain"]
+
+
 def test_early_stopping_scores_each_fit_at_its_best_round(device_name):
     estimator = gb.BoostingRegressor(early_stopping_rounds=2, learning_rate=0.9, device=device_name)
     fit = {"eval_set": [(X[700:], AMOUNT[700:])], "verbose": False}

@@ -118,7 +118,7 @@ class Evaluator:
         for members in _sharing(jobs):
             stops = tuple(sorted({jobs[index].rounds for index in members}))
             for number, fold in enumerate(folds):
-                margins = () if needs_models else self.parts
+                margins = self.parts if self.scoring.needs_margins else ()
                 trial = Trial(self.bench.new_id(), jobs[members[0]], fold, stops, margins, needs_models)
                 plans[trial.id] = trial, number, members
         return plans

@@ -1,5 +1,6 @@
 """Applies scikit-learn's scorers to a fold, if possible from the margins that training has left."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -29,9 +30,10 @@ class Scoring:
         is_several = isinstance(scoring, list | tuple | set | Mapping)
         self.scorers: Any = dict(combined._scorers) if is_several else combined
         each = self.scorers.values() if is_several else [combined]
-        # Any other code may look at the trees or at the features.
-        is_plain = all(map(_only_predicts, each)) and not is_overridden(estimator, *_PREDICTING)
-        self.needs_models = not is_plain or not isinstance(estimator, Boosting)  # A forest leaves no margins.
+        # A forest leaves no margins, and any other code may look at the trees or at the features.
+        is_plain = isinstance(estimator, Boosting) and not is_overridden(estimator, *_PREDICTING)
+        by_margins = [is_plain and _only_predicts(scorer) for scorer in each]
+        self.needs_margins, self.needs_models = any(by_margins), not all(by_margins)
 
     def __call__(
         self,
@@ -41,11 +43,16 @@ class Scoring:
         margins: np.ndarray | None,
         excuse: Excuse,
     ) -> Scores:
-        """With `margins`, `fitted` needs no trees, and serves for nothing else afterwards."""
-        if margins is not None:
-            fitted.__dict__["_predict"] = partial(_from_margins, fitted.model_, margins)
-        X = None if margins is not None else material.features_of(rows)
-        score = partial(_score, fitted, X, material, rows)
+        """Without `needs_models`, `fitted` needs no trees."""
+        X = material.features_of(rows) if self.needs_models else None
+
+        def score(scorer: Any) -> Any:
+            if margins is None or not _only_predicts(scorer):
+                return _score(fitted, X, material, rows, scorer)
+            stand_in = copy.copy(fitted)
+            stand_in.__dict__["_predict"] = partial(_from_margins, fitted.model_, margins)
+            return _score(stand_in, None, material, rows, scorer)
+
         if isinstance(self.scorers, dict):
             return _each(self.scorers, score, excuse)
         found = score(self.scorers)
