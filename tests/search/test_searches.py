@@ -120,6 +120,19 @@ def test_a_named_scorer_counts_the_base_margin_also_beside_a_function():
     assert alone["mean_test_r2"] == beside["mean_test_r2"] != beside["mean_test_plain"]
 
 
+def test_the_training_rows_in_eval_set_have_their_own_weights_and_never_leak():
+    estimator = gb.BoostingRegressor(**SMALL)
+    fit = {"sample_weight": WEIGHT, "eval_set": [(X, AMOUNT)], "verbose": False}
+    found = gb.GridSearchCV(estimator, {}, cv=2).fit(X, AMOUNT, **fit).best_estimator_
+    assert found.evals_result() == estimator.fit(X, AMOUNT, **fit).evals_result()
+    search = gb.GridSearchCV(estimator, {"early_stopping_rounds": [1]}, cv=2)
+    with pytest.raises(gb.DataError, match="would watch held-out rows"):
+        search.fit(X, AMOUNT, **fit)
+    search.fit(X, AMOUNT, **fit, sample_weight_eval_set=[WEIGHT])
+    with pytest.raises(gb.DataError, match="needs its queries too"):
+        gb.GridSearchCV(gb.BoostingRanker(**SMALL), {}).fit(X, GRADE, qid=QUERY, eval_set=[(X, GRADE)])
+
+
 def test_early_stopping_scores_each_fit_at_its_best_round(device_name):
     estimator = gb.BoostingRegressor(early_stopping_rounds=2, learning_rate=0.9, device=device_name)
     fit = {"eval_set": [(X[700:], AMOUNT[700:])], "verbose": False}

@@ -54,17 +54,28 @@ class Material:
 
 
 def read_material(
-    estimator: ModelEstimator, X: Any, y: Any, given: Mapping[str, Any], needs_features: bool
+    estimator: ModelEstimator,
+    X: Any,
+    y: Any,
+    given: Mapping[str, Any],
+    needs_features: bool,
+    stops_early: bool,
 ) -> Material:
     """It computes what it needs of Dask collections now: later, the search may hold all the workers."""
     reader, roles = clone(estimator), _roles(estimator, given)
     data = reader._dataset(X, y, reset=True, **{name: own for name, (own, _) in roles.items()})
-    evals = {
-        f"validation_{index}": data
-        if pair[0] is X and pair[1] is y
-        else reader._dataset(*pair, reset=False, **its)
-        for index, (pair, its) in enumerate(evaluation_sets(given.get("eval_set"), roles))
-    }
+    evals, pairs = {}, evaluation_sets(given.get("eval_set"), roles)
+    if pairs and roles["group"][0] is not None and roles["group"][1] is None:
+        raise DataError("eval_set needs its queries too. Pass `eval_qid=` or `eval_group=`.")
+    for number, (pair, its) in enumerate(pairs):
+        has_same_rows = pair[0] is X and pair[1] is y
+        is_same = has_same_rows and all(its[name] is own for name, (own, _) in roles.items())
+        if has_same_rows and not is_same and stops_early and number == len(pairs) - 1:
+            raise DataError(
+                "Early stopping would watch held-out rows: the last pair of eval_set is X and y, with other "
+                "weights, margins or queries. Give it those of the training data, or end with other rows."
+            )
+        evals[f"validation_{number}"] = data if is_same else reader._dataset(*pair, reset=False, **its)
     labels = in_memory(data.label)
     reader._require_something_to_learn(labels)
     queries = None if data.group is None else _numbered(in_memory(data.group), len(labels))

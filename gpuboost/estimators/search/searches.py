@@ -49,7 +49,9 @@ class _Search(model_selection._search.BaseSearchCV):
         if isinstance(scoring.scorers, dict):
             self._check_refit_for_multimetric(scoring.scorers)
         settings = self._checked(list(self._settings()))
-        material = read_material(self.estimator, X, y, params, scoring.needs_models)
+        own = self.estimator.get_params()
+        stops_early = any((own | one).get("early_stopping_rounds") for one in settings)
+        material = read_material(self.estimator, X, y, params, scoring.needs_models, stops_early)
         folds = self._folds(material, groups)
         with self._open_bench(material) as bench:
             parts = ("test", "train")[: 1 + bool(self.return_train_score)]
