@@ -11,6 +11,7 @@ from sklearn import model_selection
 from sklearn.base import clone
 from sklearn.exceptions import FitFailedWarning
 from sklearn.linear_model import Ridge
+from sklearn.metrics import make_scorer
 from sklearn.model_selection import GroupKFold, ShuffleSplit, TimeSeriesSplit
 
 import gpuboost as gb
@@ -131,6 +132,12 @@ def test_the_training_rows_in_eval_set_have_their_own_weights_and_never_leak():
     search.fit(X, AMOUNT, **fit, sample_weight_eval_set=[WEIGHT])
     with pytest.raises(gb.DataError, match="needs its queries too"):
         gb.GridSearchCV(gb.BoostingRanker(**SMALL), {}).fit(X, GRADE, qid=QUERY, eval_set=[(X, GRADE)])
+
+
+def test_a_scorer_gets_a_pandas_label_with_its_index():
+    index = np.arange(ROWS)[::-1]
+    scorer = make_scorer(lambda truth, found: -np.mean(WEIGHT[truth.index] * abs(truth - found)))
+    assert_like_scikit_learns(gb.BoostingRegressor(**SMALL), {}, X, pd.Series(AMOUNT, index), scoring=scorer)
 
 
 def test_early_stopping_scores_each_fit_at_its_best_round(device_name):

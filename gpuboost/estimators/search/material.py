@@ -34,6 +34,7 @@ class Material:
     evals: dict[str, int]
     X: Any
     y: np.ndarray
+    truth: Any  # `y` for scorers and splitters, which may read a pandas index.
     sample_weight: np.ndarray | None  # For scorers.
     queries: np.ndarray | None  # Each row's, numbered from 0.
     reader: ModelEstimator  # It has seen the columns.
@@ -46,6 +47,9 @@ class Material:
         )
         made._adopt(model, self.datasets[0].label)
         return made
+
+    def truth_of(self, rows: np.ndarray) -> Any:
+        return getattr(self.truth, "iloc", self.truth)[rows]
 
     def features_of(self, rows: np.ndarray) -> Any:
         if is_elsewhere(self.X):
@@ -81,7 +85,8 @@ def read_material(
     queries = None if data.group is None else _numbered(in_memory(data.group), len(labels))
     weights = in_memory(data.weight) if queries is None else None
     features = X.compute() if needs_features and dask.is_dask_collection(X) else X
-    return Material(*datasets_of(data, None, evals), features, labels, weights, queries, reader)
+    truth = y if hasattr(y, "iloc") and not is_elsewhere(y) else labels
+    return Material(*datasets_of(data, None, evals), features, labels, truth, weights, queries, reader)
 
 
 def _roles(estimator: ModelEstimator, given: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:

@@ -99,7 +99,7 @@ def _score(fitted: ModelEstimator, X: Any, material: Material, rows: np.ndarray,
         and "qid" not in getattr(X, "columns", ())
     ):
         extras["qid"] = material.queries[rows]
-    return scorer(fitted, X, material.y[rows], **extras)
+    return scorer(fitted, X, material.truth_of(rows), **extras)
 
 
 def _takes(scorer: Any, fitted: ModelEstimator, keyword: str) -> bool:

@@ -112,7 +112,7 @@ class _Search(model_selection._search.BaseSearchCV):
         )
         if groups is None and _takes_groups(splitter):
             groups = material.queries
-        return folds_from(splitter.split(X, material.y, groups=groups), rows)
+        return folds_from(splitter.split(X, material.truth, groups=groups), rows)
 
     def _open_bench(self, material: Material) -> Any:
         venue = self.estimator._venue(type(self))
