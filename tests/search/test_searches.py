@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.stats import uniform
-from sklearn import model_selection
+from sklearn import config_context, model_selection
 from sklearn.base import clone
 from sklearn.exceptions import FitFailedWarning
 from sklearn.linear_model import Ridge
-from sklearn.metrics import make_scorer
+from sklearn.metrics import make_scorer, r2_score
 from sklearn.model_selection import GroupKFold, ShuffleSplit, TimeSeriesSplit
 
 import gpuboost as gb
@@ -138,6 +138,18 @@ def test_a_scorer_gets_a_pandas_label_with_its_index():
     index = np.arange(ROWS)[::-1]
     scorer = make_scorer(lambda truth, found: -np.mean(WEIGHT[truth.index] * abs(truth - found)))
     assert_like_scikit_learns(gb.BoostingRegressor(**SMALL), {}, X, pd.Series(AMOUNT, index), scoring=scorer)
+
+
+@pytest.mark.parametrize(("to_fit", "to_score"), [(True, True), (True, False), (False, True)])
+def test_weights_never_go_against_metadata_routing(to_fit, to_score):
+    with config_context(enable_metadata_routing=True):
+        estimator = gb.BoostingRegressor(**SMALL).set_fit_request(sample_weight=to_fit)
+        scorer = make_scorer(r2_score).set_score_request(sample_weight=to_score)
+        if to_fit and to_score:
+            assert_like_scikit_learns(estimator, {}, X, AMOUNT, {"sample_weight": WEIGHT}, scoring=scorer)
+            return
+        with pytest.raises(gb.DataError, match="has not requested it"):
+            gb.GridSearchCV(estimator, {}, scoring=scorer).fit(X, AMOUNT, sample_weight=WEIGHT)
 
 
 def test_early_stopping_scores_each_fit_at_its_best_round(device_name):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from sklearn.metrics import check_scoring
+from sklearn.utils.metadata_routing import get_routing_for_object
 
 from gpuboost.errors import DataError
 from gpuboost.estimators.boosting import Boosting
@@ -34,6 +35,18 @@ class Scoring:
         is_plain = isinstance(estimator, Boosting) and not is_overridden(estimator, *_PREDICTING)
         by_margins = [is_plain and _only_predicts(scorer) for scorer in each]
         self.needs_margins, self.needs_models = any(by_margins), not all(by_margins)
+
+    def require_no_other_routing(self, estimator: ModelEstimator) -> None:
+        """Weights go to all that take them, so requests for anything else must not pass unheard."""
+        each = self.scorers.values() if isinstance(self.scorers, dict) else [self.scorers]
+        takers = [(scorer, "score") for scorer in each if _takes(scorer, estimator, "sample_weight")]
+        for taker, method in [(estimator, "fit"), *takers]:
+            if not get_routing_for_object(taker).consumes(method, ["sample_weight"]):
+                raise DataError(
+                    "This search gives sample_weight to the fit and to all scorers that take it, but "
+                    f"{taker!r} has not requested it. Call `set_{method}_request(sample_weight=True)`, "
+                    "or use scikit-learn's own search."
+                )
 
     def __call__(
         self,

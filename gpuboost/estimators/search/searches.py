@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import dask
 import numpy as np
-from sklearn import model_selection
+from sklearn import get_config, model_selection
 from sklearn.base import clone, is_classifier
 from sklearn.model_selection import GroupKFold, ParameterGrid, ParameterSampler, check_cv
 from sklearn.utils import Tags, get_tags
@@ -48,6 +48,8 @@ class _Search(model_selection._search.BaseSearchCV):
         scoring, groups = Scoring(self.estimator, self.scoring), in_memory(params.pop("groups", None))
         if isinstance(scoring.scorers, dict):
             self._check_refit_for_multimetric(scoring.scorers)
+        if get_config()["enable_metadata_routing"] and params.get("sample_weight") is not None:
+            scoring.require_no_other_routing(self.estimator)
         settings = self._checked(list(self._settings()))
         own = self.estimator.get_params()
         stops_early = any((own | one).get("early_stopping_rounds") for one in settings)
