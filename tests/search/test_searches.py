@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.stats import uniform
-from sklearn import model_selection
+from sklearn import config_context, model_selection
 from sklearn.base import clone
 from sklearn.exceptions import FitFailedWarning
 from sklearn.linear_model import Ridge
+from sklearn.metrics import make_scorer, r2_score
 from sklearn.model_selection import GroupKFold, ShuffleSplit, TimeSeriesSplit
 
 import gpuboost as gb
@@ -75,6 +76,80 @@ def test_a_function_that_scores_gets_the_model_and_the_features():
     assert_like_scikit_learns(
         gb.BoostingClassifier(**SMALL), grid, X, IS_HIGH, cv=splits, scoring=scores, refit="top"
     )
+
+
+class Halves:
+    def split(self, X, y=None, *, groups=None):
+        yield np.arange(ROWS // 2), np.arange(ROWS // 2, ROWS)
+
+    def get_n_splits(self, *_, **__):
+        return 1
+
+
+def test_a_splitter_need_not_inherit_from_scikit_learns():
+    assert_like_scikit_learns(gb.BoostingRegressor(**SMALL), {}, X, AMOUNT, cv=Halves())
+
+
+def test_a_scorer_that_fails_leaves_the_other_scores():
+    def only_on_test_rows(estimator, X, y):
+        return 1 / (len(y) < 600)
+
+    estimator, grid = gb.BoostingClassifier(**SMALL), {"max_depth": [1, 3]}
+    lacks_a_class = [(np.arange(600), 600 + np.flatnonzero(GRADE[600:] < 2))]
+    search = gb.GridSearchCV(estimator, grid, cv=lacks_a_class, scoring="accuracy", error_score=-7)
+    due = list(search.fit(X, GRADE).cv_results_["mean_test_score"])
+    with pytest.warns(FitFailedWarning, match="2 of 2"):
+        search.set_params(scoring=["neg_log_loss", "accuracy"], refit="accuracy").fit(X, GRADE)
+    assert list(search.cv_results_["mean_test_accuracy"]) == due
+    assert list(search.cv_results_["mean_test_neg_log_loss"]) == [-7, -7]
+    with pytest.raises(ValueError, match="All 2 fits failed"):
+        search.set_params(scoring=["neg_log_loss"], refit=False).fit(X, GRADE)
+    with pytest.warns(FitFailedWarning, match="ZeroDivisionError"):
+        search.set_params(scoring=only_on_test_rows, return_train_score=True).fit(X, GRADE)
+    assert [search.cv_results_[f"mean_{part}_score"][0] for part in ("test", "train")] == [1, -7]
+
+
+def test_a_named_scorer_counts_the_base_margin_also_beside_a_function():
+    def plain(estimator, X, y):
+        return estimator.score(X, y)
+
+    search = gb.GridSearchCV(gb.BoostingRegressor(**SMALL), {}, cv=2, refit=False)
+    alone, beside = (
+        search.set_params(scoring=scoring).fit(X, AMOUNT, base_margin=WEIGHT).cv_results_
+        for scoring in (["r2"], {"r2": "r2", "plain": plain})
+    )
+    assert alone["mean_test_r2"] == beside["mean_test_r2"] != beside["mean_test_plain"]
+
+
+def test_the_training_rows_in_eval_set_have_their_own_weights_and_never_leak():
+    estimator = gb.BoostingRegressor(**SMALL)
+    fit = {"sample_weight": WEIGHT, "eval_set": [(X, AMOUNT)], "verbose": False}
+    found = gb.GridSearchCV(estimator, {}, cv=2).fit(X, AMOUNT, **fit).best_estimator_
+    assert found.evals_result() == estimator.fit(X, AMOUNT, **fit).evals_result()
+    search = gb.GridSearchCV(estimator, {"early_stopping_rounds": [1]}, cv=2)
+    with pytest.raises(gb.DataError, match="would watch held-out rows"):
+        search.fit(X, AMOUNT, **fit)
+    search.fit(X, AMOUNT, **fit, sample_weight_eval_set=[WEIGHT])
+    with pytest.raises(gb.DataError, match="needs its queries too"):
+        gb.GridSearchCV(gb.BoostingRanker(**SMALL), {}).fit(X, GRADE, qid=QUERY, eval_set=[(X, GRADE)])
+
+
+def test_a_scorer_gets_a_pandas_label_with_its_index():
+    index = np.arange(ROWS)[::-1]
+    scorer = make_scorer(lambda truth, found: -np.mean(WEIGHT[truth.index] * abs(truth - found)))
+    assert_like_scikit_learns(gb.BoostingRegressor(**SMALL), {}, X, pd.Series(AMOUNT, index), scoring=scorer)
+
+
+@pytest.mark.parametrize(("to_fit", "to_score"), [(True, True), (True, False), (False, True)])
+def test_weights_never_go_against_metadata_routing(to_fit, to_score):
+    with config_context(enable_metadata_routing=True):
+        estimator = gb.BoostingRegressor(**SMALL).set_fit_request(sample_weight=to_fit)
+        scorer = make_scorer(r2_score).set_score_request(sample_weight=to_score)
+        if to_fit and to_score:
+            assert_like_scikit_learns(estimator, {}, X, AMOUNT, {"sample_weight": WEIGHT}, scoring=scorer)
+            return
+        with pytest.raises(gb.DataError, match="has not requested it"):
+            gb.GridSearchCV(estimator, {}, scoring=scorer).fit(X, AMOUNT, sample_weight=WEIGHT)
 
 
 def test_early_stopping_scores_each_fit_at_its_best_round(device_name):

@@ -1,5 +1,6 @@
 """Applies scikit-learn's scorers to a fold, if possible from the margins that training has left."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from sklearn.metrics import check_scoring
+from sklearn.utils.metadata_routing import get_routing_for_object
 
 from gpuboost.errors import DataError
 from gpuboost.estimators.boosting import Boosting
@@ -17,6 +19,7 @@ from gpuboost.model import Model
 from gpuboost.model.model import predictor_of
 
 Scores = float | dict[str, float]
+Excuse = Callable[[Exception], float]  # Gives what a failed scorer counts as, or raises.
 
 _ONLY_PREDICTING = ("_Scorer", "_PassthroughScorer")
 _PREDICTING = ("predict", "predict_proba", "decision_function", "score")
@@ -28,24 +31,61 @@ class Scoring:
         is_several = isinstance(scoring, list | tuple | set | Mapping)
         self.scorers: Any = dict(combined._scorers) if is_several else combined
         each = self.scorers.values() if is_several else [combined]
-        # Any other code may look at the trees or at the features.
-        is_plain = all(map(_only_predicts, each)) and not is_overridden(estimator, *_PREDICTING)
-        self.needs_models = not is_plain or not isinstance(estimator, Boosting)  # A forest leaves no margins.
+        # A forest leaves no margins, and any other code may look at the trees or at the features.
+        is_plain = isinstance(estimator, Boosting) and not is_overridden(estimator, *_PREDICTING)
+        by_margins = [is_plain and _only_predicts(scorer) for scorer in each]
+        self.needs_margins, self.needs_models = any(by_margins), not all(by_margins)
+
+    def require_no_other_routing(self, estimator: ModelEstimator) -> None:
+        """Weights go to all that take them, so requests for anything else must not pass unheard."""
+        each = self.scorers.values() if isinstance(self.scorers, dict) else [self.scorers]
+        takers = [(scorer, "score") for scorer in each if _takes(scorer, estimator, "sample_weight")]
+        for taker, method in [(estimator, "fit"), *takers]:
+            if not get_routing_for_object(taker).consumes(method, ["sample_weight"]):
+                raise DataError(
+                    "This search gives sample_weight to the fit and to all scorers that take it, but "
+                    f"{taker!r} has not requested it. Call `set_{method}_request(sample_weight=True)`, "
+                    "or use scikit-learn's own search."
+                )
 
     def __call__(
-        self, fitted: ModelEstimator, material: Material, rows: np.ndarray, margins: np.ndarray | None
+        self,
+        fitted: ModelEstimator,
+        material: Material,
+        rows: np.ndarray,
+        margins: np.ndarray | None,
+        excuse: Excuse,
     ) -> Scores:
-        """With `margins`, `fitted` needs no trees, and serves for nothing else afterwards."""
-        if margins is not None:
-            fitted.__dict__["_predict"] = partial(_from_margins, fitted.model_, margins)
-        X = None if margins is not None else material.features_of(rows)
-        score = partial(_score, fitted, X, material, rows)
+        """Without `needs_models`, `fitted` needs no trees."""
+        X = material.features_of(rows) if self.needs_models else None
+
+        def score(scorer: Any) -> Any:
+            if margins is None or not _only_predicts(scorer):
+                return _score(fitted, X, material, rows, scorer)
+            stand_in = copy.copy(fitted)
+            stand_in.__dict__["_predict"] = partial(_from_margins, fitted.model_, margins)
+            return _score(stand_in, None, material, rows, scorer)
+
         if isinstance(self.scorers, dict):
-            return {name: _number(score(scorer), name) for name, scorer in self.scorers.items()}
+            return _each(self.scorers, score, excuse)
         found = score(self.scorers)
         if isinstance(found, Mapping):
             return {name: _number(value, name) for name, value in found.items()}
         return _number(found, "scoring")
+
+
+def _each(scorers: Mapping[str, Any], score: Callable[[Any], Any], excuse: Excuse) -> dict[str, float]:
+    """Raises if all fail."""
+    found, errors = {}, []
+    for name, scorer in scorers.items():
+        try:
+            found[name] = _number(score(scorer), name)
+        except Exception as error:
+            found[name] = excuse(error)
+            errors.append(error)
+    if len(errors) == len(scorers):
+        raise errors[0]
+    return found
 
 
 def is_overridden(estimator: ModelEstimator, *methods: str) -> bool:
@@ -72,7 +112,7 @@ def _score(fitted: ModelEstimator, X: Any, material: Material, rows: np.ndarray,
         and "qid" not in getattr(X, "columns", ())
     ):
         extras["qid"] = material.queries[rows]
-    return scorer(fitted, X, material.y[rows], **extras)
+    return scorer(fitted, X, material.truth_of(rows), **extras)
 
 
 def _takes(scorer: Any, fitted: ModelEstimator, keyword: str) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import dask
 import numpy as np
-from sklearn import model_selection
+from sklearn import get_config, model_selection
 from sklearn.base import clone, is_classifier
 from sklearn.model_selection import GroupKFold, ParameterGrid, ParameterSampler, check_cv
 from sklearn.utils import Tags, get_tags
@@ -48,14 +48,18 @@ class _Search(model_selection._search.BaseSearchCV):
         scoring, groups = Scoring(self.estimator, self.scoring), in_memory(params.pop("groups", None))
         if isinstance(scoring.scorers, dict):
             self._check_refit_for_multimetric(scoring.scorers)
+        if get_config()["enable_metadata_routing"] and params.get("sample_weight") is not None:
+            scoring.require_no_other_routing(self.estimator)
         settings = self._checked(list(self._settings()))
-        material = read_material(self.estimator, X, y, params, scoring.needs_models)
+        own = self.estimator.get_params()
+        stops_early = any((own | one).get("early_stopping_rounds") for one in settings)
+        material = read_material(self.estimator, X, y, params, scoring.needs_models, stops_early)
         folds = self._folds(material, groups)
         with self._open_bench(material) as bench:
             parts = ("test", "train")[: 1 + bool(self.return_train_score)]
-            evaluator = Evaluator(bench, material, scoring, parts, self.error_score == "raise")
+            evaluator = Evaluator(bench, material, scoring, parts, self.error_score)
             table = self._evaluate(evaluator, settings, folds)
-            found = self._conclusions(table, len(folds)) | {"scorer_": scoring.scorers}
+            found = self._conclusions(table, len(folds), parts) | {"scorer_": scoring.scorers}
             if self.refit:
                 found |= self._refitted(evaluator, found["best_params_"])
         for name in [name for name in vars(self) if name.endswith("_") and not name.startswith("_")]:
@@ -108,9 +112,9 @@ class _Search(model_selection._search.BaseSearchCV):
             if is_elsewhere(material.X) or dask.is_dask_collection(material.X)
             else material.X
         )
-        if groups is None and "groups" in splitter.get_metadata_routing().split.requests:
+        if groups is None and _takes_groups(splitter):
             groups = material.queries
-        return folds_from(splitter.split(X, material.y, groups), rows)
+        return folds_from(splitter.split(X, material.truth, groups=groups), rows)
 
     def _open_bench(self, material: Material) -> Any:
         venue = self.estimator._venue(type(self))
@@ -166,22 +170,20 @@ class _Search(model_selection._search.BaseSearchCV):
         return [thinned(fold, share, classes, material.queries, seed) for seed, fold in enumerate(folds)]
 
     def _mean_score(self, row: Sequence[Cell]) -> float:
-        scores = [
-            self.error_score if isinstance(cell.scores, Exception) else cell.scores["test"] for cell in row
-        ]
+        scores = [cell.scores.get("test", self.error_score) for cell in row]
         for several in (one for one in scores if isinstance(one, dict)):
             if self.refit not in several:
                 raise DataError("With several scores, halving goes by the one that `refit` names. Name one.")
         return float(np.mean([one[self.refit] if isinstance(one, dict) else one for one in scores]))
 
-    def _conclusions(self, table: _Table, folds: int) -> dict[str, Any]:
+    def _conclusions(self, table: _Table, folds: int, parts: Sequence[str]) -> dict[str, Any]:
         cells = [cell for row in table.cells for cell in row]
-        sound = next(cell.scores for cell in cells if not isinstance(cell.scores, Exception))
+        sound = next(cell.scores for cell in cells if cell.scores)
         is_several = isinstance(sound["test"], dict)
         failed = dict.fromkeys(sound["test"], self.error_score) if is_several else self.error_score  # type: ignore[arg-type]
         outs = [
             {"fit_time": cell.fit_time, "score_time": cell.score_time}
-            | {f"{p}_scores": failed if isinstance(cell.scores, Exception) else cell.scores[p] for p in sound}
+            | {f"{part}_scores": cell.scores.get(part, failed) for part in parts}
             for cell in cells
         ]
         more = {"iter": table.steps, "n_resources": table.resources} if self.halving else {}
@@ -208,6 +210,13 @@ class _Search(model_selection._search.BaseSearchCV):
         best = evaluator.refit(self._candidate(params, evaluator.bench))
         names = {"feature_names_in_": best.feature_names_in_} if hasattr(best, "feature_names_in_") else {}
         return {"best_estimator_": best, "refit_time_": time.perf_counter() - start, **names}
+
+
+def _takes_groups(splitter: Any) -> bool:
+    """scikit-learn's warn of groups that they ignore. Any object with `split` is a splitter, though."""
+    if not hasattr(splitter, "get_metadata_routing"):
+        return True
+    return "groups" in splitter.get_metadata_routing().split.requests
 
 
 def _rounds(candidate: Candidate) -> int:
