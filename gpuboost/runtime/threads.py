@@ -29,6 +29,12 @@ def borrowing(function: F) -> F:
     return cast(F, Jitted(function, cached=True, nogil=True, _nrt=False))
 
 
+def inner(function: F) -> F:
+    """Likewise, for kernels alone to call. It compiles faster, without code to unpack Python's objects."""
+    wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(F, Jitted(function, cached=True, _nrt=False, **wrappers))
+
+
 def inlined(function: F) -> F:
     """For a kernel's inner step that takes arrays: a call would count references to each."""
     return cast(F, Jitted(function, cached=False, inline="always"))
