@@ -3,15 +3,16 @@
 import numpy as np
 
 from gpuboost.data.lanes import BINS, FIRST_CATEGORY_BIN, PER_LANE, LaneTables
+from gpuboost.engine.cpu.crew import Seat, handed_out
 from gpuboost.engine.cpu.loss import NO_SPLIT, Best, Loss, Sum, consider, free_weight, loss_in, propose
-from gpuboost.engine.cpu.splits import cells_of, nodes_in
+from gpuboost.engine.cpu.splits import cells_of
 from gpuboost.engine.structures import CATEGORICAL, MASK_WORDS, Features, Level, Search, SplitParams, Tree
-from gpuboost.runtime.threads import kernel
+from gpuboost.runtime.threads import borrowing, inner
 
 _CELL_MASK = 2**32 - 1
 
 
-@kernel
+@borrowing
 def find_splits(
     tree: Tree,
     level: Level,
@@ -19,55 +20,73 @@ def find_splits(
     features: Features,
     search: Search,
     params: SplitParams,
+    room: np.ndarray,
+    seat: Seat,
     begin: int,
     end: int,
 ) -> None:
-    """For the categorical features `begin` to `end`."""
-    first = tree.level_starts[level.depth]
-    for lane in features.categorical_lanes[begin:end]:
-        feature = lanes.feature[lane]
+    """Items count the categorical features, node by node. `room` is int64 `[parts, 2, cells, 2]`."""
+    if handed_out(seat, begin, end):
+        return
+    first, spare, keys = tree.level_starts[level.depth], room[seat.part, 0], room[seat.part, 1]
+    for item in range(begin, end):
+        in_window, which = divmod(item, len(features.categorical_lanes))
+        in_level, lane = 2 * level.first_pair + in_window, features.categorical_lanes[which]
+        node, feature = tree.nodes[first + in_level], lanes.feature[lane]
         if not (features.in_tree[feature] and level.first_lane <= lane < level.end_lane):
             continue
         is_one_hot = features.categories[feature] < params.max_cat_to_onehot
         end_lane = lane + (features.categories[feature] + PER_LANE - 1) // PER_LANE
-        first_cell, end_cell = lanes.first_cell[lane], lanes.first_cell[end_lane]
-        spare, keys = (
-            np.empty((end_cell - first_cell, 2), np.int64),
-            np.empty(end_cell - first_cell, np.int64),
+        cells = cells_of(
+            node, level, in_level, search, lanes.first_cell[lane], lanes.first_cell[end_lane], spare
         )
-        for in_level in nodes_in(tree, level):
-            node = tree.nodes[first + in_level]
-            cells = cells_of(node, level, in_level, search, first_cell, end_cell, spare)
-            if not features.in_node[in_level if features.node_step else 0, feature]:
-                continue
-            loss, total = loss_in(node, params, search.units, 0), (node.gradient, node.hessian)
-            ordered = _in_order(cells, loss, keys)
-            best = _best_set(cells, ordered, total, loss, is_one_hot)
-            candidates = search.candidates[
-                in_level - 2 * level.first_pair, lane - level.first_lane : end_lane - level.first_lane
-            ]
-            propose(candidates[0], best, loss, total, cells[0, 1] != 0, CATEGORICAL)
-            candidates[0].bin = 0
-            _write_masks(candidates, ordered, best[1], is_one_hot)
+        if not features.in_node[in_level if features.node_step else 0, feature]:
+            continue
+        loss, total = loss_in(node, params, search.units, 0), (node.gradient, node.hessian)
+        ordered = keys[: _put_in_order(cells, loss, keys), 0]
+        best = _best_set(cells, ordered, total, loss, is_one_hot)
+        candidates = search.candidates[in_window, lane - level.first_lane : end_lane - level.first_lane]
+        propose(candidates[0], best, loss, total, cells[0, 1] != 0, CATEGORICAL)
+        candidates[0].bin = 0
+        _write_masks(candidates, ordered, best[1], is_one_hot)
 
 
-@kernel
-def _in_order(cells: np.ndarray, loss: Loss, keys: np.ndarray) -> np.ndarray:
-    """The cells of the categories that occur, by their leaf weight and then by their number."""
+@inner
+def _put_in_order(cells: np.ndarray, loss: Loss, keys: np.ndarray) -> int:
+    """List in `keys[:, 0]` the cells of the categories that occur, by leaf weight and then by number."""
     present = 0
     for cell in range(len(cells)):
         if cell % BINS >= FIRST_CATEGORY_BIN and cells[cell, 1]:
             bits = np.float32(free_weight(loss, (cells[cell, 0], cells[cell, 1]))).view(np.int32)
-            keys[present] = (-(bits & 0x7FFFFFFF) if bits < 0 else bits) << 32 | cell
+            keys[present, 0] = (-(bits & 0x7FFFFFFF) if bits < 0 else bits) << 32 | cell
             present += 1
-    ordered = keys[:present]
-    ordered.sort()
+    side = _sort(keys, present)
     for place in range(present):
-        ordered[place] &= _CELL_MASK
-    return ordered
+        keys[place, 0] = keys[place, side] & _CELL_MASK
+    return present
 
 
-@kernel
+@inner
+def _sort(keys: np.ndarray, count: int) -> int:
+    """Merges runs from one column into the other, from the first on, and returns the one that is sorted.
+
+    No branch depends on a key, since it could not be predicted.
+    """
+    side, run = 0, 1
+    while run < count:
+        for begin in range(0, count, 2 * run):
+            middle, end = min(begin + run, count), min(begin + 2 * run, count)
+            low, high = begin, middle
+            for place in range(begin, end):
+                lower, higher = keys[np.uint64(low), side], keys[np.uint64(min(high, end - 1)), side]
+                takes_lower = (low < middle) & ((high == end) | (lower < higher))
+                keys[np.uint64(place), 1 - side] = lower if takes_lower else higher
+                low, high = low + takes_lower, high + (not takes_lower)
+        side, run = 1 - side, 2 * run
+    return side
+
+
+@inner
 def _best_set(cells: np.ndarray, ordered: np.ndarray, total: Sum, loss: Loss, is_one_hot: bool) -> Best:
     best, missing = NO_SPLIT, (cells[0, 0], cells[0, 1])
     most = len(ordered) if is_one_hot else min(len(ordered), loss.params.max_cat_threshold)
@@ -80,7 +99,7 @@ def _best_set(cells: np.ndarray, ordered: np.ndarray, total: Sum, loss: Loss, is
     return best
 
 
-@kernel
+@inner
 def _write_masks(candidates: np.ndarray, ordered: np.ndarray, order: int, is_one_hot: bool) -> None:
     for lane in range(len(candidates)):
         for word in range(MASK_WORDS):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuboost.collective import Communicator
-from gpuboost.data.lanes import LaneTables
+from gpuboost.data.lanes import BINS, LaneTables
 from gpuboost.data.layouts import Bins, DenseBins, DenseLayout, SparseBins
 from gpuboost.engine.cpu import (
     binning,
@@ -24,11 +24,10 @@ from gpuboost.engine.cpu.mapped import MappedArrays
 from gpuboost.engine.cpu.slot import Slot
 from gpuboost.engine.cpu.waves import Waves
 from gpuboost.engine.exact import LIMBS
-from gpuboost.engine.structures import Draw, Features, Level, Search, SplitParams, Tree
+from gpuboost.engine.structures import MASK_WORDS, Draw, Features, Level, Search, SplitParams, Tree
 from gpuboost.runtime.arrays import Array, to_host
 from gpuboost.runtime.formulas import Apply, apply_on_cpu
 from gpuboost.runtime.scratch import Scratch
-from gpuboost.runtime.threads import Threads
 
 _NO_POSITIONS = np.empty(0, np.int32)
 _NO_PAIRS = np.empty((0, 2), np.float32)
@@ -58,6 +57,7 @@ class CpuDevice:
         self._mapped: MappedArrays | None = None
         self._thread_bytes = 1 << 62
         self._all_rows = np.empty(0, np.int32)  # The root's list for every page that is not sampled.
+        self._spills = np.empty(0, np.int64)
 
     def close(self) -> None:
         self._reader.shutdown(cancel_futures=True)
@@ -78,7 +78,7 @@ class CpuDevice:
         return Slot(size, self._reader)
 
     def release(self) -> None:
-        pass
+        self._spills = np.empty(0, np.int64)
 
     def upload(self, array: Array) -> Array:
         return to_host(array)
@@ -153,7 +153,7 @@ class CpuDevice:
         self, routes: Any, runs: Array, draw: Draw, odds: Array, gradients: Array | None, scaled: Array | None
     ) -> None:
         pairs = (_NO_PAIRS, _NO_PAIRS) if gradients is None else (gradients, scaled)
-        self.threads.over(
+        self.threads.share(
             len(routes.sampled), _ROW_STEPS, sampling.sample_rows, runs, draw, odds[0], *pairs, routes.sampled
         )
         taken = np.flatnonzero(routes.sampled)
@@ -161,7 +161,7 @@ class CpuDevice:
 
     def take_rows(self, values: Array, chosen: Array, taken: Array) -> None:
         lines = (np.atleast_2d(values), chosen, np.atleast_2d(taken))
-        self.threads.over(len(chosen), len(lines[0]), sampling.take_rows, *lines)
+        self.threads.share(len(chosen), len(lines[0]), sampling.take_rows, *lines)
 
     def admit_rows(
         self, routes: Any, chosen: Array, sample: Any | None, gradients: Array, spread: Array
@@ -172,7 +172,7 @@ class CpuDevice:
         )
 
     def keep_features(self, offered: Array, count: int, draw: Draw, kept: Array) -> None:
-        self.threads.over(
+        self.threads.share(
             len(kept), len(offered) * _SEARCH_STEPS, sampling.keep_features, offered, count, draw, kept
         )
 
@@ -201,39 +201,28 @@ class CpuDevice:
         is_wanted[0], is_wanted[: level.first_lane], is_wanted[level.end_lane :] = True, False, False
         first_cell = np.where(is_wanted, lanes.first_cell[:-1] - level.first_cell, -1)
         listed = routes.listed_rows if level.depth else routes.root_rows
-        sums = histograms.Sums(
-            gradients, search.units, listed, spans, first_cell, is_wanted.nonzero()[0], built
-        )
+        wanted_lanes = is_wanted.nonzero()[0]
         build: Callable[..., None]
         if isinstance(bins, SparseBins):
-            build, source, steps = (
-                histograms.build_sparse,
-                bins,
-                _ROW_STEPS * len(bins.entries) // bins.rows + 1,
-            )
+            build, source = histograms.build_sparse, bins
+            steps = _ROW_STEPS * len(bins.entries) // bins.rows + 1
         else:
-            build, source, steps = histograms.build_histograms, bins.tiles[0], len(sums.wanted_lanes)
-        ends = np.cumsum(spans[:, 1] - spans[:, 0])
-        for first, last in self.threads.spans(int(ends[-1]), steps + _ROW_STEPS):
+            build, source, steps = histograms.build_histograms, bins.tiles[0], len(wanted_lanes)
+        given = (gradients, search.units, listed, spans, first_cell, wanted_lanes, built)
+        for begin, end in self.threads.spans(int((spans[:, 1] - spans[:, 0]).sum()), steps + _ROW_STEPS):
             # Each further thread needs a histogram of its own, which must be cleared and added.
-            most = 1 + min(self._thread_bytes // built[0].nbytes, (last - first) * steps // (2 * level.cells))
-            ranges = Threads(min(self.threads.count, most)).divide(last - first, steps)
-            starts_in = np.searchsorted(ends[:-1], [first + begin for begin, _ in ranges], side="right")
-            # No other thread writes to the histogram in which the first one starts.
-            spills = [built[starts_in[0]], *(np.zeros_like(built[0]) for _ in ranges[1:])]
-            self.threads.run(
-                build,
-                [
-                    (source, sums, spill, first + b, first + e)
-                    for spill, (b, e) in zip(spills, ranges, strict=True)
-                ],
+            most = min(self._thread_bytes // built[0].nbytes, (end - begin) * steps // (2 * level.cells))
+            parts = min(self.threads.parts(end - begin, steps), 1 + most)
+            spills = (self._room_for_spills(parts - 1, level.cells), np.full(parts - 1, -1))
+            self.threads.share_wave(
+                parts, build, source, histograms.Sums(*given, *spills), begin=begin, end=end
             )
-            for spill, slot in zip(spills[1:], starts_in[1:], strict=True):
-                built[slot] += spill
+            if parts > 1:
+                self.threads.share(level.cells, parts * _ROW_STEPS, histograms.add_spills, *spills, built)
 
     def fill_missing(self, level: Level, lanes: LaneTables, search: Search) -> None:
         first_cell = lanes.first_cell[level.first_lane : level.end_lane + 1] - level.first_cell
-        self.threads.over(level.built, level.cells, histograms.fill_missing, first_cell, search.histograms)
+        self.threads.share(level.built, level.cells, histograms.fill_missing, first_cell, search.histograms)
 
     def find_splits(
         self,
@@ -246,15 +235,21 @@ class CpuDevice:
     ) -> None:
         if not level.depth and not level.first_lane:
             splits.make_root(tree, lanes, search, params)
+        nodes = min(2 * level.pairs, _level_size(tree, level.depth) - 2 * level.first_pair)
         own_lanes, arguments = (
             level.end_lane - level.first_lane,
             (tree, level, lanes, features, search, params),
         )
-        steps = 2 * level.pairs * level.cells // own_lanes * _SEARCH_STEPS
-        self.threads.over(own_lanes, steps, splits.find_splits, *arguments)
+        steps = level.cells // own_lanes * _SEARCH_STEPS
+        self.threads.share(nodes * own_lanes, steps, splits.find_splits, *arguments)
         if categorical := len(features.categorical_lanes):
-            self.threads.over(categorical, steps, categories.find_splits, *arguments)
-        splits.rank_candidates(tree, level, search)
+            parts, cells = (
+                self.threads.parts(nodes * categorical, steps),
+                tree.mask_words // MASK_WORDS * BINS,
+            )
+            room = np.empty((parts, 2, cells, 2), np.int64)
+            self.threads.share(nodes * categorical, steps, categories.find_splits, *arguments, room)
+        self.threads.share(nodes, own_lanes * _SEARCH_STEPS, splits.rank_candidates, level, search)
 
     def apply_splits(
         self,
@@ -270,40 +265,37 @@ class CpuDevice:
 
     def route_rows(self, bins: Bins, routes: Any, tree: Tree, level: Level) -> None:
         source = _for_routing(bins)
-        ranges = self.threads.divide(
-            source.rows if isinstance(source, SparseBins) else source.shape[1], _ROW_STEPS
-        )
+        rows = source.rows if isinstance(source, SparseBins) else source.shape[1]
         buckets = 1 + _level_size(tree, level.depth)
         # The spare counts keep each thread's own off the next one's cache line.
-        counts = np.zeros((len(ranges), buckets + 16), np.int64)
-        shares = [
-            (routes.positions, routes.sampled, own, *span) for own, span in zip(counts, ranges, strict=True)
-        ]
-        self.threads.run_ranges(
-            routing.move_down, [(source, tree, level.depth - 1, *s) for s in shares], _ROW_STEPS
-        )
+        counts = np.zeros((self.threads.parts(rows, _ROW_STEPS), buckets + 16), np.int64)
+        by_row = (routes.positions, routes.sampled, counts)
+        self.threads.share(rows, _ROW_STEPS, routing.move_down, source, tree, level.depth - 1, *by_row)
         routing.plan_spans(tree, level, counts, buckets, routes.spans)
         first_child = int(tree.level_starts[level.depth])
-        self.threads.run_ranges(
-            routing.list_rows, [(first_child, routes.listed_rows, *s) for s in shares], _ROW_STEPS
-        )
+        self.threads.share(rows, _ROW_STEPS, routing.list_rows, first_child, routes.listed_rows, *by_row)
 
     def add_leaves(
         self, bins: Bins, routes: Any | None, tree: Tree, margins: Array, scale: float = 1.0
     ) -> None:
         positions = _NO_POSITIONS if routes is None else routes.positions
         arguments = (_for_routing(bins), tree, positions, np.float32(scale), margins)
-        self.threads.over(len(margins), _SEARCH_STEPS, routing.add_leaves, *arguments)
+        self.threads.share(len(margins), _SEARCH_STEPS, routing.add_leaves, *arguments)
 
     def _add_up(
         self, function: Callable[..., None], items: int, steps: int, total: Array, *args: Any
     ) -> None:
-        """Each thread calls `function(*args, its own part of the total, begin, end)`."""
-        ranges = self.threads.divide(items, steps)
-        parts = np.zeros((len(ranges), *total.shape), np.int64)
-        calls = [(*args, part, *span) for part, span in zip(parts, ranges, strict=True)]
-        self.threads.run_ranges(function, calls, steps)
-        total += parts.sum(axis=0)
+        """The function's last array has a total for each part."""
+        totals = np.zeros((self.threads.parts(items, steps), *total.shape), np.int64)
+        self.threads.share(items, steps, function, *args, totals)
+        total += totals.sum(axis=0)
+
+    def _room_for_spills(self, count: int, cells: int) -> np.ndarray:
+        """It is kept, since fresh memory would cost a page fault for every 256 cells."""
+        if (words := 2 * count * cells) > len(self._spills):
+            self._spills = np.empty(0, np.int64)
+            self._spills = np.empty(words, np.int64)
+        return self._spills[:words].reshape(count, cells, 2)
 
 
 def _for_routing(bins: Bins) -> Any:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from gpuboost.engine.cpu.crew import Seat, handed_out
 from gpuboost.engine.exact import (
     LARGEST_BITS,
     LARGEST_SHIFT,
@@ -12,22 +13,27 @@ from gpuboost.engine.exact import (
     LOWEST_UNIT_EXPONENT,
     TYPICAL_BITS,
 )
-from gpuboost.runtime.threads import kernel
+from gpuboost.runtime.threads import borrowing, kernel
 
 
-@kernel
-def add_exactly(bits: np.ndarray, absolute: bool, limbs: np.ndarray, begin: int, end: int) -> None:
-    """`bits` is the float32 values seen as int32."""
+@borrowing
+def add_exactly(
+    bits: np.ndarray, absolute: bool, limbs: np.ndarray, seat: Seat, begin: int, end: int
+) -> None:
+    """`bits` is the float32 values seen as int32. Each part has limbs of its own."""
+    if handed_out(seat, begin, end):
+        return
     for batch in range(len(bits)):
-        for row in range(begin, end):
-            for column in range(bits.shape[2]):
+        for column in range(bits.shape[2]):
+            own = limbs[seat.part, batch, column]
+            for row in range(np.uint64(begin), np.uint64(end)):
                 value = bits[batch, row, column]
                 stored = value >> 23 & 255
                 exponent = max(stored, 1)
                 limb = exponent >> 2
                 units = (value & 0x7FFFFF | (stored > 0) << 23) << (exponent & 3)
                 is_negative = (value < 0) & (not absolute) & (limb < LIMBS - 1)
-                limbs[batch, column, limb] += units * (1 - 2 * is_negative)
+                own[limb] += -units if is_negative else units
 
 
 @kernel

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuboost.data.layouts import CODE_BITS, SparseBins
+from gpuboost.engine.cpu.crew import Seat, handed_out
 from gpuboost.engine.cpu.intrinsics import add_pair, prefetch
 from gpuboost.engine.cpu.sparse import CODE_MASK, bin_in
-from gpuboost.runtime.threads import inlined, kernel
+from gpuboost.runtime.threads import borrowing, inlined
 
 _ROWS_AHEAD = 12
 
@@ -22,14 +23,17 @@ class Sums(NamedTuple):
     first_cell: np.ndarray  # By lane, within the window; negative for a lane that is left out.
     wanted_lanes: np.ndarray
     histograms: np.ndarray
+    # A span that starts before a part does is being written by another thread. So each part but the first
+    # has a histogram for its share of that span, and notes the span's slot.
+    spills: np.ndarray
+    spilt_slots: np.ndarray
 
 
-@kernel
-def build_histograms(by_row: np.ndarray, sums: Sums, spill: np.ndarray, begin: int, end: int) -> None:
-    """Add items `begin` to `end`.
-
-    A span that starts before `begin` is being written by another thread, so its part goes to `spill`.
-    """
+@borrowing
+def build_histograms(by_row: np.ndarray, sums: Sums, seat: Seat, begin: int, end: int) -> None:
+    """Add items `begin` to `end`."""
+    if handed_out(seat, begin, end):
+        return
     gradients, listed_rows, first_cell, wanted_lanes = (
         sums.gradients,
         sums.listed_rows,
@@ -39,12 +43,13 @@ def build_histograms(by_row: np.ndarray, sums: Sums, spill: np.ndarray, begin: i
     scales, lanes, before = _scales(sums), by_row.shape[1], 0
     for slot in range(len(sums.spans)):
         start, rows = sums.spans[slot, 0], sums.spans[slot, 1] - sums.spans[slot, 0]
-        histogram = spill if before < begin else sums.histograms[slot]
+        histogram = _histogram_for(sums, slot, seat, before < begin < before + rows)
         for item in range(start + max(begin - before, 0), start + min(end - before, rows)):
-            ahead = listed_rows[min(item + _ROWS_AHEAD, start + rows - 1)]
+            ahead = listed_rows[np.uint64(min(item + _ROWS_AHEAD, start + rows - 1))]
             prefetch(by_row, ahead * lanes)
+            prefetch(by_row, ahead * lanes + lanes - 1)  # Even a short row may cross into another line.
             prefetch(gradients, ahead * 2)
-            row = np.uint64(listed_rows[item])
+            row = np.uint64(listed_rows[np.uint64(item)])
             gradient, hessian = _fixed(gradients, row, scales)
             if len(wanted_lanes) == lanes:
                 for lane in range(lanes):
@@ -55,14 +60,16 @@ def build_histograms(by_row: np.ndarray, sums: Sums, spill: np.ndarray, begin: i
         before += rows
 
 
-@kernel
-def build_sparse(bins: SparseBins, sums: Sums, spill: np.ndarray, begin: int, end: int) -> None:
+@borrowing
+def build_sparse(bins: SparseBins, sums: Sums, seat: Seat, begin: int, end: int) -> None:
     """Likewise. Each node's total goes to its first cell, for `fill_missing`."""
+    if handed_out(seat, begin, end):
+        return
     starts, entries, first_lanes, first_cell = bins.starts, bins.entries, bins.first_lanes, sums.first_cell
     scales, before = _scales(sums), 0
     for slot in range(len(sums.spans)):
         start, rows = sums.spans[slot, 0], sums.spans[slot, 1] - sums.spans[slot, 0]
-        histogram = spill if before < begin else sums.histograms[slot]
+        histogram = _histogram_for(sums, slot, seat, before < begin < before + rows)
         for item in range(start + max(begin - before, 0), start + min(end - before, rows)):
             row = sums.listed_rows[item]
             gradient, hessian = _fixed(sums.gradients, row, scales)
@@ -80,9 +87,25 @@ def build_sparse(bins: SparseBins, sums: Sums, spill: np.ndarray, begin: int, en
         before += rows
 
 
-@kernel
-def fill_missing(first_cell: np.ndarray, histograms: np.ndarray, begin: int, end: int) -> None:
+@borrowing
+def add_spills(
+    spills: np.ndarray, slots: np.ndarray, histograms: np.ndarray, seat: Seat, begin: int, end: int
+) -> None:
+    """For cells `begin` to `end`. A slot is negative if nothing was spilt."""
+    if handed_out(seat, begin, end):
+        return
+    for index in range(len(slots)):
+        if slots[index] >= 0:
+            spill, histogram = spills[index, begin:end], histograms[slots[index], begin:end]
+            for cell in range(end - begin):
+                add_pair(histogram, cell, spill[cell, 0], spill[cell, 1])
+
+
+@borrowing
+def fill_missing(first_cell: np.ndarray, histograms: np.ndarray, seat: Seat, begin: int, end: int) -> None:
     """For slots `begin` to `end`. `first_cell` has the window's lanes, and their end."""
+    if handed_out(seat, begin, end):
+        return
     for cells in histograms[begin:end]:
         total = (cells[0, 0], cells[0, 1])
         for lane in range(len(first_cell) - 1):
@@ -90,6 +113,16 @@ def fill_missing(first_cell: np.ndarray, histograms: np.ndarray, begin: int, end
             for cell in range(first_cell[lane] + 1, first_cell[lane + 1]):
                 gradient, hessian = gradient - cells[cell, 0], hessian - cells[cell, 1]
             cells[first_cell[lane], 0], cells[first_cell[lane], 1] = gradient, hessian
+
+
+@inlined
+def _histogram_for(sums: Sums, slot: int, seat: Seat, starts_within: bool) -> np.ndarray:
+    if not (starts_within and seat.part):
+        return sums.histograms[slot]
+    spill, sums.spilt_slots[seat.part - 1] = sums.spills[seat.part - 1], slot
+    for cell in range(len(spill)):
+        spill[cell, 0] = spill[cell, 1] = 0
+    return spill
 
 
 @inlined

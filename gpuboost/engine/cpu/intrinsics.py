@@ -1,5 +1,6 @@
 """Instructions that numba does not emit by itself."""
 
+import math
 from typing import Any
 
 from llvmlite import ir
@@ -53,3 +54,21 @@ def count_bits(typing: Any, bits: Any) -> Any:
         return builder.ctpop(args[0])
 
     return types.int64(types.int64), generate
+
+
+@intrinsic(prefer_literal=True)
+def on_stack(typing: Any, shape: Any, dtype: Any) -> Any:
+    """`np.empty` for a constant shape and a kernel that borrows. The array lasts until the kernel returns."""
+    sizes = [size.literal_value for size in shape]
+    kind = types.Array(dtype.dtype, len(sizes), "C")
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array, itemsize = context.make_array(kind)(context, builder), kind.dtype.bitwidth // 8
+        data = cgutils.alloca_once(builder, context.get_data_type(kind.dtype), math.prod(sizes))
+        strides = [itemsize * math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+        lengths, steps = ([cgutils.intp_t(size) for size in of_axes] for of_axes in (sizes, strides))
+        return context.populate_array(
+            array, data=data, shape=lengths, strides=steps, itemsize=itemsize, meminfo=None
+        )._getvalue()
+
+    return kind(shape, dtype), generate

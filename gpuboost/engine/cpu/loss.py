@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from gpuboost.engine.structures import BUILDS_RIGHT, BUILT, GAIN_NOISE, MISSING_LEFT, Level, SplitParams
-from gpuboost.runtime.threads import kernel
+from gpuboost.runtime.threads import inner
 
 Sum: TypeAlias = tuple[int, int]
 Best: TypeAlias = tuple[float, int, Sum]  # Score, order, and the left child's sums.
@@ -25,29 +25,29 @@ class Loss(NamedTuple):
     direction: np.int64
 
 
-@kernel
+@inner
 def loss_in(node: Any, params: SplitParams, units: Any, direction: int) -> Loss:
     return Loss(params, units[0], units[1], node.lowest, node.highest, np.int64(direction))
 
 
-@kernel
+@inner
 def own_slot(node: Any, level: Level, in_level: int) -> int:
     if level.builds_both:
         return in_level - 2 * level.first_pair
     return in_level // 2 + (0 if node.parent_slot == BUILT else level.pairs)
 
 
-@kernel
+@inner
 def free_weight(loss: Loss, sums: Sum) -> float:
     return -_shrunk(loss, sums) / _damped(loss, sums)
 
 
-@kernel
+@inner
 def weight(loss: Loss, sums: Sum) -> float:
     return min(max(free_weight(loss, sums), loss.lowest), loss.highest)
 
 
-@kernel
+@inner
 def make_leaf(node: Any, sums: Sum, params: SplitParams, units: Any, eta: float) -> None:
     """For a node that has its bounds."""
     loss = loss_in(node, params, units, 0)
@@ -57,11 +57,11 @@ def make_leaf(node: Any, sums: Sum, params: SplitParams, units: Any, eta: float)
     node.cover = sums[1] * loss.hessian_unit
 
 
-@kernel
-def consider(best: Best, loss: Loss, left_with_missing: Sum, missing: Sum, total: Sum, choice: int) -> Best:
+@inner
+def consider(best: Best, loss: Loss, left_with_missing: Sum, missing: Sum, total: Sum, choice: Any) -> Best:
     left = left_with_missing
     for order in range(2 * choice, 2 * choice + (2 if missing[1] else 1)):
-        score = _split_score(
+        score = split_score(
             loss, left, (total[0] - left[0], total[1] - left[1]), loss.direction if choice else 0
         )
         if score > best[0] or (score == best[0] and order < best[1]):
@@ -70,7 +70,7 @@ def consider(best: Best, loss: Loss, left_with_missing: Sum, missing: Sum, total
     return best
 
 
-@kernel
+@inner
 def propose(candidate: Any, best: Best, loss: Loss, total: Sum, has_missing: bool, flags: int) -> None:
     """Without a split that is worth making, the candidate's gain is 0."""
     score, order, left = best
@@ -86,30 +86,30 @@ def propose(candidate: Any, best: Best, loss: Loss, total: Sum, has_missing: boo
     candidate.flags = flags + missing_left * MISSING_LEFT + left_is_heavier * BUILDS_RIGHT
 
 
-@kernel
+@inner
 def _is_heavy_enough(loss: Loss, sums: Sum) -> bool:
     return sums[1] > 0 and sums[1] * loss.hessian_unit >= loss.params.min_child_weight
 
 
-@kernel
+@inner
 def _shrunk(loss: Loss, sums: Sum) -> float:
     value = sums[0] * loss.gradient_unit
     return math.copysign(max(abs(value) - loss.params.reg_alpha, 0.0), value)
 
 
-@kernel
+@inner
 def _damped(loss: Loss, sums: Sum) -> float:
     return sums[1] * loss.hessian_unit + loss.params.reg_lambda
 
 
-@kernel
+@inner
 def _score_at(loss: Loss, sums: Sum, at: float) -> float:
     slope = sums[0] * loss.gradient_unit * at + loss.params.reg_alpha * abs(at)
     return -(2 * slope + _damped(loss, sums) * at * at)
 
 
-@kernel
-def _split_score(loss: Loss, left: Sum, right: Sum, direction: int | np.int64) -> float:
+@inner
+def split_score(loss: Loss, left: Sum, right: Sum, direction: int | np.int64) -> float:
     if not (_is_heavy_enough(loss, left) and _is_heavy_enough(loss, right)):
         return -math.inf
     if loss.params.is_bounded:

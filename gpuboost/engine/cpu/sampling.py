@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from gpuboost.engine.cpu.crew import Seat, handed_out
 from gpuboost.engine.structures import IMPORTANCE_BUCKETS, Draw
 from gpuboost.runtime.threads import kernel
 
@@ -39,9 +40,11 @@ def _importance(bucket: int) -> float:
 
 
 @kernel
-def count_importances(gradients: np.ndarray, counts: np.ndarray, begin: int, end: int) -> None:
+def count_importances(gradients: np.ndarray, counts: np.ndarray, seat: Seat, begin: int, end: int) -> None:
+    if handed_out(seat, begin, end):
+        return
     for row in range(begin, end):
-        counts[_bucket(np.float64(gradients[row, 0]), np.float64(gradients[row, 1]))] += 1
+        counts[seat.part, _bucket(np.float64(gradients[row, 0]), np.float64(gradients[row, 1]))] += 1
 
 
 @kernel
@@ -64,9 +67,12 @@ def sample_rows(
     gradients: np.ndarray,
     scaled: np.ndarray,
     sampled: np.ndarray,
+    seat: Seat,
     begin: int,
     end: int,
 ) -> None:
+    if handed_out(seat, begin, end):
+        return
     stream, run = _stream(draw, 0), 0
     for row in range(begin, end):
         while run + 1 < len(runs) and runs[run + 1, 0] <= row:
@@ -83,7 +89,11 @@ def sample_rows(
 
 
 @kernel
-def take_rows(values: np.ndarray, chosen: np.ndarray, taken: np.ndarray, begin: int, end: int) -> None:
+def take_rows(
+    values: np.ndarray, chosen: np.ndarray, taken: np.ndarray, seat: Seat, begin: int, end: int
+) -> None:
+    if handed_out(seat, begin, end):
+        return
     for line in range(len(values)):
         for place in range(begin, end):
             taken[line, place] = values[line, chosen[place]]
@@ -109,8 +119,10 @@ def admit_rows(
 
 @kernel
 def keep_features(
-    offered: np.ndarray, count: int, draw: Draw, kept: np.ndarray, begin: int, end: int
+    offered: np.ndarray, count: int, draw: Draw, kept: np.ndarray, seat: Seat, begin: int, end: int
 ) -> None:
+    if handed_out(seat, begin, end):
+        return
     keys = np.empty(len(offered), np.int64)
     for row in range(begin, end):
         stream = _stream(draw, row)

@@ -9,7 +9,7 @@ from numba.extending import overload
 from gpuboost.data.lanes import BINS, PER_LANE
 from gpuboost.data.layouts import CODE_BITS, SparseBins
 from gpuboost.engine.cpu.intrinsics import prefetch
-from gpuboost.runtime.threads import kernel
+from gpuboost.runtime.threads import borrowing, kernel
 
 CODE_MASK = 2**CODE_BITS - 1
 
@@ -26,7 +26,7 @@ def bin_at(bins: Any, lane: Any, row: Any) -> Any:
 
 
 def _sparse_bin_at(bins: Any, lane: Any, row: Any) -> Any:
-    return _search(bins, lane, row)
+    return _search(bins, np.int64(lane), np.int64(row))
 
 
 @overload(bin_at, inline="always")
@@ -34,21 +34,21 @@ def _bin_at_for(bins: Any, lane: Any, row: Any) -> Any:
     return bin_at if isinstance(bins, types.Array) else _sparse_bin_at
 
 
-def foresee_bin(bins: Any, rules: np.ndarray, positions: np.ndarray, row: int) -> None:
+def foresee_bin(bins: Any, rules: np.ndarray, positions: np.ndarray, row: Any) -> None:
     """Start to load the bin that a row's node asks for, if bins lie by row: each is then a cache miss."""
 
 
-def _foresee_by_row(bins: Any, rules: np.ndarray, positions: np.ndarray, row: int) -> None:
+def _foresee_by_row(bins: Any, rules: np.ndarray, positions: np.ndarray, row: Any) -> None:
     prefetch(bins, row * len(bins) + rules[positions[row]].lane)
 
 
 @overload(foresee_bin, inline="always")
-def _foresee_bin_for(bins: Any, rules: np.ndarray, positions: np.ndarray, row: int) -> Any:
+def _foresee_bin_for(bins: Any, rules: np.ndarray, positions: np.ndarray, row: Any) -> Any:
     return _foresee_by_row if isinstance(bins, types.Array) and bins.layout == "F" else foresee_bin
 
 
-@kernel
-def _search(bins: SparseBins, lane: int, row: int) -> int:
+@borrowing
+def _search(bins: SparseBins, lane: Any, row: Any) -> int:
     feature, low, high = bins.lane_features[lane], bins.starts[row], bins.starts[row + 1]
     while low < high:
         middle = (low + high) // 2

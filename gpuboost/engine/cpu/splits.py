@@ -1,11 +1,26 @@
 """Finds thresholds and applies splits. `cuda/splits.cu` explains the choices."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from gpuboost.data.lanes import BINS, LaneTables
-from gpuboost.engine.cpu.loss import NO_SPLIT, consider, loss_in, make_leaf, own_slot, propose, weight
+from gpuboost.engine.cpu.crew import Seat, handed_out
+from gpuboost.engine.cpu.intrinsics import on_stack
+from gpuboost.engine.cpu.loss import (
+    NO_SPLIT,
+    Best,
+    Loss,
+    Sum,
+    consider,
+    loss_in,
+    make_leaf,
+    own_slot,
+    propose,
+    split_score,
+    weight,
+)
 from gpuboost.engine.structures import (
     BUILDS_RIGHT,
     BUILT,
@@ -19,12 +34,12 @@ from gpuboost.engine.structures import (
     SplitParams,
     Tree,
 )
-from gpuboost.runtime.threads import inlined, kernel
+from gpuboost.runtime.threads import borrowing, inlined, inner
 
 _LANE_MASK = 2**LANE_BITS - 1
 
 
-@kernel
+@borrowing
 def make_root(tree: Tree, lanes: LaneTables, search: Search, params: SplitParams) -> None:
     gradient = hessian = 0
     for cell in range(lanes.first_cell[1]):
@@ -44,13 +59,6 @@ def make_root(tree: Tree, lanes: LaneTables, search: Search, params: SplitParams
 
 
 @inlined
-def nodes_in(tree: Tree, level: Level) -> range:
-    """Counted within the level."""
-    size = tree.level_starts[level.depth + 1] - tree.level_starts[level.depth]
-    return range(2 * level.first_pair, min(2 * (level.first_pair + level.pairs), size))
-
-
-@inlined
 def cells_of(node: Any, level: Level, in_level: int, search: Search, first: int, end: int, spare: Any) -> Any:
     """A node's histogram from cell `first` to `end`. A subtraction that is not kept is left in `spare`."""
     first, end = first - level.first_cell, end - level.first_cell
@@ -65,7 +73,7 @@ def cells_of(node: Any, level: Level, in_level: int, search: Search, first: int,
     return cells
 
 
-@kernel
+@borrowing
 def find_splits(
     tree: Tree,
     level: Level,
@@ -73,41 +81,70 @@ def find_splits(
     features: Features,
     search: Search,
     params: SplitParams,
+    seat: Seat,
     begin: int,
     end: int,
 ) -> None:
-    """For the numeric ones of the window's lanes `begin` to `end`. Every other gets a candidate of gain 0."""
-    first, spare = tree.level_starts[level.depth], np.empty((BINS, 2), np.int64)
-    for in_level in nodes_in(tree, level):
-        node = tree.nodes[first + in_level]
-        total, allowed = (
-            (node.gradient, node.hessian),
-            features.in_node[in_level if features.node_step else 0],
+    """Items count the window's lanes, node by node. All but the numeric ones get a candidate of gain 0."""
+    if handed_out(seat, begin, end):
+        return
+    first, spare = tree.level_starts[level.depth], on_stack((BINS, 2), np.int64)
+    for item in range(begin, end):
+        in_window, own = divmod(item, level.end_lane - level.first_lane)
+        in_level, lane = 2 * level.first_pair + in_window, level.first_lane + own
+        node, feature = tree.nodes[first + in_level], lanes.feature[lane]
+        candidate = search.candidates[in_window, own]
+        candidate.gain = 0
+        if lanes.first_category[lane] >= 0 or not features.in_tree[feature]:
+            continue
+        cells = cells_of(
+            node, level, in_level, search, lanes.first_cell[lane], lanes.first_cell[lane + 1], spare
         )
-        for own in range(begin, end):
-            lane = level.first_lane + own
-            candidate, feature = search.candidates[in_level - 2 * level.first_pair, own], lanes.feature[lane]
-            candidate.gain = 0
-            if lanes.first_category[lane] >= 0 or not features.in_tree[feature]:
-                continue
-            cells = cells_of(
-                node, level, in_level, search, lanes.first_cell[lane], lanes.first_cell[lane + 1], spare
+        if not features.in_node[in_level if features.node_step else 0, feature]:
+            continue
+        total = (node.gradient, node.hessian)
+        loss = loss_in(node, params, search.units, features.directions[feature])
+        best = _best_threshold(cells, total, loss)
+        propose(candidate, best, loss, total, cells[0, 1] != 0, 0)
+        candidate.bin = best[1] // 2 + 1
+
+
+@inner
+def _best_threshold(cells: np.ndarray, total: Sum, loss: Loss) -> Best:
+    """Summing, scoring and choosing are loops of their own, so that scoring can use vectors."""
+    gradients, hessians = on_stack((BINS,), np.int64), on_stack((BINS,), np.int64)
+    last_bins, scores = on_stack((BINS,), np.int64), on_stack((BINS,), np.float64)
+    best, missing, count = NO_SPLIT, (cells[0, 0], cells[0, 1]), np.uint64(0)
+    if missing[1]:
+        best = consider(best, loss, missing, missing, total, np.int64(0))
+    gradient, hessian = missing
+    for last_left in range(1, len(cells)):
+        own_hessian = cells[last_left, 1]
+        gradient, hessian = gradient + cells[last_left, 0], hessian + own_hessian
+        gradients[count], hessians[count], last_bins[count] = gradient, hessian, last_left
+        count += np.uint64(own_hessian != 0)
+    for missing_goes_right in range(2 if missing[1] else 1):
+        for place in range(count):
+            left = (
+                gradients[place] - missing_goes_right * missing[0],
+                hessians[place] - missing_goes_right * missing[1],
             )
-            if not allowed[feature]:
-                continue
-            loss = loss_in(node, params, search.units, features.directions[feature])
-            best, through, missing = NO_SPLIT, (0, 0), (cells[0, 0], cells[0, 1])
-            for last_left in range(len(cells)):
-                through = (through[0] + cells[last_left, 0], through[1] + cells[last_left, 1])
-                if cells[last_left, 1]:
-                    best = consider(best, loss, through, missing, total, last_left)
-            propose(candidate, best, loss, total, missing[1] != 0, 0)
-            candidate.bin = best[1] // 2 + 1
+            scores[place] = split_score(loss, left, (total[0] - left[0], total[1] - left[1]), loss.direction)
+        top, at = -math.inf, np.uint64(0)
+        for place in range(count):
+            if scores[place] > top:
+                top, at = scores[place], np.uint64(place)
+        if top > -math.inf:
+            best = consider(best, loss, (gradients[at], hessians[at]), missing, total, last_bins[at])
+    return best
 
 
-@kernel
-def rank_candidates(tree: Tree, level: Level, search: Search) -> None:
-    for in_level in nodes_in(tree, level):
+@borrowing
+def rank_candidates(level: Level, search: Search, seat: Seat, begin: int, end: int) -> None:
+    """For the window's nodes `begin` to `end`."""
+    if handed_out(seat, begin, end):
+        return
+    for in_level in range(2 * level.first_pair + begin, 2 * level.first_pair + end):
         candidates, best = search.candidates[in_level - 2 * level.first_pair], 0
         for own in range(len(candidates)):
             bits = np.float64(candidates[own].gain).view(np.int64)
@@ -119,12 +156,12 @@ def rank_candidates(tree: Tree, level: Level, search: Search) -> None:
             search.winners[in_level, part] = candidates[own + part]
 
 
-@kernel
+@inner
 def _lane_of(rank: int) -> int:
     return _LANE_MASK - (rank & _LANE_MASK)
 
 
-@kernel
+@borrowing
 def apply_splits(
     tree: Tree, level: Level, lanes: LaneTables, features: Features, search: Search, params: SplitParams
 ) -> None:
@@ -164,7 +201,7 @@ def apply_splits(
     tree.level_starts[level.depth + 2] = left
 
 
-@kernel
+@inner
 def _write_mask(mask: np.ndarray, parts: np.ndarray, first_lane: int, lanes: LaneTables) -> None:
     """Here a threshold gets a mask too, and missing values a bit, so that routing needs no branches."""
     split, lane = parts[0], first_lane

@@ -5,9 +5,11 @@ from itertools import pairwise
 from typing import Any
 
 from gpuboost.collective import Communicator
+from gpuboost.engine.cpu.crew import Crew
 from gpuboost.runtime.threads import Threads
 
 _STEPS_PER_WAVE = 1 << 25  # For each thread: about a tenth of a second.
+_CREW_ADVANTAGE = 10  # A crew's thread is worth having for this many times less work than a pool's.
 
 
 class Waves(Threads):
@@ -15,7 +17,21 @@ class Waves(Threads):
 
     def __init__(self, count: int, comm: Communicator) -> None:
         super().__init__(count)
-        self._comm = comm
+        self._comm, self._crew = comm, Crew(count)
+
+    def parts(self, items: int, steps_per_item: int) -> int:
+        """Into how many `share` cuts a range."""
+        return len(self.divide(items, steps_per_item * _CREW_ADVANTAGE))
+
+    def share(self, items: int, steps_per_item: int, kernel: Callable[..., None], *args: Any) -> None:
+        """`over` for a kernel that takes a seat in the crew. The same sizes give each seat the same items."""
+        parts = self.parts(items, steps_per_item)
+        for begin, end in _cut(0, items, _waves(items // parts, steps_per_item)):
+            self.share_wave(parts, kernel, *args, begin=begin, end=end)
+
+    def share_wave(self, parts: int, kernel: Callable[..., None], *args: Any, begin: int, end: int) -> None:
+        self._comm.raise_if_aborted()
+        self._crew.call(parts, kernel, *args, begin=begin, end=end)
 
     def spans(self, items: int, steps_per_item: int) -> list[tuple[int, int]]:
         """Cut `range(items)` into waves, each a range for all threads to share."""
