@@ -20,6 +20,7 @@ from gpuboost.engine.cpu import (
     sampling,
     splits,
 )
+from gpuboost.engine.cpu.formulas import Formulas
 from gpuboost.engine.cpu.mapped import MappedArrays
 from gpuboost.engine.cpu.slot import Slot
 from gpuboost.engine.cpu.waves import Waves
@@ -52,7 +53,7 @@ class CpuDevice:
     def __init__(self, comm: Communicator, threads: int) -> None:
         self._comm = comm
         self.threads = Waves(threads, comm)
-        self.apply: Apply = partial(apply_on_cpu, self.threads)
+        self.apply: Apply = Formulas(self.threads, partial(apply_on_cpu, self.threads)).apply
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="gpuboost-pages")
         self._mapped: MappedArrays | None = None
         self._thread_bytes = 1 << 62
