@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from gpuboost.engine.cpu import formulas
+from gpuboost.engine.cpu import formulas, generated
 from gpuboost.engine.cpu.device import CpuDevice
 from gpuboost.losses import elementary
 from tests.losses.cases import CASES, train
@@ -11,8 +11,8 @@ SPECIAL = [0.0, -1.0, 0.5, 1.5, 2.5, 1e-42, 1e38, -1e38, np.inf, -np.inf, np.nan
 
 @pytest.fixture
 def loops(monkeypatch):
-    monkeypatch.setattr(formulas, "_loops", {})
-    return formulas._loops
+    monkeypatch.setattr(generated, "_compiled", {})
+    return generated._compiled
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -27,7 +27,7 @@ def test_compiled_formulas_give_the_model_and_metrics_of_numpy(monkeypatch, loop
     monkeypatch.setattr(formulas, "_ROWS_BEFORE_COMPILING", 0)
     assert outcomes() == expected
     assert loops
-    assert all(loops.values())
+    assert all(loop.address for loop in loops.values())
 
 
 def mixed(x, flag, scalar):
@@ -46,7 +46,7 @@ def test_odd_values_types_and_strides_come_out_as_in_numpy(monkeypatch, loops, c
         expected = [result.astype(output.dtype) for result, output in zip(results, outputs, strict=True)]
     CpuDevice(comm, 3).apply(mixed, (x, flag, 0.3), outputs)
     np.testing.assert_equal(list(outputs), expected)
-    assert [bool(loop) for loop in loops.values()] == [True]
+    assert [bool(loop.address) for loop in loops.values()] == [True]
 
 
 def test_a_formula_that_cannot_be_compiled_is_left_to_numpy(monkeypatch, loops, comm):

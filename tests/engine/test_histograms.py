@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+from gpuboost.engine.cpu import generated, unrolled
+from gpuboost.engine.cpu.device import CpuDevice
 from tests.engine import naive
 
 
@@ -16,6 +18,16 @@ def test_the_roots_histogram_matches_plain_sums(device, root_histogram, rows, fe
     values, lanes = naive.random_features(rows, features, seed=1)
     bench = naive.Bench(device, values, lanes, naive.random_gradients(rows, 2), max_depth=1)
     np.testing.assert_array_equal(root_histogram(bench), naive.histogram(bench.bins, bench.pairs, lanes))
+
+
+@pytest.mark.parametrize("features", [1, 13, 100])
+def test_code_written_for_the_lanes_matches_plain_sums(comm, monkeypatch, root_histogram, features):
+    monkeypatch.setattr(unrolled, "_ADDITIONS_BEFORE_COMPILING", 0)
+    monkeypatch.setattr(generated, "_compiled", {})
+    values, lanes = naive.random_features(9001, features, seed=1)
+    bench = naive.Bench(CpuDevice(comm, 3), values, lanes, naive.random_gradients(9001, 2), max_depth=1)
+    np.testing.assert_array_equal(root_histogram(bench), naive.histogram(bench.bins, bench.pairs, lanes))
+    assert [code.address > 0 for code in generated._compiled.values()] == [True]
 
 
 @pytest.mark.parametrize("sign", [1, -1, 0])

@@ -23,6 +23,7 @@ from gpuboost.engine.cpu import (
 from gpuboost.engine.cpu.formulas import Formulas
 from gpuboost.engine.cpu.mapped import MappedArrays
 from gpuboost.engine.cpu.slot import Slot
+from gpuboost.engine.cpu.unrolled import RowAdders
 from gpuboost.engine.cpu.waves import Waves
 from gpuboost.engine.exact import LIMBS
 from gpuboost.engine.structures import MASK_WORDS, Draw, Features, Level, Search, SplitParams, Tree
@@ -58,6 +59,7 @@ class CpuDevice:
         self._mapped: MappedArrays | None = None
         self._thread_bytes = 1 << 62
         self._all_rows = np.empty(0, np.int32)  # The root's list for every page that is not sampled.
+        self._row_adders = RowAdders()
         self._spills = np.empty(0, np.int64)
 
     def close(self) -> None:
@@ -202,15 +204,17 @@ class CpuDevice:
         is_wanted[0], is_wanted[: level.first_lane], is_wanted[level.end_lane :] = True, False, False
         first_cell = np.where(is_wanted, lanes.first_cell[:-1] - level.first_cell, -1)
         listed = routes.listed_rows if level.depth else routes.root_rows
-        wanted_lanes = is_wanted.nonzero()[0]
+        wanted_lanes, rows, row_adder = is_wanted.nonzero()[0], int((spans[:, 1] - spans[:, 0]).sum()), 0
         build: Callable[..., None]
         if isinstance(bins, SparseBins):
             build, source = histograms.build_sparse, bins
             steps = _ROW_STEPS * len(bins.entries) // bins.rows + 1
         else:
             build, source, steps = histograms.build_histograms, bins.tiles[0], len(wanted_lanes)
-        given = (gradients, search.units, listed, spans, first_cell, wanted_lanes, built)
-        for begin, end in self.threads.spans(int((spans[:, 1] - spans[:, 0]).sum()), steps + _ROW_STEPS):
+            if len(wanted_lanes) == len(first_cell):
+                row_adder = self._row_adders.address(first_cell, rows)
+        given = (gradients, search.units, listed, spans, first_cell, wanted_lanes, row_adder, built)
+        for begin, end in self.threads.spans(rows, steps + _ROW_STEPS):
             # Each further thread needs a histogram of its own, which must be cleared and added.
             most = min(self._thread_bytes // built[0].nbytes, (end - begin) * steps // (2 * level.cells))
             parts = min(self.threads.parts(end - begin, steps), 1 + most)

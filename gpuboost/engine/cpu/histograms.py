@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuboost.data.layouts import CODE_BITS, SparseBins
+from gpuboost.engine.cpu.calls import call_part
 from gpuboost.engine.cpu.crew import Seat, handed_out
 from gpuboost.engine.cpu.intrinsics import add_pair, prefetch
 from gpuboost.engine.cpu.sparse import CODE_MASK, bin_in
@@ -22,6 +23,7 @@ class Sums(NamedTuple):
     spans: np.ndarray  # Of `listed_rows`, by slot. Items count them one after the other.
     first_cell: np.ndarray  # By lane, within the window; negative for a lane that is left out.
     wanted_lanes: np.ndarray
+    row_adder: int  # See `unrolled.py`.
     histograms: np.ndarray
     # A span that starts before a part does is being written by another thread. So each part but the first
     # has a histogram for its share of that span, and notes the span's slot.
@@ -51,7 +53,10 @@ def build_histograms(by_row: np.ndarray, sums: Sums, seat: Seat, begin: int, end
             prefetch(gradients, ahead * 2)
             row = np.uint64(listed_rows[np.uint64(item)])
             gradient, hessian = _fixed(gradients, row, scales)
-            if len(wanted_lanes) == lanes:
+            if sums.row_adder:
+                bins = np.int64(by_row.ctypes.data) + np.int64(row) * lanes
+                call_part(sums.row_adder, histogram.ctypes.data, bins, gradient, hessian)
+            elif len(wanted_lanes) == lanes:
                 for lane in range(lanes):
                     add_pair(histogram, first_cell[lane] + by_row[row, lane], gradient, hessian)
             else:

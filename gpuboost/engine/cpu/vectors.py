@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from gpuboost.engine.cpu.calls import PART_FUNCTION
 from gpuboost.runtime.formulas import Formula
 from gpuboost.runtime.tracing import Operand, as_tuple
 
@@ -38,15 +37,18 @@ _COMPARISONS: dict[Any, str] = {
 _EXTREMES: dict[Any, Any] = {np.maximum: np.greater, np.minimum: np.less}
 
 
-def add_loop(
-    module: Any, name: str, formula: Formula, inputs: Sequence[Operand], outputs: Sequence[Operand]
-) -> None:
-    """A function as in `calls.py`. Its arguments are int64: each array's address, or a scalar's float32 bits.
+class Use(NamedTuple):
+    formula: Formula
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+
+
+def write_loop(use: Use, builder: Any) -> None:
+    """For `crew.call_at`. Its arguments are int64: each array's address, or a scalar's float32 bits.
 
     Raises TypeError for an operation or a type that it lacks.
     """
-    function = ir.Function(module, PART_FUNCTION, name)
-    builder, (arguments, _, begin, end) = ir.IRBuilder(function.append_basic_block()), function.args
+    (formula, inputs, outputs), (arguments, _, begin, end) = use, builder.function.args
     first_word = builder.inttoptr(arguments, _INT64.as_pointer())
     words = [builder.load(builder.gep(first_word, [_INT64(i)])) for i in range(len(inputs) + len(outputs))]
     rest = builder.sub(end, builder.srem(builder.sub(end, begin), _INT64(_WIDTH)))
@@ -56,7 +58,6 @@ def add_loop(
             results = as_tuple(formula(*map(step.load, inputs, words)))
             for output, word, result in zip(outputs, words[len(inputs) :], results, strict=True):
                 step.store(output, word, result)
-    builder.ret(_INT32(0))
 
 
 class _Step:
