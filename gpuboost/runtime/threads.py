@@ -48,9 +48,12 @@ class Threads:
     def __init__(self, count: int) -> None:
         self.count = count
 
+    def worth_waking(self, items: int, steps_per_item: int) -> int:
+        return max(1, min(self.count, items, items * steps_per_item // _STEPS_PER_THREAD))
+
     def divide(self, items: int, steps_per_item: int) -> list[tuple[int, int]]:
         """Cut `range(items)` into one range for each thread that is worth waking."""
-        parts = max(1, min(self.count, items, items * steps_per_item // _STEPS_PER_THREAD))
+        parts = self.worth_waking(items, steps_per_item)
         return list(pairwise(items * part // parts for part in range(parts + 1)))
 
     def run(self, function: Callable[..., None], calls: list[tuple[Any, ...]]) -> None:

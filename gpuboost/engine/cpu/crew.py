@@ -8,7 +8,7 @@ A kernel that can be shared takes `seat, begin, end` last, and first of all retu
 """
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,20 +41,30 @@ class Crew:
     def __init__(self, count: int) -> None:
         self._board = np.zeros((_FIRST_OFFER + count * _APART) // 8, np.int64)
         self._leader = Seat(self._board.ctypes.data, 0)
-        self._most_helpers = min(count, available_cores()) - 1
-        self._pool = ThreadPoolExecutor(max(self._most_helpers, 1), thread_name_prefix="gpuboost-crew")
-        self._helpers: dict[int, Future[None]] = {}
+        helpers = min(count, available_cores()) - 1
+        self._pool = ThreadPoolExecutor(max(helpers, 1), thread_name_prefix="gpuboost-crew")
+        self._is_watching = [False] * helpers  # The first has part 1.
 
     def call(self, parts: int, kernel: Callable[..., None], *args: Any, begin: int, end: int) -> None:
         """Call `kernel(*args, seat, begin, end)` for that many equal parts of the range, up to `count`."""
         if parts == 1:
             kernel(*args, _ALONE, begin, end)
             return
-        for part in range(1, min(parts, self._most_helpers + 1)):
-            if part not in self._helpers or self._helpers[part].done():
-                self._helpers[part] = self._pool.submit(_help, self._board, part)
+        if not all(self._is_watching[: parts - 1]):
+            self._wake(parts - 1)
         self._board[_PARTS // 8] = parts
         kernel(*args, self._leader, begin, end)
+
+    def _wake(self, helpers: int) -> None:
+        for helper, is_watching in enumerate(self._is_watching[:helpers]):
+            if not is_watching:
+                self._is_watching[helper] = True
+                self._pool.submit(_watch, self._board, self._is_watching, helper)
+
+
+def _watch(board: np.ndarray, is_watching: list[bool], helper: int) -> None:
+    _help(board, helper + 1)
+    is_watching[helper] = False
 
 
 @inlined

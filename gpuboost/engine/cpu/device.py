@@ -248,6 +248,7 @@ class CpuDevice:
         steps = level.cells // own_lanes * _SEARCH_STEPS
         self.threads.share(nodes * own_lanes, steps, splits.find_splits, *arguments)
         if categorical := len(features.categorical_lanes):
+            steps *= 2  # Their cells are sorted first.
             parts, cells = (
                 self.threads.parts(nodes * categorical, steps),
                 tree.mask_words // MASK_WORDS * BINS,

@@ -9,7 +9,7 @@ from gpuboost.engine.cpu.crew import Crew
 from gpuboost.runtime.threads import Threads
 
 _STEPS_PER_WAVE = 1 << 25  # For each thread: about a tenth of a second.
-_CREW_ADVANTAGE = 10  # A crew's thread is worth having for this many times less work than a pool's.
+_CREW_ADVANTAGE = 20  # A crew's thread is worth having for this many times less work than a pool's.
 
 
 class Waves(Threads):
@@ -21,7 +21,7 @@ class Waves(Threads):
 
     def parts(self, items: int, steps_per_item: int) -> int:
         """Into how many `share` cuts a range."""
-        return len(self.divide(items, steps_per_item * _CREW_ADVANTAGE))
+        return self.worth_waking(items, steps_per_item * _CREW_ADVANTAGE)
 
     def share(self, items: int, steps_per_item: int, kernel: Callable[..., None], *args: Any) -> None:
         """`over` for a kernel that takes a seat in the crew. The same sizes give each seat the same items."""
@@ -63,4 +63,6 @@ def _waves(items: int, steps_per_item: int) -> int:
 
 
 def _cut(begin: int, end: int, parts: int) -> list[tuple[int, int]]:
+    if parts == 1:
+        return [(begin, end)]
     return list(pairwise(begin + (end - begin) * part // parts for part in range(parts + 1)))
