@@ -32,6 +32,9 @@ class Device(BinningDevice, Protocol):
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
         """A record type may come as bytes along one more axis; `as_records` undoes that on the host."""
 
+    def clear(self, sums: Array) -> None:
+        """Fill a contiguous int64 array with zeros."""
+
     def write(self, source: np.ndarray, target: Array) -> None:
         """`upload` into a contiguous array that is there already."""
 

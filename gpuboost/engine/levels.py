@@ -109,7 +109,7 @@ class Levels:
     ) -> None:
         """A page is routed and summed while it is there, so a level reads it once."""
         device, tables, built = self._device, self._ground.tables, search.histograms[: level.built]
-        built.fill(0)
+        device.clear(built)
         for bins, routes, pairs in self._pages():
             if routes_first:
                 device.route_rows(bins, routes, tree, level)

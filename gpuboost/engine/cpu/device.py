@@ -74,6 +74,9 @@ class CpuDevice:
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
         return np.zeros(shape, dtype)
 
+    def clear(self, sums: Array) -> None:
+        self.threads.share(sums.size, 1, histograms.clear, sums.reshape(-1))
+
     def row_array(self, shape: tuple[int, ...], dtype: Any) -> Array:
         return (self._mapped.empty if self._mapped else np.empty)(shape, dtype)
 

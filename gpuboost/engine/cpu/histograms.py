@@ -32,6 +32,14 @@ class Sums(NamedTuple):
 
 
 @borrowing
+def clear(words: np.ndarray, seat: Seat, begin: int, end: int) -> None:
+    if handed_out(seat, begin, end):
+        return
+    for word in range(np.uint64(begin), np.uint64(end)):
+        words[word] = 0
+
+
+@borrowing
 def build_histograms(by_row: np.ndarray, sums: Sums, seat: Seat, begin: int, end: int) -> None:
     """Add items `begin` to `end`."""
     if handed_out(seat, begin, end):

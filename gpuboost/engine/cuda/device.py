@@ -97,6 +97,9 @@ class CudaDevice:
         self._replays: list[Replay] = []
         self._conveyor: Conveyor | None = None
 
+    def clear(self, sums: Array) -> None:
+        sums.fill(0)
+
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
         dtype = np.dtype(dtype)
         return cupy.zeros((*shape, dtype.itemsize), np.uint8) if dtype.names else cupy.zeros(shape, dtype)
