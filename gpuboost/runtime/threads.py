@@ -32,6 +32,12 @@ def borrowing(function: F) -> F:
     return cast(F, Jitted(function, cached=True, nogil=True, _nrt=False))
 
 
+def inner(function: F) -> F:
+    """Likewise, for kernels alone to call. It compiles faster, without code to unpack Python's objects."""
+    wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(F, Jitted(function, cached=True, _nrt=False, **wrappers))
+
+
 def inlined(function: F) -> F:
     """For a kernel's inner step that takes arrays: a call would count references to each."""
     return cast(F, Jitted(function, cached=False, inline="always"))
@@ -45,9 +51,12 @@ class Threads:
     def __init__(self, count: int) -> None:
         self.count = count
 
+    def worth_waking(self, items: int, steps_per_item: int) -> int:
+        return max(1, min(self.count, items, items * steps_per_item // _STEPS_PER_THREAD))
+
     def divide(self, items: int, steps_per_item: int) -> list[tuple[int, int]]:
         """Cut `range(items)` into one range for each thread that is worth waking."""
-        parts = max(1, min(self.count, items, items * steps_per_item // _STEPS_PER_THREAD))
+        parts = self.worth_waking(items, steps_per_item)
         return list(pairwise(items * part // parts for part in range(parts + 1)))
 
     def run(self, function: Callable[..., None], calls: list[tuple[Any, ...]]) -> None:
