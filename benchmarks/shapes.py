@@ -1,10 +1,14 @@
-"""The data that the GPU benchmarks train on, and the loss on its held-out rows."""
+"""The data that the benchmarks train on, and the loss on its held-out rows."""
 
 import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
+
+from gpuboost.runtime.arrays import to_host
 
 PARAMS = {"max_depth": 8, "max_bin": 256, "eta": 0.1, "device": "cuda"}
 ROUNDS, REPEATS, HELD_OUT_ROWS = 100, 3, 200_000
@@ -63,59 +67,60 @@ SHAPES = PLAIN | {
 
 
 def make_rows(shape: Shape) -> tuple[Any, Any]:
-    """Normal features; the label is a slope along up to 64 of them, an interaction, a wave, and noise.
-
-    The held-out rows come last.
-    """
+    """On the GPU, but for the flights' features. The held-out rows come last."""
     import cupy
 
-    if shape is FLIGHTS:
-        return _read_flights()
-    rng, rows = cupy.random.default_rng(0), shape.rows + HELD_OUT_ROWS
-    values = rng.standard_normal((rows, shape.features), dtype=cupy.float32)
+    if shape is not FLIGHTS:
+        return make_normal_rows(shape, cupy)
+    values, label, rows = read_flights(FLIGHTS_COPIES)
+    assert rows == FLIGHTS.rows
+    return values, cupy.asarray(label)
+
+
+def make_normal_rows(shape: Shape, xp: Any) -> tuple[Any, Any]:
+    """The label is a slope along up to 64 of the features, an interaction, a wave, and noise."""
+    rng, rows = xp.random.default_rng(0), shape.rows + HELD_OUT_ROWS
+    values = rng.standard_normal((rows, shape.features), dtype=xp.float32)
     signal = (
-        rng.standard_normal(rows, dtype=cupy.float32)
-        + values[:, 0] * values[:, 1]
-        + cupy.sin(2 * values[:, 2])
+        rng.standard_normal(rows, dtype=xp.float32) + values[:, 0] * values[:, 1] + xp.sin(2 * values[:, 2])
     )
-    slopes = rng.standard_normal(min(shape.features, 64), dtype=cupy.float32)
+    slopes = rng.standard_normal(min(shape.features, 64), dtype=xp.float32)
     for feature, slope in enumerate(slopes / len(slopes) ** 0.5):
         signal += slope * values[:, feature]
     if classes := shape.params.get("num_class", 2 * (shape.objective == "binary:logistic")):
-        bounds = cupy.linspace(-2, 2, classes - 1) if classes > 2 else cupy.zeros(1)
-        signal = (signal[:, None] > bounds).sum(axis=1).astype(cupy.float32)
+        bounds = xp.linspace(-2, 2, classes - 1) if classes > 2 else xp.zeros(1)
+        signal = (signal[:, None] > bounds).sum(axis=1).astype(xp.float32)
     if shape.recast:
         for column in values.T:
             column[:] = shape.recast(column, rng)
     return values, signal
 
 
-def _read_flights() -> tuple[Any, Any]:
-    import cupy
+def read_flights(copies: int) -> tuple[Any, np.ndarray, int]:
+    """Copies of the training rows, and then the test rows; their labels; and where the test rows begin."""
     import pandas as pd
 
     rows = pd.read_parquet(os.path.join(os.environ["GPUBOOST_TEST_DATA"], "flights.parquet"))
     is_test = rows.pop("is_test")
-    assert (~is_test).sum() * FLIGHTS_COPIES == FLIGHTS.rows
-    rows = pd.concat([*[rows[~is_test]] * FLIGHTS_COPIES, rows[is_test]], ignore_index=True)
-    return rows, cupy.asarray(rows.pop("target"), cupy.float32)
+    rows = pd.concat([*[rows[~is_test]] * copies, rows[is_test]], ignore_index=True)
+    return rows, rows.pop("target").to_numpy(np.float32), int((~is_test).sum()) * copies
 
 
 def loss_of(margin: Any, truth: Any, objective: str) -> float:
     """Log loss, or RMSE."""
-    import cupy
-
-    margin, truth = cupy.asarray(margin), cupy.asarray(truth)
+    margin, truth = to_host(margin).astype(np.float64), to_host(truth)
     if objective == "binary:logistic":
-        return float((cupy.logaddexp(0, margin) - truth * margin).mean())
+        return float((np.logaddexp(0, margin) - truth * margin).mean())
     if objective == "multi:softprob":
-        own = margin[cupy.arange(len(truth)), truth.astype(int)]
-        return float((cupy.log(cupy.exp(margin).sum(axis=1)) - own).mean())
-    return float(cupy.sqrt(((margin - truth) ** 2).mean()))
+        own = margin[np.arange(len(truth)), truth.astype(int)]
+        return float((np.logaddexp.reduce(margin, axis=1) - own).mean())
+    return float(np.sqrt(((margin - truth) ** 2).mean()))
 
 
-def now() -> float:
-    import cupy
+def now(device: str = "cuda") -> float:
+    """Once the device has finished its work."""
+    if device == "cuda":
+        import cupy
 
-    cupy.cuda.Device().synchronize()
+        cupy.cuda.Device().synchronize()
     return time.perf_counter()

@@ -14,12 +14,13 @@ import argparse
 import sys
 
 from benchmarks.shapes import SHAPES
-from benchmarks.speed import calls, projection, trees
+from benchmarks.speed import calls, cpu, projection, trees
 
 PARTS = {
     "trees": lambda options: trees.compare(options.shapes),
     "calls": lambda options: calls.compare(options.gpus),
     "first-job": lambda options: calls.time_first_job(options.gpus),
+    "cpu": lambda options: cpu.compare(options.threads),
     "projection": lambda options: projection.project(),
 }
 
@@ -33,6 +34,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES), help="for trees")
     parser.add_argument("--gpus", type=int, default=1, help="how many of this host's GPUs the calls use")
+    parser.add_argument("--threads", nargs="+", type=int, default=[2, 16], help="for cpu")
     options = parser.parse_args()
     if missed := [target for part in options.parts for target in PARTS[part](options)]:
         sys.exit(f"Missed: {'; '.join(missed)}.")

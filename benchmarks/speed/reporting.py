@@ -24,5 +24,9 @@ def print_row(*cells: str) -> None:
     print("|", " | ".join(cells), "|", flush=True)
 
 
+def beside(theirs: float, ours: float) -> tuple[str, str, str]:
+    return f"{theirs:,.2f}", f"{ours:,.2f}", f"{theirs / ours:.1f}"
+
+
 def failed(subject: str, checks: dict[str, bool]) -> list[str]:
     return [f"{subject}: {what}" for what, holds in checks.items() if not holds]

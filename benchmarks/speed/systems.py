@@ -1,4 +1,4 @@
-"""Trains each system on one GPU in its fastest setting."""
+"""Trains each system in this process, in its fastest setting."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,29 +19,34 @@ def train_gpuboost(values: Any, label: Any, params: dict[str, Any], rounds: int)
     """All of the call that is not growing trees counts as binning."""
     import gpuboost as gb
 
-    start = now()
+    device = params["device"]
+    start = now(device)
     model = gb.train(None, (values, label), params=params, num_boost_round=rounds, progress=False)
-    total, training = now() - start, model.report.seconds["training"]
+    total, training = now(device) - start, model.report.seconds["training"]
     return Trained(
-        total - training, training / rounds, model, lambda rows: model.predict(rows, "margin", device="cuda")
+        total - training, training / rounds, model, lambda rows: model.predict(rows, "margin", device=device)
     )
 
 
 def train_xgboost(values: Any, label: Any, params: dict[str, Any], rounds: int) -> Trained:
     import xgboost as xgb
 
-    xgb.set_config(use_cuda_async_pool=True)  # Its fastest allocator.
-    start = now()
-    types = ["c" if dtype == "category" else "q" for dtype in getattr(values, "dtypes", ())] or None
-    options = {"max_bin": params["max_bin"], "feature_types": types, "enable_categorical": True}
-    binned = xgb.QuantileDMatrix(_as_codes(values), label, **options)
-    middle = now()
+    device, options = params["device"], {"max_bin": params["max_bin"], "nthread": params.get("nthread")}
+    as_input = _as_codes if device == "cuda" else lambda rows: rows
+    if device == "cuda":
+        xgb.set_config(use_cuda_async_pool=True)  # Its fastest allocator.
+        options["feature_types"] = [
+            "c" if one == "category" else "q" for one in getattr(values, "dtypes", ())
+        ] or None
+    start = now(device)
+    binned = xgb.QuantileDMatrix(as_input(values), label, enable_categorical=True, **options)
+    middle = now(device)
     model = xgb.train(params, binned, rounds)
     return Trained(
         middle - start,
-        (now() - middle) / rounds,
+        (now(device) - middle) / rounds,
         model,
-        lambda rows: model.inplace_predict(_as_codes(rows), predict_type="margin"),
+        lambda rows: model.inplace_predict(as_input(rows), predict_type="margin"),
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from benchmarks.peaks import peak_of_async_pool, peak_of_cupy
 from benchmarks.shapes import PLAIN, REPEATS, ROUNDS, SHAPES, Shape, loss_of, make_rows, now
 from benchmarks.speed.floor import bandwidth, bytes_a_tree
-from benchmarks.speed.reporting import apart, failed, print_header, print_row
+from benchmarks.speed.reporting import apart, beside, failed, print_header, print_row
 from benchmarks.speed.systems import SYSTEMS, Trained
 
 # Against each peer on the plain shapes: the geometric mean, and the worst shape.
@@ -87,10 +87,6 @@ def _predicting_seconds(trained: Trained, rows: Any) -> float:
     return statistics.median(times)
 
 
-def _beside(theirs: float, ours: float) -> tuple[str, str, str]:
-    return f"{theirs:,.2f}", f"{ours:,.2f}", f"{theirs / ours:.1f}"
-
-
 def _is_as_good(ours: Result, theirs: Result) -> bool:
     return ours.loss <= theirs.loss * (1 + MOST_EXTRA_LOSS)
 
@@ -101,7 +97,7 @@ def _rounds(ours: Results, theirs: Results) -> list[str]:
     missed = []
     for name, own in ours.items():
         other, size = theirs[name], f"{SHAPES[name].rows:,} x {SHAPES[name].features:,}"
-        print_row(name, size, *_beside(other.round_ms, own.round_ms), f"{other.loss:.4f}", f"{own.loss:.4f}")
+        print_row(name, size, *beside(other.round_ms, own.round_ms), f"{other.loss:.4f}", f"{own.loss:.4f}")
         is_fast = name in PLAIN or other.round_ms / own.round_ms >= LEAST_BY_SHAPE.get(name, LEAST_OTHER)
         missed += failed(name, {"round time": is_fast, "loss": _is_as_good(own, other)})
     return missed
@@ -123,8 +119,8 @@ def _around_rounds(ours: Results, theirs: Results) -> list[str]:
         other = theirs[name]
         print_row(
             name,
-            *_beside(other.binning_ms, own.binning_ms),
-            *_beside(other.predicting_ms, own.predicting_ms),
+            *beside(other.binning_ms, own.binning_ms),
+            *beside(other.predicting_ms, own.predicting_ms),
             f"{other.peak_mb:,.0f}",
             f"{own.peak_mb:,.0f}",
         )
@@ -143,9 +139,7 @@ def _beside_falcata(ours: Results, theirs: Results) -> list[str]:
     for name, other in theirs.items():
         own = ours[name]
         floor = f"{own.floor_ms:.3f}", f"{own.round_ms / own.floor_ms:.1f}"
-        print_row(
-            name, *_beside(other.round_ms, own.round_ms), f"{other.loss:.4f}", f"{own.loss:.4f}", *floor
-        )
+        print_row(name, *beside(other.round_ms, own.round_ms), f"{other.loss:.4f}", f"{own.loss:.4f}", *floor)
     return failed("falcata", {f"loss on {name}": _is_as_good(ours[name], theirs[name]) for name in theirs})
 
 
