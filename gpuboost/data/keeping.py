@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Generic, TypeAlias, TypeVar
@@ -14,7 +15,7 @@ from gpuboost.data.lending import owner_of
 from gpuboost.data.sparse import Sparse
 from gpuboost.runtime.arrays import Array, is_on_gpu
 from gpuboost.runtime.room import Room
-from gpuboost.runtime.scratch import Scratch
+from gpuboost.runtime.scratch import Scratch, Stored
 
 T = TypeVar("T")
 # Calling it gives the value, perhaps from disk. Dropping it frees the memory or the disk.
@@ -58,15 +59,14 @@ class _OnDisk(Generic[T]):
 class ColumnsOnDisk:
     """float32 `[rows, width]` of the host, by columns, so that it can be read into some of a block's."""
 
-    def __init__(self, values: np.ndarray, scratch: Scratch) -> None:
-        self.rows, self.width = values.shape
-        self._stored = scratch.write(_bytes_of(values))
+    def __init__(self, shape: tuple[int, ...], stored: Future[Stored]) -> None:
+        (self.rows, self.width), self._stored = shape, stored
 
     def __call__(self) -> np.ndarray:
         return self.read_into(np.empty((self.rows, self.width), np.float32, order="F"))
 
     def read_into(self, target: np.ndarray) -> np.ndarray:
-        self._stored.read_into(_bytes_of(target))
+        self._stored.result().read_into(_bytes_of(target))
         return target
 
 
@@ -79,6 +79,7 @@ class Keeper:
 
     def __init__(self, room: Room | None = None) -> None:
         self._room, self._fresh_bytes = room, 0
+        self._spilling: Future[Stored] | None = None
 
     def keep(self, value: T, is_lent: bool = False) -> Kept[T]:
         if self._room is None or is_lent:
@@ -91,9 +92,18 @@ class Keeper:
         return _OnDisk(value, self._room.scratch)
 
     def spill(self, values: np.ndarray) -> ColumnsOnDisk:
+        """They are written while the next are decoded, and must not change before `finish_spill`."""
         assert self._room
         self._fresh_bytes += values.nbytes
-        return ColumnsOnDisk(values, self._room.scratch)
+        writer = ThreadPoolExecutor(1, "gpuboost-spill")
+        self._spilling = writer.submit(self._room.scratch.write, _bytes_of(values))
+        writer.shutdown(wait=False)
+        return ColumnsOnDisk(values.shape, self._spilling)
+
+    def finish_spill(self) -> None:
+        spilling, self._spilling = self._spilling, None
+        if spilling:
+            spilling.result()
 
     def fits(self, size: int, on_gpu: bool) -> bool:
         if self._room is None:

@@ -168,10 +168,12 @@ class Slicer:
 
     def release(self) -> None:
         """Before the next partition is made, which is when the most memory is in use."""
+        self._keeper.finish_spill()
         self._spare = np.empty(0, np.float32)
 
     def _reused(self, rows: int, width: int) -> np.ndarray:
         """For numbers on their way to the disk. The first touch of fresh memory costs more than the copy."""
+        self._keeper.finish_spill()
         if len(self._spare) < rows * width:
             self._spare = np.empty(rows * width, np.float32)
         return self._spare[: rows * width].reshape(width, rows).T

@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import tempfile
+import threading
 import weakref
 import zlib
 from collections.abc import Iterator
@@ -65,12 +66,13 @@ class Stored:
 
 
 class Scratch:
-    """For one thread. Nothing is created until something is written."""
+    """Nothing is created until something is written."""
 
     def __init__(self, folder: str | None) -> None:
         self._folder, self._written = folder, 0
         self._files: weakref.WeakSet[_File] = weakref.WeakSet()
         self._last: weakref.ref[_File] | None = None
+        self._appending = threading.Lock()
 
     @property
     def folder(self) -> str:
@@ -82,9 +84,12 @@ class Scratch:
             return shutil.disk_usage(self.folder).free
 
     def write(self, buffer: Any) -> Stored:
-        """`buffer` is anything contiguous that has the buffer protocol."""
-        data, done = np.frombuffer(buffer, np.uint8), 0
-        file = self._last() if self._last else None
+        """`buffer` is anything contiguous that has the buffer protocol. Safe from any thread."""
+        with self._appending:
+            return self._append(np.frombuffer(buffer, np.uint8))
+
+    def _append(self, data: np.ndarray) -> Stored:
+        file, done = self._last() if self._last else None, 0
         if file is None or file.size >= max(_LEAST_FILE_BYTES, self._written * _FILE_SHARE):
             file = _File(self.new_file())
             self._files.add(file)
@@ -114,8 +119,9 @@ class Scratch:
 
     def close(self) -> None:
         """A traceback may keep what was stored alive for long."""
-        for file in list(self._files):
-            file.close()
+        with self._appending:  # A write must not find its descriptor given to another file.
+            for file in list(self._files):
+                file.close()
 
 
 def _checksum(data: np.ndarray) -> int:

@@ -271,7 +271,7 @@ def test_dropped_blocks_give_back_their_memory_and_their_disk(tmp_path):
 
 FULL_DISK = """
 import resource, sys
-import numpy as np
+import numpy as np, pyarrow as pa
 from gpuboost.collective import Communicator, SingleRank
 from gpuboost.data.raw_rows import RawRows
 from gpuboost.data.keeping import Keeper
@@ -280,16 +280,19 @@ from gpuboost.runtime.room import Room
 from gpuboost.runtime.scratch import Scratch
 
 resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
-partitions = ((index, (np.ones((1000, 10)), np.ones(1000))) for index in range(5))
+values = pa.table({"x": np.ones(20_000)}) if sys.argv[2] == "frame" else np.ones((20_000, 1))
+partitions = [(0, (values, np.ones(20_000, bool)))]
 RawRows(partitions, Roles(1), Communicator(SingleRank()), keeper=Keeper(Room(0, int, Scratch(sys.argv[1]))))
 """
 
 
-def test_a_full_disk_is_named_with_its_cure(tmp_path):
+@pytest.mark.parametrize("kind", ["array", "frame"])
+def test_a_full_disk_is_named_with_its_cure(tmp_path, kind):
     ended = subprocess.run(
-        [sys.executable, "-c", FULL_DISK, tmp_path], capture_output=True, text=True, check=False
+        [sys.executable, "-c", FULL_DISK, tmp_path, kind], capture_output=True, text=True, check=False
     )
     last = ended.stderr.splitlines()[-1]
     assert f"TrainingError: The scratch folder {tmp_path} is full" in last
     assert "--local-directory" in last
+    assert ("finish_spill" in ended.stderr) == (kind == "frame")
     assert not list(tmp_path.iterdir())
