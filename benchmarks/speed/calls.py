@@ -9,13 +9,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import dask
 import dask.array as da
 import dask.dataframe as dd
+import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+from dask.system import CPU_COUNT
 from distributed import Client, wait
 
 from benchmarks.shapes import PLAIN, REPEATS, ROUNDS, Shape, loss_of, make_rows
-from benchmarks.speed.reporting import apart, failed, print_header, print_row
+from benchmarks.speed.reporting import apart, failed, is_as_good, print_header, print_row
 
 HIGGS, SMALL = PLAIN["higgs"], Shape(10_000, 28, "binary:logistic")
 PARTITIONS = 8
@@ -44,6 +49,7 @@ def compare(gpus: int) -> list[str]:
             f"{loss:.4f}",
         )
     checks = {name: theirs[name][0] / ours[name][0] >= least for name, least in LEAST_SPEEDUPS.items()}
+    checks |= {f"loss of {name}": is_as_good(ours[name][1], theirs[name][1]) for name in ours}
     return failed("call", checks | {ONE_ROUND: ours[ONE_ROUND][0] <= MOST_ONE_ROUND_SECONDS})
 
 
@@ -73,7 +79,7 @@ class GPUBoost:
 
 class XGBoost:
     def __init__(self, client: Client, gpus: int) -> None:
-        self._client = client
+        self._client, self._gpus = client, gpus
 
     def on_arrays(self, values: Any, label: Any, rounds: int) -> Margins:
         import xgboost
@@ -88,10 +94,13 @@ class XGBoost:
         return lambda rows: model.inplace_predict(rows, predict_type="margin")
 
     def on_files(self, folder: Path, rounds: int) -> Margins:
-        """Given frames, it would bin them on the CPU."""
+        """Dask's own reader would decode on one core, and XGBoost would bin its frames on the CPU."""
         import cupy
 
-        rows = dd.read_parquet(folder).to_dask_array().map_blocks(cupy.asarray).persist()
+        meta, threads = cupy.empty((0, 0), cupy.float32), max(CPU_COUNT // self._gpus, 1)
+        parts = (dask.delayed(_read_onto_gpu)(path, threads) for path in sorted(folder.iterdir()))
+        rows = [da.from_delayed(part, (np.nan, HIGGS.features + 1), meta=meta) for part in parts]
+        rows = da.concatenate(rows, allow_unknown_chunksizes=True).persist()
         return self.on_arrays(rows[:, :-1], rows[:, -1], rounds)
 
 
@@ -159,6 +168,14 @@ def _partition(shape: Shape, step: int, block_id: tuple[int, int]) -> Any:
 
     own = slice(block_id[0] * step, min((block_id[0] + 1) * step, shape.rows))
     return cupy.column_stack([rows[own] for rows in make_rows(shape)])
+
+
+def _read_onto_gpu(path: Path, threads: int) -> Any:
+    import cupy
+
+    pa.set_cpu_count(threads)
+    columns = pq.read_table(path).columns
+    return cupy.stack([cupy.asarray(column.to_numpy()) for column in columns], axis=1)
 
 
 def _as_frame(shape: Shape) -> pd.DataFrame:

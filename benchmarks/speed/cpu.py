@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.shapes import PLAIN, REPEATS, ROUNDS, SHAPES, loss_of, make_normal_rows, read_flights
-from benchmarks.speed.reporting import apart, beside, failed, print_header, print_row
+from benchmarks.speed.reporting import apart, beside, failed, is_as_good, print_header, print_row
 from benchmarks.speed.systems import SYSTEMS
 from gpuboost.runtime.threads import available_cores
 
@@ -32,7 +32,10 @@ def compare(threads: list[int]) -> list[str]:
         for name, other, own in zip(NAMES, theirs, ours, strict=True):
             times = *beside(other.round_ms, own.round_ms), *beside(other.binning_ms, own.binning_ms)
             print_row(name, str(count), *times, f"{other.loss:.4f}", f"{own.loss:.4f}")
-            missed += failed(name, {f"{count} threads": other.round_ms / own.round_ms >= LEAST_SPEEDUP})
+            is_fast = other.round_ms / own.round_ms >= LEAST_SPEEDUP
+            missed += failed(
+                f"{name} on {count} threads", {"time": is_fast, "loss": is_as_good(own.loss, other.loss)}
+            )
     if lacking := [str(count) for count in threads if count > cores]:
         print(f"\nNot run on {', '.join(lacking)} threads: there are {cores} cores.")
     return missed

@@ -57,9 +57,10 @@ def _measure() -> tuple[dict[str, dict[int, float]], float]:
 
 def _seconds_on_parts(shape: Shape) -> dict[int, float]:
     values, label = make_rows(shape)
+    params = {**shape.all_params, "min_child_weight": 0}  # Or few rows would leave few nodes to search.
 
     def seconds(rows: int) -> float:
-        runs = (train_gpuboost(values[:rows], label[:rows], shape.all_params, ROUNDS) for _ in range(REPEATS))
+        runs = (train_gpuboost(values[:rows], label[:rows], params, ROUNDS) for _ in range(REPEATS))
         return statistics.median(run.round_seconds for run in runs)
 
     return {gpus: seconds(shape.rows // gpus) for gpus in GPUS}

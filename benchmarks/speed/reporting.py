@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_MOST_EXTRA_LOSS = 0.01
+
 
 def apart(measure: Callable[..., T], *arguments: Any) -> T:
     """In a new process: one system's allocator and threads would slow another down."""
@@ -26,6 +28,10 @@ def print_row(*cells: str) -> None:
 
 def beside(theirs: float, ours: float) -> tuple[str, str, str]:
     return f"{theirs:,.2f}", f"{ours:,.2f}", f"{theirs / ours:.1f}"
+
+
+def is_as_good(our_loss: float, their_loss: float) -> bool:
+    return our_loss <= their_loss * (1 + _MOST_EXTRA_LOSS)
 
 
 def failed(subject: str, checks: dict[str, bool]) -> list[str]:

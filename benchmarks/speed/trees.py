@@ -9,14 +9,13 @@ from typing import Any
 from benchmarks.peaks import peak_of_async_pool, peak_of_cupy
 from benchmarks.shapes import PLAIN, REPEATS, ROUNDS, SHAPES, Shape, loss_of, make_rows, now
 from benchmarks.speed.floor import bandwidth, bytes_a_tree
-from benchmarks.speed.reporting import apart, beside, failed, print_header, print_row
+from benchmarks.speed.reporting import apart, beside, failed, is_as_good, print_header, print_row
 from benchmarks.speed.systems import SYSTEMS, Trained
 
 # Against each peer on the plain shapes: the geometric mean, and the worst shape.
 LEAST_PLAIN = {"xgboost": (6, 4), "falcata": (1.8, 1.3)}
 LEAST_OTHER, LEAST_BY_SHAPE = 3, {"classes": 4, "lossguide": 4, "sampled": 4, "flights": 4}
 LEAST_BINNING = LEAST_PREDICTING = 2
-MOST_EXTRA_LOSS = 0.01
 _PEAKS = {"xgboost": peak_of_async_pool, "gpuboost": peak_of_cupy}
 
 
@@ -40,6 +39,7 @@ def compare(shapes: list[str]) -> list[str]:
     missed = _rounds(ours, xgboost) + _around_rounds(ours, xgboost) + _means(ours, xgboost, "xgboost")
     if not plain:
         return missed
+    _print_floors({name: ours[name] for name in plain})
     if not find_spec("falcata"):
         return [*missed, "falcata: not installed"]
     falcata = apart(measure_all, "falcata", plain)
@@ -87,10 +87,6 @@ def _predicting_seconds(trained: Trained, rows: Any) -> float:
     return statistics.median(times)
 
 
-def _is_as_good(ours: Result, theirs: Result) -> bool:
-    return ours.loss <= theirs.loss * (1 + MOST_EXTRA_LOSS)
-
-
 def _rounds(ours: Results, theirs: Results) -> list[str]:
     header = "Round, ms: XGBoost", "gpuboost", "Times as fast", "Held-out loss: XGBoost", "gpuboost"
     print_header("Shape", "Rows x features", *header)
@@ -99,7 +95,7 @@ def _rounds(ours: Results, theirs: Results) -> list[str]:
         other, size = theirs[name], f"{SHAPES[name].rows:,} x {SHAPES[name].features:,}"
         print_row(name, size, *beside(other.round_ms, own.round_ms), f"{other.loss:.4f}", f"{own.loss:.4f}")
         is_fast = name in PLAIN or other.round_ms / own.round_ms >= LEAST_BY_SHAPE.get(name, LEAST_OTHER)
-        missed += failed(name, {"round time": is_fast, "loss": _is_as_good(own, other)})
+        missed += failed(name, {"round time": is_fast, "loss": is_as_good(own.loss, other.loss)})
     return missed
 
 
@@ -133,14 +129,21 @@ def _around_rounds(ours: Results, theirs: Results) -> list[str]:
     return missed
 
 
+def _print_floors(ours: Results) -> None:
+    print_header("Shape", "Floor, ms", "Times the floor")
+    for name, own in ours.items():
+        print_row(name, f"{own.floor_ms:.3f}", f"{own.round_ms / own.floor_ms:.1f}")
+
+
 def _beside_falcata(ours: Results, theirs: Results) -> list[str]:
     header = "Tree, ms: Falcata", "gpuboost", "Times as fast", "Held-out loss: Falcata", "gpuboost"
-    print_header("Shape", *header, "Floor, ms", "Times the floor")
+    print_header("Shape", *header)
     for name, other in theirs.items():
         own = ours[name]
-        floor = f"{own.floor_ms:.3f}", f"{own.round_ms / own.floor_ms:.1f}"
-        print_row(name, *beside(other.round_ms, own.round_ms), f"{other.loss:.4f}", f"{own.loss:.4f}", *floor)
-    return failed("falcata", {f"loss on {name}": _is_as_good(ours[name], theirs[name]) for name in theirs})
+        print_row(name, *beside(other.round_ms, own.round_ms), f"{other.loss:.4f}", f"{own.loss:.4f}")
+    return failed(
+        "falcata", {f"loss on {name}": is_as_good(ours[name].loss, theirs[name].loss) for name in theirs}
+    )
 
 
 def _means(ours: Results, theirs: Results, peer: str) -> list[str]:

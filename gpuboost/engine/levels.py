@@ -54,7 +54,7 @@ class Levels:
 
     def __init__(self, ground: Ground, device: Device, comm: Communicator) -> None:
         params, data, room = ground.params, ground.data, ground.room
-        plan = plan_stripes(ground.lanes, params.max_depth, data.total_rows, comm.size)
+        plan = plan_stripes(ground.lanes, params.max_depth, data.total_rows, comm.size, params.max_leaves)
         self._stripes = None
         if plan and plan.bytes <= room.histogram_bytes:
             self._stripes = Stripes(plan, device, comm)

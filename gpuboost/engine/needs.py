@@ -113,7 +113,7 @@ def tree_needs(
     tree = nodes * (NODE.itemsize + RULE.itemsize + 4 * MASK_WORDS * parts + _ROUTES_PER_NODE)
     by_level = 2 * pairs[depth - 1] * (CANDIDATE.itemsize * parts + len(lanes))
     kept = min(tree * outputs * params.num_parallel_tree * _KEPT_TREES, _MOST_KEPT_TREE_BYTES)
-    stripes = plan_stripes(lanes, params.max_depth, total_rows, ranks)
+    stripes = plan_stripes(lanes, params.max_depth, total_rows, ranks, params.max_leaves)
     return TreeNeeds(
         least_histograms=least_bytes(lanes),
         most_histograms=max(bytes_for(last), stripes.bytes if stripes else 0),

@@ -55,9 +55,13 @@ class StripePlan:
         return self.workspace_bytes + self.pairs[-1] * (self.lanes.cells * CELL_BYTES + sent)
 
 
-def plan_stripes(lanes: Lanes, max_depth: int, total_rows: int, ranks: int) -> StripePlan | None:
+def plan_stripes(
+    lanes: Lanes, max_depth: int, total_rows: int, ranks: int, max_leaves: int = 0
+) -> StripePlan | None:
     """None where an all-reduce is better. It goes by sizes alone, since all ranks must choose alike."""
     if ranks == 1 or not 0 < max_depth <= MOST_PLANNED_DEPTH:
+        return None
+    if 0 < max_leaves < 2**max_depth:  # Room for a full tree would be mostly wasted.
         return None
     places = cut_places(lanes)
     first_lanes = places[lanes.first_cell[places].searchsorted(np.arange(ranks + 1) * lanes.cells / ranks)]

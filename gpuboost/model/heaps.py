@@ -47,7 +47,7 @@ def as_heaps(trees: Trees) -> Heaps | None:
     visits = np.bincount(trees.feature[is_split], np.abs(trees.cover[is_split]) + 1e-30, minlength=1)
     features = np.argsort(-visits, kind="stable")
     negates = is_split & ~trees.missing_left
-    places = np.argsort(features).astype(np.int32)[trees.feature] * is_split | negates * _NEGATED
+    places = np.argsort(features).astype(np.int32)[trees.feature * is_split] * is_split | negates * _NEGATED
     splits = np.stack([_thresholds(trees, negates).view(np.int32), places], axis=1)
     children = np.stack([trees.left, trees.right], axis=1) + roots[:, None]
     children = np.where(negates[:, None], children[:, ::-1], children)

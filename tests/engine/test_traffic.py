@@ -10,7 +10,7 @@ import pytest
 
 import gpuboost as gb
 from benchmarks.traffic import Collective, collectives_of_tree
-from gpuboost.collective import Communicator, SingleRank
+from gpuboost.collective import Communicator, SingleRank, communicator
 from gpuboost.engine.devices import open_device
 from gpuboost.engine.stripes import plan_stripes
 from tests.clusters import start_cluster
@@ -121,7 +121,22 @@ def test_wide_data_sends_little_over_half_of_an_all_reduces_bytes():
 def test_stripes_and_the_all_reduce_that_stands_in_give_the_tree_of_one_rank(options):
     found = on_host_ranks(3, WIDE, **options)
     assert [tree for tree, _, _ in found] == [on_one_rank(WIDE, **options)] * 3
-    assert any(kind == "reduce-scatter" for kind, _ in found[0][1]) == ("room" not in options)
+    assert any(kind == "reduce-scatter" for kind, _ in found[0][1]) == (
+        not options.keys() & {"room", "max_leaves"}
+    )
+
+
+def test_the_hosts_reduce_scatter_goes_piece_by_piece(monkeypatch):
+    monkeypatch.setattr(communicator, "_HOST_PIECE_BYTES", 3 * 8 * 4)
+    parts = np.arange(3 * 3 * 5 * 2).reshape(3, 3, 5, 2)
+
+    def scatter(transport):
+        total = np.empty((5, 2), np.int64)
+        Communicator(transport).reduce_scatter(parts[transport.rank], total)
+        return total.tolist(), transport.attendance.calls
+
+    with gang(3) as transports:
+        assert on_each(transports, scatter) == [(total, 3) for total in parts.sum(axis=0).tolist()]
 
 
 def test_there_are_no_stripes_if_one_would_be_empty():

@@ -54,6 +54,16 @@ def test_a_heap_leads_each_row_to_its_leaf(depth):
         )
 
 
+def test_a_pruned_leaf_may_name_a_feature_that_no_split_has():
+    xgboost = pytest.importorskip("xgboost")
+    values = np.random.default_rng(0).normal(size=(500, 7))
+    rows = xgboost.DMatrix(values[:, :6], 5 * (values[:, 0] > 0) + values[:, 6] / 2)
+    booster = xgboost.train({"tree_method": "exact", "gamma": 20, "max_depth": 3}, rows, 3)
+    trees = contents_of(booster).ensemble.trees
+    assert trees.feature.max() > 0
+    assert as_heaps(trees).features.tolist() == [0]
+
+
 def test_deep_trees_and_categories_get_no_heaps():
     data = gb.Dataset(mixed_frame(), label="price", features=FEATURES)
     for model in (
