@@ -37,9 +37,11 @@ __device__ void add(Values values, Heaps heaps, u32 staged_count, int batch, int
   const i64 row = (i64)blockIdx.x * blockDim.x + threadIdx.x, last = min(row, values.rows - 1);
   const auto value_of = [&](u32 word) {
     const u32 place = word & ~kNegated;
-    const float value = kIsWide && place >= staged_count
-                            ? __ldg(values.data + last * values.row_stride + __ldg(heaps.features + place) * values.feature_stride)
-                            : *(float*)((char*)(staged + threadIdx.x) + word * (4 * blockDim.x));  // Drops the sign.
+    const float value =
+        kIsWide && place >= staged_count
+            ? __ldg(values.data + last * values.row_stride +
+                    __ldg(heaps.features + place) * values.feature_stride)
+            : *(float*)((char*)(staged + threadIdx.x) + word * (4 * blockDim.x));  // Drops the sign.
     return __uint_as_float(__float_as_uint(value) ^ (word & kNegated));
   };
 
@@ -49,9 +51,11 @@ __device__ void add(Values values, Heaps heaps, u32 staged_count, int batch, int
     __syncthreads();
     for (int slot = threadIdx.x / 32; slot < count; slot += blockDim.x / 32) {
       const int own = first + slot;
-      const i64 tree = ((i64)(own / parallel_trees) * gridDim.y + blockIdx.y) * parallel_trees + own % parallel_trees;
+      const i64 tree =
+          ((i64)(own / parallel_trees) * gridDim.y + blockIdx.y) * parallel_trees + own % parallel_trees;
 #pragma unroll 6
-      for (int i = threadIdx.x % 32; i < tree_size; i += 32) shared[slot * tree_size + i] = __ldg(heaps.words + tree * tree_size + i);
+      for (int i = threadIdx.x % 32; i < tree_size; i += 32)
+        shared[slot * tree_size + i] = __ldg(heaps.words + tree * tree_size + i);
     }
     __syncthreads();
     for (int slot = 0; slot < count; slot += kTreesAtOnce) {
@@ -80,10 +84,12 @@ __device__ void add(Values values, Heaps heaps, u32 staged_count, int batch, int
 }
 
 extern "C" __global__ void __launch_bounds__(kMostThreads)
-    add_margins(Values values, Heaps heaps, i64 staged, i64 batch, i64 trees, i64 parallel_trees, float* margins) {
+    add_margins(Values values, Heaps heaps, i64 staged, i64 batch, i64 trees, i64 parallel_trees,
+                float* margins) {
   add<false>(values, heaps, staged, batch, trees, parallel_trees, margins);
 }
 extern "C" __global__ void __launch_bounds__(kMostThreads)
-    add_margins_of_wide(Values values, Heaps heaps, i64 staged, i64 batch, i64 trees, i64 parallel_trees, float* margins) {
+    add_margins_of_wide(Values values, Heaps heaps, i64 staged, i64 batch, i64 trees, i64 parallel_trees,
+                        float* margins) {
   add<true>(values, heaps, staged, batch, trees, parallel_trees, margins);
 }

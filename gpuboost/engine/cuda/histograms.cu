@@ -25,7 +25,8 @@ struct Part {
 // The blocks of some lanes take equal shares of the work, which is each node's own cost and then its rows.
 template <class Visit>
 __device__ void each_own_part(const BuiltRows& built, int width, Visit visit) {
-  const i64 per_node = kBinsPerNode >> (__ffs(width) - 1), total = built.end - built.begin + per_node * built.slots;
+  const i64 per_node = kBinsPerNode >> (__ffs(width) - 1),
+            total = built.end - built.begin + per_node * built.slots;
   const i64 even = __float2ll_ru(__fdiv_ru(__ll2float_ru(total), gridDim.x));
   const i64 share = max(even, (i64)sqrtf(kRowsPerFlush * total * gridDim.y));
   const i64 begin = blockIdx.x * share, end = begin + share;
@@ -50,7 +51,9 @@ __device__ bool add_rows(const SharedHistogram<kRunWords>& shared, const Target&
   const u8* bins = &tiles.at(0, target.lane_of(threadIdx.x * shared.kRunColumns));
   u32 place = part.begin + threadIdx.x / runs;
   if (place >= part.end) return false;
-  const auto row_at = [&](u32 place) -> u32 { return listed ? __ldg(listed + min(place, last)) : min(place, last); };
+  const auto row_at = [&](u32 place) -> u32 {
+    return listed ? __ldg(listed + min(place, last)) : min(place, last);
+  };
   const auto run_of = [&](u32 row) { return *(const Run<kRunWords>*)(bins + (u64)row * row_bytes); };
 
   // While a row is added, the next one's bins are on their way, and the number of the one after.
@@ -72,8 +75,8 @@ __device__ bool add_rows(const SharedHistogram<kRunWords>& shared, const Target&
 // With `replaces`, only clear_shared_nodes need come before: a small node that one block has whole is written
 // once, and not cleared and then added to.
 template <int kRunWords>
-__device__ void build(Tiles tiles, const float2* gradients, Routes routes, Tree tree, Level level, Lanes lanes,
-                      Features features, Search search, bool replaces) {
+__device__ void build(Tiles tiles, const float2* gradients, Routes routes, Tree tree, Level level,
+                      Lanes lanes, Features features, Search search, bool replaces) {
   extern __shared__ __align__(16) int cells[];
   const int width = lanes_of_block(tiles);
   const SharedHistogram<kRunWords> shared(cells);

@@ -43,10 +43,12 @@ struct Step {
 };
 
 template <class Position>
-__device__ bool category_goes_right(const Bins& bins, const Tree& tree, i64 row, int node, Step step, u32 bin) {
+__device__ bool category_goes_right(const Bins& bins, const Tree& tree, i64 row, int node, Step step,
+                                    u32 bin) {
   if (bin == kMissingBin) return !step.has(kMissingLeft);
   // It counts on through all of the feature's lanes.
-  for (int part = 1; !kIsLean<Position> && bin % kBins == kOtherLanesBin && tree.mask_words > kMaskWords; ++part)
+  for (int part = 1; !kIsLean<Position> && bin % kBins == kOtherLanesBin && tree.mask_words > kMaskWords;
+       ++part)
     bin = part * kBins + bins.load(row, step.lane() + part);
   const u32* mask = kIsLean<Position> ? tree.masks + node * kMaskWords : tree.mask(node);
   return __ldg(mask + bin / 32) >> bin % 32 & 1;
@@ -87,7 +89,8 @@ __device__ void load_positions(const Position* positions, Rows rows, u32 (&nodes
 // its rows in shared memory and then claims room once a parent; past kSharedNodes parents, a block has
 // hardly two rows of the same one, and each row claims its own.
 template <class Position, class Rows>
-__device__ void route(const Bins& bins, const Routes& routes, const Tree& tree, int depth, Rows rows, u32* places) {
+__device__ void route(const Bins& bins, const Routes& routes, const Tree& tree, int depth, Rows rows,
+                      u32* places) {
   Position* positions = (Position*)routes.positions;
   u32 nodes[kRowsPerThread], sides[kRowsPerThread], parents[kRowsPerThread], offsets[kRowsPerThread];
   Step steps[kRowsPerThread];
@@ -104,7 +107,8 @@ __device__ void route(const Bins& bins, const Routes& routes, const Tree& tree, 
   }
   if (routes.sampled) {
 #pragma unroll
-    for (int i = 0; i < kRowsPerThread; ++i) parents[i] = __ldg(routes.sampled + rows[i]) ? parents[i] : unlisted;
+    for (int i = 0; i < kRowsPerThread; ++i)
+      parents[i] = __ldg(routes.sampled + rows[i]) ? parents[i] : unlisted;
   }
 
   const auto claim = [&](int parent, int count) {
@@ -140,7 +144,8 @@ __device__ void route(const Bins& bins, const Routes& routes, const Tree& tree, 
 template <class Position>
 __device__ void route(const Bins& bins, const Routes& routes, const Tree& tree, int depth) {
   __shared__ u32 places[kSharedNodes + kWarp];
-  with_own_rows<Position>(bins.rows, [&](auto rows) { route<Position>(bins, routes, tree, depth, rows, places); });
+  with_own_rows<Position>(bins.rows,
+                          [&](auto rows) { route<Position>(bins, routes, tree, depth, rows, places); });
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kLeanBlocks)

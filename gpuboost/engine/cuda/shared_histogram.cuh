@@ -128,7 +128,8 @@ struct SharedHistogram {
   __device__ void flush(const Target& target, const Features& features, bool replaces) const {
     constexpr int kInFlight = 8;
     const int thread = threadIdx.x % kWarp;
-    for (int first = threadIdx.x / kWarp * kInFlight; first < kLines; first += blockDim.x / kWarp * kInFlight) {
+    for (int first = threadIdx.x / kWarp * kInFlight; first < kLines;
+         first += blockDim.x / kWarp * kInFlight) {
       int loaded[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) loaded[i] = cells[(first + i) * kColumns + thread];
@@ -143,7 +144,8 @@ struct SharedHistogram {
         i64 found[kInFlight]{};
         for (int column = own_column; column < kColumns; column += target.width) {
 #pragma unroll
-          for (int i = 0; i < kInFlight; ++i) found[i] += cells[(first + i * kWarp) * kColumns + (column ^ thread)];
+          for (int i = 0; i < kInFlight; ++i)
+            found[i] += cells[(first + i * kWarp) * kColumns + (column ^ thread)];
         }
 #pragma unroll
         for (int i = 0; i < kInFlight; ++i) {

@@ -44,7 +44,8 @@ struct Estimate {
   __device__ Estimate(const Loss& loss, Sum total) : total(total) {
     const double scale = 1 / (float)loss.hessian_unit, least = loss.params.min_child_weight * scale;
     damping = loss.params.reg_lambda * scale;
-    const bool is_plain = !loss.params.is_bounded && !loss.params.reg_alpha && damping < 0x1p100f && least < 0x1p52;
+    const bool is_plain =
+        !loss.params.is_bounded && !loss.params.reg_alpha && damping < 0x1p100f && least < 0x1p52;
     least_hessian = is_plain ? max(__double2ll_ru(least), 1ll) : 1;
     if (!is_plain) damping = __int_as_float(0x7f800000);
   }
