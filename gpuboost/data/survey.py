@@ -80,6 +80,7 @@ def survey(table: Table, partition: int, place: Place, crew: Crew) -> Survey:
     slow = [name for name in names if not columns.is_numeric(table.columns[name].type)]
 
     def examine(name: str) -> _Findings | None:
+        crew.meanwhile()
         return _examine(table.columns[name], name, place)
 
     ready = dict(zip(slow, crew.map(examine, slow, table.rows, table.xp is not np), strict=True))
