@@ -76,16 +76,16 @@ def survey(table: Table, partition: int, place: Place, crew: Crew) -> Survey:
         return Survey(partition, place, names, False, {})
     names = tuple(table.columns)
     _require_storable(names)
-    # Of numbers only a value or so is read, which is not worth a thread.
     slow = [name for name in names if not columns.is_numeric(table.columns[name].type)]
 
     def examine(name: str) -> _Findings | None:
-        crew.meanwhile()
         return _examine(table.columns[name], name, place)
 
-    ready = dict(zip(slow, crew.map(examine, slow, table.rows, table.xp is not np), strict=True))
-    findings = {name: ready[name] if name in ready else examine(name) for name in names}
-    return Survey(partition, place, names, True, {name: found for name, found in findings.items() if found})
+    findings = dict(zip(slow, crew.map(examine, slow, table.rows, table.xp is not np), strict=True))
+    # Of numbers only a value or so is read, which is not worth a thread.
+    numbers = [name for name in names if name not in findings]
+    findings.update(zip(numbers, crew.map(examine, numbers, rows=1), strict=True))
+    return Survey(partition, place, names, True, {name: found for name in names if (found := findings[name])})
 
 
 def joined(surveys: Sequence[Survey]) -> Survey:
