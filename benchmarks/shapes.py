@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,10 +38,10 @@ def _of_few_values(column: Any, rng: Any) -> Any:
     return column.round().clip(-2, 2)
 
 
-def _mostly_missing(column: Any, rng: Any) -> Any:
+def with_missing(share: float, column: Any, rng: Any) -> Any:
     import cupy
 
-    return cupy.where(rng.random(len(column), dtype=column.dtype) < 0.8, cupy.nan, column)
+    return cupy.where(rng.random(len(column), dtype=column.dtype) < share, cupy.nan, column)
 
 
 _HIGGS, _EPSILON = Shape(11_000_000, 28, "binary:logistic"), Shape(400_000, 2000, "binary:logistic")
@@ -58,7 +59,7 @@ SHAPES = PLAIN | {
     "depth-12": replace(_HIGGS, params={"max_depth": 12}),
     "skewed": replace(_HIGGS, recast=_skewed),
     "few-values": replace(_HIGGS, recast=_of_few_values),
-    "missing": replace(_HIGGS, recast=_mostly_missing),
+    "missing": replace(_HIGGS, recast=partial(with_missing, 0.8)),
     **({"flights": FLIGHTS} if "GPUBOOST_TEST_DATA" in os.environ else {}),
     "classes": Shape(581_000, 54, "multi:softprob", {"num_class": 7}),
     "lossguide": replace(_HIGGS, params={"grow_policy": "lossguide", "max_leaves": 255, "max_depth": 0}),

@@ -16,7 +16,7 @@ from benchmarks.speed.systems import SYSTEMS, Trained
 LEAST_PLAIN = {"xgboost": (6, 4), "falcata": (1.8, 1.3)}
 LEAST_OTHER, LEAST_BY_SHAPE = 3, {"classes": 4, "lossguide": 4, "sampled": 4, "flights": 4}
 LEAST_BINNING = LEAST_PREDICTING = 2
-_PEAKS = {"xgboost": peak_of_async_pool, "gpuboost": peak_of_cupy}
+PEAKS = {"xgboost": peak_of_async_pool, "gpuboost": peak_of_cupy}
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def measure(system: str, shape: Shape) -> Result:
         return SYSTEMS[system](rows, label[: shape.rows], shape.all_params, rounds)
 
     train(2)  # Loads the kernels.
-    peak = _PEAKS[system](lambda: train(2).round_seconds)[0] if system in _PEAKS else 0
+    peak = PEAKS[system](lambda: train(2).round_seconds)[0] if system in PEAKS else 0
     runs = [train(ROUNDS) for _ in range(REPEATS)]
     has_floor = system == "gpuboost" and shape in PLAIN.values()
     return Result(

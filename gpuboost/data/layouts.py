@@ -20,7 +20,7 @@ class DenseBins(NamedTuple):
     """Either may be `None`."""
 
     tiles: Array  # uint8 [tiles, rows, lanes of a tile], for histograms
-    columns: Array  # uint8 [lanes, rows], where routing reads one byte a row
+    columns: Array  # uint8 [lanes, some or all rows from the first], where routing reads one byte a row
 
 
 class SparseBins(NamedTuple):
@@ -35,17 +35,20 @@ class SparseBins(NamedTuple):
 class DenseLayout:
     lanes: int
     tile_width: int  # 0 for no tiles.
-    has_columns: bool
+    column_percent: int  # Of the rows. The CPU takes only 0 or 100.
 
     def size(self, extent: Extent) -> int:
-        return extent.rows * (self._tiled_lanes + self.has_columns * self.lanes)
+        return extent.rows * self._tiled_lanes + self._column_rows(extent) * self.lanes
 
     def view(self, data: Array, extent: Extent) -> DenseBins:
-        rows, end = extent.rows, extent.rows * self._tiled_lanes
+        end, column_rows = extent.rows * self._tiled_lanes, self._column_rows(extent)
         return DenseBins(
-            data[:end].reshape(-1, rows, self.tile_width) if self.tile_width else None,
-            data[end : self.size(extent)].reshape(self.lanes, rows) if self.has_columns else None,
+            data[:end].reshape(-1, extent.rows, self.tile_width) if self.tile_width else None,
+            data[end : self.size(extent)].reshape(self.lanes, column_rows) if column_rows else None,
         )
+
+    def _column_rows(self, extent: Extent) -> int:
+        return extent.rows * self.column_percent // 100
 
     @property
     def _tiled_lanes(self) -> int:

@@ -29,6 +29,7 @@ from gpuboost.runtime.threads import kernel
 _PICK_ROWS = Kernel("pick_rows", Path(__file__).with_suffix(".cu"))
 _GPU_THREADS = 256
 _HELD_BYTES_PER_WORD = 8
+_LEAST_SIFTED_WORDS = 1 << 20
 _UNWANTED = -1
 
 
@@ -82,6 +83,8 @@ class Sampler:
     ) -> None:
         self._rows, self._width, self._device, self._comm = rows, width, device, comm
         self._most_words, self._host_words = most_bytes // BYTES_PER_WORD, host_bytes // _HELD_BYTES_PER_WORD
+        # A search for rare values should take less memory than the bins will.
+        self._sifted_words = max(rows.own_rows * width // (2 * BYTES_PER_WORD), _LEAST_SIFTED_WORDS)
         self._heaviest = _heaviest_weight(rows, comm) if rows.is_weighted else 1.0
         entries = [block.entries for block in rows.blocks]
         self._is_dense = all(count is None for count in entries)
@@ -123,7 +126,8 @@ class Sampler:
         if isinstance(stored, Sparse):
             yield from self._read_entries(stored, weight, first_row, stretches, group)
             return
-        picks_at_once = max(self._most_words // (max(map(len, group)) + 1), 1)
+        most_words = min(self._most_words, self._sifted_words) if drop_missing else self._most_words
+        picks_at_once = max(most_words // (max(map(len, group)) + 1), 1)
         step = picks_at_once * stretches.total_rows // stretches.count
         for begin in range(first_row, first_row + block.rows, step):
             picked = stretches.picks_between(begin, min(begin + step, first_row + block.rows), block.xp)

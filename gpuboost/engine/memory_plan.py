@@ -11,6 +11,7 @@ from gpuboost.data.extents import cut_into_pages, largest_uncut, whole_extent
 from gpuboost.data.lanes import Lanes, LaneTables
 from gpuboost.data.layouts import DenseLayout, Extent, Layout, SparseLayout
 from gpuboost.data.paging import Placement, Tier
+from gpuboost.engine.column_copy import with_affordable_columns
 from gpuboost.engine.device import Device
 from gpuboost.engine.needs import RowNeeds, TreeNeeds
 from gpuboost.errors import TrainingError
@@ -75,12 +76,15 @@ class DataSet:
         cls, rows: Rows, needs: RowNeeds, lanes: Lanes, tables: LaneTables, device: Device, is_trained: bool
     ) -> "DataSet":
         whole = whole_extent(rows)
-        layouts: tuple[Layout, Layout] = device.dense_layouts(len(lanes))
+        fastest, smallest = device.dense_layouts(len(lanes))
+        layouts: tuple[Layout, Layout] = fastest, smallest
         is_sparse = all(block.entries is not None for block in rows.blocks)
         if is_sparse and whole.entries * _CELLS_PER_SPARSE_ENTRY < whole.rows * len(lanes):
             layouts = (SparseLayout(tables.feature, device.upload(lanes.first_lanes)),) * 2
         elif not is_trained:
-            layouts = (DenseLayout(len(lanes), 0, True),) * 2
+            layouts = (DenseLayout(len(lanes), 0, 100),) * 2
+        elif device.name != "cpu":
+            layouts = with_affordable_columns(fastest, rows), smallest
         slots = _GPU_TRAINING_SLOTS if is_trained and device.name != "cpu" else _SLOTS
         return cls(rows, needs, layouts, whole, slots)
 

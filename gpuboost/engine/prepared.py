@@ -31,6 +31,8 @@ from gpuboost.runtime.threads import Threads
 
 _TREES_SHARE = 16
 _MOST_UNPAGED_SHARE = 0.75
+# From here on, giving back what the cuts left in the pool takes little of a job's time, and lowers its peak.
+_LARGE_BINS_BYTES = 1 << 28
 # No more than the largest slab of values, so the copy does not raise the peak.
 _LEAST_UPLOADED_BYTES, _MOST_UPLOADED_BYTES, _MOST_UPLOADED_SHARE = 1 << 23, 1 << 28, 1 / 8
 
@@ -134,7 +136,7 @@ def prepare(
         raise TooLarge(factor)
     plan = planner.plan(job.params.subsample, comm)
     device.confine(room.scratch, plan.mapped_bytes, plan.thread_bytes)
-    if plan.is_tight:
+    if plan.is_tight or plan.pages["device"] > _LARGE_BINS_BYTES:
         device.release()
     # Before binning, which frees the rows.
     shapes, ensemble = [*map(_shapes_of, loaded.rows)], _ensemble_so_far(job, loaded.schema)

@@ -12,7 +12,7 @@ def test_bins_match_a_plain_count_of_cuts(device, features, order, layout):
     values, lanes = naive.random_features(2501, features, seed=features, categories=300)
     values[:6, 0] = [np.inf, -np.inf, -0.0, lanes.cuts[0, 0], lanes.cuts[0, 253], np.nan]
     layouts = dict(zip(["fastest", "smallest"], device.dense_layouts(len(lanes)), strict=True))
-    layout = layouts.get(layout, DenseLayout(len(lanes), 0, True))
+    layout = layouts.get(layout, DenseLayout(len(lanes), 0, 100))
     (bins,) = naive.binned(np.array(values, order=order), lanes, device, layout=layout, cut=1001).bins
 
     copies = [] if bins.columns is None else [device.download(bins.columns).T]

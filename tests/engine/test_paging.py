@@ -219,7 +219,7 @@ def test_a_need_is_rounded_up():
 def test_rows_are_mapped_from_disk_only_if_they_leave_too_little_for_pages(comm, budget, is_mapped):
     count, nothing = 10**7, lambda: None
     rows = Rows([Block(0, nothing, nothing, None, shape=Shape(count, np, None))], count, False)
-    data = DataSet(rows, RowNeeds(28 * count, 0, 8), (DenseLayout(100, 100, False),) * 2, Extent(count, 0), 3)
+    data = DataSet(rows, RowNeeds(28 * count, 0, 8), (DenseLayout(100, 100, 0),) * 2, Extent(count, 0), 3)
     room = Room(0, lambda: int(budget), SimpleNamespace(free_bytes=lambda: 10**10))
     planner = Planner([data], TreeNeeds(10**4, 26 * 10**6, 10**6, 2000), CpuDevice, room)
     assert bool(planner.plan(1.0, comm).mapped_bytes) == is_mapped

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ import pytest
 from scipy import sparse
 
 import gpuboost as gb
+from gpuboost.engine import memory_plan
 from gpuboost.model.model import predictor_of
 from tests.samples import FEATURES, mixed_frame, numeric_rows
 
@@ -54,6 +56,11 @@ def wide_trees():
     model.predict(cupy.asarray(values)).get()
     options = {"params": {"device": "cpu", "colsample_bynode": 0.01}, "num_boost_round": 9}
     gb.train(None, (values, label), **options).predict(cupy.asarray(values)).get()
+
+
+def some_rows_by_columns():
+    memory_plan.with_affordable_columns = lambda layout, rows: replace(layout, column_percent=41)
+    gb.train(None, numeric_rows(5000, 35), 1, params={"max_depth": 2}, num_boost_round=1)
 
 
 def many_categories():
@@ -120,7 +127,16 @@ def launch(work):
     ("tool", "verdict"), [("memcheck", "SUMMARY: 0 errors"), ("racecheck", "SUMMARY: 0 hazards")]
 )
 @pytest.mark.parametrize(
-    "work", [plain_trees, wide_trees, sampling_and_constraints, pages_and_windows, sparse_rows, forests]
+    "work",
+    [
+        plain_trees,
+        wide_trees,
+        some_rows_by_columns,
+        sampling_and_constraints,
+        pages_and_windows,
+        sparse_rows,
+        forests,
+    ],
 )
 def test_the_kernels_are_clean(work, tool, verdict):
     program = f"import {__name__} as module; module.launch(module.{work.__name__})"

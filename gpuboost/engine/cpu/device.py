@@ -104,7 +104,7 @@ class CpuDevice:
         self.threads.over(len(slots), len(values), binning.collect_distinct, values, slots, counts, limit)
 
     def dense_layouts(self, lanes: int) -> tuple[DenseLayout, DenseLayout]:
-        return DenseLayout(lanes, lanes, True), DenseLayout(lanes, lanes, False)
+        return DenseLayout(lanes, lanes, 100), DenseLayout(lanes, lanes, 0)
 
     def bin_rows(self, values: Array, lanes: LaneTables, bins: DenseBins, first_row: int) -> None:
         rows, steps = len(values), lanes.count_ * _SEARCH_STEPS

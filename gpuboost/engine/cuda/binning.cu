@@ -57,7 +57,7 @@ __device__ int numeric_bin(float value, const float* cuts) {
 }
 
 // A block bins up to 32 lanes. Each thread of a warp has its lane's cuts in a shared-memory bank of its own,
-// so the searches never conflict. `columns` is a second layout to fill, or has no data.
+// so the searches never conflict. `columns` is a second layout to fill, as far as it has rows.
 extern "C" __global__ void __launch_bounds__(kThreads)
     bin_rows(Values values, Lanes lanes, Tiles tiles, Tiles columns, i64 first_row) {
   constexpr int kRowsPerThread = 8;
@@ -93,11 +93,11 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       if (tiles.data && row < count) tiles.at(first_row + batch + row, lane) = bin;
       staged[own * staged_stride + row] = bin;
     }
-    if (!columns.data) continue;
+    if (first_row + batch >= columns.rows) continue;
     __syncthreads();
     for (int item = threadIdx.x; item < width * batch_rows; item += kThreads) {
       const int column = item / batch_rows, row = item % batch_rows;
-      if (row < count && first_lane + column < lanes.count) {
+      if (row < count && first_row + batch + row < columns.rows && first_lane + column < lanes.count) {
         columns.at(first_row + batch + row, first_lane + column) = staged[column * staged_stride + row];
       }
     }

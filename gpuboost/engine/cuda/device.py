@@ -61,8 +61,7 @@ _SPLIT_THREADS, _SPLIT_LANES_PER_BLOCK = 128, 2
 _MOST_SUMMED_PER_BLOCK = 1 << 20
 _MOST_GRID_ROWS = 65_535
 
-# Routing reads one byte a row, so a copy by columns spares it most of its traffic. On wider data
-# histograms dwarf that, and the copy would only double the memory.
+# On wider data histograms dwarf routing, and a copy by columns would only double the memory.
 _MOST_LANES_WITH_COLUMNS = 64
 
 # Allocating would take most of a small job's time, so this much stays in CuPy's pool for the next job.
@@ -139,7 +138,8 @@ class CudaDevice:
 
     def dense_layouts(self, lanes: int) -> tuple[DenseLayout, DenseLayout]:
         width = tile_width(lanes)
-        return DenseLayout(lanes, width, lanes <= _MOST_LANES_WITH_COLUMNS), DenseLayout(lanes, width, False)
+        percent = 100 if lanes <= _MOST_LANES_WITH_COLUMNS else 0
+        return DenseLayout(lanes, width, percent), DenseLayout(lanes, width, 0)
 
     def bin_rows(self, values: Array, lanes: LaneTables, bins: DenseBins, first_row: int) -> None:
         width = lanes_of_block(lanes.count_)
@@ -273,30 +273,39 @@ class CudaDevice:
         _APPLY_SPLITS(1, _THREADS, tree, level, lanes, features, search, params, most)
 
     def route_rows(self, bins: Bins, routes: Any, tree: Tree, level: Level) -> None:
-        (launch, source), above = _for_routing("route_rows", bins, tree), level.depth - 1
-        launch(blocks_for(source.rows, _ROUTED_ROWS_PER_BLOCK), _THREADS, source, routes, tree, above)
+        above = level.depth - 1
+        rows = _route("route_rows", bins, tree, routes, tree, above)
         _PLAN_SPANS(1, _THREADS, routes, tree, above)
         if level.builds_both:
             _LIST_SIBLINGS[_is_lean(tree)](
-                blocks_for(source.rows, _THREADS), _THREADS, routes, source.rows, tree, level.depth
+                blocks_for(rows, _THREADS), _THREADS, routes, rows, tree, level.depth
             )
             _PLAN_ALL_SPANS(1, _THREADS, routes, tree, level.depth)
 
     def add_leaves(
         self, bins: Bins, routes: Any | None, tree: Tree, margins: Array, scale: float = 1.0
     ) -> None:
-        launch, source = _for_routing("add_leaves", bins, tree)
-        blocks, positions = blocks_for(len(margins), _ROUTED_ROWS_PER_BLOCK), routes and routes.positions
-        launch(blocks, _THREADS, source, positions, tree, scale, margins)
+        _route("add_leaves", bins, tree, routes and routes.positions, tree, scale, margins)
 
 
-def _for_routing(name: str, bins: Bins, tree: Tree) -> tuple[Kernel, Tiles | SparseBins]:
-    name += "_lean" * _is_lean(tree)
+def _route(name: str, bins: Bins, tree: Tree, *arguments: Any) -> int:
+    """Each layout takes the rows that a faster one lacks. Returns how many there are."""
+    name, done = name + "_lean" * _is_lean(tree), 0
+    for file, source in _fastest_first(bins):
+        blocks = blocks_for(source.rows - done, _ROUTED_ROWS_PER_BLOCK)
+        _routing_kernel(name, file)(blocks, _THREADS, source, done, *arguments)
+        done = source.rows
+    return done
+
+
+def _fastest_first(bins: Bins) -> Iterator[tuple[str, Tiles | SparseBins]]:
     if isinstance(bins, SparseBins):
-        return _routing_kernel(name, "sparse.cu"), bins
-    if bins.columns is None:
-        return _routing_kernel(name, "routing.cu"), tiles_of(bins)
-    return _routing_kernel(name, "routing_by_columns.cu"), columns_of(bins)
+        yield "sparse.cu", bins
+        return
+    if bins.columns is not None:
+        yield "routing_by_columns.cu", columns_of(bins)
+    if bins.tiles is not None:
+        yield "routing.cu", tiles_of(bins)
 
 
 @cache

@@ -1,5 +1,5 @@
 // Moves rows down a tree. Rows are visited in storage order, so all reads are sequential.
-// The including file says what `Bins` are.
+// The including file says what `Bins` are. A launch takes their rows from `begin` on.
 //
 // These kernels are short of instructions, not of bandwidth, so their common path has no branch for a row.
 #pragma once
@@ -24,8 +24,8 @@ struct OwnRows {
 };
 
 template <class Position, class Work>
-__device__ void with_own_rows(i64 rows, Work work) {
-  const i64 first = (i64)blockIdx.x * kRowsPerThread * kThreads + threadIdx.x;
+__device__ void with_own_rows(i64 begin, i64 rows, Work work) {
+  const i64 first = begin + (i64)blockIdx.x * kRowsPerThread * kThreads + threadIdx.x;
   if (kIsLean<Position> && blockIdx.x + 1 < gridDim.x)
     work(OwnRows<!kIsLean<Position>>{first, rows});
   else
@@ -142,26 +142,26 @@ __device__ void route(const Bins& bins, const Routes& routes, const Tree& tree, 
 }
 
 template <class Position>
-__device__ void route(const Bins& bins, const Routes& routes, const Tree& tree, int depth) {
+__device__ void route(const Bins& bins, const Routes& routes, const Tree& tree, int depth, i64 begin) {
   __shared__ u32 places[kSharedNodes + kWarp];
-  with_own_rows<Position>(bins.rows,
+  with_own_rows<Position>(begin, bins.rows,
                           [&](auto rows) { route<Position>(bins, routes, tree, depth, rows, places); });
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kLeanBlocks)
-    route_rows_lean(Bins bins, Routes routes, Tree tree, i64 depth) {
-  route<u16>(bins, routes, tree, depth);
+    route_rows_lean(Bins bins, i64 begin, Routes routes, Tree tree, i64 depth) {
+  route<u16>(bins, routes, tree, depth, begin);
 }
 extern "C" __global__ void __launch_bounds__(kThreads, 3)
-    route_rows(Bins bins, Routes routes, Tree tree, i64 depth) {
-  route<u32>(bins, routes, tree, depth);
+    route_rows(Bins bins, i64 begin, Routes routes, Tree tree, i64 depth) {
+  route<u32>(bins, routes, tree, depth, begin);
 }
 
 // With positions, every row is at most one step from its leaf.
 template <class Position>
-__device__ void add(const Bins& bins, const Position* positions, const Tree& tree, float scale,
+__device__ void add(const Bins& bins, i64 begin, const Position* positions, const Tree& tree, float scale,
                     float* margins) {
-  with_own_rows<Position>(bins.rows, [&](auto rows) {
+  with_own_rows<Position>(begin, bins.rows, [&](auto rows) {
     u32 nodes[kRowsPerThread], sides[kRowsPerThread];
     Step steps[kRowsPerThread];
     float before[kRowsPerThread];
@@ -186,10 +186,10 @@ __device__ void add(const Bins& bins, const Position* positions, const Tree& tre
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kLeanBlocks)
-    add_leaves_lean(Bins bins, const u16* positions, Tree tree, double scale, float* margins) {
-  add(bins, positions, tree, scale, margins);
+    add_leaves_lean(Bins bins, i64 begin, const u16* positions, Tree tree, double scale, float* margins) {
+  add(bins, begin, positions, tree, scale, margins);
 }
 extern "C" __global__ void __launch_bounds__(kThreads, 3)
-    add_leaves(Bins bins, const u32* positions, Tree tree, double scale, float* margins) {
-  add(bins, positions, tree, scale, margins);
+    add_leaves(Bins bins, i64 begin, const u32* positions, Tree tree, double scale, float* margins) {
+  add(bins, begin, positions, tree, scale, margins);
 }
