@@ -5,6 +5,7 @@ import numpy as np
 from gpuboost.data.kernels import FREE_SLOT
 from gpuboost.data.lanes import BINS, FIRST_CATEGORY_BIN, OTHER_LANES_BIN, PER_LANE, LaneTables
 from gpuboost.data.layouts import CODE_BITS, SparseBins
+from gpuboost.engine.cpu.intrinsics import COMPARED, count_at_most
 from gpuboost.runtime.threads import kernel
 
 _BATCH_ROWS = 512  # A batch's values and bins stay in cache while each lane visits them.
@@ -36,19 +37,24 @@ def collect_distinct(
 def bin_rows(
     values: np.ndarray, lanes: LaneTables, by_lane: np.ndarray, first_row: int, begin: int, end: int
 ) -> None:
+    """A value is compared with every sixteenth cut, and then with the sixteen that it lies among."""
+    coarse = np.empty(BINS // COMPARED, np.float32)
     for batch in range(begin, end, _BATCH_ROWS):
         for lane in range(lanes.count_):
             feature, first_category, cuts = lanes.feature[lane], lanes.first_category[lane], lanes.cuts[lane]
-            for row in range(batch, min(batch + _BATCH_ROWS, end)):
-                value = values[row, feature]
-                if value != value:
+            for run in range(len(coarse)):
+                coarse[run] = cuts[(run + 1) * COMPARED - 1]
+            for row in range(np.uint64(batch), np.uint64(min(batch + _BATCH_ROWS, end))):
+                value = values[row, np.uint64(feature)]
+                if first_category < 0:
+                    passed = COMPARED * count_at_most(coarse, 0, value)
+                    found = passed + count_at_most(cuts, passed, value) + (value == value)
+                elif value != value:
                     found = 0
-                elif first_category >= 0:
+                else:
                     own = int(value) - first_category
                     found = FIRST_CATEGORY_BIN + own if 0 <= own < PER_LANE else OTHER_LANES_BIN
-                else:
-                    found = 1 + _cuts_passed(value, cuts)
-                by_lane[lane, first_row + row] = found
+                by_lane[lane, np.uint64(first_row) + row] = found
 
 
 @kernel

@@ -8,6 +8,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+COMPARED = 16
+
 
 def _element_address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
     return builder.gep(context.make_array(array_type)(context, builder, array).data, [index])
@@ -54,6 +56,22 @@ def count_bits(typing: Any, bits: Any) -> Any:
         return builder.ctpop(args[0])
 
     return types.int64(types.int64), generate
+
+
+@intrinsic
+def count_at_most(typing: Any, array: Any, first: Any, value: Any) -> Any:
+    """How many of the `COMPARED` elements of a contiguous float32 array, from `first` on, are `<= value`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector, int32 = ir.VectorType(ir.FloatType(), COMPARED), ir.IntType(32)
+        address = _element_address(context, builder, signature.args[0], args[0], args[1])
+        elements = builder.load(builder.bitcast(address, vector.as_pointer()), align=4)
+        one = builder.insert_element(ir.Constant(vector, None), args[2], int32(0))
+        copies = builder.shuffle_vector(one, one, ir.Constant(ir.VectorType(int32, COMPARED), None))
+        marks = builder.bitcast(builder.fcmp_ordered("<=", elements, copies), ir.IntType(COMPARED))
+        return builder.zext(builder.ctpop(marks), ir.IntType(64))
+
+    return types.int64(array, types.int64, types.float32), generate
 
 
 @intrinsic(prefer_literal=True)
