@@ -29,6 +29,10 @@ class Placement:
     tiers: Sequence[Tier]
     slots: int = 0  # Buffers on the device, through which the other pages pass.
 
+    @property
+    def largest_page(self) -> int:
+        return max(map(self.layout.size, self.extents), default=0)
+
     def sizes_in(self, *tiers: Tier) -> list[int]:
         pages = zip(self.extents, self.tiers, strict=True)
         return [self.layout.size(extent) for extent, tier in pages if tier in tiers]

@@ -29,7 +29,7 @@ def with_affordable_columns(layout: DenseLayout, rows: Rows) -> DenseLayout:
     allowed = max(
         _MODEST_BYTES * present / count - _OWN_ROW_BYTES,
         packed + _SPARE_ROW_BYTES,
-        2 * packed + 10 - _OWN_ROW_BYTES,  # XGBoost holds its bins twice while it makes them.
+        2 * packed + 8 - _OWN_ROW_BYTES,  # XGBoost holds its bins twice while it makes them.
     )
     tiles = replace(layout, column_percent=0).size(Extent(1, 0))
     return replace(layout, column_percent=int(np.clip(100 * (allowed - tiles) / lanes, 0, 100)))

@@ -1,23 +1,42 @@
 """Gathers a tree's sampled rows on the device, so that pages are read for that and for the leaves alone."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from gpuboost.data.layouts import DenseBins, DenseLayout, Extent
-from gpuboost.data.paging import PagedBins
+from gpuboost.data.layouts import Bins, Extent, SparseBins
+from gpuboost.data.paging import PagedBins, Placement, Tier
 from gpuboost.engine.device import Device
 from gpuboost.engine.structures import Tree
 from gpuboost.runtime.arrays import Array
 
+_MOST_SHARE = 0.75
+_ROW_BYTES = 20  # Beside its bins.
+_SPARE_ENTRIES = 1.1  # A draw may favour long rows.
+
+
+def room_for_sample(placement: Placement, share: float, room: int) -> tuple[int, int]:
+    """The rows and the bytes to set aside for a tree's sample, if that fits and spares reading."""
+    if share > _MOST_SHARE or not placement.extents:
+        return 0, 0
+    expected = share * sum(extent.rows for extent in placement.extents)
+    rows = math.ceil(1.02 * expected + 6 * math.sqrt(expected))
+    size = placement.layout.size(_extent_of(rows, placement)) + rows * _ROW_BYTES + placement.largest_page
+    return (rows, size) if size <= room < sum(placement.sizes_in(Tier.DEVICE)) else (0, 0)
+
+
+def _extent_of(rows: int, placement: Placement) -> Extent:
+    whole = Extent(*map(sum, zip(*placement.extents, strict=True)))
+    return Extent(rows, math.ceil(_SPARE_ENTRIES * whole.entries * rows / whole.rows))
+
 
 class Compactor:
     def __init__(self, bins: PagedBins, most_rows: int, device: Device) -> None:
-        layout = bins.placement.layout
-        assert isinstance(layout, DenseLayout)
-        self._bins, self._layout, self._device = bins, layout, device
-        self._data = device.xp.empty(layout.size(Extent(most_rows, 0)), np.uint8)
+        self._bins, self._layout, self._device = bins, bins.placement.layout, device
+        self._most = _extent_of(most_rows, bins.placement)
+        self._data = device.xp.empty(self._layout.size(self._most), np.uint8)
         self._gradients = device.xp.empty((most_rows, 2), np.float32)
         self._routes = device.new_routes(most_rows, is_sampled=False)
 
@@ -25,25 +44,39 @@ class Compactor:
         self._routes = self._device.widen_routes(self._routes, tree)
 
     def gather(self, routes: Sequence[Any], gradients: Sequence[Array]) -> bool:
-        """From each page's routes and gradients. Fails if the draw gave no rows, or too many."""
+        """From each page's routes and gradients. Fails if the draw gave no rows, or more than fit."""
         taken = [self._device.sampled_rows(own) for own in routes]
         total, filled = sum(map(len, taken)), 0
-        if not 0 < total <= len(self._gradients):
+        if not 0 < total <= self._most.rows:
             return False
-        compact = self._layout.view(self._data, Extent(total, 0))
+        compact = self._layout.view(self._data, self._most._replace(rows=total))
+        if isinstance(compact, SparseBins):
+            compact.starts[:1].fill(0)
         for bins, rows, pairs in zip(self._bins, taken, gradients, strict=True):
             target = slice(filled, filled + len(rows))
-            _in_words(compact)[:, target] = _in_words(bins).take(rows, axis=1)
+            if not isinstance(bins, SparseBins):
+                _in_words(compact)[:, target] = _in_words(bins).take(rows, axis=1)
+            elif len(rows):
+                self._append_entries(bins, rows, compact, filled)
             self._gradients[target] = pairs.take(rows, axis=0)
             filled = target.stop
+        if isinstance(compact, SparseBins) and self._device.download(compact.starts[-1]) > self._most.entries:
+            return False
         self._compact, self._rows = compact, total
         self._device.restart_routes(self._routes, total)
         return True
 
     @property
-    def page(self) -> tuple[DenseBins, Any, Array]:
+    def page(self) -> tuple[Bins, Any, Array]:
         """The bins, routes and gradients of what was gathered."""
         return self._compact, self._routes, self._gradients[: self._rows]
+
+    def _append_entries(self, bins: SparseBins, rows: Array, compact: Any, first_row: int) -> None:
+        starts = compact.starts[first_row : first_row + len(rows) + 1]
+        starts[1:] = bins.starts[1:].take(rows)
+        starts[1:] -= bins.starts.take(rows)
+        starts[:] = starts.cumsum()
+        self._device.take_entries(bins, rows, starts, compact.entries)
 
 
 def _in_words(bins: Any) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuboost.data.kernels import BinningDevice
 from gpuboost.data.lanes import LaneTables
-from gpuboost.data.layouts import Bins, DenseLayout
+from gpuboost.data.layouts import Bins, DenseLayout, SparseBins
 from gpuboost.engine.structures import Draw, Features, Level, Search, SplitParams, Tree
 from gpuboost.runtime.arrays import Array
 from gpuboost.runtime.scratch import Scratch
@@ -72,6 +72,9 @@ class Device(BinningDevice, Protocol):
 
     def take_rows(self, values: Array, chosen: Array, taken: Array) -> None:
         """Copy `values[..., chosen]` into `taken`. Both are contiguous float32, and `chosen` is int32."""
+
+    def take_entries(self, bins: SparseBins, chosen: Array, starts: Array, taken: Array) -> None:
+        """Copy the entries of row `chosen[i]` into `taken` from `starts[i]` on, as far as it has room."""
 
     def admit_rows(
         self, routes: Any, chosen: Array, sample: Any | None, gradients: Array, spread: Array

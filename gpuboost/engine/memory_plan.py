@@ -12,6 +12,7 @@ from gpuboost.data.lanes import Lanes, LaneTables
 from gpuboost.data.layouts import DenseLayout, Extent, Layout, SparseLayout
 from gpuboost.data.paging import Placement, Tier
 from gpuboost.engine.column_copy import with_affordable_columns
+from gpuboost.engine.compaction import room_for_sample
 from gpuboost.engine.device import Device
 from gpuboost.engine.needs import RowNeeds, TreeNeeds
 from gpuboost.errors import TrainingError
@@ -30,8 +31,6 @@ _SLOTS, _GPU_TRAINING_SLOTS = 2, 3
 _HOST_SHARE = 0.7  # The rest is for the rows that are yet to be binned.
 # An entry costs several times a dense cell's time, and four times its memory.
 _CELLS_PER_SPARSE_ENTRY = 8
-_MOST_COMPACTED_SHARE = 0.75
-_COMPACT_ROW_BYTES = 20  # Beside its bins.
 
 
 @dataclass(frozen=True)
@@ -120,7 +119,7 @@ class Planner:
         division = self._divide_or_refuse(budget, comm)
         placements, compact_rows = [self._cut(one, division) for one in self._sets], 0
         if is_paged := division.page < math.inf:
-            compact_rows, compact_bytes = _compaction(placements[0], sampled_share, division.left)
+            compact_rows, compact_bytes = room_for_sample(placements[0], sampled_share, division.left)
             placements = self._place(placements, division.left - compact_bytes)
         self._require_disk(placements, self._kept if division.mapped else 0)
         of_ranks = comm.allgather((division.histograms, division.trees, not is_paged))
@@ -218,12 +217,12 @@ class Planner:
         return Placement(layout, extents, [Tier.DEVICE] * len(extents), data.slots)
 
     def _place(self, cut: Sequence[Placement], on_device: int) -> list[Placement]:
-        staging = sum(one.slots * _largest_page(one) for one in cut)
+        staging = sum(one.slots * one.largest_page for one in cut)
         on_host = 0 if self._is_cpu else int(self._room.host_bytes * _HOST_SHARE) - staging
         placed = []
         for one in cut:
             sizes, tiers = one.sizes_in(Tier.DEVICE), [Tier.DISK] * len(one.tiers)
-            slots = one.slots * _largest_page(one)  # Which a set that is wholly resident does not need.
+            slots = one.slots * one.largest_page  # Which a set that is wholly resident does not need.
             on_device = _fill(
                 tiers, sizes, Tier.DEVICE, on_device + slots * (sum(sizes) <= on_device + slots)
             )
@@ -248,24 +247,6 @@ class Planner:
             f"{rows:,} rows, and {in_words(max(budget, 0), math.floor)} is available.{cause} "
             f"Use more workers, or raise {self._room.bound}."
         )
-
-
-def _largest_page(placement: Placement) -> int:
-    return max(map(placement.layout.size, placement.extents), default=0)
-
-
-def _compaction(placement: Placement, share: float, room: int) -> tuple[int, int]:
-    """The rows and the bytes to set aside for a tree's sample, if that fits and spares reading."""
-    if (
-        share > _MOST_COMPACTED_SHARE
-        or not isinstance(placement.layout, DenseLayout)
-        or not placement.extents
-    ):
-        return 0, 0
-    expected = share * sum(extent.rows for extent in placement.extents)
-    rows = math.ceil(1.02 * expected + 6 * math.sqrt(expected))
-    size = placement.layout.size(Extent(rows, 0)) + rows * _COMPACT_ROW_BYTES + _largest_page(placement)
-    return (rows, size) if size <= room < sum(placement.sizes_in(Tier.DEVICE)) else (0, 0)
 
 
 def _fill(tiers: list[Tier], sizes: Sequence[int], tier: Tier, room: int) -> int:

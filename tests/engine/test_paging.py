@@ -23,6 +23,7 @@ import gpuboost as gb
 from gpuboost.data import paging
 from gpuboost.data.blocks import Block, Rows, Shape
 from gpuboost.data.layouts import DenseLayout, Extent
+from gpuboost.engine import compaction
 from gpuboost.engine.boosting import Booster
 from gpuboost.engine.cpu.device import CpuDevice
 from gpuboost.engine.cpu.mapped import MappedArrays
@@ -161,6 +162,18 @@ def test_a_page_is_read_once_a_level_or_with_few_sampled_rows_twice_a_tree(passe
     assert len(passes) > 5
     assert min(passes.values()) == 3 * for_a_tree
     assert max(passes.values()) <= 3 * for_a_tree + 1  # The first few are loaded ahead.
+
+
+@pytest.mark.parametrize(("spare", "for_a_tree"), [(compaction._SPARE_ENTRIES, 2), (0.3, 1 + 4 + 1)])
+def test_sampled_sparse_rows_are_gathered_if_their_entries_fit(
+    device_name, passes, monkeypatch, spare, for_a_tree
+):
+    monkeypatch.setattr(compaction, "_SPARE_ENTRIES", spare)
+    params, data = {"subsample": 0.05, "max_bin": 4}, [sparse_rows(ROWS, 0)[0]]
+    site = Site(most_resident=1) if device_name == "cuda" else None
+    paged = train({**params, "memory_limit": 4e6}, 1, device_name, site, data, rounds=3)
+    assert min(passes.values()) == 3 * for_a_tree
+    assert paged.model == train(params, data=data, rounds=3).model
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,9 @@ def sparse_rows():
         model = gb.train(
             None, (stored, label), 1, params={"max_depth": 3, "memory_limit": limit}, num_boost_round=1
         )
+    many = sparse.vstack([stored] * 20), np.tile(label, 20)
+    gathered = {"max_depth": 1, "max_bin": 4, "subsample": 0.02, "memory_limit": 2e6}
+    assert gb.train(None, many, 1, params=gathered, num_boost_round=1).report.pages["host"]
     for output in ("value", "leaf", "contributions"):
         model.predict(stored[:200], output, device="cuda")
 

@@ -167,6 +167,10 @@ class CpuDevice:
         lines = (np.atleast_2d(values), chosen, np.atleast_2d(taken))
         self.threads.share(len(chosen), len(lines[0]), sampling.take_rows, *lines)
 
+    def take_entries(self, bins: SparseBins, chosen: Array, starts: Array, taken: Array) -> None:
+        steps = _ROW_STEPS + len(bins.entries) // bins.rows
+        self.threads.over(len(chosen), steps, sampling.take_entries, bins, chosen, starts, taken)
+
     def admit_rows(
         self, routes: Any, chosen: Array, sample: Any | None, gradients: Array, spread: Array
     ) -> None:

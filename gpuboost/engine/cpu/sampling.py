@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from gpuboost.data.layouts import SparseBins
 from gpuboost.engine.cpu.crew import Seat, handed_out
 from gpuboost.engine.structures import IMPORTANCE_BUCKETS, Draw
 from gpuboost.runtime.threads import kernel
@@ -97,6 +98,16 @@ def take_rows(
     for line in range(len(values)):
         for place in range(begin, end):
             taken[line, place] = values[line, chosen[place]]
+
+
+@kernel
+def take_entries(
+    bins: SparseBins, chosen: np.ndarray, starts: np.ndarray, taken: np.ndarray, begin: int, end: int
+) -> None:
+    for item in range(begin, end):
+        shift = bins.starts[chosen[item]] - starts[item]
+        for place in range(starts[item], min(starts[item + 1], len(taken))):
+            taken[place] = bins.entries[place + shift]
 
 
 @kernel

@@ -53,11 +53,13 @@ _LIST_SIBLINGS = {
     lean: Kernel("list_siblings" + "_lean" * lean, _HERE / "spans.cu") for lean in (False, True)
 }
 _BIN_ENTRIES = Kernel("bin_entries", _HERE / "sparse.cu")
+_TAKE_ENTRIES = Kernel("take_entries", _HERE / "sparse.cu")
 
 # These follow the kernels' own constants.
 _WARP, _THREADS = 32, 256
 _ROUTED_ROWS_PER_BLOCK = 8 * _THREADS
 _SPLIT_THREADS, _SPLIT_LANES_PER_BLOCK = 128, 2
+_THREADS_PER_SPARSE_ROW = 8
 _MOST_SUMMED_PER_BLOCK = 1 << 20
 _MOST_GRID_ROWS = 65_535
 
@@ -202,6 +204,10 @@ class CudaDevice:
         lines = len(values) if values.ndim == 2 else 1
         grid = blocks_for(len(chosen), _THREADS), min(lines, _MOST_GRID_ROWS)
         _TAKE_ROWS(grid, _THREADS, values, lines, values.shape[-1], chosen, len(chosen), taken)
+
+    def take_entries(self, bins: SparseBins, chosen: Array, starts: Array, taken: Array) -> None:
+        blocks = blocks_for(len(chosen) * _THREADS_PER_SPARSE_ROW, _THREADS)
+        _TAKE_ENTRIES(blocks, _THREADS, bins, chosen, len(chosen), starts, taken, len(taken))
 
     def admit_rows(
         self, routes: Any, chosen: Array, sample: Any | None, gradients: Array, spread: Array

@@ -1,8 +1,10 @@
-// Bins, sums and routes the rows of sparse pages.
+// Bins, gathers, sums and routes the rows of sparse pages.
 #include "built_rows.cuh"
 #include "sparse_bins.cuh"
 // After Bins, for which it makes its kernels.
 #include "routing.cuh"
+
+constexpr int kThreadsPerRow = 8;
 
 extern "C" __global__ void bin_entries(const int* features, const float* values, i64 count, Lanes lanes,
                                        Bins bins, i64 first) {
@@ -20,6 +22,15 @@ extern "C" __global__ void bin_entries(const int* features, const float* values,
   bins.entries[first + item] = (u32)feature << kCodeBits | code;
 }
 
+extern "C" __global__ void take_entries(Bins bins, const int* chosen, i64 count, const i64* starts,
+                                        u32* taken, i64 room) {
+  const i64 item = ((i64)blockIdx.x * blockDim.x + threadIdx.x) / kThreadsPerRow;
+  if (item >= count) return;
+  const i64 shift = bins.starts[chosen[item]] - starts[item], end = min(starts[item + 1], room);
+  for (i64 place = starts[item] + threadIdx.x % kThreadsPerRow; place < end; place += kThreadsPerRow)
+    taken[place] = bins.entries[place + shift];
+}
+
 __device__ void add_to(Sum* cell, Sum sum) {
   atomicAdd((u64*)&cell->gradient, (u64)sum.gradient);
   atomicAdd((u64*)&cell->hessian, (u64)sum.hessian);
@@ -29,7 +40,6 @@ __device__ void add_to(Sum* cell, Sum sum) {
 // Each node's total goes to its first cell, for fill_missing.
 extern "C" __global__ void build_histograms(Bins bins, const float2* gradients, Routes routes, Tree tree,
                                             Level level, Lanes lanes, Features features, Search search) {
-  constexpr int kThreadsPerRow = 8;
   const BuiltRows built(routes, tree, level);
   const i64 teams = gridDim.x * blockDim.x / kThreadsPerRow,
             team = (blockIdx.x * blockDim.x + threadIdx.x) / kThreadsPerRow;

@@ -8,7 +8,7 @@ from gpuboost.runtime.arrays import Array
 BLOCK_LANES = 32  # The most that one block bins or sums.
 # Memory is fetched this many bytes at a time, so what one block brings in for a row serves a second.
 _WIDEST_TILE, _LEAST_LANES_TO_PAD = 64, 512
-_FEW_PAST_A_BLOCK = range(33, 49)  # A whole second block would nearly double their memory.
+_FEW_PAST_A_BLOCK = range(33, 41)  # A whole second block would nearly double their memory.
 
 
 class Tiles(NamedTuple):
