@@ -1,6 +1,6 @@
 """Trains on one GPU on data that is larger than its budget, very wide, or sparse.
 
-    python -m benchmarks.large_data [streaming xgboost cells sparse wide]
+    python -m benchmarks.large_data [streaming growth xgboost cells sparse wide]
 
 Each case has a process of its own. It exits with 1 if a target is missed.
 """
@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.peaks import peak_of_async_pool, peak_of_cupy
-from benchmarks.shapes import PARAMS, SHAPES, Shape, make_rows, now
+from benchmarks.shapes import MOST_GROWTH, PARAMS, SHAPES, Shape, make_rows, now
 
 STREAMED, STREAMED_ROUNDS, LEAST_COPY_SHARE = Shape(20_000_000, 100, "binary:logistic"), 15, 0.8
 BINARY = {**PARAMS, "objective": "binary:logistic"}
@@ -72,6 +72,28 @@ def streaming() -> bool:
         and peak <= whole / 4
         and rate >= LEAST_COPY_SHARE * copy_rate
     )
+
+
+def growth() -> bool:
+    """Whole calls on a tenth of the rows and on all: in memory, and with 80 bytes of budget for each row.
+
+    At depth 6, since deeper histograms would not fit the smaller budget, and slow that run down.
+    """
+    values, label = rows_of(STREAMED)
+
+    def seconds(rows: int, limit: int | None) -> float:
+        start = now()
+        train(
+            (values[:rows], label[:rows]), STREAMED_ROUNDS, max_depth=6, memory_limit=limit and limit * rows
+        )
+        return now() - start
+
+    factors = []
+    for name, limit in (("In memory", None), ("In pages", 80)):
+        small, large = (min(seconds(STREAMED.rows // part, limit) for _ in range(2)) for part in (10, 1))
+        factors.append(large / small)
+        print(f"{name}: {small:.2f} s and {large:.2f} s, {factors[-1]:.1f} times as long")
+    return max(factors) <= MOST_GROWTH
 
 
 def xgboost() -> bool:
@@ -163,7 +185,7 @@ def wide() -> bool:
     return is_falling and peak + rows[0].nbytes <= WIDE_BYTES
 
 
-CASES = {case.__name__: case for case in (streaming, xgboost, cells, sparse, wide)}
+CASES = {case.__name__: case for case in (streaming, growth, xgboost, cells, sparse, wide)}
 
 
 def main(names: list[str]) -> None:

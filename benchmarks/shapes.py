@@ -14,6 +14,7 @@ from gpuboost.runtime.arrays import to_host
 PARAMS = {"max_depth": 8, "max_bin": 256, "eta": 0.1, "device": "cuda"}
 ROUNDS, REPEATS, HELD_OUT_ROWS = 100, 3, 200_000
 FLIGHTS_COPIES = 30
+MOST_GROWTH = 11  # Of the time, for ten times the rows.
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """A CPU worker that is limited to 1 GB trains on 0.4 GB of Parquet, and then on ten times as much.
 
-    python -m benchmarks.small_worker [--features 100] [--folder /scratch]
+    python -m benchmarks.small_worker [--features 100] [--gigabytes 4] [--folder /scratch]
 
-It needs 12 GB of disk. It exits with 1 if the worker pauses or dies, or the time grows over elevenfold.
+It needs three times the data on disk. It exits with 1 if the worker pauses or dies, or the time grows over
+elevenfold.
 """
 
 import argparse
@@ -21,13 +22,15 @@ import pyarrow.parquet as pq
 from distributed import Client, LocalCluster
 
 import gpuboost as gb
+from benchmarks.shapes import MOST_GROWTH
 
-FILES, FILE_BYTES, LIMIT, ROUNDS = 40, 100_000_000, 10**9, 5
-MOST_GROWTH = 11
+FILE_BYTES, LIMIT, ROUNDS = 100_000_000, 10**9, 5
 
 
-def write_files(folder: Path, features: int) -> list[Path]:
-    rng, paths = np.random.default_rng(0), [folder / f"{index:02}.parquet" for index in range(FILES)]
+def write_files(folder: Path, features: int, gigabytes: int) -> list[Path]:
+    """A file's name begins with the tenth that it is in."""
+    rng, count = np.random.default_rng(0), gigabytes * 10**9 // FILE_BYTES
+    paths = [folder / f"{10 * index // count}-{index:05}.parquet" for index in range(count)]
     for path in paths:
         values = rng.standard_normal((features, FILE_BYTES // (4 * features)), np.float32)
         label = values[0] * values[1] + values[2] > 0
@@ -65,10 +68,11 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--features", type=int, default=100)
+    parser.add_argument("--gigabytes", type=int, default=4, help="Of the large run.")
     parser.add_argument("--folder", help="For the files and the worker's scratch; by default the system's.")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-        paths = write_files(Path(folder), options.features)
+        paths = write_files(Path(folder), options.features, options.gigabytes)
         worker = {"n_workers": 1, "threads_per_worker": 2, "memory_limit": LIMIT, "local_directory": folder}
         with (
             LocalCluster(host="127.0.0.1", dashboard_address=None, **worker) as cluster,
@@ -76,9 +80,9 @@ def main() -> None:
         ):
             runs = {}
             for name, pattern, count in (
-                ("First", "0[0-3]", 4),
-                ("Small", "0[0-3]", 4),
-                ("Large", "*", FILES),
+                ("First", "0-*", len(paths) // 10),
+                ("Small", "0-*", len(paths) // 10),
+                ("Large", "*", len(paths)),
             ):
                 seconds, cpu, peak, model = runs[name] = timed(client, f"{folder}/{pattern}.parquet")
                 size, phases = sum(path.stat().st_size for path in paths[:count]), model.report.seconds

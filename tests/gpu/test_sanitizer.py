@@ -78,15 +78,10 @@ def sampling_and_constraints():
 
 
 def pages_and_windows():
-    values, label = numeric_rows(3000, 40)
-    for params in ({"subsample": 0.02}, {"max_bin": 600}):
-        gb.train(
-            None,
-            (values, label),
-            1,
-            params={"max_depth": 3, "max_bin": 32, "memory_limit": 6e5, **params},
-            num_boost_round=1,
-        )
+    """The first gathers its sample. The second has windows both of nodes and of features."""
+    for shape, own in (((6000, 40), {"subsample": 0.02, "max_bin": 32}), ((5000, 12), {"max_bin": 600})):
+        params = {"max_depth": 3, "memory_limit": 6e5, **own}
+        assert gb.train(None, numeric_rows(*shape), 1, params=params, num_boost_round=1).report.pages["host"]
 
 
 def sparse_sample():
@@ -149,6 +144,7 @@ def test_the_kernels_are_clean(work, tool, verdict):
     options += ["--show-backtrace", "device"]
     if tool == "racecheck":  # It warns about this kernel of CuPy's, which is not ours to change.
         options += ["--kernel-name-exclude", "kns=cupy_nonzero_kernel"]
+        options += ["--force-synchronization-limit", "1"]  # Or queued launches soon fill the host's memory.
     done = subprocess.run(
         ["compute-sanitizer", *options, sys.executable, "-c", program], capture_output=True, text=True
     )
