@@ -161,7 +161,11 @@ def test_a_wait_for_a_replacement_can_be_ended_and_leaves_nothing(client, latch,
 
 def test_a_job_resumes_if_its_ranks_learn_of_a_death_long_before_the_scheduler(client, latch, monkeypatch):
     def second_is_silent(rank):
-        latch.hold() if rank.comm.rank else rank.comm.abort("it lost a peer")
+        if rank.comm.rank:
+            latch.hold()
+        else:
+            latch.await_arrivals(1)  # A rank that is still joining would answer the abort.
+            rank.comm.abort("it lost a peer")
 
     def record_then_remove(self, rank, ending):
         usual(self, rank, ending)
