@@ -38,6 +38,10 @@ class Member:
         fault = self.sentence or self.gpu_fault or (RETIRING if self.is_retiring or self.is_closing else None)
         return Diagnosed(self.worker.address, fault)
 
+    @property
+    def may_return(self) -> bool:
+        return self.sentence is not None or not (self.is_retiring or self.is_closing)
+
 
 class Roster:
     def __init__(
@@ -70,7 +74,7 @@ class Roster:
             del self._on_gpu[member.worker.unit][address]
             if not self._on_gpu[member.worker.unit]:
                 del self._on_gpu[member.worker.unit]
-        self._tell(WorkerLeft(address))
+        self._tell(WorkerLeft(address, may_return=member is not None and member.may_return))
 
     def condemn(self, address: str, why: str) -> bool:
         """Keep a worker out of grants for good. False if it is gone or condemned already."""

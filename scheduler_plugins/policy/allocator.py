@@ -14,6 +14,7 @@ from scheduler_plugins.policy.nesting import would_deadlock
 from scheduler_plugins.policy.placement import Load
 from scheduler_plugins.policy.queue import Pending
 from scheduler_plugins.policy.reasons import unknown_workers, why_deadlocked, why_impossible
+from scheduler_plugins.policy.restarts import Restarts
 from scheduler_plugins.policy.settings import Settings
 from scheduler_plugins.policy.state import Holding, Request, Setback, Worker
 
@@ -31,6 +32,7 @@ class Allocator:
         self._clock = clock
         self._load = load
         self._agenda = Agenda()
+        self._restarts = Restarts()
         self._explainer = Explainer(self.cluster, -inf)
 
     def handle(self, *events: e.Event) -> list[e.Decision]:
@@ -71,7 +73,8 @@ class Allocator:
         match event:
             case e.WorkerJoined(worker) if worker.address not in inventory.workers:
                 inventory.add(worker)
-            case e.WorkerLeft(address) if address in inventory.workers:
+            case e.WorkerLeft(address, may_return) if address in inventory.workers:
+                self._restarts.note_departure(inventory.workers[address], may_return, now)
                 return self._lose(inventory.workers[address], now)
             case e.Diagnosed(address, fault) if address in inventory.workers:
                 inventory.diagnose(address, fault)
@@ -106,9 +109,12 @@ class Allocator:
             reason = f"A user may have {MOST_WAITING_PER_USER:,} waiting requests, and {request.user!r} has."
             return [e.Refuse(request.id, reason)]
         may_wait = request.wait_for_workers or request.after is not None
+        unknown = unknown_workers(request, cluster)
+        if not may_wait and (unknown or not shape.possible):
+            may_wait = self._restarts.would_serve(request, cluster, now)
         if not shape.possible and (shape.over_limit or not may_wait):
             return [e.Refuse(request.id, why_impossible(shape, cluster))]
-        if not may_wait and (unknown := unknown_workers(request, cluster)):
+        if not may_wait and unknown:
             return [e.Refuse(request.id, f"Of `workers`, {unknown}. Correct the name, or leave it out.")]
         if not may_wait and request.inside and would_deadlock(shape, cluster):
             return [e.Refuse(request.id, why_deadlocked(shape))]

@@ -16,6 +16,7 @@ class WorkerJoined:
 @dataclass(frozen=True)
 class WorkerLeft:
     address: str
+    may_return: bool = False  # It died or is being restarted, and was not closed for good.
 
 
 @dataclass(frozen=True)

@@ -133,6 +133,31 @@ def test_a_retired_worker_is_replaced(cluster, client, latch, expected):
     assert (everything_in(model), model.report.restarts, len(model.report.workers)) == (expected, 1, 3)
 
 
+def test_a_request_that_comes_while_a_worker_restarts_waits_for_it(client, other):
+    worker = psutil.Process(pid_of(client, doomed := await_gpus(client, 3)[0]))
+    nanny = worker.parent()
+    with ThreadPoolExecutor(1) as pool:
+        nanny.suspend()  # So that the restart lasts until the request has come.
+        try:
+            worker.kill()
+            eventually(lambda: doomed not in client.nthreads())
+            request = pool.submit(gb.reserve, other, 3)
+            eventually(lambda: gb.status(client)["pending"] or request.done())
+        finally:
+            nanny.resume()
+        with request.result(timeout=90) as held:
+            assert held.run(lambda comm: comm.rank) == [0, 1, 2]
+
+
+def test_a_request_does_not_wait_for_a_worker_that_was_retired(cluster, client):
+    (extra,) = cluster.add_workers(["GPU=1"], nanny=True)
+    await_gpus(client, 4)
+    client.retire_workers([extra])
+    await_gpus(client, 3)
+    with pytest.raises(gb.ReservationError, match="Ask for less"):
+        gb.reserve(client, 4, timeout=5)
+
+
 def test_a_preempted_job_queues_again(client, other, latch, expected):
     def preempt(client, victim):
         with ThreadPoolExecutor(1) as pool:
