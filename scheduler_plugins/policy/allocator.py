@@ -109,7 +109,7 @@ class Allocator:
             reason = f"A user may have {MOST_WAITING_PER_USER:,} waiting requests, and {request.user!r} has."
             return [e.Refuse(request.id, reason)]
         may_wait = request.wait_for_workers or request.after is not None
-        unknown = unknown_workers(request, cluster)
+        unknown = "" if may_wait else unknown_workers(request, cluster)
         if not may_wait and (unknown or not shape.possible):
             may_wait = self._restarts.would_serve(request, cluster, now)
         if not shape.possible and (shape.over_limit or not may_wait):

@@ -14,9 +14,8 @@ class Restarts:
     def note_departure(self, worker: Worker, may_return: bool, now: float) -> None:
         self._forget_overdue(now)
         if worker.nanny and may_return:
-            successor = replace(
-                worker, address=worker.nanny, name=worker.lasting_name
-            )  # Its port is unknown.
+            # It will have a new address, so a request for the old one must not match it.
+            successor = replace(worker, address=worker.nanny, name=worker.lasting_name)
             self._awaited[worker.nanny] = successor, now + PATIENCE_SECONDS
         elif worker.nanny:
             self._awaited.pop(worker.nanny, None)
