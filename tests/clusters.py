@@ -60,7 +60,7 @@ class Cluster:
             (self.labelled if "GPU=" in offered else self.plain).append(address)
         return running
 
-    def add_dask_cuda_workers(self, count: int) -> list[str]:
+    def add_dask_cuda_workers(self, count: int, options: Sequence[str] = ()) -> list[str]:
         """They share the GPUs if there are too few: with host ids of their own, NCCL takes them for hosts."""
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[: _count_gpus()]
         names = [f"cuda-{len(self.processes) + i}" for i in range(count)]
@@ -77,7 +77,7 @@ class Cluster:
                 name,
             ]
             command += ["--dashboard-address", "127.0.0.1:0", "--local-directory", str(self.directory)]
-            self.processes.append(subprocess.Popen(command, env=self.env | env))
+            self.processes.append(subprocess.Popen([*command, *options], env=self.env | env))
         with self.client() as client:
             return self.wait_until(lambda: _addresses_if_running(client, names))
 

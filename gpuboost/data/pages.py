@@ -17,6 +17,8 @@ from gpuboost.data.sparse import Sparse
 from gpuboost.runtime.arrays import Array
 
 _BYTES_PER_VALUE = 16  # On its way to a bin, with the temporaries of making it dense or converting it.
+_THINNING_COST = 4  # So many times that, since it gets two indices. All of a slab's values may be present.
+_MOST_THINNED_CELLS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -123,13 +125,25 @@ def _bin(
 ) -> None:
     values, own = piece.values, piece.own
     if isinstance(bins, SparseBins):
-        _bin_entries(values.slice(own.start, own.stop), lanes, bins, first_row, device, slab)
+        for part in _as_sparse(values, own, device, slab):
+            _bin_entries(part, lanes, bins, first_row, device, slab)
+            first_row += part.rows
+            del part  # Before the next is made.
         return
     step = own.stop if isinstance(values, device.xp.ndarray) else max(slab // lanes.count_, 1)
     for begin in range(own.start, own.stop, step):
         end = min(begin + step, own.stop)
         dense = values.slice(begin, end).dense() if isinstance(values, Sparse) else values[begin:end]
         device.bin_rows(device.upload(dense), lanes, bins, first_row + begin - own.start)
+
+
+def _as_sparse(values: Array | Sparse, own: slice, device: BinningDevice, slab: int) -> Iterator[Sparse]:
+    if isinstance(values, Sparse):
+        yield values.slice(own.start, own.stop)
+        return
+    step = max(min(slab // _THINNING_COST, _MOST_THINNED_CELLS) // values.shape[1], 1)
+    for begin in range(own.start, own.stop, step):
+        yield Sparse.of_present(device.upload(values[begin : min(begin + step, own.stop)]))
 
 
 def _bin_entries(

@@ -22,6 +22,13 @@ class Sparse:
     entries: Array  # float32
     width: int
 
+    @classmethod
+    def of_present(cls, values: Array) -> "Sparse":
+        """The values of dense rows that are not missing."""
+        rows, positions = (values == values).nonzero()
+        bounds = rows.searchsorted(namespace_of(values).arange(len(values) + 1))
+        return cls(bounds, positions, values[rows, positions], values.shape[1])
+
     @property
     def rows(self) -> int:
         return len(self.bounds) - 1
@@ -63,6 +70,13 @@ class Sparse:
         rows = xp.searchsorted(self.bounds.astype(np.int64), stored, side="right") - 1
         values[rows, positions] = self.entries[stored]
         return values
+
+
+def bounds_of_present(values: Array) -> Array:
+    """Those of `Sparse.of_present`."""
+    bounds = namespace_of(values).zeros(len(values) + 1, np.int64)
+    (values == values).sum(axis=1).cumsum(out=bounds[1:])
+    return bounds
 
 
 def _for_kernels(array: Array, dtype: type) -> np.ndarray:

@@ -50,16 +50,12 @@ class Compactor:
         if not 0 < total <= self._most.rows:
             return False
         compact = self._layout.view(self._data, self._most._replace(rows=total))
-        if isinstance(compact, SparseBins):
-            compact.starts[:1].fill(0)
+        append = self._append_entries if isinstance(compact, SparseBins) else _append_tiles
         for bins, rows, pairs in zip(self._bins, taken, gradients, strict=True):
-            target = slice(filled, filled + len(rows))
-            if not isinstance(bins, SparseBins):
-                _in_words(compact)[:, target] = _in_words(bins).take(rows, axis=1)
-            elif len(rows):
-                self._append_entries(bins, rows, compact, filled)
-            self._gradients[target] = pairs.take(rows, axis=0)
-            filled = target.stop
+            if len(rows):
+                append(bins, rows, compact, filled)
+                self._gradients[filled : filled + len(rows)] = pairs.take(rows, axis=0)
+                filled += len(rows)
         if isinstance(compact, SparseBins) and self._device.download(compact.starts[-1]) > self._most.entries:
             return False
         self._compact, self._rows = compact, total
@@ -71,12 +67,18 @@ class Compactor:
         """The bins, routes and gradients of what was gathered."""
         return self._compact, self._routes, self._gradients[: self._rows]
 
-    def _append_entries(self, bins: SparseBins, rows: Array, compact: Any, first_row: int) -> None:
+    def _append_entries(self, bins: Any, rows: Array, compact: Any, first_row: int) -> None:
         starts = compact.starts[first_row : first_row + len(rows) + 1]
+        if not first_row:
+            starts[:1].fill(0)
         starts[1:] = bins.starts[1:].take(rows)
         starts[1:] -= bins.starts.take(rows)
         starts[:] = starts.cumsum()
         self._device.take_entries(bins, rows, starts, compact.entries)
+
+
+def _append_tiles(bins: Any, rows: Array, compact: Any, first_row: int) -> None:
+    _in_words(compact)[:, first_row : first_row + len(rows)] = _in_words(bins).take(rows, axis=1)
 
 
 def _in_words(bins: Any) -> Array:

@@ -3,17 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from gpuboost.collective import Communicator
 from gpuboost.data.blocks import Rows
-from gpuboost.data.extents import cut_into_pages, largest_uncut, whole_extent
-from gpuboost.data.lanes import Lanes, LaneTables
-from gpuboost.data.layouts import DenseLayout, Extent, Layout, SparseLayout
+from gpuboost.data.extents import Cutter
+from gpuboost.data.layouts import Extent, Layout
 from gpuboost.data.paging import Placement, Tier
-from gpuboost.engine.column_copy import with_affordable_columns
 from gpuboost.engine.compaction import room_for_sample
 from gpuboost.engine.device import Device
+from gpuboost.engine.layout_choice import LayoutChooser
 from gpuboost.engine.needs import RowNeeds, TreeNeeds
 from gpuboost.errors import TrainingError
 from gpuboost.runtime.room import Room
@@ -29,8 +27,6 @@ _MAPPED_SHARE = 8  # The budget over this is for the parts of mapped rows that a
 _LEAST_ROUNDED_ROWS = 1 << 16
 _SLOTS, _GPU_TRAINING_SLOTS = 2, 3
 _HOST_SHARE = 0.7  # The rest is for the rows that are yet to be binned.
-# An entry costs several times a dense cell's time, and four times its memory.
-_CELLS_PER_SPARSE_ENTRY = 8
 
 
 @dataclass(frozen=True)
@@ -64,37 +60,26 @@ class MemoryPlan:
 
 @dataclass(frozen=True)
 class DataSet:
-    rows: Rows
+    cutter: Cutter
     needs: RowNeeds
     layouts: tuple[Layout, Layout]  # The fastest, and the smallest.
-    whole: Extent
     slots: int
 
     @classmethod
-    def of(
-        cls, rows: Rows, needs: RowNeeds, lanes: Lanes, tables: LaneTables, device: Device, is_trained: bool
-    ) -> "DataSet":
-        whole = whole_extent(rows)
-        fastest, smallest = device.dense_layouts(len(lanes))
-        layouts: tuple[Layout, Layout] = fastest, smallest
-        is_sparse = all(block.entries is not None for block in rows.blocks)
-        if is_sparse and whole.entries * _CELLS_PER_SPARSE_ENTRY < whole.rows * len(lanes):
-            layouts = (SparseLayout(tables.feature, device.upload(lanes.first_lanes)),) * 2
-        elif not is_trained:
-            layouts = (DenseLayout(len(lanes), 0, 100),) * 2
-        elif device.name != "cpu":
-            layouts = with_affordable_columns(fastest, rows), smallest
-        slots = _GPU_TRAINING_SLOTS if is_trained and device.name != "cpu" else _SLOTS
-        return cls(rows, needs, layouts, whole, slots)
+    def of(cls, rows: Rows, needs: RowNeeds, chooser: LayoutChooser, is_trained: bool) -> "DataSet":
+        layouts, cutter = chooser.choose(rows, is_trained)
+        slots = _GPU_TRAINING_SLOTS if is_trained and chooser.device.name != "cpu" else _SLOTS
+        return cls(cutter, needs, layouts, slots)
+
+    @property
+    def whole(self) -> Extent:
+        return self.cutter.whole
 
     def beyond_buffers(self, page: int) -> int:
         """What a query group or a row adds that is too large for a page of that size."""
-        size, passing = self.layouts[1].size(self._uncut), self.needs.passing * self._uncut.rows
+        uncut = self.cutter.largest_uncut
+        size, passing = self.layouts[1].size(uncut), self.needs.passing * uncut.rows
         return self.slots * max(size - page, 0) + max(passing - page, 0)
-
-    @cached_property
-    def _uncut(self) -> Extent:
-        return largest_uncut(self.rows, self.layouts[1])
 
 
 @dataclass(frozen=True)
@@ -213,7 +198,7 @@ class Planner:
         rows = division.page / max(data.needs.passing, layout.size(data.whole) / max(data.whole.rows, 1))
         if _LEAST_ROUNDED_ROWS <= rows < math.inf and not self._is_cpu:
             rows = 2 ** math.floor(math.log2(rows))  # The driver hands out 2 MiB at a time, which these fill.
-        extents = cut_into_pages(data.rows, layout, division.page, rows)
+        extents = data.cutter.pages(layout, division.page, rows)
         return Placement(layout, extents, [Tier.DEVICE] * len(extents), data.slots)
 
     def _place(self, cut: Sequence[Placement], on_device: int) -> list[Placement]:

@@ -17,6 +17,7 @@ from gpuboost.data.schema import Schema
 from gpuboost.engine.device import Device
 from gpuboost.engine.forest.needs import forest_needs, with_forest_checked
 from gpuboost.engine.job import Job
+from gpuboost.engine.layout_choice import LayoutChooser
 from gpuboost.engine.loading import Loaded
 from gpuboost.engine.memory_plan import DataSet, MemoryPlan, Planner, TreeRoom
 from gpuboost.engine.needs import Needs, fold_needs, largest, row_needs, tree_needs
@@ -122,8 +123,9 @@ def prepare(
     lanes = lay_out(loaded.schema, cuts)
     tables = lanes.tables(device.upload)
     needs = needs_of(demands, loaded.rows, lanes, device.name, comm.size, room.device_bytes())
+    chooser = LayoutChooser(lanes, tables, device, room.device_bytes() // 4, bool(job.forest))
     sets = [
-        DataSet.of(rows, of_rows, lanes, tables, device, index == 0)
+        DataSet.of(rows, of_rows, chooser, index == 0)
         for index, (rows, of_rows) in enumerate(zip(loaded.rows, needs.rows, strict=True))
     ]
     if job.forest:

@@ -8,7 +8,7 @@ from gpuboost.collective import Aborted, Communicator, SingleRank
 from gpuboost.collective.host import HostTransport
 from gpuboost.data.cuts import find_cuts
 from gpuboost.data.digest import Digest, digest_rows
-from gpuboost.data.extents import cut_into_pages
+from gpuboost.data.extents import Cutter
 from gpuboost.data.lanes import lay_out
 from gpuboost.data.pages import Page, bin_pages
 from gpuboost.data.paging import PagedBins, Placement, Tier
@@ -53,7 +53,7 @@ def on_ranks(size, work):
 
 def resident_pages(rows, lanes, device, layout=None):
     layout = layout or device.dense_layouts(len(lanes))[0]
-    extents = cut_into_pages(rows, layout, math.inf, math.inf)
+    extents = Cutter(rows).pages(layout, math.inf, math.inf)
     bins = PagedBins(Placement(layout, extents, [Tier.DEVICE] * len(extents)), device, None)
     return bin_pages(rows, lanes.tables(device.upload), bins, device, 1 << 30)
 

@@ -13,7 +13,8 @@ def root_histogram(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("rows", "features"), [(1, 1), (700, 3), (5000, 8), (9001, 13), (30_000, 37), (2000, 300)]
+    ("rows", "features"),
+    [(1, 1), (700, 3), (5000, 8), (9001, 13), (30_000, 37), (2000, 98), (2000, 135), (2000, 300)],
 )
 def test_the_roots_histogram_matches_plain_sums(device, root_histogram, rows, features):
     values, lanes = naive.random_features(rows, features, seed=1)

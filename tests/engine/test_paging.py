@@ -22,8 +22,9 @@ from scipy import sparse
 import gpuboost as gb
 from gpuboost.data import paging
 from gpuboost.data.blocks import Block, Rows, Shape
-from gpuboost.data.layouts import DenseLayout, Extent
-from gpuboost.engine import compaction
+from gpuboost.data.extents import Cutter
+from gpuboost.data.layouts import DenseLayout
+from gpuboost.engine import compaction, layout_choice
 from gpuboost.engine.boosting import Booster
 from gpuboost.engine.cpu.device import CpuDevice
 from gpuboost.engine.cpu.mapped import MappedArrays
@@ -130,7 +131,8 @@ def sparse_rows(rows, seed):
 @pytest.mark.parametrize(
     "params", [{"subsample": 0.3, "max_bin": 16}, {"max_bin": 300}], ids=["sampled", "fine"]
 )
-def test_sparse_rows_give_the_model_of_dense_ones_with_nan(device_name, params):
+def test_sparse_rows_give_the_model_of_dense_ones_with_nan(monkeypatch, device_name, params):
+    monkeypatch.setattr(layout_choice, "_FEW_CELLS", math.inf)  # Or the dense ones take sparse pages too.
     stored, dense = zip(sparse_rows(ROWS, 0), sparse_rows(999, 1), strict=True)
     expected = train(params, data=dense)
     resident, paged = (train({**params, "memory_limit": m}, 1, device_name, data=stored) for m in (None, 4e6))
@@ -232,7 +234,7 @@ def test_a_need_is_rounded_up():
 def test_rows_are_mapped_from_disk_only_if_they_leave_too_little_for_pages(comm, budget, is_mapped):
     count, nothing = 10**7, lambda: None
     rows = Rows([Block(0, nothing, nothing, None, shape=Shape(count, np, None))], count, False)
-    data = DataSet(rows, RowNeeds(28 * count, 0, 8), (DenseLayout(100, 100, 0),) * 2, Extent(count, 0), 3)
+    data = DataSet(Cutter(rows), RowNeeds(28 * count, 0, 8), (DenseLayout(100, 100, 0),) * 2, 3)
     room = Room(0, lambda: int(budget), SimpleNamespace(free_bytes=lambda: 10**10))
     planner = Planner([data], TreeNeeds(10**4, 26 * 10**6, 10**6, 2000), CpuDevice, room)
     assert bool(planner.plan(1.0, comm).mapped_bytes) == is_mapped

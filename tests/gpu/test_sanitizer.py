@@ -11,7 +11,7 @@ import pytest
 from scipy import sparse
 
 import gpuboost as gb
-from gpuboost.engine import memory_plan
+from gpuboost.engine import layout_choice
 from gpuboost.model.model import predictor_of
 from tests.samples import FEATURES, mixed_frame, numeric_rows
 
@@ -59,7 +59,7 @@ def wide_trees():
 
 
 def some_rows_by_columns():
-    memory_plan.with_affordable_columns = lambda layout, rows: replace(layout, column_percent=41)
+    layout_choice.with_affordable_columns = lambda layout, _: replace(layout, column_percent=41)
     gb.train(None, numeric_rows(5000, 35), 1, params={"max_depth": 2}, num_boost_round=1)
 
 

@@ -68,7 +68,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const int batch_rows = rows_per_step * kRowsPerThread;
   const int staged_stride = batch_rows + 4;  // Puts each lane in another bank.
   const int first_lane = blockIdx.y * width, own = threadIdx.x % width, lane = first_lane + own;
-  const bool is_padding = lane >= lanes.count;
+  const bool is_padding = lane >= lanes.count, is_tiled = tiles.data && tiles.has(lane);
   const int feature = is_padding ? 0 : lanes.feature[lane];
   const int first_category = is_padding ? -1 : lanes.first_category[lane];
   for (int cut = threadIdx.x / kColumns; cut < kBins; cut += kThreads / kColumns) {
@@ -90,7 +90,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       int bin = numeric_bin(loaded[i], cuts + threadIdx.x % kColumns);
       if (first_category >= 0) bin = category_bin(loaded[i], first_category);
       if (is_padding || loaded[i] != loaded[i]) bin = kMissingBin;
-      if (tiles.data && row < count) tiles.at(first_row + batch + row, lane) = bin;
+      if (is_tiled && row < count) tiles.at(first_row + batch + row, lane) = bin;
       staged[own * staged_stride + row] = bin;
     }
     if (first_row + batch >= columns.rows) continue;

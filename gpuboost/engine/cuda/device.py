@@ -145,8 +145,8 @@ class CudaDevice:
 
     def bin_rows(self, values: Array, lanes: LaneTables, bins: DenseBins, first_row: int) -> None:
         width = lanes_of_block(lanes.count_)
-        tiles = Tiles(None, 0, width.bit_length() - 1) if bins.tiles is None else tiles_of(bins)
-        columns = Tiles(None, 0, 0) if bins.columns is None else columns_of(bins)
+        tiles = Tiles.of(None, 0, width) if bins.tiles is None else tiles_of(bins)
+        columns = Tiles.of(None, 0, 1) if bins.columns is None else columns_of(bins)
         grid = filling_grid(blocks_for(len(values), 512), blocks_for(lanes.count_, width), 12)
         _BIN_ROWS(grid, _THREADS, Values.of(values), lanes, tiles, columns, first_row)
 
@@ -298,8 +298,8 @@ def _route(name: str, bins: Bins, tree: Tree, *arguments: Any) -> int:
     """Each layout takes the rows that a faster one lacks. Returns how many there are."""
     name, done = name + "_lean" * _is_lean(tree), 0
     for file, source in _fastest_first(bins):
-        blocks = blocks_for(source.rows - done, _ROUTED_ROWS_PER_BLOCK)
-        _routing_kernel(name, file)(blocks, _THREADS, source, done, *arguments)
+        if blocks := blocks_for(source.rows - done, _ROUTED_ROWS_PER_BLOCK):
+            _routing_kernel(name, file)(blocks, _THREADS, source, done, *arguments)
         done = source.rows
     return done
 

@@ -47,10 +47,10 @@ template <int kRunWords>
 __device__ bool add_rows(const SharedHistogram<kRunWords>& shared, const Target& target, Tiles tiles,
                          const float2* gradients, float2 scale, const int* listed, Part part) {
   const u32 runs = target.width / shared.kRunColumns, step = blockDim.x / runs, last = part.end - 1;
-  const u32 row_bytes = 1 << tiles.width_log2;
-  const u8* bins = &tiles.at(0, target.lane_of(threadIdx.x * shared.kRunColumns));
+  const u32 row_bytes = tiles.width, first_lane = target.lane_of(threadIdx.x * shared.kRunColumns);
+  const u8* bins = &tiles.at(0, first_lane);
   u32 place = part.begin + threadIdx.x / runs;
-  if (place >= part.end) return false;
+  if (place >= part.end || !tiles.has(first_lane)) return false;
   const auto row_at = [&](u32 place) -> u32 {
     return listed ? __ldg(listed + min(place, last)) : min(place, last);
   };

@@ -5,7 +5,7 @@ from typing import Any
 
 from gpuboost.data.lanes import BINS, LaneTables
 from gpuboost.data.layouts import Bins, SparseBins
-from gpuboost.engine.cuda.tiles import BLOCK_LANES, lanes_of_block, tiles_of
+from gpuboost.engine.cuda.tiles import BLOCK_LANES, RUN_LANES, lanes_of_block, tiles_of
 from gpuboost.engine.structures import Features, Level, Search, Tree
 from gpuboost.runtime.arrays import Array
 from gpuboost.runtime.cuda import Kernel, blocks_for, filling_grid
@@ -19,7 +19,6 @@ _FILL_MISSING = Kernel("fill_missing", _HERE / "sparse.cu")
 
 # These follow the kernels' own constants.
 _WARP, _SPARSE_THREADS, _PROCESSOR_THREADS = 32, 256, 1024
-_RUN_LANES = 16
 _SHARED_BYTES = BINS * 2 * BLOCK_LANES * 4
 
 # Smaller histograms stay in the L2 cache, where clearing them all costs less than choosing.
@@ -56,7 +55,7 @@ def build_histograms(
     )
     if replaces:
         _CLEAR_SHARED_NODES(grid, threads, tiles, *arguments)
-    build = _BUILD_DENSE if width >= _RUN_LANES else _BUILD_NARROW
+    build = _BUILD_DENSE if width >= RUN_LANES else _BUILD_NARROW
     build(grid, threads, tiles, gradients, *arguments, int(replaces), shared_bytes=_SHARED_BYTES)
 
 

@@ -117,13 +117,15 @@ struct Lanes {
 };
 
 // Bins as [tile][row][lane of the tile]. Tiles of one lane are columns.
+// Only a lone tile's width may fall short of 1 << width_log2.
 struct Tiles {
   u8* data;
-  i64 rows, width_log2;
+  i64 rows, width, width_log2;
 
+  __device__ bool has(u32 lane) const { return (lane & ((1 << width_log2) - 1)) < (u32)width; }
   __device__ u8& at(u32 row, u32 lane) const {
-    const u32 width = 1 << width_log2;
-    return data[(u64)(lane & -width) * (u32)rows + ((u64)row * width + (lane & (width - 1)))];
+    const u32 own = lane & ((1 << width_log2) - 1);
+    return data[(u64)(lane - own) * (u32)rows + ((u64)row * (u32)width + own)];
   }
   __device__ int load(u32 row, u32 lane) const { return __ldg(&at(row, lane)); }
 };

@@ -8,18 +8,24 @@ from gpuboost.runtime.arrays import Array
 BLOCK_LANES = 32  # The most that one block bins or sums.
 # Memory is fetched this many bytes at a time, so what one block brings in for a row serves a second.
 _WIDEST_TILE, _LEAST_LANES_TO_PAD = 64, 512
-_FEW_PAST_A_BLOCK = range(33, 41)  # A whole second block would nearly double their memory.
+RUN_LANES = 16  # A thread loads so many at once.
+_MOST_LANES_IN_ONE_TILE = 144  # Beyond this, half a block of padding is little.
 
 
 class Tiles(NamedTuple):
     data: Array | None
     rows: int
-    width_log2: int
+    width: int
+    width_log2: int  # Rounded up.
+
+    @classmethod
+    def of(cls, data: Array | None, rows: int, width: int) -> "Tiles":
+        return cls(data, rows, width, (width - 1).bit_length())
 
 
 def tile_width(lanes: int) -> int:
-    if lanes in _FEW_PAST_A_BLOCK:
-        return BLOCK_LANES // 2
+    if BLOCK_LANES < lanes <= _MOST_LANES_IN_ONE_TILE and -lanes % BLOCK_LANES >= RUN_LANES:
+        return lanes + -lanes % RUN_LANES
     if lanes >= _LEAST_LANES_TO_PAD or -lanes % _WIDEST_TILE < BLOCK_LANES:
         return _WIDEST_TILE
     return min(max(4, 1 << (lanes - 1).bit_length()), BLOCK_LANES)
@@ -30,9 +36,8 @@ def lanes_of_block(lanes: int) -> int:
 
 
 def tiles_of(bins: DenseBins) -> Tiles:
-    _, rows, width = bins.tiles.shape
-    return Tiles(bins.tiles, rows, width.bit_length() - 1)
+    return Tiles.of(bins.tiles, *bins.tiles.shape[1:])
 
 
 def columns_of(bins: DenseBins) -> Tiles:
-    return Tiles(bins.columns, bins.columns.shape[1], 0)
+    return Tiles.of(bins.columns, bins.columns.shape[1], 1)

@@ -71,7 +71,7 @@ def with_forest_checked(
     *whole, dense_ranks = comm.allreduce(np.array([*data.whole, is_dense])).tolist()
     sparse = SparseLayout(device.upload(lanes.feature), device.upload(lanes.first_lanes))
     layouts: tuple[Layout, Layout] = device.dense_layouts(len(lanes)) if dense_ranks else (sparse, sparse)
-    copy = layouts[1].size(Extent(*whole)) + _row_bytes(data.rows) * data.rows.total_rows
+    copy = layouts[1].size(Extent(*whole)) + _row_bytes(data.cutter.rows) * data.cutter.rows.total_rows
     if copy + nodes > budget:
         raise TrainingError(
             f"With replicate, each worker needs {in_words(copy + nodes)}, and {in_words(budget)} is "

@@ -5,6 +5,7 @@ from typing import Any
 
 from gpuboost.data.lanes import LaneTables
 from gpuboost.data.layouts import Bins, SparseBins
+from gpuboost.engine.cuda.tiles import Tiles, tiles_of
 from gpuboost.engine.forest.structures import Channels, Criterion, Histograms, Sample, Window
 from gpuboost.runtime.arrays import Array
 from gpuboost.runtime.cuda import Kernel, blocks_for
@@ -101,6 +102,5 @@ def _by_part(window: Window) -> tuple[int, int]:
 def _page(bins: Bins) -> tuple[Any, ...]:
     """The fields of `Tiles`, and then those of `SparseBins`."""
     if isinstance(bins, SparseBins):
-        return (None, 0, 0, *bins)
-    _, rows, width = bins.tiles.shape
-    return (bins.tiles, rows, width.bit_length() - 1, *[None] * len(SparseBins._fields))
+        return (*Tiles.of(None, 0, 1), *bins)
+    return (*tiles_of(bins), *[None] * len(SparseBins._fields))

@@ -1,0 +1,106 @@
+"""A real `dask-cuda-worker` with each of its RMM options."""
+
+import shutil
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+import pytest
+
+import gpuboost as gb
+from tests.clusters import eventually, start_cluster
+from tests.samples import numeric_rows
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not shutil.which("dask-cuda-worker"), reason="needs dask-cuda"),
+    pytest.mark.skipif(not find_spec("rmm"), reason="needs RMM"),
+]
+
+MB, POOL = 10**6, 1 << 30
+ROWS, FEATURES = 400_000, 200
+BINS = ROWS * FEATURES
+OPTIONS = {"params": {"max_depth": 3}, "num_boost_round": 3}
+CAPPED = ["--rmm-pool-size", str(POOL), "--rmm-maximum-pool-size", str(POOL)]
+
+
+@pytest.fixture(scope="module")
+def data():
+    return numeric_rows(ROWS, FEATURES)
+
+
+@pytest.fixture(scope="module")
+def expected(data):
+    return gb.train(None, data, params={**OPTIONS["params"], "device": "cpu"}, num_boost_round=3).fingerprint
+
+
+@contextmanager
+def client_with(options):
+    with start_cluster(0) as cluster, cluster.client() as client:
+        cluster.add_dask_cuda_workers(1, options)
+        yield client
+
+
+def start_counting():
+    import rmm.statistics
+
+    rmm.statistics.enable_statistics()
+
+
+def counts():
+    import cupy
+    import rmm.statistics
+
+    counted = rmm.statistics.get_statistics()
+    return counted.peak_bytes, counted.current_bytes, cupy.get_default_memory_pool().total_bytes()
+
+
+def from_rmm(size):
+    import cupy
+    from rmm.allocators.cupy import rmm_cupy_allocator
+
+    with cupy.cuda.using_allocator(rmm_cupy_allocator):
+        return cupy.zeros(size, "u1")
+
+
+def hold_unseen_by_dask(size, dask_worker):
+    dask_worker.held_by_a_library = from_rmm(size)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--rmm-pool-size", "0.95"],
+        ["--rmm-pool-size", "2GB", "--set-rmm-allocator-for-libs", "cupy"],
+        ["--rmm-pool-size", "2GB", "--rmm-async"],
+        ["--rmm-managed-memory"],
+    ],
+    ids=" ".join,
+)
+def test_jobs_draw_on_the_pool_and_give_it_back(options, data, expected):
+    with client_with(options) as client:
+        client.run(start_counting)
+        for n_gpus in (1, 0.25):
+            model = gb.train(client, data, n_gpus, **OPTIONS)
+            assert (model.fingerprint, model.report.pages["host"]) == (expected, 0)
+        assert eventually(lambda: all(held < MB for _, held, _ in client.run(counts).values()))
+        ((peak, _, outside),) = client.run(counts).values()
+    assert peak > BINS
+    assert outside < MB
+
+
+@pytest.mark.parametrize(
+    ("options", "holder"),
+    [([], "dask"), (["--rmm-track-allocations"], "a library"), (["--rmm-async"], "a library")],
+    ids=str,
+)
+def test_a_job_pages_when_others_leave_little_of_a_capped_pool(options, holder, data, expected):
+    with client_with([*CAPPED, *options]) as client:
+        roomy = gb.train(client, data, 1, **OPTIONS)
+        if holder == "dask":
+            held = client.submit(from_rmm, POOL - BINS)
+            assert held.exception() is None
+        else:
+            client.run(hold_unseen_by_dask, POOL - BINS)
+        cramped = gb.train(client, data, 1, **OPTIONS)
+    assert roomy.fingerprint == cramped.fingerprint == expected
+    assert roomy.report.pages["host"] == 0 < cramped.report.pages["host"]
