@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,6 +39,12 @@ class EntryCounter:
             yield bounds_of_present(self.upload(stored[begin : begin + step]))
 
 
+class _Cuts(NamedTuple):
+    places: np.ndarray  # The rows before each possible one.
+    entries: np.ndarray  # And the entries.
+    longest_row: int
+
+
 @dataclass(frozen=True)
 class Cutter:
     """It reads the rows at most once, and only with a `counter`, which sparse pages need."""
@@ -49,19 +56,26 @@ class Cutter:
     def whole(self) -> Extent:
         known = [block.entries for block in self.rows.blocks]
         is_unknown = self.counter and None in known
-        return Extent(self.rows.own_rows, int(self._cuts[1][-1]) if is_unknown else sum(filter(None, known)))
+        return Extent(
+            self.rows.own_rows, int(self._cuts.entries[-1]) if is_unknown else sum(filter(None, known))
+        )
+
+    @property
+    def longest_row(self) -> int:
+        """In entries."""
+        return self._cuts.longest_row
 
     @cached_property
     def largest_uncut(self) -> Extent:
         """The most rows and the most entries that no cut parts, as in a query group."""
-        return Extent(*(int(np.diff(before).max(initial=0)) for before in self._cuts))
+        return Extent(*(int(np.diff(before).max(initial=0)) for before in self._cuts[:2]))
 
     def pages(self, layout: Layout, most_bytes: float, most_rows: float) -> list[Extent]:
         """A query group stays whole, also where that makes its page too large."""
         whole, most_rows = self.whole, min(most_rows, PAGE_ROWS)
         if whole.rows <= most_rows and layout.size(whole) <= most_bytes:
             return [whole] if whole.rows else []
-        places, entries = self._cuts
+        places, entries, _ = self._cuts
         sizes = np.asarray(layout.size(Extent(places, entries)))  # type: ignore[arg-type]
         extents, first = [], 0
         while first < len(places) - 1:
@@ -75,15 +89,14 @@ class Cutter:
         return extents
 
     @cached_property
-    def _cuts(self) -> tuple[np.ndarray, np.ndarray]:
-        """The rows and the entries before each possible one."""
+    def _cuts(self) -> _Cuts:
         places, count = group_bounds(self.rows), self.rows.own_rows
         if places is None:
             places = np.append(np.arange(0, count, count // _MOST_PLACES + 1), count)
         if self.counter is None:
-            return places, np.zeros_like(places)
+            return _Cuts(places, np.zeros_like(places), 0)
         runs = (bounds for block in self.rows.blocks for bounds in self.counter.bounds(block))
-        return places, _entries_before(places, runs)
+        return _counted(places, runs)
 
 
 def group_bounds(rows: Rows) -> np.ndarray | None:
@@ -97,8 +110,8 @@ def group_bounds(rows: Rows) -> np.ndarray | None:
     return np.concatenate([*starts, firsts[-1:]]) if starts else None
 
 
-def _entries_before(places: np.ndarray, runs: Iterator[Array]) -> np.ndarray:
-    found, first, before = np.zeros_like(places), 0, 0
+def _counted(places: np.ndarray, runs: Iterator[Array]) -> _Cuts:
+    found, first, before, longest = np.zeros_like(places), 0, 0, 0
     for bounds in runs:
         rows = len(bounds) - 1
         own = slice(*places.searchsorted([first, first + rows + 1]))
@@ -106,4 +119,5 @@ def _entries_before(places: np.ndarray, runs: Iterator[Array]) -> np.ndarray:
         taken = to_host(bounds[wanted]).astype(np.int64)
         found[own] = before + taken[1:-1] - taken[0]
         first, before = first + rows, before + int(taken[-1] - taken[0])
-    return found
+        longest = max(longest, int((bounds[1:] - bounds[:-1]).max()))
+    return _Cuts(places, found, longest)

@@ -1,9 +1,8 @@
 """Which layouts a data set's pages may take.
 
-On a GPU two choices buy speed with memory. Routing reads one byte a row, so a copy of the bins by columns
-makes a tree about a quarter faster. And dense pages are faster than sparse ones unless nearly all values are
-missing. Both get only the memory that leaves a job no larger than XGBoost's would be, by the sizes that
-`benchmarks/memory.py` compares.
+On a GPU, memory buys speed. A copy of the bins by columns makes a tree about a quarter faster, aligned rows
+a seventh, and dense pages up to four times. They get only the memory that leaves a job no larger than
+XGBoost's would be, by the sizes that `benchmarks/memory.py` compares.
 """
 
 from dataclasses import dataclass, replace
@@ -29,47 +28,19 @@ _OWN_ROW_BYTES, _SPARE_ROW_BYTES = 22, 22
 
 
 @dataclass(frozen=True)
-class LayoutChooser:
-    lanes: Lanes
-    tables: LaneTables
-    device: Device
-    working_bytes: int
-    keeps_dense_rows: bool  # A forest reads single bins, for which it must search in sparse pages.
-
-    def choose(self, rows: Rows, is_trained: bool) -> tuple[tuple[Layout, Layout], Cutter]:
-        """The fastest layout and the smallest, and what cuts the rows into their pages."""
-        lanes, glance = len(self.lanes), Glance(rows, len(self.lanes))
-        fastest, smallest = self.device.dense_layouts(lanes)
-        if not is_trained:
-            fastest = smallest = DenseLayout(lanes, 0, 100)
-        if all(block.entries is not None for block in rows.blocks) or self._may_be_thinned(glance, smallest):
-            cutter = Cutter(rows, EntryCounter(self.device.upload, self.working_bytes))
-            if cutter.whole.entries * _CELLS_PER_SPARSE_ENTRY < cutter.whole.rows * lanes:
-                sparse = SparseLayout(self.tables.feature, self.device.upload(self.lanes.first_lanes))
-                return (sparse, sparse), cutter
-        if is_trained and self.device.name != "cpu":
-            fastest = with_affordable_columns(fastest, glance)
-        return (fastest, smallest), Cutter(rows)
-
-    def _may_be_thinned(self, glance: "Glance", dense: DenseLayout) -> bool:
-        """Whether to count the values of dense rows. A sparse entry cannot hold a category."""
-        if self.keeps_dense_rows or glance.is_small or (self.lanes.first_category != NUMERIC).any():
-            return False
-        if glance.present_share * _CELLS_PER_SPARSE_ENTRY >= 1:
-            return False
-        return self.device.name == "cpu" or dense.size(Extent(1, 0)) > glance.affordable_row_bytes
-
-
-@dataclass(frozen=True)
 class Glance:
     """Estimates from a few rows."""
 
     rows: Rows
     lanes: int
 
+    @cached_property
+    def cells(self) -> int:
+        return self.rows.own_rows * self.lanes
+
     @property
     def is_small(self) -> bool:
-        return self.rows.own_rows * self.lanes <= _FEW_CELLS
+        return self.cells <= _FEW_CELLS
 
     @cached_property
     def present_share(self) -> float:
@@ -91,8 +62,62 @@ class Glance:
         )
 
 
+@dataclass(frozen=True)
+class LayoutChooser:
+    lanes: Lanes
+    tables: LaneTables
+    device: Device
+    working_bytes: int
+    keeps_dense_rows: bool  # A forest reads single bins, for which it must search in sparse pages.
+
+    def choose(self, rows: Rows, is_trained: bool) -> tuple[tuple[Layout, Layout], Cutter]:
+        """The fastest layout and the smallest, and what cuts the rows into their pages."""
+        glance = Glance(rows, len(self.lanes))
+        counted = Cutter(rows, EntryCounter(self.device.upload, self.working_bytes))
+        if self._is_faster_sparse(glance, counted):
+            return self._sparse(), counted
+        columns = DenseLayout(len(self.lanes), 0, 100)
+        fastest, smallest = self.device.dense_layouts(len(self.lanes)) if is_trained else (columns, columns)
+        if self.device.name == "cpu":
+            return (fastest, smallest), Cutter(rows)
+        if self._may_thin(glance) and not self._is_affordable(fastest, glance, counted):
+            sparse, fastest = self._sparse(), smallest
+            is_less = sparse[0].size(counted.whole) < smallest.size(counted.whole)
+            if is_less and not self._is_affordable(smallest, glance, counted):
+                return sparse, counted
+        return (with_affordable_columns(fastest, glance) if is_trained else fastest, smallest), Cutter(rows)
+
+    def _is_faster_sparse(self, glance: Glance, counted: Cutter) -> bool:
+        """Rows that came dense are worth thinning for speed only on the CPU."""
+        is_likely = all(block.entries is not None for block in counted.rows.blocks) or (
+            self.device.name == "cpu"
+            and self._may_thin(glance)
+            and glance.present_share * _CELLS_PER_SPARSE_ENTRY < 1
+        )
+        return is_likely and counted.whole.entries * _CELLS_PER_SPARSE_ENTRY < glance.cells
+
+    def _may_thin(self, glance: Glance) -> bool:
+        """A sparse entry cannot hold a category."""
+        return not (self.keeps_dense_rows or glance.is_small or (self.lanes.first_category != NUMERIC).any())
+
+    def _is_affordable(self, layout: DenseLayout, glance: Glance, counted: Cutter) -> bool:
+        """Counting takes a pass over the rows, so the glance comes first."""
+        size = _row_bytes_without_copy(layout)
+        # XGBoost gives each row as many bin numbers as the longest has, and holds them twice at its peak.
+        number_bytes = self.lanes.cells.bit_length() / 8
+        return size <= glance.affordable_row_bytes or size <= 2 * counted.longest_row * number_bytes
+
+    def _sparse(self) -> tuple[Layout, Layout]:
+        return (SparseLayout(self.tables.feature, self.device.upload(self.lanes.first_lanes)),) * 2
+
+
 def with_affordable_columns(layout: DenseLayout, glance: Glance) -> DenseLayout:
     if not layout.column_percent or glance.is_small:
         return layout
-    spare = glance.affordable_row_bytes - replace(layout, column_percent=0).size(Extent(1, 0))
+    spare = glance.affordable_row_bytes - _row_bytes_without_copy(layout)
     return replace(layout, column_percent=int(np.clip(100 * spare / layout.lanes, 0, 100)))
+
+
+def _row_bytes_without_copy(layout: DenseLayout) -> int:
+    """An evaluation set has only columns."""
+    return (replace(layout, column_percent=0) if layout.tile_width else layout).size(Extent(1, 0))

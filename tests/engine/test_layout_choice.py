@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import dask.array as da
 import numpy as np
@@ -8,11 +9,13 @@ from scipy import sparse
 
 import gpuboost as gb
 from gpuboost.data.blocks import Block, Rows
+from gpuboost.data.lanes import lay_out
 from gpuboost.data.layouts import DenseLayout, Extent
+from gpuboost.data.schema import Feature, Schema
 from gpuboost.data.sparse import read_sparse
 from gpuboost.engine import layout_choice
-from gpuboost.engine.cuda.tiles import tile_width as width_for
-from gpuboost.engine.layout_choice import Glance, with_affordable_columns
+from gpuboost.engine.cuda.tiles import dense_layouts
+from gpuboost.engine.layout_choice import Glance, LayoutChooser, with_affordable_columns
 from tests.engine.test_paging import ROWS, sparse_rows, train
 from tests.samples import numeric_rows
 
@@ -68,10 +71,23 @@ def test_a_copy_of_some_rows_gives_the_same_model(monkeypatch, percent, params):
 
 
 @pytest.mark.parametrize(
-    ("lanes", "padded"), [(3, 4), (17, 32), (33, 48), (49, 64), (65, 80), (90, 96), (100, 112), (520, 576)]
+    ("lanes", "fastest", "smallest"),
+    [(3, 4, 4), (17, 32, 32), (33, 48, 48), (49, 64, 64), (65, 96, 80), (100, 128, 112), (520, 576, 576)],
 )
-def test_the_padding_of_a_row_on_a_gpu(lanes, padded):
-    assert DenseLayout(lanes, width_for(lanes), 0).size(Extent(1, 0)) == padded
+def test_the_padding_of_a_row_on_a_gpu(lanes, fastest, smallest):
+    sizes = [replace(layout, column_percent=0).size(Extent(1, 0)) for layout in dense_layouts(lanes)]
+    assert sizes == [fastest, smallest]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("features", [66, 100, 144])
+@pytest.mark.parametrize("params", [{}, {"subsample": 0.05}])
+def test_pages_of_one_narrow_tile_give_the_same_model(features, params):
+    data, params = [numeric_rows(2 * ROWS, features)], {"max_bin": 32, **params}
+    paged = train({**params, "memory_limit": 6e6}, device="cuda", data=data)
+    assert paged.model == train(params, data=data).model
+    assert paged.pages["host"]
+    assert paged.pages.total() == 2 * ROWS * (features + -features % 16)
 
 
 @pytest.fixture
@@ -90,7 +106,7 @@ def test_dense_rows_that_are_nearly_all_missing_take_sparse_pages(device_name, f
     data = [sparse_rows(ROWS, 0)[1], sparse_rows(999, 1)[1]]
     data = [(np.array(values, order=order), label) for values, label in data]
     values = data[0][0]
-    values[:50], values[50:60], values[-9:] = np.nan, 1e-40, np.inf  # Empty rows, and full ones.
+    values[:50], values[50:60, :30], values[-9:, -30:] = np.nan, 1e-40, np.inf
     params = {"subsample": 0.3, "max_bin": 300}
     expected = train(params, data=data)
     from_now_on_large()
@@ -100,12 +116,38 @@ def test_dense_rows_that_are_nearly_all_missing_take_sparse_pages(device_name, f
     assert paged.pages["device"] < resident.pages["device"] < expected.pages["device"] / 3
 
 
+@pytest.mark.parametrize(
+    ("lanes", "usual", "longest", "row_bytes"),
+    [
+        (100, 50, 50, 128),
+        (100, 10, 40, 128),
+        (100, 10, 30, 112),
+        (100, 10, 20, 8 + 4 * 10),
+        (520, 80, 80, 8 + 4 * 80),
+        (13, 1, 1, 16 + 13),
+    ],
+)
+def test_a_gpu_gets_the_fastest_layout_that_the_longest_row_affords(
+    from_now_on_large, lanes, usual, longest, row_bytes
+):
+    from_now_on_large()
+    values = np.full((1000, lanes), np.nan, np.float32)
+    values[:, :usual] = values[1, :longest] = 1
+    rows = Rows([Block(0, values, None, None)], len(values), False)
+    schema = Schema(tuple(Feature(f"x{number}") for number in range(lanes)), has_names=True)
+    laid_out = lay_out(schema, [np.arange(254)] * lanes)
+    gpu = SimpleNamespace(name="cuda", upload=np.asarray, dense_layouts=dense_layouts)
+    chooser = LayoutChooser(laid_out, laid_out.tables(np.asarray), gpu, 10**9, keeps_dense_rows=False)
+    (fastest, _), cutter = chooser.choose(rows, is_trained=True)
+    assert fastest.size(cutter.whole) // rows.own_rows == row_bytes
+
+
 @pytest.mark.gpu
 def test_rows_on_the_gpu_are_thinned_within_the_budget(from_now_on_large):
     import cupy
 
     values, label = sparse_rows(ROWS, 0)[1]
-    values[:2000] = 1
+    values[:2000, :40] = 1
     params, data = {"max_depth": 3, "max_bin": 16}, (cupy.asarray(values), label)
     expected = gb.train(None, data, 1, params=params, num_boost_round=2)
     from_now_on_large()

@@ -12,11 +12,11 @@ import numpy as np
 from gpuboost.collective import Communicator
 from gpuboost.data.kernels import Slot
 from gpuboost.data.lanes import LaneTables
-from gpuboost.data.layouts import Bins, DenseBins, DenseLayout, SparseBins
+from gpuboost.data.layouts import Bins, DenseBins, SparseBins
 from gpuboost.engine.cuda import histograms
 from gpuboost.engine.cuda.conveyor import Conveyor
 from gpuboost.engine.cuda.replay import Replay
-from gpuboost.engine.cuda.tiles import BLOCK_LANES, Tiles, columns_of, lanes_of_block, tile_width, tiles_of
+from gpuboost.engine.cuda.tiles import BLOCK_LANES, Tiles, columns_of, dense_layouts, lanes_of_block, tiles_of
 from gpuboost.engine.cuda.transfers import is_worth_staging, staged_download, staged_upload
 from gpuboost.engine.exact import LIMBS
 from gpuboost.engine.structures import MASK_WORDS, Draw, Features, Level, Search, SplitParams, Tree
@@ -62,9 +62,6 @@ _SPLIT_THREADS, _SPLIT_LANES_PER_BLOCK = 128, 2
 _THREADS_PER_SPARSE_ROW = 8
 _MOST_SUMMED_PER_BLOCK = 1 << 20
 _MOST_GRID_ROWS = 65_535
-
-# On wider data histograms dwarf routing, and a copy by columns would only double the memory.
-_MOST_LANES_WITH_COLUMNS = 64
 
 # Allocating would take most of a small job's time, so this much stays in CuPy's pool for the next job.
 MOST_KEPT_BYTES = 1 << 29
@@ -138,10 +135,7 @@ class CudaDevice:
         grid = filling_grid(blocks_for(len(values), 256), blocks_for(values.shape[1], BLOCK_LANES), 8)
         _COLLECT_DISTINCT(grid, _THREADS, Values.of(values), slots, slots.shape[1], counts, limit)
 
-    def dense_layouts(self, lanes: int) -> tuple[DenseLayout, DenseLayout]:
-        width = tile_width(lanes)
-        percent = 100 if lanes <= _MOST_LANES_WITH_COLUMNS else 0
-        return DenseLayout(lanes, width, percent), DenseLayout(lanes, width, 0)
+    dense_layouts = staticmethod(dense_layouts)
 
     def bin_rows(self, values: Array, lanes: LaneTables, bins: DenseBins, first_row: int) -> None:
         width = lanes_of_block(lanes.count_)

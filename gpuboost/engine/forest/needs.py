@@ -7,7 +7,7 @@ import numpy as np
 from gpuboost.collective import Communicator
 from gpuboost.data.blocks import Rows
 from gpuboost.data.lanes import Lanes
-from gpuboost.data.layouts import DenseLayout, Extent, Layout, SparseLayout
+from gpuboost.data.layouts import DenseLayout, Extent, SparseLayout
 from gpuboost.engine.device import Device
 from gpuboost.engine.forest.params import ForestParams
 from gpuboost.engine.forest.sampling import channel_count
@@ -70,14 +70,14 @@ def with_forest_checked(
     is_dense = bool(data.whole.rows) and isinstance(data.layouts[1], DenseLayout)
     *whole, dense_ranks = comm.allreduce(np.array([*data.whole, is_dense])).tolist()
     sparse = SparseLayout(device.upload(lanes.feature), device.upload(lanes.first_lanes))
-    layouts: tuple[Layout, Layout] = device.dense_layouts(len(lanes)) if dense_ranks else (sparse, sparse)
-    copy = layouts[1].size(Extent(*whole)) + _row_bytes(data.cutter.rows) * data.cutter.rows.total_rows
+    layout = device.dense_layouts(len(lanes))[1] if dense_ranks else sparse
+    copy = layout.size(Extent(*whole)) + _row_bytes(data.cutter.rows) * data.cutter.rows.total_rows
     if copy + nodes > budget:
         raise TrainingError(
             f"With replicate, each worker needs {in_words(copy + nodes)}, and {in_words(budget)} is "
             "available. Leave it out: the forest will be the same."
         )
-    return replace(data, layouts=layouts, needs=replace(data.needs, held=data.needs.held + copy))
+    return replace(data, layouts=(layout, layout), needs=replace(data.needs, held=data.needs.held + copy))
 
 
 def _row_bytes(rows: Rows) -> int:
