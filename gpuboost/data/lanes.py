@@ -8,7 +8,7 @@ or below it. In a categorical lane bin 1 is for the categories of other lanes, a
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -58,6 +58,16 @@ class Lanes:
     def most_for_categories(self) -> int:
         """How many lanes the categorical feature with the most takes; at least 1."""
         return max(int(self.first_category.max()), 0) // PER_LANE + 1
+
+    def staggered(self) -> "Lanes":
+        """For the CPU: an empty cell follows each full numeric lane.
+
+        Otherwise their cells for missing values, or for a common zero, lie 4 KiB apart, and evict each other
+        from the cache. That makes a tree several times slower.
+        """
+        cells = np.diff(self.first_cell)
+        cells += (cells == BINS) & (self.first_category == NUMERIC)
+        return replace(self, first_cell=np.cumulative_sum(cells, dtype=np.int32, include_initial=True))
 
     def tables(self, upload: Callable[[Array], Array]) -> LaneTables:
         arrays = (self.feature, self.first_category, self.cuts, self.first_cell)

@@ -74,7 +74,7 @@ class LayoutChooser:
         """The fastest layout and the smallest, and what cuts the rows into their pages."""
         glance = Glance(rows, len(self.lanes))
         counted = Cutter(rows, EntryCounter(self.device.upload, self.working_bytes))
-        if self._is_faster_sparse(glance, counted):
+        if _stays_sparse(counted, glance):
             return self._sparse(), counted
         columns = DenseLayout(len(self.lanes), 0, 100)
         fastest, smallest = self.device.dense_layouts(len(self.lanes)) if is_trained else (columns, columns)
@@ -86,15 +86,6 @@ class LayoutChooser:
             if is_less and not self._is_affordable(smallest, glance, counted):
                 return sparse, counted
         return (with_affordable_columns(fastest, glance) if is_trained else fastest, smallest), Cutter(rows)
-
-    def _is_faster_sparse(self, glance: Glance, counted: Cutter) -> bool:
-        """Rows that came dense are worth thinning for speed only on the CPU."""
-        is_likely = all(block.entries is not None for block in counted.rows.blocks) or (
-            self.device.name == "cpu"
-            and self._may_thin(glance)
-            and glance.present_share * _CELLS_PER_SPARSE_ENTRY < 1
-        )
-        return is_likely and counted.whole.entries * _CELLS_PER_SPARSE_ENTRY < glance.cells
 
     def _may_thin(self, glance: Glance) -> bool:
         """A sparse entry cannot hold a category."""
@@ -109,6 +100,11 @@ class LayoutChooser:
 
     def _sparse(self) -> tuple[Layout, Layout]:
         return (SparseLayout(self.tables.feature, self.device.upload(self.lanes.first_lanes)),) * 2
+
+
+def _stays_sparse(counted: Cutter, glance: Glance) -> bool:
+    is_sparse = all(block.entries is not None for block in counted.rows.blocks)
+    return is_sparse and counted.whole.entries * _CELLS_PER_SPARSE_ENTRY < glance.cells
 
 
 def with_affordable_columns(layout: DenseLayout, glance: Glance) -> DenseLayout:

@@ -121,6 +121,8 @@ def prepare(
     )
     cuts = find_cuts(uploaded or loaded.rows[0], loaded.schema, job.params.max_bin, device, comm, *working)
     lanes = lay_out(loaded.schema, cuts)
+    if device.name == "cpu":
+        lanes = lanes.staggered()
     tables = lanes.tables(device.upload)
     needs = needs_of(demands, loaded.rows, lanes, device.name, comm.size, room.device_bytes())
     chooser = LayoutChooser(lanes, tables, device, room.device_bytes() // 4, bool(job.forest))

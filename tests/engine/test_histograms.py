@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from gpuboost.data.lanes import BINS, PER_LANE, lay_out
 from gpuboost.engine.cpu import generated, unrolled
 from gpuboost.engine.cpu.device import CpuDevice
 from gpuboost.engine.devices import open_device
@@ -20,6 +21,18 @@ def test_the_roots_histogram_matches_plain_sums(device, root_histogram, rows, fe
     values, lanes = naive.random_features(rows, features, seed=1)
     bench = naive.Bench(device, values, lanes, naive.random_gradients(rows, 2), max_depth=1)
     np.testing.assert_array_equal(root_histogram(bench), naive.histogram(bench.bins, bench.pairs, lanes))
+
+
+def test_staggered_lanes_have_their_missing_cells_apart_in_the_cache_and_give_the_same_tree(comm):
+    values, lanes = naive.random_features(3000, 100, seed=1, categories=600)
+    trees = []
+    for own in (lanes, lanes.staggered()):
+        bench = naive.Bench(CpuDevice(comm, 3), values, own, naive.random_gradients(3000, 2), max_depth=4)
+        trees.append(bench.grow().rules.tobytes())
+    assert trees[0] == trees[1]
+    numeric = naive.random_features(1, 100, seed=1, categories=0)[1].schema
+    full = lay_out(numeric, [np.arange(PER_LANE)] * 100)
+    assert [len(set(one.first_cell[:-1] % BINS)) for one in (full, full.staggered())] == [1, 100]
 
 
 @pytest.mark.parametrize("features", [1, 13, 100])

@@ -1,14 +1,13 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
-import dask.array as da
 import numpy as np
-import pandas as pd
 import pytest
 from scipy import sparse
 
 import gpuboost as gb
 from gpuboost.data.blocks import Block, Rows
+from gpuboost.data.columns import Kind
 from gpuboost.data.lanes import lay_out
 from gpuboost.data.layouts import DenseLayout, Extent
 from gpuboost.data.schema import Feature, Schema
@@ -91,31 +90,26 @@ def test_pages_of_one_narrow_tile_give_the_same_model(features, params):
 
 
 @pytest.fixture
-def from_now_on_large(monkeypatch):
-    monkeypatch.setattr(layout_choice, "_FEW_CELLS", np.inf)
-
-    def lower_the_thresholds():
-        monkeypatch.setattr(layout_choice, "_FEW_CELLS", 0)
-        monkeypatch.setattr(layout_choice, "_MODEST_BYTES", 0)
-
-    return lower_the_thresholds
+def all_is_large(monkeypatch):
+    monkeypatch.setattr(layout_choice, "_FEW_CELLS", 0)
+    monkeypatch.setattr(layout_choice, "_MODEST_BYTES", 0)
 
 
-@pytest.mark.parametrize("order", ["C", "F"])
-def test_dense_rows_that_are_nearly_all_missing_take_sparse_pages(device_name, from_now_on_large, order):
-    data = [sparse_rows(ROWS, 0)[1], sparse_rows(999, 1)[1]]
-    data = [(np.array(values, order=order), label) for values, label in data]
-    values = data[0][0]
-    values[:50], values[50:60, :30], values[-9:, -30:] = np.nan, 1e-40, np.inf
-    params = {"subsample": 0.3, "max_bin": 300}
-    expected = train(params, data=data)
-    from_now_on_large()
-    resident, paged = (train({**params, "memory_limit": m}, 1, device_name, data=data) for m in (None, 5e6))
-    assert resident.model == paged.model == train(params, 3, data=data).model == expected.model
-    assert resident.pages == {"device": sum(4 * (v == v).sum() + 8 * (len(v) + 1) for v, _ in data)}
-    assert paged.pages["device"] < resident.pages["device"] < expected.pages["device"] / 3
+def row_bytes_on_a_gpu(lanes, usual, longest, *, categories=(), is_trained=True, keeps_dense_rows=False):
+    values = np.full((1000, lanes), np.nan, np.float32)
+    values[:, :usual] = values[1, :longest] = 1
+    rows = Rows([Block(0, values, None, None)], len(values), False)
+    features = [Feature(f"x{number}") for number in range(lanes)]
+    if categories:
+        features[0] = Feature("shop", Kind.CATEGORY, categories)
+    laid_out = lay_out(Schema(tuple(features), has_names=True), [np.arange(254)] * lanes)
+    gpu = SimpleNamespace(name="cuda", upload=np.asarray, dense_layouts=dense_layouts)
+    chooser = LayoutChooser(laid_out, laid_out.tables(np.asarray), gpu, 10**5, keeps_dense_rows)
+    (fastest, _), cutter = chooser.choose(rows, is_trained)
+    return fastest.size(cutter.whole) // rows.own_rows
 
 
+@pytest.mark.usefixtures("all_is_large")
 @pytest.mark.parametrize(
     ("lanes", "usual", "longest", "row_bytes"),
     [
@@ -127,58 +121,46 @@ def test_dense_rows_that_are_nearly_all_missing_take_sparse_pages(device_name, f
         (13, 1, 1, 16 + 13),
     ],
 )
-def test_a_gpu_gets_the_fastest_layout_that_the_longest_row_affords(
-    from_now_on_large, lanes, usual, longest, row_bytes
-):
-    from_now_on_large()
-    values = np.full((1000, lanes), np.nan, np.float32)
-    values[:, :usual] = values[1, :longest] = 1
-    rows = Rows([Block(0, values, None, None)], len(values), False)
-    schema = Schema(tuple(Feature(f"x{number}") for number in range(lanes)), has_names=True)
-    laid_out = lay_out(schema, [np.arange(254)] * lanes)
-    gpu = SimpleNamespace(name="cuda", upload=np.asarray, dense_layouts=dense_layouts)
-    chooser = LayoutChooser(laid_out, laid_out.tables(np.asarray), gpu, 10**9, keeps_dense_rows=False)
-    (fastest, _), cutter = chooser.choose(rows, is_trained=True)
-    assert fastest.size(cutter.whole) // rows.own_rows == row_bytes
+def test_a_gpu_gets_the_fastest_layout_that_the_longest_row_affords(lanes, usual, longest, row_bytes):
+    assert row_bytes_on_a_gpu(lanes, usual, longest) == row_bytes
+
+
+@pytest.mark.usefixtures("all_is_large")
+def test_an_evaluation_set_is_thinned_too_but_not_categories_or_a_forests_rows():
+    assert row_bytes_on_a_gpu(100, 10, 20, is_trained=False) == 8 + 4 * 10
+    assert row_bytes_on_a_gpu(100, 10, 30, is_trained=False) == 100
+    assert row_bytes_on_a_gpu(100, 10, 20, categories=("a", "b")) == 128
+    assert row_bytes_on_a_gpu(100, 10, 20, keeps_dense_rows=True) == 128
+
+
+@pytest.mark.usefixtures("all_is_large")
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_dense_rows_give_the_same_model_from_sparse_pages(monkeypatch, device_name, order):
+    data = [sparse_rows(ROWS, 0)[1], sparse_rows(999, 1)[1]]
+    data = [(np.array(values, order=order), label) for values, label in data]
+    values = data[0][0]
+    values[:50], values[50:60, :30], values[-9:, -30:] = np.nan, 1e-40, np.inf
+    params = {"subsample": 0.3, "max_bin": 300}
+    expected = train(params, data=data)
+    if device_name == "cpu":  # Which would not choose them.
+        monkeypatch.setattr(layout_choice, "_stays_sparse", lambda counted, _: counted.whole.rows > 0)
+    resident, paged = (train({**params, "memory_limit": m}, 1, device_name, data=data) for m in (None, 5e6))
+    assert resident.model == paged.model == train(params, 3, data=data).model == expected.model
+    assert resident.pages == {"device": sum(4 * (v == v).sum() + 8 * (len(v) + 1) for v, _ in data)}
+    assert paged.pages["device"] < resident.pages["device"] < expected.pages["device"] / 3
 
 
 @pytest.mark.gpu
-def test_rows_on_the_gpu_are_thinned_within_the_budget(from_now_on_large):
+@pytest.mark.usefixtures("all_is_large")
+def test_rows_on_the_gpu_are_thinned_within_the_budget():
     import cupy
 
     values, label = sparse_rows(ROWS, 0)[1]
     values[:2000, :40] = 1
-    params, data = {"max_depth": 3, "max_bin": 16}, (cupy.asarray(values), label)
-    expected = gb.train(None, data, 1, params=params, num_boost_round=2)
-    from_now_on_large()
-    thinned = gb.train(None, data, 1, params={**params, "memory_limit": 12e6}, num_boost_round=2)
+    params, options = {"max_depth": 3, "max_bin": 16}, {"num_boost_round": 2}
+    expected = gb.train(None, (values, label), params={**params, "device": "cpu"}, **options)
+    thinned = gb.train(
+        None, (cupy.asarray(values), label), 1, params={**params, "memory_limit": 12e6}, **options
+    )
     assert thinned.fingerprint == expected.fingerprint
     assert thinned.report.pages["device"] == 4 * (values == values).sum() + 8 * (ROWS + 1)
-
-
-def with_a_full_half(values):
-    """The block that is looked at is not like the other."""
-    return [np.ones_like(values), values]
-
-
-def with_a_category(values):
-    return [pd.DataFrame(values).add_prefix("x").assign(shop=pd.Categorical(np.arange(len(values)) % 3))]
-
-
-@pytest.mark.parametrize(
-    ("fit", "parts_of"),
-    [(gb.train, with_a_full_half), (gb.train, with_a_category), (gb.train_forest, lambda values: [values])],
-    ids=["misleading glance", "categories", "forest"],
-)
-def test_other_rows_with_missing_values_stay_dense(from_now_on_large, fit, parts_of):
-    values, label = sparse_rows(500, 0)[1]
-    parts = parts_of(values)
-    data = (parts[0], label) if len(parts) == 1 else tuple(map(dask_array_of, (parts, [label] * 2)))
-    from_now_on_large()
-    options = {"num_boost_round": 1} if fit is gb.train else {}
-    params = {"device": "cpu", "max_depth": 2} | ({} if options else {"n_estimators": 1})
-    assert fit(None, data, params=params, **options).report.pages["device"] >= len(parts) * values.size
-
-
-def dask_array_of(parts):
-    return da.from_array(np.concatenate(parts), chunks=(len(parts[0]), *parts[0].shape[1:]))

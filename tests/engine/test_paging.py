@@ -24,7 +24,7 @@ from gpuboost.data import paging
 from gpuboost.data.blocks import Block, Rows, Shape
 from gpuboost.data.extents import Cutter
 from gpuboost.data.layouts import DenseLayout
-from gpuboost.engine import compaction, layout_choice
+from gpuboost.engine import compaction
 from gpuboost.engine.boosting import Booster
 from gpuboost.engine.cpu.device import CpuDevice
 from gpuboost.engine.cpu.mapped import MappedArrays
@@ -131,8 +131,7 @@ def sparse_rows(rows, seed):
 @pytest.mark.parametrize(
     "params", [{"subsample": 0.3, "max_bin": 16}, {"max_bin": 300}], ids=["sampled", "fine"]
 )
-def test_sparse_rows_give_the_model_of_dense_ones_with_nan(monkeypatch, device_name, params):
-    monkeypatch.setattr(layout_choice, "_FEW_CELLS", math.inf)  # Or the dense ones take sparse pages too.
+def test_sparse_rows_give_the_model_of_dense_ones_with_nan(device_name, params):
     stored, dense = zip(sparse_rows(ROWS, 0), sparse_rows(999, 1), strict=True)
     expected = train(params, data=dense)
     resident, paged = (train({**params, "memory_limit": m}, 1, device_name, data=stored) for m in (None, 4e6))

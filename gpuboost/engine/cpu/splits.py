@@ -37,6 +37,7 @@ from gpuboost.engine.structures import (
 from gpuboost.runtime.threads import borrowing, inlined, inner
 
 _LANE_MASK = 2**LANE_BITS - 1
+_MOST_LANE_CELLS = BINS + 1  # See `Lanes.staggered`.
 
 
 @borrowing
@@ -88,7 +89,7 @@ def find_splits(
     """Items count the window's lanes, node by node. All but the numeric ones get a candidate of gain 0."""
     if handed_out(seat, begin, end):
         return
-    first, spare = tree.level_starts[level.depth], on_stack((BINS, 2), np.int64)
+    first, spare = tree.level_starts[level.depth], on_stack((_MOST_LANE_CELLS, 2), np.int64)
     for item in range(begin, end):
         in_window, own = divmod(item, level.end_lane - level.first_lane)
         in_level, lane = 2 * level.first_pair + in_window, level.first_lane + own
