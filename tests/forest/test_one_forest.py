@@ -159,6 +159,13 @@ def test_a_copy_of_the_rows_travels_in_slabs_that_fit_the_workspace(monkeypatch)
     assert everything_in(copied.model) == everything_in(grow(data, params).model)
 
 
+@pytest.mark.gpu
+def test_rows_in_one_narrow_tile_give_the_same_forest():
+    data, params = numeric_rows(3000, 35), {"n_estimators": 2, "max_depth": 4}
+    expected = everything_in(grow(data, params).model)
+    assert everything_in(grow(data, params, device="cuda").model) == expected
+
+
 def test_out_of_bag_scores_do_not_depend_on_how_many_trees_are_walked_at_once(device_name, monkeypatch):
     data, params = gb.Dataset(FRAME, label="grade", features=FEATURES), {"n_estimators": 5, "oob_score": True}
     expected, usual, walked = grow(data, params).model.history, out_of_bag._added, set()

@@ -4,11 +4,12 @@ import shutil
 from contextlib import contextmanager
 from importlib.util import find_spec
 
+import numpy as np
 import pytest
 
 import gpuboost as gb
 from tests.clusters import eventually, start_cluster
-from tests.samples import numeric_rows
+from tests.samples import FEATURES, mixed_frame, numeric_rows
 
 pytestmark = [
     pytest.mark.gpu,
@@ -104,3 +105,19 @@ def test_a_job_pages_when_others_leave_little_of_a_capped_pool(options, holder, 
         cramped = gb.train(client, data, 1, **OPTIONS)
     assert roomy.fingerprint == cramped.fingerprint == expected
     assert roomy.report.pages["host"] == 0 < cramped.report.pages["host"]
+
+
+@pytest.mark.skipif(not find_spec("dask_cudf"), reason="needs dask-cudf")
+def test_a_dask_cudf_frame_in_the_pool_gives_the_model_and_the_predictions_of_pandas():
+    import cudf
+    import dask_cudf
+
+    frame, options = mixed_frame(5000), {"label": "price", "num_boost_round": 3}
+    frame = frame[[*FEATURES, "price"]]
+    expected = gb.train(None, frame, params={"device": "cpu"}, **options)
+    with client_with(["--rmm-pool-size", "2GB"]) as client:
+        lazy = client.persist(dask_cudf.from_cudf(cudf.from_pandas(frame), npartitions=3))
+        model = gb.train(client, lazy, 1, **options)
+        predicted = client.compute(model.predict(lazy)).result()
+    assert model.fingerprint == expected.fingerprint
+    np.testing.assert_array_equal(predicted.to_numpy(), expected.predict(frame))
