@@ -1,6 +1,7 @@
 """A cuDF column as plain arrays on its device. Only its categories and single rows come to the host."""
 
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from functools import cached_property
 from types import ModuleType
 from typing import Any
@@ -85,9 +86,11 @@ def from_cudf(series: Any) -> DeviceColumn:
         return DeviceColumn(dtype, in_utc.astype(np.int64).fillna(0).to_cupy(), missing)
     if pa.types.is_nested(dtype) or isinstance(dtype, pa.BaseExtensionType):
         return DeviceColumn(dtype, missing, missing)  # Its type is enough to refuse it.
-    # Text, and decimals, which cuDF would round otherwise than Arrow does.
-    codes, found = series.factorize()
-    dictionary = _in_arrow(found.to_pandas().to_series())
+    # Decimals go by their text: cuDF cannot factorize them, and would round them otherwise than Arrow does.
+    is_decimal = isinstance(row.iloc[0], Decimal)
+    codes, found = (series.astype("str") if is_decimal else series).factorize()
+    texts = found.to_pandas().to_series()
+    dictionary = _in_arrow(texts.map(Decimal) if is_decimal else texts)
     return DeviceColumn(dictionary.type, xp.maximum(codes.astype(np.int32), 0), missing, dictionary)
 
 

@@ -53,9 +53,10 @@ class Series:
         return self._like(self._column.fill_null(value))
 
     def astype(self, dtype):
-        return self._cast(pa.from_numpy_dtype(dtype))
+        return self._cast(pa.string() if dtype == "str" else pa.from_numpy_dtype(dtype))
 
     def factorize(self):
+        assert not pa.types.is_decimal(self._column.type), "cuDF has no index of decimals."
         found = pc.unique(self._column).drop_null()
         codes = pc.index_in(self._column, found).fill_null(-1).to_numpy()
         return self._xp.asarray(codes), SimpleNamespace(to_pandas=lambda: pd.Index(found.to_pandas()))

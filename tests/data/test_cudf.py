@@ -189,3 +189,26 @@ def test_a_dask_cudf_frame_gives_the_hosts_rows():
     cudf, dask_cudf = pytest.importorskip("cudf"), pytest.importorskip("dask_cudf")
     lazy = dask_cudf.from_cudf(cudf.from_pandas(FRAME), npartitions=4)
     assert load(with_all_roles(lazy), 2)[0].digest == load(with_all_roles(FRAME))[0].digest
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("estimator", "label"),
+    [
+        ("BoostingRegressor", "y"),
+        ("BoostingClassifier", "city"),
+        ("BoostingClassifier", "flag"),
+        ("RandomForestClassifier", "z"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Training works in float32")
+def test_estimators_take_a_cudf_frame_and_series(estimator, label):
+    frame, names = pytest.importorskip("cudf").from_pandas(FRAME), ["double_gaps", "kind", "city_gaps", "at"]
+    expected, fitted = (
+        getattr(gb, estimator)(n_estimators=2).fit(one[names], one[label], sample_weight=one["w"])
+        for one in (FRAME, frame)
+    )
+    np.testing.assert_array_equal(to_host(fitted.predict(frame[names])), expected.predict(FRAME[names]))
+    assert fitted.score(frame[names], frame[label]) == pytest.approx(
+        expected.score(FRAME[names], FRAME[label])
+    )

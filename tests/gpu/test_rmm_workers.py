@@ -18,15 +18,15 @@ pytestmark = [
 ]
 
 MB, POOL = 10**6, 1 << 30
-ROWS, FEATURES = 400_000, 200
-BINS = ROWS * FEATURES
+ROWS, WIDTH = 400_000, 200
+BINS = ROWS * WIDTH
 OPTIONS = {"params": {"max_depth": 3}, "num_boost_round": 3}
 CAPPED = ["--rmm-pool-size", str(POOL), "--rmm-maximum-pool-size", str(POOL)]
 
 
 @pytest.fixture(scope="module")
 def data():
-    return numeric_rows(ROWS, FEATURES)
+    return numeric_rows(ROWS, WIDTH)
 
 
 @pytest.fixture(scope="module")
