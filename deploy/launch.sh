@@ -68,7 +68,8 @@ plan_scheduler() {
   local listen=0.0.0.0 # The name may belong to a load balancer, or resolve to loopback on this host alone.
   if is_loopback "$host"; then listen=$host; fi
   # Not `dask scheduler`, which loads every installed subcommand, and so dask-cuda.
-  command=(env CUDA_VISIBLE_DEVICES= python3 -P -m distributed.cli.dask_scheduler
+  # It may see the GPUs: it opens one only for a graph that holds GPU data, as dask-cudf's do.
+  command=(python3 -P -m distributed.cli.dask_scheduler
     --protocol "$protocol" --host "$listen" --port "$port" --preload scheduler_plugins
     --dashboard-address "${GPUBOOST_DASHBOARD:-127.0.0.1:8787}")
   add_words "${GPUBOOST_SCHEDULER_OPTIONS:-}"

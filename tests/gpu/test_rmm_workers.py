@@ -1,5 +1,6 @@
 """A real `dask-cuda-worker` with each of its RMM options."""
 
+import os
 import shutil
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -35,8 +36,8 @@ def expected(data):
 
 
 @contextmanager
-def client_with(options):
-    with start_cluster(0) as cluster, cluster.client() as client:
+def client_with(options, env=None):
+    with start_cluster(0, env=env) as cluster, cluster.client() as client:
         cluster.add_dask_cuda_workers(1, options)
         yield client
 
@@ -107,17 +108,34 @@ def test_a_job_pages_when_others_leave_little_of_a_capped_pool(options, holder, 
     assert roomy.report.pages["host"] == 0 < cramped.report.pages["host"]
 
 
+@pytest.fixture(scope="module")
+def frame():
+    return mixed_frame(5000)[[*FEATURES, "price"]]
+
+
+def model_of(client, frame):
+    params = {"device": "cuda" if client else "cpu"}
+    return gb.train(client, frame, 1 if client else None, label="price", params=params, num_boost_round=3)
+
+
 @pytest.mark.skipif(not find_spec("dask_cudf"), reason="needs dask-cudf")
-def test_a_dask_cudf_frame_in_the_pool_gives_the_model_and_the_predictions_of_pandas():
+def test_a_dask_cudf_frame_gives_the_model_and_the_predictions_of_pandas(frame):
     import cudf
     import dask_cudf
 
-    frame, options = mixed_frame(5000), {"label": "price", "num_boost_round": 3}
-    frame = frame[[*FEATURES, "price"]]
-    expected = gb.train(None, frame, params={"device": "cpu"}, **options)
-    with client_with(["--rmm-pool-size", "2GB"]) as client:
+    # Dask's scheduler unpickles the graph, and so the frames in it.
+    seeing_a_gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")}
+    with client_with(["--rmm-pool-size", "2GB"], seeing_a_gpu) as client:
         lazy = client.persist(dask_cudf.from_cudf(cudf.from_pandas(frame), npartitions=3))
-        model = gb.train(client, lazy, 1, **options)
+        model = model_of(client, lazy)
         predicted = client.compute(model.predict(lazy)).result()
-    assert model.fingerprint == expected.fingerprint
-    np.testing.assert_array_equal(predicted.to_numpy(), expected.predict(frame))
+    assert model.fingerprint == model_of(None, frame).fingerprint
+    np.testing.assert_array_equal(predicted.to_numpy(), model.predict(frame))
+
+
+@pytest.mark.skipif(not find_spec("cudf"), reason="needs cuDF")
+def test_a_cudf_frame_of_the_client_needs_no_gpu_on_the_scheduler(frame):
+    import cudf
+
+    with client_with(["--rmm-pool-size", "2GB"]) as client:
+        assert model_of(client, cudf.from_pandas(frame)).fingerprint == model_of(None, frame).fingerprint
