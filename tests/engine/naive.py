@@ -163,13 +163,14 @@ class Bench:
         room=1 << 30,
         sparse=False,
         comm=None,
+        layout=None,
         **params,
     ):
         self.device, self.lanes, self.params = device, lanes, parse_params(params)
         self.bins, self.units = bins_of(values, lanes), np.array(units)
         self.pairs, self.gradients = fixed_point(gradients, self.units), device.upload(gradients)
         self.margins = device.upload(np.zeros(len(values), np.float32))
-        data, tables = binned(values, lanes, device, sparse), lanes.tables(device.upload)
+        data, tables = binned(values, lanes, device, sparse, layout=layout), lanes.tables(device.upload)
         (self.page,) = data.bins
         clock = Clock(device.upload(np.array([key])), device.upload(np.array([self.params.eta])))
         step = self.params.loss.max_delta_step or 0.0

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import gpuboost as gb
 from gpuboost.data.lanes import BINS, PER_LANE, lay_out
 from gpuboost.engine.cpu import generated, unrolled
 from gpuboost.engine.cpu.device import CpuDevice
@@ -15,12 +16,33 @@ def root_histogram(monkeypatch):
 
 @pytest.mark.parametrize(
     ("rows", "features"),
-    [(1, 1), (700, 3), (5000, 8), (9001, 13), (30_000, 37), (2000, 98), (2000, 135), (2000, 300)],
+    [(1, 1), (700, 3), (5000, 8), (9001, 13), (30_000, 37), (2000, 300)],
 )
 def test_the_roots_histogram_matches_plain_sums(device, root_histogram, rows, features):
     values, lanes = naive.random_features(rows, features, seed=1)
     bench = naive.Bench(device, values, lanes, naive.random_gradients(rows, 2), max_depth=1)
     np.testing.assert_array_equal(root_histogram(bench), naive.histogram(bench.bins, bench.pairs, lanes))
+
+
+@pytest.mark.parametrize("features", [65, 100, 144])
+def test_the_smallest_layout_gives_the_same_sums(device, root_histogram, features):
+    values, lanes = naive.random_features(2000, features, seed=1)
+    layout = device.dense_layouts(len(lanes))[1]
+    bench = naive.Bench(device, values, lanes, naive.random_gradients(2000, 2), layout=layout, max_depth=1)
+    np.testing.assert_array_equal(root_histogram(bench), naive.histogram(bench.bins, bench.pairs, lanes))
+
+
+def test_the_cpu_engine_staggers_its_lanes(monkeypatch):
+    usual, seen = CpuDevice.make_root, []
+
+    def make_root(device, tree, lanes, *others):
+        seen.append(np.diff(lanes.first_cell).tolist())
+        usual(device, tree, lanes, *others)
+
+    monkeypatch.setattr(CpuDevice, "make_root", make_root)
+    values = np.random.default_rng(0).normal(size=(3000, 2))
+    gb.train(None, (values, values[:, 0]), params={"device": "cpu"}, num_boost_round=1)
+    assert seen == [[BINS + 1] * 2]
 
 
 def test_staggered_lanes_have_their_missing_cells_apart_in_the_cache_and_give_the_same_tree(comm):

@@ -150,6 +150,17 @@ def test_dense_rows_give_the_same_model_from_sparse_pages(monkeypatch, device_na
     assert paged.pages["device"] < resident.pages["device"] < expected.pages["device"] / 3
 
 
+def test_ranks_may_differ_in_whether_they_thin_their_rows(monkeypatch):
+    data, params = [sparse_rows(3000, 0)[1]], {"max_bin": 16}
+    expected = train(params, 3, data=data)
+    monkeypatch.setattr(
+        layout_choice, "_stays_sparse", lambda counted, _: counted.rows.blocks[0].first_row == 0
+    )
+    mixed = train(params, 3, data=data)
+    assert mixed.model == expected.model
+    assert expected.pages["device"] / 2 < mixed.pages["device"] < expected.pages["device"]
+
+
 @pytest.mark.gpu
 @pytest.mark.usefixtures("all_is_large")
 def test_rows_on_the_gpu_are_thinned_within_the_budget():

@@ -63,6 +63,13 @@ def some_rows_by_columns():
     gb.train(None, numeric_rows(5000, 35), 1, params={"max_depth": 2}, num_boost_round=1)
 
 
+def one_narrow_tile():
+    """Its last block of lanes is half there, and nothing follows the last row."""
+    layout_choice.with_affordable_columns = lambda layout, _: replace(layout, tile_width=80)
+    model = gb.train(None, numeric_rows(1024, 70), 1, params={"max_depth": 2}, num_boost_round=1)
+    assert model.report.pages["device"] == 1024 * 80
+
+
 def many_categories():
     return mixed_frame(2100).assign(shop=pd.Categorical(np.arange(2100) % 1100))
 
@@ -130,6 +137,7 @@ def launch(work):
         plain_trees,
         wide_trees,
         some_rows_by_columns,
+        one_narrow_tile,
         sampling_and_constraints,
         pages_and_windows,
         sparse_rows,
