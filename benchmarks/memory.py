@@ -35,6 +35,9 @@ CASES = [(rows, features, missing) for rows, features, shares in SIZES for missi
 
 
 def peak_bytes(system: str, rows: int, features: int, missing: float) -> int:
+    import cupy
+
+    cupy.get_default_memory_pool().free_all_blocks()  # Or the earlier inputs would fill the GPU.
     shape = Shape(rows, features, "binary:logistic", recast=partial(with_missing, missing))
     values, label = make_rows(shape)
     train = partial(SYSTEMS[system], values[:rows], label[:rows], shape.all_params, 2)

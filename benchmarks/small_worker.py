@@ -82,6 +82,7 @@ def main() -> None:
             for name, pattern, count in (
                 ("First", "0-*", len(paths) // 10),
                 ("Small", "0-*", len(paths) // 10),
+                ("Again", "0-*", len(paths) // 10),
                 ("Large", "*", len(paths)),
             ):
                 seconds, cpu, peak, model = runs[name] = timed(client, f"{folder}/{pattern}.parquet")
@@ -94,7 +95,8 @@ def main() -> None:
             pauses = sum(
                 "Pausing" in line for lines in client.get_worker_logs().values() for _, line in lines
             )
-    small, large = runs["Small"], runs["Large"]
+    # The first leaves the worker less room, so the second may get another layout, and compile for it.
+    small, large = min(runs["Small"], runs["Again"], key=lambda run: run.seconds), runs["Large"]
     growth, cpu_growth = large.seconds / small.seconds, large.cpu_seconds / small.cpu_seconds
     restarts = sum(run.model.report.restarts for run in runs.values())
     print(f"Ten times the rows took {growth:.1f} times as long, and {cpu_growth:.1f} times the CPU.")
