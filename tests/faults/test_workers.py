@@ -117,10 +117,10 @@ def test_a_frozen_worker_is_restarted_but_one_that_holds_its_gil_is_waited_for(c
     def freeze(client, victim):
         psutil.Process(pid_of(client, victim)).suspend()
 
-    configure(client, worker_timeout=2)
+    configure(client, worker_timeout=4)  # A nanny gets half of it to answer, on cores that others crowd.
     workers = await_gpus(client, 3)
     job = partial(gb.train, client, FRAME, 2, **OPTIONS)
-    set_trap(client, workers[0], "loading", lambda: ctypes.PyDLL(None).sleep(5))
+    set_trap(client, workers[0], "loading", lambda: ctypes.PyDLL(None).sleep(10))
     model = disturbed(client, latch, workers[1], "mid-tree", freeze, job)
     assert (everything_in(model), model.report.restarts) == (expected, 1)
     assert set(workers) - set(await_gpus(client, 3)) == {workers[1]}
