@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuboost.model.derived import DerivedFeatures
 from gpuboost.model.predict import dense_trees
 from gpuboost.model.predict.batches import Encoded, library_of, shape_of
 from gpuboost.model.predict.traverse import PackedTrees, add_margins, find_leaves, pack
@@ -28,6 +29,7 @@ class Ensemble:
     base_score: np.ndarray  # float32 [outputs]
     settings: ObjectiveParams = field(default_factory=ObjectiveParams)
     parallel_trees: int = 1  # For each output, in each round.
+    derived: DerivedFeatures = field(default_factory=DerivedFeatures)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the cached properties, which a worker can derive."""
@@ -79,6 +81,10 @@ class Ensemble:
             trees.missing_left,
         ):
             checksum.update((array.astype("<f4") + np.float32(0)).tobytes())  # The sum makes -0 into 0.
+        for table in self.derived.tables:
+            keys = () if table.keys is None else table.keys
+            checksum.update(np.concatenate([table.sources, keys], dtype="<i8", casting="unsafe").tobytes())
+            checksum.update((table.values.astype("<f4") + np.float32(0)).tobytes())
         return checksum.hexdigest()[:32]
 
     def starting_margins(self, values: Encoded, base_margin: Array | None = None) -> Array:
@@ -96,7 +102,7 @@ class Ensemble:
         self, values: Encoded, rounds: range, threads: Threads, base_margin: Array | None = None
     ) -> Array:
         """Return `starting_margins` with the leaves of `rounds` added."""
-        margins = self.starting_margins(values, base_margin)
+        margins, values = self.starting_margins(values, base_margin), self.derived.appended_to(values)
         arguments = (self.trees_of(rounds), self.parallel_trees, margins)
         if is_on_gpu(values) and self.outputs <= dense_trees.MAX_OUTPUTS and self._dense_trees:
             dense_trees.add_margins(values, self._dense_trees, *arguments)
@@ -106,7 +112,7 @@ class Ensemble:
 
     def leaves(self, values: Encoded, rounds: range, threads: Threads) -> Array:
         """Return the node, numbered within its tree, that each row ends in, as int32 `[rows, trees]`."""
-        return find_leaves(values, self.packed, self.trees_of(rounds), threads)
+        return find_leaves(self.derived.appended_to(values), self.packed, self.trees_of(rounds), threads)
 
     def predictions(self, margins: Array, threads: Threads) -> Array:
         """Apply the objective's link to `margins` in place, and return them."""

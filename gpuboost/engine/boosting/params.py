@@ -46,10 +46,14 @@ class BoostingParams(CommonParams):
     grow_policy: str = "depthwise"
     min_child_weight: float | None = None  # 1, unless the hessians are tiny. Likewise the next.
     reg_lambda: float | None = None
+    min_child_samples: int = 0
     reg_alpha: float = 0.0
     gamma: float = 0.0
     max_cat_to_onehot: int = 4
     max_cat_threshold: int = 64
+    category_statistics: bool | None = None  # True, unless a checkpoint from before them says otherwise.
+    category_smoothing: float = 5.0  # In rows.
+    category_pairs: InteractionConstraints = ()
     subsample: float = 1.0
     sampling_method: str = "uniform"
     colsample_bytree: float = 1.0
@@ -66,6 +70,10 @@ class BoostingParams(CommonParams):
     @property
     def uses_dart(self) -> bool:
         return (self.rate_drop > 0 or self.one_drop) and self.skip_drop < 1
+
+    @property
+    def uses_category_statistics(self) -> bool:
+        return self.category_statistics is not False
 
     def eta_at(self, round_number: int) -> float:
         return self.eta[round_number] if isinstance(self.eta, tuple) else self.eta
@@ -110,11 +118,15 @@ _CHECKS: dict[str, Validator] = {
     "grow_policy": one_of("depthwise", "lossguide"),
     "missing": _missing_value,
     "min_child_weight": number(0),
+    "min_child_samples": integer(0, _MAX_INT32),
     "reg_lambda": number(0),
     "reg_alpha": number(0),
     "gamma": number(0),
     "max_cat_to_onehot": integer(1, _MAX_INT32),
     "max_cat_threshold": integer(1, _MAX_INT32),
+    "category_statistics": boolean,
+    "category_smoothing": number(0),
+    "category_pairs": check_interaction_constraints,
     "subsample": proportion(allow_zero=False),
     "sampling_method": one_of("uniform", "gradient_based"),
     "colsample_bytree": proportion(allow_zero=False),
@@ -135,6 +147,8 @@ _ALIASES = {
     "lambda": "reg_lambda",
     "alpha": "reg_alpha",
     "min_split_loss": "gamma",
+    "min_data_in_leaf": "min_child_samples",
+    "min_samples_leaf": "min_child_samples",
     **COMMON_ALIASES,
 }
 # These tune XGBoost's internals, and cannot change a model.
