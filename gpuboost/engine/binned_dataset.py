@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
 from gpuboost.collective import Communicator
 from gpuboost.data.binning.bin_columns import BinColumns, build_bin_columns
+from gpuboost.data.binning.category_codes import CategoryCodes
 from gpuboost.data.binning.cuts import find_cuts
 from gpuboost.data.binning.external_memory import PagedBins
 from gpuboost.data.binning.pages import BinnedMatrix, bin_pages
@@ -17,7 +19,7 @@ from gpuboost.engine.boosting.margins import predict_margins
 from gpuboost.engine.job import Job
 from gpuboost.engine.learner import Learner
 from gpuboost.engine.load import RawDataset
-from gpuboost.engine.memory.estimates import MemoryEstimate, max_estimate
+from gpuboost.engine.memory.estimates import MemoryEstimate, add_statistics_memory, max_estimate
 from gpuboost.engine.memory.layouts import LayoutChooser
 from gpuboost.engine.memory.plan import DatasetFootprint, MemoryPlan, MemoryPlanner, TreeBudget
 from gpuboost.engine.task import LearningTask
@@ -39,18 +41,21 @@ _MIN_UPLOADED_BYTES, _MAX_UPLOADED_BYTES, _MAX_UPLOADED_FRACTION = 1 << 23, 1 <<
 
 @dataclass(eq=False, kw_only=True)
 class BinnedDataset:
-    """One rank's binned inputs. Fits only read the bins, so several can share them if they are resident."""
+    """One rank's binned inputs. Fits can share resident bins, unless they write category statistics there."""
 
     raw: RawDataset  # Of its rows only the shapes are left.
     bin_columns: BinColumns
     tables: BinColumnTables
     binned: list[BinnedMatrix]  # By input.
+    category_codes: CategoryCodes | None  # If some columns are for category statistics.
     plan: MemoryPlan
     planned: MemoryEstimate  # What the plan has left room for.
     backend: Backend  # Its threads and files serve the pages that are not resident.
     # What had to be taken from the rows before binning freed them. A cached dataset has neither.
     starting_margins: list[Array | None]  # By input. The trainer empties the list.
-    raw_blocks: list[EncodedBlock]  # Of the training rows, for a learner that `needs_raw_rows`.
+    # Of the training rows: for a learner that `needs_raw_rows`, or for starting margins that are still None
+    # because they depend on the fit's category statistics.
+    raw_blocks: list[EncodedBlock]
     # What loading and binning have cost. Nothing, for a job that finds the dataset in the cache.
     bytes_moved: int
     seconds: dict[str, float] = field(default_factory=dict)
@@ -61,7 +66,18 @@ class BinnedDataset:
         """Drop the arrays at once, since a traceback may keep this object."""
         for held in (self.binned, self.starting_margins, self.raw_blocks, self.trial_rounds):
             held.clear()
-        del self.tables
+        del self.tables, self.category_codes
+
+    @property
+    def own_bins_bytes(self) -> int:
+        """The memory that `with_own_bins` takes."""
+        return self.plan.pages["device"] if self.category_codes else 0
+
+    def with_own_bins(self) -> "BinnedDataset":
+        """Return the dataset for a fit that runs beside others."""
+        if not self.category_codes:
+            return self
+        return replace(self, binned=[replace(one, bins=one.bins.copied()) for one in self.binned])
 
     def spare_bytes(self, budget: MemoryBudget) -> int:
         """Return the memory that all fits on this dataset may take together."""
@@ -88,9 +104,7 @@ class BinnedDataset:
     def tree_budget(self, job: Job, task: LearningTask, spare_bytes: int, comm: Communicator) -> TreeBudget:
         """Divide `spare_bytes` for a job that the plan was not made for, or that runs beside others."""
         learner, planned = job.learner, self.plan.trees
-        needs = learner.estimate_memory(
-            self.raw.rows, job.data, self.bin_columns, task, self.backend.name, comm.size
-        )
+        needs = _estimate(learner, job, self.raw, self.bin_columns, task, self.backend.name, comm.size)
         left, minimum = spare_bytes - self.row_bytes(needs), needs.trees.min_histogram_bytes
         trees = min(
             needs.trees.tree_bytes, max(planned.tree_bytes, left // _TREES_DIVISOR), max(left - minimum, 0)
@@ -132,7 +146,8 @@ def bin_dataset(
     working_bytes = budget.device_bytes() // 4, budget.host_bytes // 4
     uploaded = None if learner.reads_single_bins else _upload_if_small(raw, backend, budget)
     cuts = find_cuts(uploaded or training, raw.schema, learner.params.max_bin, backend, comm, *working_bytes)
-    columns = build_bin_columns(raw.schema, cuts)
+    layout = learner.statistics_layout(raw.schema, raw.task)
+    columns = build_bin_columns(raw.schema, cuts, layout)
     if backend.name == "cpu":
         columns = columns.staggered()
     tables = columns.tables(backend.upload)
@@ -155,13 +170,24 @@ def bin_dataset(
 
     shapes, margins = [_shapes_of(rows) for rows in raw.rows], []
     if ensemble := learner.starting_ensemble(raw.schema, job.earlier_rounds):
-        margins = [predict_margins(ensemble, rows, backend, threads, plan.chunk_bytes) for rows in raw.rows]
-    raw, binned = _bin_rows(raw, tables, plan, backend, budget, threads, comm)
+        predict = partial(
+            predict_margins, ensemble, backend=backend, threads=threads, chunk_bytes=plan.chunk_bytes
+        )
+        must_wait = bool(layout.sources and ensemble.derived.tables)
+        margins = [None if must_wait else predict(training), *map(predict, raw.rows[1:])]
+        raw_blocks = list(training.blocks) if must_wait else raw_blocks
+    codes = None
+    if layout.sources:
+        codes = CategoryCodes(layout, raw.schema, raw.rows, backend, comm, plan.chunk_bytes)
+    # A pair has no values to bin. Any will do, since its bins are replaced.
+    sources = backend.upload(np.minimum(columns.feature, columns.inputs - 1))
+    raw, binned = _bin_rows(raw, tables._replace(feature=sources), plan, backend, budget, threads, comm)
     return BinnedDataset(
         raw=replace(raw, rows=shapes),
         bin_columns=columns,
         tables=tables,
         binned=binned,
+        category_codes=codes,
         plan=plan,
         planned=needs,
         backend=backend,
@@ -181,16 +207,31 @@ def estimate_for_all(
     budget_bytes: int,
 ) -> MemoryEstimate:
     """Return the largest memory estimate. Other learners that are bound to fail are left to fail alone."""
-    estimates = [job.learner.estimate_memory(raw.rows, job.data, columns, raw.task, device, ranks)]
+    estimates = [_estimate(job.learner, job, raw, columns, raw.task, device, ranks)]
     for learner in other_learners:
         with suppress(DataError):
-            needs = learner.estimate_memory(raw.rows, job.data, columns, raw.task_for(learner), device, ranks)
+            needs = _estimate(learner, job, raw, columns, raw.task_for(learner), device, ranks)
             if (
                 needs.rows[0].unmappable_bytes + needs.trees.min_histogram_bytes
                 <= budget_bytes * _MAX_UNPAGED_FRACTION
             ):
                 estimates.append(needs)
     return max_estimate(estimates)
+
+
+def _estimate(
+    learner: Learner,
+    job: Job,
+    raw: RawDataset,
+    columns: BinColumns,
+    task: LearningTask,
+    device: str,
+    ranks: int,
+) -> MemoryEstimate:
+    needs = learner.estimate_memory(raw.rows, job.data, columns, task, device, ranks)
+    return add_statistics_memory(
+        needs, learner.statistics_layout(raw.schema, task), raw.schema, raw.rows, device
+    )
 
 
 def _planner(

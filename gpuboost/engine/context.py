@@ -50,7 +50,9 @@ def open_context(
     with ExitStack() as cleanup:
         if job.uses_cache:  # The dataset outlives this fit, whose graphs and files must not.
             task = dataset.raw.task_for(job.learner)
-            budget = dataset.tree_budget(job, task, spare_bytes(), rank.comm)
+            copied_bytes = dataset.own_bins_bytes if fits_at_once > 1 else 0
+            budget = dataset.tree_budget(job, task, spare_bytes() - copied_bytes, rank.comm)
+            dataset = dataset.with_own_bins() if fits_at_once > 1 else dataset
             scratch = cleanup.enter_context(closing(Scratch(rank.limits.folder)))
             backend = cleanup.enter_context(closing(new_backend(rank.device, rank.comm, threads)))
             backend.set_host_limits(scratch, plan.mapped_bytes, plan.thread_bytes // fits_at_once)

@@ -8,10 +8,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from gpuboost.collective import Communicator
 from gpuboost.data.binning.pages import BinnedMatrix, Page
+from gpuboost.data.ingest.blocks import EncodedRows
 from gpuboost.engine.boosting.margins import CachedPage, PredictionCache
+from gpuboost.engine.random import POSITION_BITS, hashed_positions
+from gpuboost.errors import DataError
 from gpuboost.kernels.backend import Backend
 from gpuboost.runtime.arrays import Array
+
+VALIDATION_SET = "validation"  # The name, in a history, of the rows that `validation_fraction` holds out.
+_HASHED_ROWS = 1 << 18  # At a time. A multiple of 8, so that their bits fill whole bytes.
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +59,36 @@ class Fold:
 
     train: RowMask
     test: RowMask
+
+
+def query_starts(rows: EncodedRows, comm: Communicator) -> np.ndarray | None:
+    """Return the positions at which the query groups of all ranks begin, if there are groups."""
+    own = [one.group_starts + one.first_row for one in rows.blocks if one.group_starts is not None]
+    starts = [one for of_rank in comm.allgather(own) for one in of_rank]
+    return np.sort(np.concatenate(starts)) if starts else None
+
+
+def hold_out(among: RowMask | None, rows: EncodedRows, fraction: float, key: int, comm: Communicator) -> Fold:
+    """Split the rows, or those `among` a mask, by a hash of their positions. Query groups stay whole."""
+    starts, total = query_starts(rows, comm), rows.total_rows
+    parts: tuple[list[np.ndarray], list[np.ndarray]] = ([], [])
+    for begin in range(0, total, _HASHED_ROWS):
+        positions = np.arange(begin, end := min(begin + _HASHED_ROWS, total))
+        if starts is not None:
+            positions = starts[starts.searchsorted(positions, side="right") - 1]
+        is_chosen = among.between(begin, end) if among else True
+        if among:  # As if there were no other rows.
+            positions = among.rows_before(positions)
+        is_held = hashed_positions(positions, key) < int(fraction * 2**POSITION_BITS)
+        parts[0].append(np.packbits(~is_held & is_chosen))
+        parts[1].append(np.packbits(is_held & is_chosen))
+    train, test = (RowMask(bits, int(np.bitwise_count(bits).sum())) for bits in map(np.concatenate, parts))
+    if not (train.rows and test.rows):
+        raise DataError(
+            f"validation_fraction={fraction} holds out {test.rows:,} of {train.rows + test.rows:,} rows, and "
+            f"both sides need some. Change it, or give more {'rows' if starts is None else 'query groups'}."
+        )
+    return Fold(train, test)
 
 
 class RowSubset:

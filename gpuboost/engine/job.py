@@ -28,7 +28,7 @@ class DatasetSpec:
     has_checksums: bool = False
     cache_key: str | None = None  # Names the inputs, if their bins are to stay on the workers.
     has_folds: bool = False
-    evaluates_folds: bool = False  # Whether a fold's training and test rows are evaluation sets.
+    fold_evals: tuple[str, ...] = ()  # Which of a fold's masks, "train" and "test", are evaluation sets.
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from gpuboost.collective import Communicator
 from gpuboost.data.binning.bin_columns import BinColumns
+from gpuboost.data.binning.category_codes import StatisticsLayout
 from gpuboost.data.ingest.blocks import EncodedRows
 from gpuboost.data.ingest.labels import Classes
 from gpuboost.data.schema import Schema
@@ -133,6 +134,10 @@ class Learner(ABC):
     def adapt_schema(self, schema: Schema) -> Schema:
         """Return the schema that the rows are encoded with, given the one that was inferred."""
         return schema
+
+    def statistics_layout(self, schema: Schema, task: LearningTask) -> StatisticsLayout:
+        """Return the categorical features whose bin columns the trainer will fill with statistics."""
+        return StatisticsLayout()
 
     def adapt_memory_plan(
         self,

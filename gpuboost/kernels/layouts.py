@@ -41,6 +41,14 @@ class DenseBins(NamedTuple):
     feature_groups: Array  # uint8 [groups, rows, bin columns of a group], for histograms
     columns: Array  # uint8 [bin columns, rows], for partitioning rows
 
+    def write(self, column: int, rows: slice, bins: Array) -> None:
+        """Replace the bins of a range of rows in one column."""
+        if self.feature_groups is not None:
+            group, within = divmod(column, self.feature_groups.shape[2])
+            self.feature_groups[group, rows, within] = bins
+        if self.columns is not None:
+            self.columns[column, rows] = bins
+
 
 class SparseBins(NamedTuple):
     """A sparse page, in compressed sparse rows."""

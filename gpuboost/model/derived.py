@@ -10,26 +10,9 @@ from itertools import accumulate
 
 import numpy as np
 
+from gpuboost.data.table_entries import category_entries, pair_entries, pair_keys
 from gpuboost.model.trees import LEAF, Trees
 from gpuboost.runtime.arrays import Array, namespace_of
-
-PAIR_SHIFT = 32  # A pair's key is its first category's entry above its second's.
-
-
-def category_entries(codes: Array) -> Array:
-    """Return the int64 table entry for each float32 category code: 0 if missing, and else the code plus 1."""
-    return (namespace_of(codes).fmax(codes, np.float32(-1)) + np.float32(1)).astype(np.int64)
-
-
-def pair_keys(first: Array, second: Array) -> Array:
-    """Return the int64 key for each pair of float32 category codes."""
-    return category_entries(first) << PAIR_SHIFT | category_entries(second)
-
-
-def pair_entries(wanted: Array, keys: Array) -> Array:
-    """Return the table entry for each wanted key: 0 if it is not among `keys`, and else its position plus 1."""
-    entries = keys.searchsorted(wanted, side="right")
-    return entries * (keys[entries - 1] == wanted)
 
 
 @dataclass(frozen=True, eq=False)

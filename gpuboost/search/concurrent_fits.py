@@ -33,7 +33,7 @@ def max_fits_at_once(
     histograms = max(
         min(needs.trees.max_histogram_bytes, _ENOUGH_HISTOGRAM_BYTES), needs.trees.min_histogram_bytes
     )
-    bytes_per_fit = dataset.row_bytes(needs) + needs.trees.tree_bytes + histograms
+    bytes_per_fit = dataset.row_bytes(needs) + dataset.own_bins_bytes + needs.trees.tree_bytes + histograms
     by_memory = max(1, spare_bytes * 9 // (bytes_per_fit * 10))
     return min(by_memory, rank.threads) if rank.device == "cpu" else by_memory
 

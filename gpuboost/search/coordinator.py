@@ -47,7 +47,7 @@ class SearchOptions:
     fits_at_once: int | None = None
     workers_per_fit: int | None = None
     keep_data: bool = False
-    evaluates_folds: bool = False  # Whether each fold's metrics are taken after every round.
+    fold_evals: tuple[str, ...] = ()  # The masks of each fold whose metrics are taken after every round.
     progress: bool | None = None
     device: str | None = None
 
@@ -71,7 +71,7 @@ def open_search(
         has_checksums=not inputs.is_in_memory,
         cache_key=inputs.key or secrets.token_hex(16),
         has_folds=True,
-        evaluates_folds=options.evaluates_folds,
+        fold_evals=options.fold_evals,
     )
     with (
         showing_progress(options.progress, 0) as progress,

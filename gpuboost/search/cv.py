@@ -101,7 +101,7 @@ def cv(
         fits_at_once=fits_at_once,
         workers_per_fit=workers_per_fit,
         keep_data=executor_spec.check_keep_data(keep_data),
-        evaluates_folds=True,
+        fold_evals=("train", "test"),
         progress=progress,
         device=parsed.device,
     )

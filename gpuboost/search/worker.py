@@ -10,6 +10,7 @@ from gpuboost.collective import Aborted
 from gpuboost.engine.binned_dataset import BinnedDataset, estimate_for_all
 from gpuboost.engine.context import open_context
 from gpuboost.engine.dataset_cache import open_dataset, open_job_budget
+from gpuboost.engine.folds import query_starts
 from gpuboost.engine.job import Job, TrainingRank
 from gpuboost.engine.learner import Learner
 from gpuboost.engine.model_header import DatasetChecksums
@@ -177,8 +178,4 @@ class _SearchWorker:
         raw, data, comm = self._dataset.raw, self._dataset.binned[0], self._rank.comm
         first_labels = [page.labels[:1] for page in data.pages]
         label = gather_rows(first_labels, data, None, self._dataset.backend, comm).ravel()
-        own = [one.group_starts + one.first_row for one in raw.rows[0].blocks if one.group_starts is not None]
-        starts = [one for of_rank in comm.allgather(own) for one in of_rank]
-        return RowLabels(
-            label, raw.task.classes is not None, np.sort(np.concatenate(starts)) if starts else None
-        )
+        return RowLabels(label, raw.task.classes is not None, query_starts(raw.rows[0], comm))

@@ -1,7 +1,7 @@
 """`train`, which grows gradient-boosted trees."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from distributed import Client
@@ -11,6 +11,7 @@ from gpuboost.data import Dataset
 from gpuboost.engine.boosting.init_model import inherit, initial_model
 from gpuboost.engine.boosting.learner import BoostingLearner
 from gpuboost.engine.boosting.params import parse_params
+from gpuboost.engine.folds import VALIDATION_SET
 from gpuboost.engine.job import DatasetSpec, Job
 from gpuboost.errors import DataError
 from gpuboost.model import Model
@@ -19,7 +20,7 @@ from gpuboost.training.driver import run_training
 from gpuboost.training.executor import ExecutorSpec
 from gpuboost.training.inputs import resolve_datasets
 from gpuboost.training.state import TrainingState
-from gpuboost.validation import boolean, integer
+from gpuboost.validation import boolean, integer, number
 
 _XGBOOST_EQUIVALENTS = {
     "xgb_model": "`init_model=`",
@@ -46,6 +47,7 @@ def train(
     params: Mapping[str, Any] | None = None,
     num_boost_round: int = 100,
     evals: Mapping[str, Any] | None = None,
+    validation_fraction: float | None = None,
     early_stopping_rounds: int | None = None,
     maximize: bool | None = None,
     callbacks: Sequence[Callback] | None = None,
@@ -76,8 +78,11 @@ def train(
         How many boosting rounds to grow.
     evals
         Data to score after every round, by name. The scores are in `model.history`.
+    validation_fraction
+        Hold out about this fraction of the rows, in whole query groups, as a last evaluation set that is
+        named "validation". A hash of `seed` and of the rows' positions chooses them.
     early_stopping_rounds
-        Stop when the last metric of the last of `evals` has not improved for this many rounds. The model
+        Stop when the last metric of the last evaluation set has not improved for this many rounds. The model
         then ends at its best round.
     maximize
         Whether that metric improves by rising. By default its name decides.
@@ -108,12 +113,14 @@ def train(
     datasets = resolve_datasets(data, label, evals, initial.schema if initial else None)
     rounds = integer(0)("num_boost_round", num_boost_round)
     parsed, callbacks = parse_params(params, rounds), check_callbacks(callbacks)
+    fraction = check_validation_fraction(validation_fraction, datasets.evals)
     learner = BoostingLearner(
         inherit(initial, parsed, params or {}) if initial else parsed,
         rounds,
-        early_stopping_rounds=_check_early_stopping(early_stopping_rounds, datasets.evals),
+        early_stopping_rounds=_check_early_stopping(early_stopping_rounds, bool(datasets.evals or fraction)),
         maximize=None if maximize is None else boolean("maximize", maximize),
         init_model=initial,
+        validation_fraction=fraction,
     )
     inputs = datasets.open(executor_spec.expected_ranks, with_key=executor_spec.check_keep_data(keep_data))
     spec = DatasetSpec(
@@ -130,9 +137,20 @@ def train(
     )
 
 
-def _check_early_stopping(early_stopping_rounds: Any, evals: Mapping[str, int]) -> int | None:
+def check_validation_fraction(fraction: Any, evals: Collection[str] = ()) -> float | None:
+    """Validate `validation_fraction`, beside evaluation sets of those names."""
+    if fraction is None:
+        return None
+    if not 0 < (checked := number()("validation_fraction", fraction)) < 1:
+        raise DataError(f"validation_fraction must be above 0 and below 1; got {fraction!r}.")
+    if VALIDATION_SET in evals:
+        raise DataError(f"validation_fraction's rows are named {VALIDATION_SET!r}. Rename that one of evals.")
+    return checked
+
+
+def _check_early_stopping(early_stopping_rounds: Any, has_evals: bool) -> int | None:
     if early_stopping_rounds is None:
         return None
-    if not evals:
-        raise DataError("early_stopping_rounds needs rows to watch. Pass `evals=`.")
+    if not has_evals:
+        raise DataError("early_stopping_rounds needs rows to watch. Pass `evals=` or `validation_fraction=`.")
     return integer(1)("early_stopping_rounds", early_stopping_rounds)

@@ -6,19 +6,26 @@ some of them, so no kernel needs wider bins.
 Bin 0 of a column is for missing values. In a numeric column a value's bin is 1 plus the number of cuts at or
 below it. In a categorical column bin 1 is for the categories of the feature's other columns, and its own
 start at bin 2.
+
+A feature that category statistics stand in for has a numeric column for each statistic. So has a pair of
+features, which counts as a further feature after the data's own.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from gpuboost.data.schema import MAX_FEATURES, Schema
+from gpuboost.data.binning.category_codes import StatisticsLayout
+from gpuboost.data.schema import MAX_FEATURES, Feature, Schema
 from gpuboost.errors import DataError
 from gpuboost.kernels.layouts import BINS, VALUES_PER_COLUMN, BinColumnTables
 from gpuboost.runtime.arrays import Array
 
 MAX_BIN_COLUMNS = MAX_FEATURES
+MAX_CATEGORIES_IN_SETS = 100_000
+STATISTIC_CUTS = 62
 NUMERIC = -1  # In place of a first category.
 
 
@@ -30,6 +37,9 @@ class BinColumns:
     first_category: np.ndarray  # int32 [columns], or `NUMERIC`
     cuts: np.ndarray  # float32 [columns, BINS], sorted, then NaN
     first_bin: np.ndarray  # int32 [columns + 1]: a histogram lists each column's bins in turn
+    # int32 [columns]: the feature's number in a model, where each statistic is a derived feature.
+    model_feature: np.ndarray
+    inputs: int  # The number of the data's own features.
 
     def __len__(self) -> int:
         return len(self.feature)
@@ -43,6 +53,11 @@ class BinColumns:
     def first_bin_columns(self) -> np.ndarray:
         """Each feature's first column, and then the end: int32 `[features + 1]`."""
         return np.searchsorted(self.feature, np.arange(self.feature[-1] + 2)).astype(np.int32)
+
+    @property
+    def statistic_columns(self) -> np.ndarray:
+        """The column of each derived feature."""
+        return np.flatnonzero(self.model_feature >= self.inputs)
 
     @property
     def max_per_categorical(self) -> int:
@@ -76,27 +91,56 @@ def max_cuts(max_bin: int) -> int:
     return full_columns * VALUES_PER_COLUMN + max(rest - 1, 0)
 
 
-def build_bin_columns(schema: Schema, cuts: Sequence[np.ndarray]) -> BinColumns:
+class _Column(NamedTuple):
+    """One bin column, while they are laid out."""
+
+    feature: int
+    values: int  # How many cuts or categories it holds.
+    first_category: int = NUMERIC
+    cuts: np.ndarray | None = None  # None if it is categorical, or a statistic.
+
+
+def build_bin_columns(
+    schema: Schema, cuts: Sequence[np.ndarray], layout: StatisticsLayout = StatisticsLayout()
+) -> BinColumns:
     """Lay the features out as bin columns. `cuts` is by feature; those of a categorical one are not read."""
-    columns = []  # (feature, its first cut or category, how many, whether categorical)
-    for index, feature in enumerate(schema.features):
-        categorical = feature.is_split_by_sets
-        total = len(feature.categories) if categorical else len(cuts[index])
-        starts = range(0, max(total, 1), VALUES_PER_COLUMN)
-        columns += [(index, start, min(VALUES_PER_COLUMN, total - start), categorical) for start in starts]
+    inputs, singles = len(schema.features), {sources[0] for sources in layout.sources if len(sources) == 1}
+    columns: list[_Column] = []
+    for index in range(inputs + len(layout.sources) - len(singles)):
+        if index >= inputs or index in singles:
+            columns += [_Column(index, STATISTIC_CUTS)] * layout.statistics
+        elif schema.features[index].is_split_by_sets:
+            columns += _categorical_columns(index, schema.features[index])
+        else:
+            starts = range(0, max(len(cuts[index]), 1), VALUES_PER_COLUMN)
+            parts = (cuts[index][start : start + VALUES_PER_COLUMN] for start in starts)
+            columns += [_Column(index, len(part), cuts=part) for part in parts]
     if len(columns) > MAX_BIN_COLUMNS:
         raise DataError(
             f"The features need {len(columns):,} one-byte columns, and the limit is {MAX_BIN_COLUMNS:,}. "
             "Use fewer features or a smaller max_bin."
         )
     column_cuts = np.full((len(columns), BINS), np.nan, np.float32)
-    for column, (index, start, count, categorical) in enumerate(columns):
-        if not categorical:
-            column_cuts[column, :count] = cuts[index][start : start + count]
-    features, firsts, counts, is_categorical = np.array(columns, np.int32).T
+    for row, column in zip(column_cuts, columns, strict=True):
+        if column.cuts is not None:
+            row[: column.values] = column.cuts
+    features, counts, first_categories = np.array([column[:3] for column in columns], np.int32).T
+    is_statistic = (features >= inputs) | np.isin(features, list(singles))
     return BinColumns(
         feature=features.copy(),
-        first_category=np.where(is_categorical, firsts, NUMERIC),
+        first_category=first_categories.copy(),
         cuts=column_cuts,
         first_bin=np.cumulative_sum(counts + 2, dtype=np.int32, include_initial=True),
+        model_feature=np.where(is_statistic, inputs - 1 + is_statistic.cumsum(dtype=np.int32), features),
+        inputs=inputs,
     )
+
+
+def _categorical_columns(index: int, feature: Feature) -> list[_Column]:
+    if (total := len(feature.categories)) > MAX_CATEGORIES_IN_SETS:
+        raise DataError(
+            f"Column {feature.name!r} has {total:,} categories, and splitting by sets takes at most "
+            f"{MAX_CATEGORIES_IN_SETS:,}. Leave it out, or train boosted trees with category_statistics."
+        )
+    starts = range(0, max(total, 1), VALUES_PER_COLUMN)
+    return [_Column(index, min(VALUES_PER_COLUMN, total - start), start) for start in starts]

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -15,7 +16,7 @@ from gpuboost.data.adapters.sparse import CsrMatrix, indptr_of_dense
 from gpuboost.data.ingest.blocks import EncodedBlock, EncodedRows
 from gpuboost.errors import DataError
 from gpuboost.kernels.backend import Backend, StagingBuffer
-from gpuboost.kernels.layouts import Bins, PageLayout, PageShape
+from gpuboost.kernels.layouts import Bins, DenseBins, PageLayout, PageShape
 from gpuboost.runtime.arrays import Array, namespace_of, to_host
 from gpuboost.runtime.scratch import Scratch, ScratchBuffer
 
@@ -89,11 +90,35 @@ class PagedBins:
             return
         buffer = self._buffers[0]
         yield layout.view(buffer.data, shape)
-        self._offloaded.append(
-            buffer.copy_to_host(size)
-            if tier == StorageTier.HOST
-            else self._scratch.write(buffer.on_host(size))
-        )
+        self._offloaded.append(self._offload(buffer, size, tier))
+
+    def rewriting(self) -> Iterator[Bins]:
+        """Yield each page's bins on the device, and keep what is written to them. Take all pages."""
+        if self._upcoming is not None:  # What was prefetched is about to be stale.
+            for buffer in self._buffers:
+                buffer.wait_loaded()
+            self._upcoming = None
+        layout, offloaded = self.placement.layout, 0
+        pages = zip(self.placement.page_shapes, self.placement.tiers, strict=True)
+        for number, (shape, tier) in enumerate(pages):
+            if number in self._resident:
+                yield self._resident[number]
+                continue
+            buffer = self._buffers[0]
+            buffer.load(self._offloaded[offloaded])
+            buffer.wait_loaded()
+            yield layout.view(buffer.data, shape)
+            self._offloaded[offloaded] = self._offload(buffer, layout.size(shape), tier)
+            offloaded += 1
+
+    def copied(self) -> "PagedBins":
+        """Return a copy of dense pages that are all resident."""
+        other = copy(self)
+        other._resident = {
+            number: DenseBins(*(None if part is None else part.copy() for part in bins))  # type: ignore[union-attr]
+            for number, bins in self._resident.items()
+        }
+        return other
 
     def __iter__(self) -> Iterator[Bins]:
         if self._buffers and self._upcoming is None:
@@ -109,6 +134,11 @@ class PagedBins:
             yield self.placement.layout.view(buffer.data, shape)
             self._load(buffer)
             self._buffers.rotate(-1)
+
+    def _offload(self, buffer: StagingBuffer, size: int, tier: StorageTier) -> np.ndarray | ScratchBuffer:
+        if tier == StorageTier.HOST:
+            return buffer.copy_to_host(size)
+        return self._scratch.write(buffer.on_host(size))
 
     def _load(self, buffer: StagingBuffer) -> None:
         assert self._upcoming is not None

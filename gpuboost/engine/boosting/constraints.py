@@ -47,7 +47,7 @@ def monotone_table(monotone: MonotoneConstraints, schema: Schema) -> np.ndarray:
     """Return each feature's sign, as int8 `[features]`."""
     table = np.zeros(len(schema.features), np.int8)
     for key, sign in monotone:
-        table[_position(key, schema, "monotone_constraints")] = sign
+        table[feature_position(key, schema, "monotone_constraints")] = sign
     return table
 
 
@@ -75,7 +75,8 @@ def with_category_sets(trees: Trees, schema: Schema) -> Trees:
     sizes = np.array([len(feature.categories) if feature.is_ordinal else 0 for feature in schema.features])
     if not sizes.any():
         return trees
-    nodes = np.flatnonzero((trees.left != LEAF) & (sizes[trees.feature] > 0))
+    is_ordinal = np.isin(trees.feature, np.flatnonzero(sizes))  # A derived feature is past their end.
+    nodes = np.flatnonzero((trees.left != LEAF) & is_ordinal)
     firsts = np.maximum(trees.threshold[nodes], 0).astype(np.int64)
     counts = sizes[trees.feature[nodes]] - firsts
     codes = np.arange(counts.sum()) + np.repeat(firsts - (counts.cumsum() - counts), counts)
@@ -100,11 +101,12 @@ def interaction_table(groups: InteractionConstraints, schema: Schema) -> np.ndar
     """Return uint8 `[groups, features]`, with 1 where a feature is in a group."""
     table = np.zeros((len(groups), len(schema.features)), np.uint8)
     for members, group in zip(table, groups, strict=True):
-        members[[_position(key, schema, "interaction_constraints") for key in group]] = 1
+        members[[feature_position(key, schema, "interaction_constraints") for key in group]] = 1
     return table
 
 
-def _position(key: FeatureKey, schema: Schema, parameter: str) -> int:
+def feature_position(key: FeatureKey, schema: Schema, parameter: str) -> int:
+    """Return the position of a feature that `parameter` names, or raise if there is no such feature."""
     names = schema.names
     if isinstance(key, int):
         if key >= len(names):

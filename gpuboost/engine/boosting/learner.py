@@ -1,15 +1,20 @@
 """Gradient boosting as a `Learner`."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
+
+import numpy as np
 
 from gpuboost.collective import Communicator
 from gpuboost.data.binning.bin_columns import BinColumns
+from gpuboost.data.binning.category_codes import StatisticsLayout
 from gpuboost.data.ingest.blocks import EncodedRows
 from gpuboost.data.ingest.labels import Classes
 from gpuboost.data.schema import Schema
+from gpuboost.engine.boosting.category_statistics import statistics_layout
 from gpuboost.engine.boosting.constraints import (
+    InteractionConstraints,
     constraints_by_position,
     with_category_sets,
     with_ordinal_features,
@@ -30,6 +35,7 @@ from gpuboost.engine.memory.estimates import (
 from gpuboost.engine.task import LabelInfo, LearningTask
 from gpuboost.engine.tree_batches import TreeBatch, join_trees
 from gpuboost.errors import DataError
+from gpuboost.model.derived import union
 from gpuboost.model.ensemble import Ensemble
 from gpuboost.model.model_data import ModelData
 from gpuboost.model.trees import Trees
@@ -41,6 +47,10 @@ class BoostingLearner(Learner):
     """Gradient-boosted trees, with XGBoost's parameters."""
 
     params: BoostingParams
+    _: KW_ONLY
+    validation_fraction: float | None = None  # Of the rows, which are held out as the last evaluation set.
+    # Pairs of categorical features that it does not use, but whose columns it shares with other learners.
+    unused_pairs: InteractionConstraints = ()
 
     model_kind = "boosted trees"
 
@@ -54,20 +64,20 @@ class BoostingLearner(Learner):
         ranks: int,
     ) -> MemoryEstimate:
         params, evaluated = self.params, set(spec.evals.values())
-        if spec.evaluates_folds:
+        if spec.fold_evals or self.validation_fraction:
             evaluated.add(0)
         by_input = [
             estimate_row_memory(one, task, params, i == 0, i in evaluated, device)
             for i, one in enumerate(rows)
         ]
-        if spec.has_folds:
+        if spec.has_folds or self.validation_fraction:
             by_input[0] = add_fold_memory(by_input[0], rows[0], task, params, device)
         return MemoryEstimate(
             by_input, estimate_tree_memory(columns, params, rows[0].total_rows, task.outputs, device, ranks)
         )
 
     def trainer(self, context: TrainContext) -> BoostingTrainer:
-        return BoostingTrainer(context, self.params)
+        return BoostingTrainer(context, self.params, self.validation_fraction)
 
     def build_model(self, grown: TreeBatch, extras: Sequence[Any] = ()) -> ModelData:
         assert grown.header is not None
@@ -93,12 +103,22 @@ class BoostingLearner(Learner):
     def binning_key(self) -> Hashable:
         # A monotone constraint makes an ordered categorical feature ordinal.
         constrained = frozenset(feature for feature, sign in self.params.monotone_constraints if sign)
-        return super().binning_key, constrained
+        loss, pairs = self.params.loss, self.params.category_pairs or self.unused_pairs
+        # A category has a statistic for each output.
+        outputs = (
+            self.params.num_target or 1,
+            *(np.size(loss.quantile_alpha), np.size(loss.expectile_alpha)),
+        )
+        return super().binning_key, constrained, self.params.uses_category_statistics, pairs, outputs
 
     def for_binning(self) -> Self:
         smallest = super().for_binning()
-        params = replace(smallest.params, monotone_constraints=self.params.monotone_constraints)
-        return replace(smallest, params=params)
+        params = replace(
+            smallest.params,
+            monotone_constraints=self.params.monotone_constraints,
+            category_statistics=self.params.uses_category_statistics,
+        )
+        return replace(smallest, params=params, unused_pairs=self.params.category_pairs or self.unused_pairs)
 
     def truncated(self, rounds: int) -> Self:
         eta = self.params.eta
@@ -122,6 +142,11 @@ class BoostingLearner(Learner):
     def adapt_schema(self, schema: Schema) -> Schema:
         return with_ordinal_features(schema, self.params.monotone_constraints)
 
+    def statistics_layout(self, schema: Schema, task: LearningTask) -> StatisticsLayout:
+        return statistics_layout(
+            schema, self.params, self.params.category_pairs or self.unused_pairs, task.outputs
+        )
+
     def starting_ensemble(self, schema: Schema, earlier: TreeBatch | None) -> Ensemble | None:
         """A resumed job goes on from its earlier rounds as from an `init_model`.
 
@@ -134,9 +159,15 @@ class BoostingLearner(Learner):
 
     def _ensemble(self, empty: ModelData, grown: Sequence[Trees]) -> Ensemble:
         """Join the trees of `init_model` and this job's own."""
-        parts = [self.init_model.recoded_trees(empty.schema)] if self.init_model else []
-        per_round = empty.ensemble.outputs * empty.ensemble.parallel_trees
+        own, per_round = empty.ensemble.derived, empty.ensemble.trees_per_round
+        parts, derived = [], own
+        if self.init_model:
+            initial = self.init_model.recoded(empty.schema)
+            derived = union([own, initial.derived])
+            parts.append(initial.derived.renumber(initial.trees, derived))
         for trees in grown:
             weighted = apply_dart_weights(trees, self.params, per_round, self.first_round)
             parts.append(with_category_sets(weighted, empty.schema))
-        return replace(empty.ensemble, trees=join_trees(parts))
+        trees = join_trees(parts)
+        used = derived.used_by(trees)
+        return replace(empty.ensemble, trees=derived.renumber(trees, used), derived=used)

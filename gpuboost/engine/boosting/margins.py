@@ -4,8 +4,8 @@ It also has the two summaries of a dataset that objectives and metrics share: th
 of the labels.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from gpuboost.engine.task import LearningTask
 from gpuboost.errors import DataError
 from gpuboost.kernels import exact_sum
 from gpuboost.kernels.backend import Backend
+from gpuboost.model.derived import DerivedFeatures
 from gpuboost.model.ensemble import Ensemble
 from gpuboost.runtime.arrays import Array
 from gpuboost.runtime.cpu.threads import Threads
@@ -54,17 +55,28 @@ def require_margin_width(rows: EncodedRows, outputs: int) -> None:
 
 
 def predict_margins(
-    ensemble: Ensemble, rows: EncodedRows, backend: Backend, threads: Threads, chunk_bytes: int
+    ensemble: Ensemble,
+    rows: EncodedRows,
+    backend: Backend,
+    threads: Threads,
+    chunk_bytes: int,
+    append_derived: Callable[[DerivedFeatures, Array, slice], Array] | None = None,
 ) -> Array:
     """Return the margins of this rank's rows, as float32 `[outputs, rows]`.
 
     The rows are not yet binned, so any trees will do. The predictor adds the same leaves in the same order as
-    training did, so it gives the same bits.
+    training did, so it gives the same bits. `append_derived` replaces the model's own look-up of its derived
+    features, for a range of the rank's rows.
     """
+    results, derived = ensemble.outputs + 2 * len(ensemble.derived), ensemble.derived
+    if append_derived:
+        ensemble = replace(ensemble, derived=DerivedFeatures())
     margins, filled = backend.row_array((ensemble.outputs, rows.local_rows), np.float32), 0
     for block in rows.blocks:
         base, of_block = block.base_margin, margins[:, filled : filled + block.rows]
-        for span, values in prediction_chunks(block, ensemble, ensemble.outputs, backend, chunk_bytes):
+        for span, values in prediction_chunks(block, ensemble, results, backend, chunk_bytes):
+            if append_derived:
+                values = append_derived(derived, values, slice(filled + span.start, filled + span.stop))  # noqa: PLW2901
             start = None if base is None else backend.upload(base[:, span])
             of_block[:, span] = ensemble.margins(values, range(ensemble.rounds), threads, start)
         filled += block.rows

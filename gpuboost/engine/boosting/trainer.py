@@ -12,16 +12,17 @@ import numpy as np
 from gpuboost.data.binning.pages import BinnedMatrix
 from gpuboost.data.diagnostics import format_list
 from gpuboost.engine.boosting.base_score import estimate_base_score
+from gpuboost.engine.boosting.category_statistics import CategoryStatistics
 from gpuboost.engine.boosting.dart import Dart, upload_tree
 from gpuboost.engine.boosting.divergence import DivergenceCheck
 from gpuboost.engine.boosting.evaluation import make_evaluators
 from gpuboost.engine.boosting.gradients import make_gradient_computer, make_quantizer
 from gpuboost.engine.boosting.interfaces import DatasetContext
-from gpuboost.engine.boosting.margins import PredictionCache, init_prediction_cache
+from gpuboost.engine.boosting.margins import PredictionCache, init_prediction_cache, predict_margins
 from gpuboost.engine.boosting.params import BoostingParams
 from gpuboost.engine.boosting.quantize import choose_scaling
 from gpuboost.engine.context import TrainContext
-from gpuboost.engine.folds import RowSubset, ScoredSubset
+from gpuboost.engine.folds import VALIDATION_SET, RowMask, RowSubset, ScoredSubset, hold_out
 from gpuboost.engine.learner import Trainer
 from gpuboost.engine.model_header import ModelHeader
 from gpuboost.engine.random import hashed
@@ -51,24 +52,30 @@ class _RoundStep(NamedTuple):
 class BoostingTrainer(Trainer):
     """Grows boosting rounds on one rank, and keeps the margins of its rows up to date."""
 
-    def __init__(self, context: TrainContext, params: BoostingParams) -> None:
+    def __init__(
+        self, context: TrainContext, params: BoostingParams, validation_fraction: float | None = None
+    ) -> None:
         job, dataset, task, backend = context.job, context.dataset, context.task, context.backend
         self._context, self._params, self._backend, self._comm = context, params, backend, context.comm
         self._first_round = job.learner.first_round
         self._trees_per_round = task.outputs * params.num_parallel_tree
         self._exported: list[Trees] = []
 
-        subset = RowSubset(dataset.binned[0], context.fold.train, backend) if context.fold else None
+        learned, validation = _split_rows(context, params, validation_fraction)
+        subset = RowSubset(dataset.binned[0], learned, backend) if learned else None
         if job.resumption:
             self.header = job.resumption.header
         else:
             self.header = _new_header(context, params, subset.data if subset else dataset.binned[0])
+        self._bin_columns = dataset.bin_columns
+        if dataset.category_codes:
+            self._start_statistics(subset)
         if dataset.plan.is_tight:
             backend.free_cached_memory()
-        self._start_margins(subset)
+        self._start_margins(subset, validation)
         self._start_steps(subset)
         if self._dart and job.earlier_rounds:
-            self._dart.replay(import_trees(job.earlier_rounds.trees, dataset.bin_columns))
+            self._dart.replay(import_trees(job.earlier_rounds.trees, self._bin_columns))
 
     def _round_steps(self) -> list[_RoundStep]:
         """Return the steps of one boosting round, in order."""
@@ -117,7 +124,7 @@ class BoostingTrainer(Trainer):
             yield from map(self._checked, self._collect(batch))
 
     def export(self, grown: Sequence[GrownRounds]) -> Trees:
-        trees = export_trees([tree for one in grown for tree in one.trees], self._context.dataset.bin_columns)
+        trees = export_trees([tree for one in grown for tree in one.trees], self._bin_columns)
         if self._comm.size > 1:
             self._exported.append(trees)
         return trees
@@ -146,7 +153,34 @@ class BoostingTrainer(Trainer):
     def margins(self) -> list[Array]:
         return [page.margins for page in self._training.pages]
 
-    def _start_margins(self, subset: RowSubset | None) -> None:
+    def _start_statistics(self, subset: RowSubset | None) -> None:
+        """Fill the columns of category statistics, and find the starting margins that depend on them."""
+        context, empty = self._context, self.header.empty_model
+        job, dataset = context.job, context.dataset
+        statistics = CategoryStatistics(context, self._params, subset, empty.ensemble)
+        if job.resumption and statistics.derived.tables != empty.ensemble.derived.tables:
+            raise TrainingError(
+                "Training cannot resume, because the category statistics came out differently this time. "
+                "A custom objective must give the same derivatives for the same margins."
+            )
+        ensemble = replace(empty.ensemble, derived=statistics.derived)
+        self.header = replace(self.header, empty_model=replace(empty, ensemble=ensemble))
+        self._bin_columns = statistics.with_cuts(dataset.bin_columns)
+        if dataset.raw_blocks and (
+            earlier := job.learner.starting_ensemble(empty.schema, job.earlier_rounds)
+        ):
+            rows = replace(dataset.raw.rows[0], blocks=dataset.raw_blocks)
+            dataset.starting_margins[0] = predict_margins(
+                earlier,
+                rows,
+                self._backend,
+                context.threads,
+                dataset.plan.chunk_bytes,
+                statistics.as_in_training,
+            )
+            dataset.raw_blocks.clear()
+
+    def _start_margins(self, subset: RowSubset | None, validation: RowMask | None) -> None:
         context, backend, empty = self._context, self._backend, self.header.empty_model.ensemble
         starting = context.dataset.starting_margins
         by_input = [
@@ -156,16 +190,21 @@ class BoostingTrainer(Trainer):
         self._training, self._held_out = by_input[0], by_input[1:]
         self._fold = ScoredSubset(subset, self._training, backend) if subset else None
         self._learned = self._fold or self._training  # The rows that the objective learns from.
+
+        def scored(mask: RowMask) -> ScoredSubset:
+            return ScoredSubset(RowSubset(self._training.data, mask, backend), self._training, backend)
+
         self._evals: dict[str, PredictionCache] = {}
-        if context.fold and context.job.data.evaluates_folds:
-            test = RowSubset(self._training.data, context.fold.test, backend)
-            self._evals = {"train": self._learned, "test": ScoredSubset(test, self._training, backend)}
+        for name in context.job.data.fold_evals if context.fold else ():
+            self._evals[name] = self._learned if name == "train" else scored(getattr(context.fold, name))
         for name, index in context.job.data.evals.items():
             self._evals[name] = by_input[index] if index else self._learned
+        if validation:
+            self._evals[VALIDATION_SET] = scored(validation)
 
     def _start_steps(self, subset: RowSubset | None) -> None:
         context, params, backend, comm = self._context, self._params, self._backend, self._comm
-        dataset, task = context.dataset, context.task
+        dataset, task, tables = context.dataset, context.task, self.header.empty_model.ensemble.derived.tables
         # On the device, so that one captured graph serves every round.
         self._round_state = backend.zeros((2,), np.int64)
         self._round = RoundState(self._round_state[:1], self._round_state[1:].view(np.float64))
@@ -182,6 +221,7 @@ class BoostingTrainer(Trainer):
             scaling=scaling,
             round_state=self._round,
             subset=subset,
+            category_pairs=[table.sources for table in tables if table.keys is not None],
         )
         self._grower = make_grower(inputs, self._trees_per_round, backend, comm)
         self._objective = make_gradient_computer(learned, scaling.has_wide_sums)
@@ -262,6 +302,18 @@ class BoostingTrainer(Trainer):
                 "Scale the labels or weights down, or lower eta."
             )
         return grown
+
+
+def _split_rows(
+    context: TrainContext, params: BoostingParams, validation_fraction: float | None
+) -> tuple[RowMask | None, RowMask | None]:
+    """Return the rows to learn from, unless all, and any that are held out for validation."""
+    learned = context.fold.train if context.fold else None
+    if not validation_fraction:
+        return learned, None
+    rows, key = context.dataset.raw.rows[0], hashed(params.seed, "validation")
+    split = hold_out(learned, rows, validation_fraction, key, context.comm)
+    return split.train, split.test
 
 
 def _new_header(context: TrainContext, params: BoostingParams, learned: BinnedMatrix) -> ModelHeader:

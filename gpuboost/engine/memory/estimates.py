@@ -5,7 +5,9 @@ from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from gpuboost.data.binning.bin_columns import BinColumns
+from gpuboost.data.binning.category_codes import StatisticsLayout
 from gpuboost.data.ingest.blocks import EncodedRows
+from gpuboost.data.schema import Schema
 from gpuboost.engine.boosting.params import BoostingParams
 from gpuboost.engine.task import LearningTask
 from gpuboost.engine.tree.histogram_pool import full_level, min_pool_bytes, pool_bytes_for
@@ -123,6 +125,22 @@ def add_fold_memory(
     if params.subsample < 1:
         per_row += _PARTITIONER[device]
     return replace(memory, mappable_bytes=memory.mappable_bytes + per_row * rows.local_rows)
+
+
+def add_statistics_memory(
+    needs: MemoryEstimate, layout: StatisticsLayout, schema: Schema, rows: Sequence[EncodedRows], device: str
+) -> MemoryEstimate:
+    """Add what category statistics take: the tables, each row's fold, and on the CPU each row's codes."""
+    if not layout.sources:
+        return needs
+    per_row = 2 + (_FLOAT * len(layout.features) if device == "cpu" else 0)
+    by_input = [
+        replace(memory, mappable_bytes=memory.mappable_bytes + per_row * one.local_rows)
+        for memory, one in zip(needs.rows, rows, strict=True)
+    ]
+    tables = layout.table_bytes(schema, rows[0].total_rows)
+    by_input[0] = replace(by_input[0], unmappable_bytes=by_input[0].unmappable_bytes + tables)
+    return replace(needs, rows=by_input)
 
 
 def _input_columns(rows: EncodedRows) -> int:

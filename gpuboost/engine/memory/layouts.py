@@ -82,7 +82,8 @@ class LayoutChooser:
             return LayoutOptions.only(self._sparse(counted))
 
         fastest, compact = (LayoutOption(one, PageSplitter(rows)) for one in self._dense_layouts(is_trained))
-        has_categories = (self.columns.first_category != NUMERIC).any()  # A sparse entry cannot hold one.
+        # A sparse entry can hold neither a category nor its statistics.
+        has_categories = (self.columns.first_category != NUMERIC).any() or len(self.columns.statistic_columns)
         if self.keeps_dense_rows or has_categories or values <= _MAX_SMALL_VALUES:
             return LayoutOptions(fastest, compact)
 

@@ -1,8 +1,11 @@
 """Chooses the features that a tree, a level and a node may split on."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from gpuboost.data.binning.bin_columns import BinColumns
+from gpuboost.data.binning.category_codes import Sources
 from gpuboost.data.schema import Schema
 from gpuboost.engine.boosting.constraints import interaction_table, monotone_table
 from gpuboost.engine.boosting.params import BoostingParams
@@ -17,24 +20,39 @@ class ColumnSampler:
     """Applies `colsample_bytree`, `colsample_bylevel`, `colsample_bynode` and interaction constraints."""
 
     def __init__(
-        self, schema: Schema, bin_columns: BinColumns, params: BoostingParams, backend: Backend, key: Array
+        self,
+        schema: Schema,
+        bin_columns: BinColumns,
+        pairs: Sequence[Sources],
+        params: BoostingParams,
+        backend: Backend,
+        key: Array,
     ) -> None:
-        self._backend, self._key, self._count = backend, key, len(schema.features)
+        """`pairs` are those in use. They count as features after the schema's, and any others are left out."""
+        inputs, self._width = len(schema.features), int(bin_columns.feature[-1]) + 1
+        self._backend, self._key, self._count = backend, key, inputs + len(pairs)
         self._by_tree = _fraction_of(self._count, params.colsample_bytree)
         self._by_level = _fraction_of(self._by_tree, params.colsample_bylevel)
         self._by_node = _fraction_of(self._by_level, params.colsample_bynode)
+
+        def padded(by_feature: np.ndarray) -> Array:
+            table = np.zeros((*by_feature.shape[:-1], self._width), by_feature.dtype)
+            table[..., : by_feature.shape[-1]] = by_feature
+            return backend.upload(table)
+
         groups = interaction_table(params.interaction_constraints, schema)
-        self._groups = backend.upload(groups) if len(groups) else None
-        self._all, in_tree, self._in_level = backend.upload(np.ones((3, 1, self._count), np.uint8))
+        groups = np.column_stack([groups, *(groups[:, pair].all(axis=1) for pair in pairs)])
+        self._groups = padded(groups) if len(groups) else None
+        self._all, in_tree, self._in_level = padded(np.ones((3, 1, self._count), np.uint8))
         self._in_nodes = self._all[:0]
+        categorical_columns = np.flatnonzero(bin_columns.first_category == 0).astype(np.int32)
+        categories = np.zeros(inputs, np.int32)
+        for feature in bin_columns.feature[categorical_columns]:
+            categories[feature] = len(schema.features[feature].categories)
         self._features = AllowedFeatures(
-            directions=backend.upload(monotone_table(params.monotone_constraints, schema)),
-            categories=backend.upload(
-                np.array([len(f.categories) if f.is_split_by_sets else 0 for f in schema.features], np.int32)
-            ),
-            categorical_columns=backend.upload(
-                np.flatnonzero(bin_columns.first_category == 0).astype(np.int32)
-            ),
+            directions=padded(monotone_table(params.monotone_constraints, schema)),
+            categories=padded(categories),
+            categorical_columns=backend.upload(categorical_columns),
             in_tree=in_tree[0],
             in_node=in_tree,
             node_step=0,
@@ -44,7 +62,7 @@ class ColumnSampler:
         """Allocate the per-node masks for a level of that many nodes, if nodes can differ."""
         differs_by_node = self._by_node < self._by_level or self._groups is not None
         if differs_by_node and nodes > len(self._in_nodes):
-            self._in_nodes = self._backend.zeros((nodes, self._count), np.uint8)
+            self._in_nodes = self._backend.zeros((nodes, self._width), np.uint8)
 
     def choose(
         self, tree: Tree, number: int, depth: int, pairs: int, bin_columns: BinColumnTables
@@ -62,7 +80,7 @@ class ColumnSampler:
                 nodes[:] = allowed
             self._backend.forbid_interactions(tree, depth, bin_columns, self._groups, nodes)
             allowed = nodes
-        return self._features._replace(in_node=allowed, node_step=self._count if allowed is nodes else 0)
+        return self._features._replace(in_node=allowed, node_step=self._width if allowed is nodes else 0)
 
     def _keep(self, count: int, offered: Array, kept: Array, *purpose: int | str) -> Array:
         self._backend.sample_features(offered[0], count, RandomStream(self._key, hashed(*purpose)), kept)

@@ -33,7 +33,7 @@ def export_trees(grown: Sequence[Tree], bin_columns: BinColumns) -> Trees:
         starts=np.cumulative_sum([len(tree.nodes) for tree in grown], dtype=np.int64, include_initial=True),
         left=np.where(is_split, conditions["left"], LEAF),
         right=np.where(is_split, conditions["left"] + 1, LEAF),
-        feature=np.where(is_split, bin_columns.feature[column], 0),
+        feature=np.where(is_split, bin_columns.model_feature[column], 0),
         threshold=np.where(is_split & ~is_categorical, threshold, 0),
         missing_left=is_split & (conditions["flags"] & MISSING_LEFT > 0),
         value=nodes["value"].copy(),
@@ -93,8 +93,9 @@ def _split_conditions(trees: Trees, bin_columns: BinColumns) -> np.ndarray:
     conditions["column"], conditions["bin"] = np.searchsorted(bin_columns.feature, trees.feature), 1
     at_cut = (trees.left != LEAF) & ~is_categorical & (trees.threshold > LOWEST_VALUE)
     column, cut = np.nonzero(~np.isnan(bin_columns.cuts))
-    all_keys = _keys(bin_columns.feature[column], bin_columns.cuts[column, cut])
-    found = np.searchsorted(all_keys, _keys(trees.feature[at_cut], trees.threshold[at_cut]))
+    all_keys = _keys(bin_columns.model_feature[column], bin_columns.cuts[column, cut])
+    order = np.argsort(all_keys)
+    found = order[all_keys[order].searchsorted(_keys(trees.feature[at_cut], trees.threshold[at_cut]))]
     conditions["column"][at_cut], conditions["bin"][at_cut] = column[found], cut[found] + 2
     return conditions
 

@@ -58,6 +58,7 @@ class GrowerInputs:
     scaling: GradientScaling
     round_state: RoundState
     subset: RowSubset | None = None  # If only these rows are learned from, only they have gradients.
+    category_pairs: Sequence[tuple[int, ...]] = ()  # Those whose statistics may be split on.
 
 
 class EvaluatedLevel(NamedTuple):
@@ -89,7 +90,7 @@ class LevelBuilder:
         self._inputs, self._backend, self._comm = inputs, backend, comm
         self._params = _split_params(params, inputs.objective, inputs.scaling)
         self._column_sampler = ColumnSampler(
-            inputs.schema, inputs.bin_columns, params, backend, inputs.round_state.key
+            inputs.schema, inputs.bin_columns, inputs.category_pairs, params, backend, inputs.round_state.key
         )
         self._row_sampler = make_row_sampler(
             data, inputs.subset, params, backend, comm, inputs.scaling.has_wide_sums

@@ -19,7 +19,7 @@ from gpuboost.errors import DataError
 from gpuboost.objectives import objective_for
 from gpuboost.training.checkpoint.file import CheckpointFile
 from gpuboost.training.checkpoint.format import Checkpoint, from_bytes, to_bytes
-from gpuboost.training.checkpoint.settings import differences, function_hashes, settings_of
+from gpuboost.training.checkpoint.settings import adapted_to, differences, function_hashes, settings_of
 from gpuboost.training.state import TrainingState
 
 logger = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class _Checkpointer:
 
     def __init__(self, file: CheckpointFile, state: TrainingState) -> None:
         self._file, self._job, self._state = file, state.job, state
-        self._settings, self._functions = settings_of(state.job), function_hashes(state.job)
+        self._functions = function_hashes(state.job)
         self._saved_rounds = 0
 
     def open(self, restore: Callable[[TreeBatch], None]) -> None:
@@ -74,6 +74,7 @@ class _Checkpointer:
                 saved = from_bytes(data)
             except DataError as error:
                 raise self.refusal(str(error)) from error
+            self._job = self._state.job = adapted_to(saved, self._job)
             if found := differences(saved, self._job):
                 raise self.refusal(f"it was made with other parameters: {'; '.join(found)}")
             self._saved_rounds = len(saved.batch.rounds)
@@ -128,7 +129,7 @@ class _Checkpointer:
             return
         batch = self._state.all_rounds()
         try:
-            self._file.write(to_bytes(Checkpoint(self._settings, batch, self._unchanged_functions())))
+            self._file.write(to_bytes(Checkpoint(settings_of(self._job), batch, self._unchanged_functions())))
         except DataError as error:
             warnings.warn(f"The latest rounds are not saved. {error}", stacklevel=1)
         else:

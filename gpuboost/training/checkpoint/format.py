@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from gpuboost.data.ingest.checksum import DataChecksum
+from gpuboost.engine.folds import VALIDATION_SET
 from gpuboost.engine.model_header import DatasetChecksums, ModelHeader
 from gpuboost.engine.tree_batches import TreeBatch
 from gpuboost.errors import DataError
@@ -22,7 +23,8 @@ from gpuboost.model.model_data import History
 from gpuboost.model.trees import Trees, require
 
 MAGIC = b"gpuboost checkpoint "
-FORMAT_VERSION = 2  # Version 1 lacks the hashes of functions, and holds a model of version 1.
+# Each version holds a model of its own version. 1 lacks the hashes of functions, and 2 category statistics.
+FORMAT_VERSION = 3
 
 _ARRAYS = {
     "starts": "<i8",
@@ -58,7 +60,7 @@ def to_bytes(saved: Checkpoint) -> bytes:
         "functions": saved.functions,
         "digests": asdict(model_header.checksums),
         "model": to_document(model_header.empty_model, xgboost_recodes=False),
-        "history": {name: saved.batch.history.get(name, {}) for name in model_header.checksums.evals},
+        "history": {name: saved.batch.history.get(name, {}) for name in _evaluation_sets(saved.settings)},
         "sizes": {"trees": len(trees), "nodes": len(trees.left), "categories": len(trees.categories)},
     }
     arrays = (np.ascontiguousarray(getattr(trees, name), dtype).data for name, dtype in _ARRAYS.items())
@@ -75,7 +77,7 @@ def from_bytes(data: bytes) -> Checkpoint:
             f"it has format version {int(version)}, and this release reads up to {FORMAT_VERSION}; "
             "a newer gpuboost is needed"
         )
-    is_whole = version in (b"1", b"2") and checksum == hashlib.sha256(body).hexdigest().encode()
+    is_whole = version in (b"1", b"2", b"3") and checksum == hashlib.sha256(body).hexdigest().encode()
     require(is_whole, "it is cut short or damaged")
     try:
         return _parse(body)
@@ -89,24 +91,24 @@ def _parse(body: bytes) -> Checkpoint:
     line, _, arrays = body.partition(b"\n")
     header = json.loads(line)
     empty_model, trees = from_document(header["model"]), _trees(header["sizes"], arrays)
-    trees.check(
-        np.array(
-            [
-                len(feature.categories) if feature.is_split_by_sets else 0
-                for feature in empty_model.schema.features
-            ]
-        )
-    )
+    categories = [len(one.categories) if one.is_split_by_sets else 0 for one in empty_model.schema.features]
+    trees.check(np.array(categories + [0] * len(empty_model.ensemble.derived)))
     rounds, odd_trees = divmod(len(trees), empty_model.ensemble.trees_per_round)
     require(rounds > 0 and not odd_trees, "its rounds are incomplete")
     evals = {name: DataChecksum(**digest) for name, digest in header["digests"]["evals"].items()}
     checksums = DatasetChecksums(DataChecksum(**header["digests"]["training"]), evals)
     history = _history(header["history"], rounds)
-    require(list(history) == list(evals) == header["settings"]["evals"], "its evaluation sets disagree")
+    settings = header["settings"]
+    is_consistent = list(evals) == settings["evals"] and list(history) == _evaluation_sets(settings)
+    require(is_consistent, "its evaluation sets disagree")
     history = history if all(history.values()) else {}  # A job may have no metric.
     model_header = ModelHeader(replace(empty_model, history={}), checksums)
     functions = {name: dict(digests) for name, digests in header.get("functions", {}).items()}
-    return Checkpoint(header["settings"], TreeBatch(range(rounds), trees, history, model_header), functions)
+    return Checkpoint(settings, TreeBatch(range(rounds), trees, history, model_header), functions)
+
+
+def _evaluation_sets(settings: dict[str, Any]) -> list[str]:
+    return settings["evals"] + ([VALIDATION_SET] if settings.get("validation_fraction") else [])
 
 
 def _trees(sizes: dict[str, int], data: bytes) -> Trees:

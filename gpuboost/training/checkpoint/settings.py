@@ -31,6 +31,7 @@ def settings_of(job: Job) -> dict[str, Any]:
         "model_kind": learner.model_kind,
         "early_stopping_rounds": learner.early_stopping_rounds,
         "maximize": learner.maximize,
+        "validation_fraction": getattr(learner, "validation_fraction", None),
         "evals": list(job.data.evals),
         "init_model": learner.init_model.ensemble.fingerprint if learner.init_model else None,
     }
@@ -43,6 +44,16 @@ def function_hashes(job: Job) -> dict[str, dict[str, str]]:
     metrics = {f"eval_metric {CustomFunction(one).name}": one for one in params.eval_metric if callable(one)}
     functions = {"the objective": params.objective, **metrics}
     return {name: hash_function(one) for name, one in functions.items() if callable(one)}
+
+
+def adapted_to(saved: Checkpoint, job: Job) -> Job:
+    """Return the job with plain categorical splits, if `saved` has those and the caller has not chosen."""
+    params, stored = job.learner.params, _migrated(saved.settings)
+    if not isinstance(params, BoostingParams) or params.category_statistics is not None:
+        return job
+    if stored.get("category_statistics") is not False:
+        return job
+    return replace(job, learner=replace(job.learner, params=replace(params, category_statistics=False)))
 
 
 def differences(saved: Checkpoint, job: Job) -> list[str]:
@@ -63,11 +74,15 @@ def differences(saved: Checkpoint, job: Job) -> list[str]:
 
 
 def _migrated(settings: dict[str, Any]) -> dict[str, Any]:
-    """Update the settings of format 1, where a forest has boosting's parameters too and no `model_kind`."""
+    """Update the settings of older formats.
+
+    Before format 3, boosting split all categories by sets. In format 1, a forest has boosting's parameters
+    too, and nothing has a `model_kind`.
+    """
+    if "criterion" not in settings:
+        return {"model_kind": BoostingLearner.model_kind, "category_statistics": False} | settings
     if "model_kind" in settings:
         return settings
-    if "criterion" not in settings:
-        return settings | {"model_kind": BoostingLearner.model_kind}
     unused = _parameters(BoostingParams()).keys() - _parameters(ForestParams()).keys()
     kept = {name: value for name, value in settings.items() if name not in unused}
     return kept | {"model_kind": ForestLearner.model_kind}
@@ -106,6 +121,7 @@ def _implied(saved: Checkpoint, job: Job) -> dict[str, Any]:
         "num_class": ensemble.outputs,
         "min_child_weight": 1.0,
         "reg_lambda": 1.0,
+        "category_statistics": True,
         "maximize": bool(history) and higher_is_better(monitored_metric(history)[0]),
     }
 

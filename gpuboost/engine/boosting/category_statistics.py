@@ -1,0 +1,316 @@
+"""Category statistics, which stand in for a feature with many categories, or for a pair of features.
+
+A split by the best set of many categories fits noise. In its place, trees split two numbers by thresholds:
+
+- The *mean* is the smoothed Newton step of the category's rows from the base score, less that of all rows. For
+  squared error that is how far its mean label lies from the overall one, and it suits every other objective.
+  There is one for each output.
+- The *count* is the number of the category's rows.
+
+A training row's own label must not be in its mean, or the trees would learn to read it back. So the rows are
+divided into folds by a hash of their positions, and each sees the sums over the other folds. All other rows,
+and later the model, see the sums over all folds. Sums are integers, so no partitioning can change them.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import numpy as np
+
+from gpuboost.data.binning.bin_columns import STATISTIC_CUTS, BinColumns
+from gpuboost.data.binning.category_codes import FOLDS, Sources, StatisticsLayout
+from gpuboost.data.binning.pages import BinnedMatrix, Page
+from gpuboost.data.schema import Schema
+from gpuboost.engine.boosting.constraints import feature_position, interaction_table
+from gpuboost.engine.boosting.gradients import make_gradient_computer
+from gpuboost.engine.boosting.interfaces import DatasetContext
+from gpuboost.engine.boosting.margins import init_prediction_cache
+from gpuboost.engine.boosting.params import BoostingParams
+from gpuboost.engine.boosting.quantize import GradientQuantizer
+from gpuboost.engine.context import TrainContext
+from gpuboost.engine.folds import RowSubset, runs_of
+from gpuboost.engine.random import hashed, hashed_positions
+from gpuboost.errors import DataError
+from gpuboost.kernels.layouts import DenseBins
+from gpuboost.model.derived import CategoryTable, DerivedFeatures
+from gpuboost.model.ensemble import Ensemble
+from gpuboost.runtime.arrays import Array
+
+MAX_SET_CATEGORIES = 16  # A feature with no more is split by sets.
+_MAX_MEANS = 32  # Of a category. With more outputs, those with the largest hessians get one.
+_NOT_LEARNED = FOLDS  # In place of the fold of a row that adds to no sum.
+_CELLS = FOLDS + 1  # Of a table's entry.
+_FLOAT32 = np.finfo(np.float32)
+COUNT_MODE = "oof"
+
+
+def statistics_layout(
+    schema: Schema, params: BoostingParams, pairs: Sequence[Sequence[int | str]], outputs: int
+) -> StatisticsLayout:
+    """Choose the features that statistics stand in for, and check the `pairs`."""
+    singles = [
+        (position,)
+        for position, feature in enumerate(schema.features)
+        if params.uses_category_statistics
+        and feature.is_split_by_sets
+        and len(feature.categories) > MAX_SET_CATEGORIES
+    ]
+    checked = dict.fromkeys(_pair_sources(pair, schema) for pair in pairs)
+    return StatisticsLayout((*singles, *checked), min(outputs, _MAX_MEANS) + 1)
+
+
+def _pair_sources(pair: Sequence[int | str], schema: Schema) -> Sources:
+    sources = tuple(sorted({feature_position(key, schema, "category_pairs") for key in pair}))
+    if len(sources) != 2 or not all(schema.features[source].is_split_by_sets for source in sources):
+        raise DataError(
+            f"category_pairs lists {list(pair)!r}. Each must be two different categorical features, "
+            "without a monotone constraint."
+        )
+    return sources
+
+
+@dataclass(frozen=True)
+class _LearnedPage:
+    """The rows of one page that a fit learns from."""
+
+    span: slice  # The whole page, among this rank's rows.
+    rows: Array | None  # Which of the page's rows they are, unless all.
+    folds: Array  # uint8 [rows]
+    gradients: Array  # float32 [outputs, rows, 2], at the base score
+
+
+@dataclass(frozen=True)
+class _BinnedTable:
+    """A table with its statistics' cuts, and the bin that each fold of each entry sees."""
+
+    table: CategoryTable
+    cuts: list[np.ndarray]  # By statistic.
+    bins: Array  # uint8 [statistics, entries * _CELLS]
+
+
+class CategoryStatistics:
+    """One fit's statistics. Making them writes them into the dataset's bins. All ranks do so together."""
+
+    def __init__(
+        self, context: TrainContext, params: BoostingParams, subset: RowSubset | None, empty: Ensemble
+    ) -> None:
+        """`subset` has the rows to learn from, unless all. `empty` has the base score."""
+        dataset = context.dataset
+        assert dataset.category_codes is not None
+        self._context, self._params, self._backend = context, params, context.backend
+        self._codes = dataset.category_codes
+        # The dataset may have columns for pairs that only other fits use.
+        sources = [one for one in self._codes.layout.sources if len(one) == 1 or params.category_pairs]
+        _require_allowed_pairs(sources, params, dataset.raw.schema)
+
+        pages = self._learned_pages(subset, empty)
+        self._folds = self._backend.row_array((dataset.raw.rows[0].local_rows,), np.uint8)
+        self._folds.fill(_NOT_LEARNED)
+        for page in pages:
+            self._folds[page.span][slice(None) if page.rows is None else page.rows] = page.folds
+        self._tables = [self._binned_table(one, pages) for one in sources]
+        del pages
+        for number, data in enumerate(dataset.binned):
+            self._write_bins(number, data)
+        self.derived = DerivedFeatures(
+            len(dataset.raw.schema.features), tuple(one.table for one in self._tables)
+        )
+
+    def with_cuts(self, columns: BinColumns) -> BinColumns:
+        """Return the bin columns with these statistics' cuts."""
+        cuts = columns.cuts.copy()
+        by_statistic = (found for one in self._tables for found in one.cuts)
+        for column, found in zip(columns.statistic_columns, by_statistic, strict=False):
+            cuts[column, : len(found)] = found
+        return replace(columns, cuts=cuts)
+
+    def as_in_training(self, derived: DerivedFeatures, values: Array, rows: slice) -> Array:
+        """Append derived features to a range of training rows, out of fold where a table is one of these.
+
+        So earlier trees on the same rows give the very margins that they gave while they grew.
+        """
+        values = derived.appended_to(values)
+        for one in self._tables:
+            if one.table in derived.tables:
+                start, cells = derived.starts[derived.tables.index(one.table)], self._cells(one, 0, rows)
+                for statistic, (cuts, bins) in enumerate(zip(one.cuts, one.bins, strict=True)):
+                    lower_ends = np.concatenate([np.full(2, _FLOAT32.min, np.float32), cuts])
+                    values[:, start + statistic] = self._backend.upload(lower_ends)[bins[cells]]
+        return values
+
+    def _learned_pages(self, subset: RowSubset | None, empty: Ensemble) -> list[_LearnedPage]:
+        """Compute the rows' folds and gradients, and what turns the gradients' sums into means."""
+        context, backend, whole = self._context, self._backend, self._context.dataset.binned[0]
+        data, outputs = subset.data if subset else whole, context.task.outputs
+        cache = init_prediction_cache(data, context.task, empty, None, backend)
+        gradients = [backend.row_array((outputs, page.rows, 2), np.float32) for page in data.pages]
+        key = hashed(self._params.seed, "category statistics")
+        computer = make_gradient_computer(DatasetContext(cache, context.task, backend, context.comm), True)
+        computer.compute(gradients, backend.upload(np.array([key], np.int64)))
+        quantizer = GradientQuantizer(outputs, data.total_rows, backend, context.comm, is_wide=True)
+        quantizer.choose(gradients)
+        self._units = backend.download(quantizer.units)
+        if not np.isfinite(self._units).all():
+            raise DataError("The gradients overflow float32. Scale the labels or weights down.")
+
+        spans = list(_spans(whole))
+        chosen = zip(subset.sources, subset.rows, strict=True) if subset else enumerate([None] * len(spans))
+        pages = [
+            _LearnedPage(spans[number], rows, self._folds_of(page, key), pairs)
+            for (number, rows), page, pairs in zip(chosen, data.pages, gradients, strict=True)
+        ]
+        self._outputs = self._chosen_outputs(pages)
+        return pages
+
+    def _folds_of(self, page: Page, key: int) -> Array:
+        """A query group is in one fold, since the gradients of its rows depend on each other's labels."""
+        xp, upload = self._backend.xp, self._backend.upload
+        starts, firsts = upload(page.runs[:, 0].copy()), upload(runs_of(page)[0].copy())
+        groups = None if page.group_starts is None else upload(page.group_starts)
+        folds = self._backend.row_array((page.rows,), np.uint8)
+        for chunk in self._codes.chunks(page.rows):
+            rows = xp.arange(chunk.start, chunk.stop)
+            if groups is not None:
+                rows = groups[groups.searchsorted(rows, side="right") - 1]
+            run = starts.searchsorted(rows, side="right") - 1
+            folds[chunk] = hashed_positions(firsts[run] + rows - starts[run], key) % FOLDS
+        if page.weight is not None:
+            folds[~page.has_weight] = _NOT_LEARNED
+        return folds
+
+    def _chosen_outputs(self, pages: Sequence[_LearnedPage]) -> list[int]:
+        outputs = range(self._context.task.outputs)
+        if len(outputs) <= _MAX_MEANS:
+            return list(outputs)
+        totals = np.zeros(len(outputs), np.int64)
+        for page in pages:
+            for chunk in self._codes.chunks(len(page.folds)):
+                totals += [int(self._integers(page, chunk, output, 1).sum()) for output in outputs]
+        hessians = self._context.comm.allreduce(totals) * self._units[:, 1]
+        return sorted(np.argsort(-hessians, kind="stable")[:_MAX_MEANS].tolist())
+
+    def _integers(self, page: _LearnedPage, chunk: slice, output: int, half: int) -> Array:
+        """Return a chunk's gradients (half 0) or hessians (half 1) in fixed point."""
+        scaled = page.gradients[output, chunk, half].astype(np.float64) / self._units[output, half]
+        return self._backend.xp.rint(scaled).astype(np.int64)
+
+    def _binned_table(self, sources: Sources, pages: Sequence[_LearnedPage]) -> _BinnedTable:
+        backend, xp, keys = self._backend, self._backend.xp, self._codes.keys.get(sources)
+        counts = self._sums(sources, pages, None)[0]
+        entry, fold = xp.nonzero(counts)
+        weights, total = counts[entry, fold], counts.sum(axis=1)
+        rows = int(backend.download(total.sum()))
+        del counts
+
+        def statistics() -> Iterator[tuple[Array, Array]]:
+            """Yield each statistic's value for each entry, and for each fold of an entry that has rows."""
+            for output in self._outputs:
+                yield self._means(self._sums(sources, pages, output), entry, fold, output, rows)
+            if COUNT_MODE == "oof":
+                yield (
+                    (total * ((FOLDS - 1) / FOLDS)).astype(np.float32),
+                    (total[entry] - weights).astype(np.float32),
+                )
+            elif COUNT_MODE == "raw":
+                yield total.astype(np.float32), (total[entry] - weights).astype(np.float32)
+            else:
+                yield total.astype(np.float32), (total[entry] - 1).astype(np.float32)
+
+        values, cuts = [], []
+        bins = xp.empty((len(self._outputs) + 1, len(total), _CELLS), np.uint8)
+        for of_statistic, (of_entries, of_folds) in zip(bins, statistics(), strict=True):
+            values.append(backend.download(of_entries))
+            cuts.append(self._quantiles(of_folds, weights, rows))
+            on_device = backend.upload(cuts[-1])
+            of_statistic[:] = 1 + on_device.searchsorted(of_entries, side="right")[:, None]
+            of_statistic[entry, fold] = 1 + on_device.searchsorted(of_folds, side="right")
+        names = ["mean"] if self._context.task.outputs == 1 else [f"mean {one}" for one in self._outputs]
+        table = CategoryTable(sources, (*names, "count"), np.stack(values), keys)
+        return _BinnedTable(table, cuts, bins.reshape(len(bins), -1))
+
+    def _sums(self, sources: Sources, pages: Sequence[_LearnedPage], output: int | None) -> Array:
+        """Return int64 `[sums, entries, FOLDS]` over all ranks: of an output's gradient pairs, or of rows."""
+        xp = self._backend.xp
+        sums = xp.zeros((1 if output is None else 2, self._codes.entry_count(sources) * _CELLS), np.int64)
+        for page in pages:
+            for chunk, entries in self._learned_entries(sources, page):
+                cells = entries * _CELLS + page.folds[chunk]
+                for half, target in enumerate(sums):
+                    added = (
+                        xp.ones_like(cells) if output is None else self._integers(page, chunk, output, half)
+                    )
+                    # CUDA adds only unsigned 64-bit integers atomically, which gives the same bits.
+                    xp.add.at(target.view(np.uint64), cells, added.view(np.uint64))
+        self._context.comm.reduce_in_place(sums)
+        self._backend.wait()
+        return sums.reshape(len(sums), -1, _CELLS)[:, :, :FOLDS]
+
+    def _learned_entries(self, sources: Sources, page: _LearnedPage) -> Iterator[tuple[slice, Array]]:
+        """Yield ranges of a page's learned rows, each with their table entries."""
+        first = page.span.start
+        for chunk in self._codes.chunks(page.span.stop - first):
+            span = slice(first + chunk.start, first + chunk.stop)
+            entries = self._codes.entries(sources, 0, span, self._backend)
+            if page.rows is None:
+                yield chunk, entries
+            else:
+                bounds = self._backend.upload(np.array([chunk.start, chunk.stop], np.int32))
+                learned = slice(*page.rows.searchsorted(bounds).tolist())
+                yield learned, entries[page.rows[learned] - chunk.start]
+
+    def _means(self, sums: Array, entry: Array, fold: Array, output: int, rows: int) -> tuple[Array, Array]:
+        """Each operation here is a kernel of its own, so a GPU fuses none, and rounds as a CPU does."""
+        xp, totals = self._backend.xp, sums.sum(axis=2)
+        gradient, hessian = self._backend.download(totals.sum(axis=1)).tolist()
+        overall, damping = gradient / max(hessian, 1), self._params.category_smoothing * hessian / rows
+        scale = float(self._units[output, 0] / self._units[output, 1])
+
+        def means(of: Array) -> Array:
+            gradients, hessians = of.astype(np.float64)
+            steps = (overall * hessians - gradients) / xp.maximum(hessians + damping, 1.0) * scale
+            steps[xp.abs(steps) < _FLOAT32.tiny] = 0  # A GPU would round these to zero anyway.
+            return xp.clip(steps, float(_FLOAT32.min) / 2, float(_FLOAT32.max) / 2).astype(np.float32)
+
+        return means(totals), means(totals[:, entry] - sums[:, entry, fold])
+
+    def _quantiles(self, values: Array, weights: Array, total: int) -> np.ndarray:
+        """Return cuts that divide the rows evenly. `weights` counts the rows that have each value."""
+        order = self._backend.xp.argsort(values)
+        targets = self._backend.upload(total * np.arange(1, STATISTIC_CUTS + 1) // (STATISTIC_CUTS + 1))
+        return np.unique(
+            self._backend.download(values[order[weights[order].cumsum().searchsorted(targets, side="right")]])
+        )
+
+    def _cells(self, binned: _BinnedTable, input_number: int, rows: slice) -> Array:
+        entries = self._codes.entries(binned.table.sources, input_number, rows, self._backend)
+        return entries * _CELLS + (_NOT_LEARNED if input_number else self._folds[rows])
+
+    def _write_bins(self, input_number: int, data: BinnedMatrix) -> None:
+        columns = self._context.dataset.bin_columns.statistic_columns.reshape(
+            -1, self._codes.layout.statistics
+        )
+        for page_bins, span in zip(data.bins.rewriting(), _spans(data), strict=True):
+            assert isinstance(page_bins, DenseBins)
+            for chunk in self._codes.chunks(span.stop - span.start):
+                rows = slice(span.start + chunk.start, span.start + chunk.stop)
+                for binned, of_table in zip(self._tables, columns.tolist(), strict=False):
+                    cells = self._cells(binned, input_number, rows)
+                    for column, bins in zip(of_table, binned.bins, strict=True):
+                        page_bins.write(column, chunk, bins.take(cells))
+
+
+def _spans(data: BinnedMatrix) -> Iterator[slice]:
+    """Yield each page's range among this rank's rows."""
+    firsts = accumulate((page.rows for page in data.pages), initial=0)
+    return (slice(first, first + page.rows) for first, page in zip(firsts, data.pages, strict=False))
+
+
+def _require_allowed_pairs(sources: Sequence[Sources], params: BoostingParams, schema: Schema) -> None:
+    groups = interaction_table(params.interaction_constraints, schema)
+    for pair in sources:
+        if len(pair) == 2 and len(groups) and not groups[:, pair].all(axis=1).any():
+            raise DataError(
+                f"category_pairs joins {schema.names[pair[0]]!r} and {schema.names[pair[1]]!r}, which "
+                "interaction_constraints keeps apart. Change one of the two."
+            )
