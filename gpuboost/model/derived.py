@@ -4,16 +4,22 @@ Trees split them by thresholds, like any number. They are numbered after the mod
 table. Training fills the tables with statistics of the categories; see `engine/boosting/category_statistics`.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
 
+from gpuboost.errors import DataError
 from gpuboost.model.trees import LEAF, Trees
-from gpuboost.runtime.arrays import Array, namespace_of
+from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of, to_gpu, to_host
 
 PAIR_SHIFT = 32  # A pair's key is its first category's entry above its second's.
+_LEGAL_IN_XGBOOST = str.maketrans("[]<", "()_")
+_LOOKUP_ROW_BYTES = 40  # A row's keys and entries, for one table.
+_BYTES_PER_LOOKUP = 256  # A GPU is sent about this much in the time that the host takes for one lookup.
+_MAX_ADDED_VALUES = 1 << 28  # By recoding. A small file could otherwise ask for any amount of memory.
 
 
 def category_entries(codes: Array) -> Array:
@@ -26,8 +32,13 @@ def pair_keys(first: Array, second: Array) -> Array:
     return category_entries(first) << PAIR_SHIFT | category_entries(second)
 
 
+def split_keys(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the entries of the pairs' first categories, and of their second."""
+    return keys >> PAIR_SHIFT, keys & ((1 << PAIR_SHIFT) - 1)
+
+
 def pair_entries(wanted: Array, keys: Array) -> Array:
-    """Return the table entry for each wanted key: 0 if it is not among `keys`, and else its position plus 1."""
+    """Return the table entry for each wanted key: 0 if it is not among `keys`, else its position plus 1."""
     entries = keys.searchsorted(wanted, side="right")
     return entries * (keys[entries - 1] == wanted)
 
@@ -76,15 +87,75 @@ class DerivedFeatures:
         """The number of each table's first feature, and then the total of all features."""
         return list(accumulate((len(table.statistics) for table in self.tables), initial=self.inputs))
 
+    @property
+    def table_of_features(self) -> np.ndarray:
+        """For each derived feature, its table's position."""
+        return np.repeat(np.arange(len(self.tables)), np.diff(self.starts))
+
+    @property
+    def sources(self) -> list[tuple[int, ...]]:
+        """For each derived feature, the inputs that it is looked up by."""
+        return [table.sources for table in self.tables for _ in table.statistics]
+
+    @property
+    def row_bytes(self) -> int:
+        """Roughly the memory that `appended_to` takes for each row."""
+        if not self.tables:
+            return 0
+        widest = max(len(table.statistics) for table in self.tables)
+        return 4 * (self.starts[-1] + widest) + _LOOKUP_ROW_BYTES
+
+    def names(self, input_names: Sequence[str]) -> list[str]:
+        """Return a name such as "a & b: count" for each derived feature, unlike any other or an input's."""
+        names, taken, copies = [], set(input_names), Counter[str]()
+        for table in self.tables:
+            sources = " & ".join(input_names[source] for source in table.sources)
+            for statistic in table.statistics:
+                name = plain = f"{sources}: {statistic}".translate(_LEGAL_IN_XGBOOST)
+                while name in taken:
+                    copies[plain] += 1
+                    name = f"{plain} ({copies[plain] + 1})"
+                names.append(name)
+                taken.add(name)
+        return names
+
     def appended_to(self, inputs: Array) -> Array:
         """Return encoded rows with the derived features as further columns, or as they are without any."""
         if not self.tables:
             return inputs
+        if is_on_gpu(inputs) and len(inputs) < self._rows_to_repay_upload:
+            return to_gpu(self.appended_to(to_host(inputs)))
         widened = namespace_of(inputs).empty((len(inputs), self.starts[-1]), np.float32, order="F")
         widened[:, : self.inputs] = inputs
         for table, start in zip(self.tables, self.starts, strict=False):
             widened[:, start : start + len(table.statistics)] = table.look_up(inputs).T
         return widened
+
+    @property
+    def _rows_to_repay_upload(self) -> int:
+        """Fewer rows than this take less time to bring to the host than the tables to send to a GPU."""
+        size = sum(
+            table.values.nbytes + (0 if table.keys is None else table.keys.nbytes) for table in self.tables
+        )
+        return size // (_BYTES_PER_LOOKUP * len(self.tables) + 8 * self.starts[-1])
+
+    def recoded(self, codes: Mapping[int, np.ndarray], counts: np.ndarray) -> "DerivedFeatures":
+        """Return the tables for inputs with more categories, of which the new ones act as missing values do.
+
+        `counts` are the inputs' numbers of categories now. `codes` has, for each input that has changed, the
+        present code of each earlier one.
+        """
+        if not codes or not self.tables:
+            return self
+        added = {source: int(counts[source]) - len(moved) for source, moved in codes.items()}
+        if sum(_added_values(table, added) for table in self.tables) > _MAX_ADDED_VALUES:
+            raise DataError("The new categories would make the model's tables of statistics too large")
+        tables = list(self.tables)
+        for source, moved in codes.items():
+            entries = np.append(0, moved + 1)
+            new = np.setdiff1d(np.arange(counts[source] + 1), entries, assume_unique=True)
+            tables = [_recoded(one, source, entries, new) if source in one.sources else one for one in tables]
+        return replace(self, tables=tuple(tables))
 
     def renumber(self, trees: Trees, target: "DerivedFeatures") -> Trees:
         """Return trees on these features as trees on `target`, which must have each table that they use."""
@@ -102,6 +173,34 @@ class DerivedFeatures:
             return self
         used = set((np.searchsorted(self.starts, trees.feature[trees.left != LEAF], "right") - 1).tolist())
         return replace(self, tables=tuple(table for at, table in enumerate(self.tables) if at in used))
+
+
+def _added_values(table: CategoryTable, added: Mapping[int, int]) -> float:
+    """Return how many values a table gains when its sources gain so many categories."""
+    if table.keys is None:
+        return len(table.statistics) * added.get(table.sources[0], 0)
+    first, second = (
+        np.where(entries == 0, 1.0 + added.get(source, 0), 1.0)
+        for source, entries in zip(table.sources, split_keys(table.keys), strict=True)
+    )
+    return (len(table.statistics) + 2) * float((first * second - 1).sum())  # A key takes as much as two.
+
+
+def _recoded(table: CategoryTable, source: int, entries: np.ndarray, new: np.ndarray) -> CategoryTable:
+    """Move one source's entries to `entries`, and copy what its missing value has to the `new` ones."""
+    if table.keys is None:
+        origins = np.zeros(len(entries) + len(new), np.int64)
+        origins[entries] = np.arange(len(entries))
+        return replace(table, values=table.values.take(origins, axis=1))
+    side, halves = table.sources.index(source), split_keys(table.keys)
+    of_missing = np.flatnonzero(halves[side] == 0)
+    origins = np.append(np.arange(len(table.keys)), np.repeat(of_missing, len(new)))
+    own, other = np.append(entries[halves[side]], np.tile(new, len(of_missing))), halves[1 - side][origins]
+    keys = own << PAIR_SHIFT | other if side == 0 else other << PAIR_SHIFT | own
+    order = np.argsort(keys)
+    return replace(
+        table, values=table.values.take(np.append(0, origins[order] + 1), axis=1), keys=keys[order]
+    )
 
 
 def union(parts: Sequence[DerivedFeatures]) -> DerivedFeatures:

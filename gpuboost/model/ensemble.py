@@ -137,7 +137,7 @@ class Ensemble:
 
     @cached_property
     def narrowed(self) -> tuple[np.ndarray, "Ensemble"]:
-        """The features that the trees use, and the same model for rows that have only those."""
+        """The features that the trees use, derived ones too, and the same model for rows of only those."""
         used = np.union1d(self.trees.feature, [0])  # Never none.
         positions = used.searchsorted(self.trees.feature).astype(np.int32)
-        return used, replace(self, trees=replace(self.trees, feature=positions))
+        return used, replace(self, trees=replace(self.trees, feature=positions), derived=DerivedFeatures())

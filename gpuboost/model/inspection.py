@@ -32,20 +32,28 @@ def importance(model_data: ModelData, kind: str) -> dict[str, float]:
     trees, names = model_data.ensemble.trees, model_data.schema.names
     is_split = trees.left != LEAF
     features = trees.feature[is_split]
-    counts = np.bincount(features, minlength=len(names))
-    scores: np.ndarray = counts
+    scores = counts = _sums_by_input(model_data, features, None)
     if kind != "weight":
         amounts = trees.gain if kind.endswith("gain") else trees.cover
-        totals = np.bincount(features, amounts[is_split], minlength=len(names))
-        scores = totals if kind.startswith("total") else totals / np.maximum(counts, 1)
+        totals = _sums_by_input(model_data, features, amounts[is_split])
+        scores = totals if kind.startswith("total") else totals / np.where(counts > 0, counts, 1)
     return {names[feature]: float(scores[feature]) for feature in np.flatnonzero(counts)}
+
+
+def _sums_by_input(model_data: ModelData, features: np.ndarray, amounts: np.ndarray | None) -> np.ndarray:
+    """Sum the amounts, or count, by feature. A derived feature's sum is shared equally among its sources."""
+    inputs, derived = len(model_data.schema.features), model_data.ensemble.derived
+    sums = np.bincount(features, amounts, minlength=inputs + len(derived)).astype(np.float64)
+    for feature, sources in enumerate(derived.sources, inputs):
+        sums[list(sources)] += sums[feature] / len(sources)
+    return sums[:inputs]
 
 
 def categories_at(model_data: ModelData, node: int) -> list[Category]:
     """Return the categories that go right at a node, or their codes if they have no names."""
     trees = model_data.ensemble.trees
     codes = trees.categories[trees.category_starts[node] : trees.category_starts[node + 1]].tolist()
-    names = model_data.schema.features[trees.feature[node]].categories
+    names = model_data.schema.features[trees.feature[node]].categories if codes else ()
     return [names[code] for code in codes] if names else codes
 
 
@@ -64,16 +72,17 @@ def trees_to_dataframe(model_data: ModelData) -> "pd.DataFrame":
     sets = np.full(len(tree), None)
     for position in np.flatnonzero(is_categorical).tolist():
         sets[position] = categories_at(model_data, position)
+    is_input = trees.feature < len(model_data.schema.features)  # A derived feature is never missing.
     columns = {
         "Tree": tree,
         "Target": model_data.ensemble.output_of_trees[tree],
         "Node": node,
         "ID": ids(node),
-        "Feature": np.where(is_split, np.array(model_data.schema.names, object)[trees.feature], "Leaf"),
+        "Feature": np.where(is_split, np.array(model_data.split_names, object)[trees.feature], "Leaf"),
         "Split": np.where(is_split & ~is_categorical, trees.threshold, np.nan).astype(np.float64),
         "Yes": ids(np.where(is_categorical, trees.right, trees.left)),
         "No": ids(np.where(is_categorical, trees.left, trees.right)),
-        "Missing": ids(np.where(trees.missing_left, trees.left, trees.right)),
+        "Missing": ids(np.where(trees.missing_left, trees.left, trees.right)).where(is_input),
         "Gain": np.where(is_split, trees.gain, trees.value).astype(np.float64),
         "Cover": trees.cover.astype(np.float64),
         "Category": sets,
@@ -88,7 +97,7 @@ def impurity_importances(model_data: ModelData) -> np.ndarray:
     gains = np.where(trees.left == LEAF, 0, trees.gain)
     totals = np.bincount(tree, gains, minlength=count)
     fractions = gains / np.where(totals > 0, totals, 1)[tree]
-    scores = np.bincount(trees.feature, fractions, minlength=len(model_data.schema.features))
+    scores = _sums_by_input(model_data, trees.feature, fractions)
     return scores / (scores.sum() or 1)
 
 
@@ -129,6 +138,10 @@ def _summary(model_data: ModelData, report: Report | None) -> Iterator[str]:
     if model_data.classes:
         yield _row("Classes", format_list(model_data.classes))
     yield _row("Features", f"{len(model_data.schema.features):,}")
+    if tables := ensemble.derived.tables:
+        names = model_data.schema.names
+        sources = dict.fromkeys(" & ".join(names[source] for source in table.sources) for table in tables)
+        yield _row("Statistics of", format_list(list(sources)))
     yield _row("Rounds", f"{ensemble.rounds:,}, with {len(ensemble.trees):,} trees and {leaves:,} leaves")
     if model_data.best_iteration is not None:
         yield _row("Best round", str(model_data.best_iteration))

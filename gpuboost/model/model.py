@@ -113,7 +113,8 @@ class Model:
             - "leaf": the node that the row ends in, numbered as in `trees_to_dataframe`, as int32 of shape
               `[rows, trees]`.
             - "contributions": exact TreeSHAP values in the order of `feature_names`, and then the bias, of
-              shape `[rows, outputs, features + 1]`. They add up to the margin.
+              shape `[rows, outputs, features + 1]`. They add up to the margin. What a statistic of
+              categories contributes goes to its feature, or half to each of a pair.
         iteration_range : tuple of (int, int), optional
             The first round to use and the one after the last, where an end of 0 stands for the model's end.
             By default, all rounds up to the best one.
@@ -151,7 +152,7 @@ class Model:
         """Convert rows to the form that the trees see, from which XGBoost can predict with the saved file.
 
         Strings become categories and dates become numbers. New categories and the model's `missing` become
-        NaN.
+        NaN. If the file holds statistics of categories as further features, their columns follow the inputs.
 
         Parameters
         ----------
@@ -164,11 +165,12 @@ class Model:
             A pandas frame for any frame, a float32 array for an array, a CSR matrix for a sparse matrix, and
             a lazy collection for a Dask collection.
         """
+        schema, extra = self._model_data.schema, self._model_data.stored_form.extra_columns
         if _is_lazy(X):
             from gpuboost.model.predict.dask import encode_lazily
 
-            return encode_lazily(X, self._model_data.schema)
-        return encode(X, self._model_data.schema)
+            return encode_lazily(X, schema, extra)
+        return encode(X, schema, extra)
 
     def importance(self, kind: str = "gain") -> dict[str, float]:
         """Return the features' importances, as XGBoost's `Booster.get_score` does.
@@ -182,7 +184,8 @@ class Model:
         Returns
         -------
         dict of str to float
-            The score of each feature that has a split, by name.
+            The score of each feature that has a split, by name. A split on a statistic of categories counts
+            for its feature, or half for each of a pair.
         """
         return inspection.importance(self._model_data, kind)
 
@@ -193,7 +196,8 @@ class Model:
         -------
         pandas.DataFrame
             A row for each node, with XGBoost's columns. A leaf's value is under `Gain`. `Category` lists the
-            categories that go to `Yes` by value, where XGBoost lists their codes.
+            categories that go to `Yes` by value, where XGBoost lists their codes. A split on a statistic of
+            categories has a `Feature` such as "city: mean", and no `Missing`.
         """
         return inspection.trees_to_dataframe(self._model_data)
 
@@ -274,7 +278,7 @@ class Model:
     def __getstate__(self) -> dict[str, Any]:
         """Return plain values and the model's versioned file, which later releases can unpickle."""
         return {
-            "ubj": to_ubjson(self._model_data, xgboost_recodes=False),
+            "ubj": to_ubjson(self._model_data, xgboost_recodes=False, restates=False),
             "report": self._report and asdict(self._report),
         }
 

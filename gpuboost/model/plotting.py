@@ -12,7 +12,7 @@ from gpuboost.data.adapters.columns import FeatureKind
 from gpuboost.errors import DataError
 from gpuboost.model.inspection import categories_at, importance
 from gpuboost.model.model_data import ModelData
-from gpuboost.model.trees import LEAF, LOWEST_VALUE, Trees
+from gpuboost.model.trees import LEAF, LOWEST_VALUE
 from gpuboost.validation import integer, one_of
 
 # Users' names are text: `$` and `_` in them must not start a formula.
@@ -85,7 +85,7 @@ def plot_tree(model_data: ModelData, tree: int, max_depth: int, ax: Any) -> Any:
     if not len(trees):
         raise DataError("This model has no trees.")
     root = int(trees.starts[integer(0, len(trees) - 1)("tree", tree)])
-    boxes = _lay_out(trees, root, integer(0)("max_depth", max_depth))
+    boxes = _lay_out(model_data, root, integer(0)("max_depth", max_depth))
     levels, lines = 1 + max(box.depth for box in boxes), sum(not box.children for box in boxes)
     if lines > _MAX_ENDS:
         raise DataError(
@@ -102,8 +102,9 @@ def plot_tree(model_data: ModelData, tree: int, max_depth: int, ax: Any) -> Any:
     return ax
 
 
-def _lay_out(trees: Trees, root: int, max_depth: int) -> list[_Box]:
+def _lay_out(model_data: ModelData, root: int, max_depth: int) -> list[_Box]:
     """Give each leaf or cut-off branch a line, and put each split midway between its children."""
+    trees = model_data.ensemble.trees
     boxes, waiting, ends = [], [_Box(root, 0)], 0
     while waiting:
         box = waiting.pop()
@@ -112,7 +113,7 @@ def _lay_out(trees: Trees, root: int, max_depth: int) -> list[_Box]:
             box.line, ends = ends, ends + 1
         else:
             box.children = [
-                _Box(root + child, box.depth + 1, text) for child, text in _answers(trees, box.node)
+                _Box(root + child, box.depth + 1, text) for child, text in _answers(model_data, box.node)
             ]
             waiting += reversed(box.children)
     for box in reversed(boxes):
@@ -121,12 +122,13 @@ def _lay_out(trees: Trees, root: int, max_depth: int) -> list[_Box]:
     return boxes
 
 
-def _answers(trees: Trees, node: int) -> list[tuple[int, str]]:
+def _answers(model_data: ModelData, node: int) -> list[tuple[int, str]]:
+    trees = model_data.ensemble.trees
     yes, no = int(trees.left[node]), int(trees.right[node])
     missing = yes if trees.missing_left[node] else no
     if trees.category_starts[node] < trees.category_starts[node + 1]:
         yes, no = no, yes
-    elif trees.threshold[node] == LOWEST_VALUE and missing == yes:
+    elif _is_derived(model_data, node) or (trees.threshold[node] == LOWEST_VALUE and missing == yes):
         return [(yes, "yes"), (no, "no")]
     return [
         (child, f"{text}, missing" if child == missing else text)
@@ -141,11 +143,27 @@ def _caption(model_data: ModelData, box: _Box) -> tuple[str, str]:
         return f"{value:+.4g}", _RISE_COLOUR if value > 0 else _FALL_COLOUR
     if not box.children:
         return "\N{HORIZONTAL ELLIPSIS}", _CUT_COLOUR
+    if _is_derived(model_data, box.node):
+        return _derived_caption(model_data, box.node), _SPLIT_COLOUR
     name, condition = (
         _shortened(model_data.schema.features[trees.feature[box.node]].name, _MAX_CHARACTERS),
         _condition(model_data, box.node),
     )
     return name + (" " if len(name) + len(condition) < _MAX_CHARACTERS else "\n") + condition, _SPLIT_COLOUR
+
+
+def _is_derived(model_data: ModelData, node: int) -> bool:
+    return bool(model_data.ensemble.trees.feature[node] >= len(model_data.schema.features))
+
+
+def _derived_caption(model_data: ModelData, node: int) -> str:
+    """Shorten each source's name by itself, so that a long one hides neither the other nor the statistic."""
+    trees, derived = model_data.ensemble.trees, model_data.ensemble.derived
+    at = derived.table_of_features[trees.feature[node] - derived.inputs]
+    table, features = derived.tables[at], model_data.schema.features
+    names = (_shortened(features[one].name, _MAX_CHARACTERS // len(table.sources)) for one in table.sources)
+    statistic = table.statistics[trees.feature[node] - derived.starts[at]]
+    return f"{' & '.join(names)}:\n{_shortened(statistic, _MAX_CHARACTERS)} < {trees.threshold[node]:.6g}"
 
 
 def _condition(model_data: ModelData, node: int) -> str:

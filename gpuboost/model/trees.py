@@ -9,7 +9,7 @@ from gpuboost.errors import DataError
 LEAF = -1  # In place of a child.
 # No value is below this, minus infinity being raised to it. As a threshold it splits off missing values.
 LOWEST_VALUE = np.finfo(np.float32).min
-# gpuboost's category sets span at most 9 words. XGBoost's can span thousands.
+# The sets that gpuboost grows span at most 9 words. Restated ones and XGBoost's can span thousands.
 _SPARE_SET_WORDS, _WORDS_PER_CATEGORY = 1 << 24, 16
 MAX_CODES = 1 << 24  # float32 tells this many categories apart.
 NODE_FIELDS = ("left", "right", "feature", "threshold", "missing_left", "value", "gain", "cover")
@@ -62,9 +62,10 @@ class Trees:
         """Return a copy in which `codes[i]` also goes right at `nodes[i]`, with sorted sets."""
         counts = np.diff(self.category_starts)
         nodes = np.concatenate([np.repeat(np.arange(len(counts)), counts), nodes])
-        codes = np.concatenate([self.categories, codes]).astype(np.int32)
+        keys = nodes.astype(np.int64, copy=False) << 32 | np.concatenate([self.categories, codes])
+        keys.sort(kind="stable")  # Fast on the sorted runs that callers have.
         starts = np.cumulative_sum(np.bincount(nodes, minlength=len(counts)), include_initial=True)
-        return replace(self, category_starts=starts, categories=codes[np.lexsort((codes, nodes))])
+        return replace(self, category_starts=starts, categories=keys.astype(np.int32))
 
     def with_categories_below(self, counts: np.ndarray) -> "Trees":
         """Return a copy whose sets hold only the codes below `counts[feature]`."""
@@ -78,11 +79,24 @@ class Trees:
         first_word = np.minimum.reduceat(words, firsts)
         return first_word, np.maximum.reduceat(words, firsts) - first_word + 1
 
+    def spare_set_words(self) -> int:
+        """Return how many more words the sets' bitsets may take, or a negative number if they take too many.
+
+        Two categories far apart take many words, so a small file could ask for any amount of memory.
+        """
+        max_words = min(_SPARE_SET_WORDS + _WORDS_PER_CATEGORY * len(self.categories), np.iinfo(np.int32).max)
+        return max_words - int((self.word_spans()[1] + 2).sum())
+
     def check(self, category_counts: np.ndarray) -> None:
         """Raise `DataError` unless the trees are well formed.
 
         The kernels follow these numbers unchecked, so trees from a file must pass here first.
         """
+        self.check_nodes(category_counts)
+        self.check_set_memory()
+
+    def check_nodes(self, category_counts: np.ndarray) -> None:
+        """The first part of `check`. A feature without categories, such as a derived one, has the count 0."""
         sizes = np.diff(self.starts)
         require(sizes > 0, "a tree has no nodes")
         node, size = np.arange(len(self.left)) - self.roots, np.repeat(sizes, sizes)
@@ -101,9 +115,10 @@ class Trees:
         require(suits, "a split does not suit its feature's type")
         bounds = np.repeat(np.where(available > 0, available, MAX_CODES), listed)
         require((self.categories >= 0) & (self.categories < bounds), "a category is unknown")
-        # Two categories far apart take many words, so a small file could ask for any amount of memory.
-        max_words = min(_SPARE_SET_WORDS + _WORDS_PER_CATEGORY * len(self.categories), np.iinfo(np.int32).max)
-        require(bool((self.word_spans()[1] + 2).sum() <= max_words), "its sets of categories are too large")
+
+    def check_set_memory(self) -> None:
+        """The second part of `check`."""
+        require(self.spare_set_words() >= 0, "its sets of categories are too large")
 
 
 def require(condition: np.ndarray | bool, problem: str) -> None:

@@ -33,9 +33,9 @@ def write_model(model_data: ModelData, path: str | os.PathLike[str], xgboost_rec
         temporary.write_bytes(data)
 
 
-def to_ubjson(model_data: ModelData, xgboost_recodes: bool = True) -> bytes:
+def to_ubjson(model_data: ModelData, xgboost_recodes: bool = True, restates: bool = True) -> bytes:
     """Return the bytes of the model's `.ubj` file."""
-    return ubjson.dumps(to_typed_document(model_data, xgboost_recodes))
+    return ubjson.dumps(to_typed_document(model_data, xgboost_recodes, restates))
 
 
 def _to_json(model_data: ModelData, xgboost_recodes: bool) -> bytes:

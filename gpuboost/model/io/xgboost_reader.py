@@ -19,9 +19,11 @@ from gpuboost.data.io.csv.dates import DATE_ORDERS
 from gpuboost.data.schema import Feature, Schema
 from gpuboost.data.zeros import ZeroStorage
 from gpuboost.model.ensemble import FOREST_OBJECTIVE, Ensemble
+from gpuboost.model.io.derived_metadata import extra_column_count, fitted_to, read_compact
 from gpuboost.model.io.tree_reader import are_all, are_integers, read_array, read_integers, read_trees
 from gpuboost.model.io.xgboost_writer import ATTRIBUTE, FORMAT_VERSION, INTEGER_TYPES
 from gpuboost.model.model_data import History, ModelData
+from gpuboost.model.stored_form import category_counts
 from gpuboost.model.trees import LEAF, MAX_CODES, Trees, require
 from gpuboost.objectives import OBJECTIVES, Objective
 from gpuboost.objectives.objectives import Task
@@ -47,12 +49,21 @@ def from_document(document: Any) -> ModelData:
     schema = _schema(learner, () if metadata.get("categories") else encodings, metadata, ensemble.trees)
     if metadata.get("categories") and encodings:
         _check_same_codes(schema, encodings, document["version"])
-    ensemble.trees.check(np.array([len(feature.categories) for feature in schema.features]))
+    ensemble, schema = read_compact(ensemble, schema, metadata)
+    ensemble.trees.check_nodes(_counts_of_all(schema, ensemble))
     classes, history = _classes(metadata["classes"], ensemble), _history(metadata["history"])
     model_data = ModelData(
         ensemble=ensemble, schema=schema, classes=classes, history=history, best_iteration=None
     )
-    return _with_metadata(model_data, metadata, learner["attributes"])
+    model_data = _with_metadata(model_data, metadata, learner["attributes"])
+    model_data.ensemble.trees.check_set_memory()  # Only now, since unused categories widen the sets.
+    derived = fitted_to(ensemble.derived, model_data.schema, metadata)
+    return replace(model_data, ensemble=replace(model_data.ensemble, derived=derived))
+
+
+def _counts_of_all(schema: Schema, ensemble: Ensemble) -> np.ndarray:
+    """Return the number of categories of each input, and 0 for each derived feature."""
+    return np.pad(category_counts(schema), (0, len(ensemble.derived)))
 
 
 def _default_metadata(ensemble: Ensemble) -> dict[str, Any]:
@@ -100,7 +111,7 @@ def _check_version(version: Any) -> None:
 
 def _schema(learner: Any, encodings: Any, metadata: Any, trees: Trees) -> Schema:
     count = int(learner["learner_model_param"]["num_feature"])
-    require(0 < count <= MAX_BIN_COLUMNS, f"it has {count} features")
+    require(0 < count - extra_column_count(metadata) <= MAX_BIN_COLUMNS, f"it has {count} features")
     stored_names, origins = learner.get("feature_names", []), metadata["date_origins"]
     require(are_all(stored_names, str), "a feature's name is not text")
     names = stored_names or [f"f{position}" for position in range(count)]
@@ -328,10 +339,10 @@ def _with_unused_categories(model_data: ModelData, metadata: Any) -> ModelData:
                 "its unused categories do not come last",
             )
             features[position] = replace(feature, categories=used).with_declared(unused)
-    counts = np.array([len(feature.categories) or MAX_CODES for feature in features])
-    trees = trees.with_categories_below(counts)
-    trees.check(np.array([len(feature.categories) for feature in features]))
     schema = replace(model_data.schema, features=tuple(features))
+    counts = _counts_of_all(schema, model_data.ensemble)
+    trees = trees.with_categories_below(np.where(counts > 0, counts, MAX_CODES))
+    trees.check_nodes(counts)
     return replace(model_data, schema=schema, ensemble=replace(model_data.ensemble, trees=trees))
 
 

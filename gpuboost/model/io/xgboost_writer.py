@@ -11,19 +11,22 @@ import numpy as np
 from gpuboost.data.adapters.columns import FeatureKind
 from gpuboost.data.schema import Feature, Schema
 from gpuboost.model.ensemble import Ensemble
+from gpuboost.model.io.derived_metadata import derived_metadata
 from gpuboost.model.model_data import ModelData
+from gpuboost.model.stored_form import StoredForm
 from gpuboost.model.trees import LEAF, Trees
 from gpuboost.objectives.objectives import Task
 from gpuboost.objectives.xgboost_config import from_config, to_config
 
 ATTRIBUTE = "gpuboost"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # By XGBoost's numbers for them. UBJSON stores those that are unsigned and wider than a byte as signed.
 INTEGER_TYPES = dict(enumerate(("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"), 9))
 DELETED = 2**31 - 1  # In place of a pruned node's feature.
 
 _XGBOOST_VERSION = [3, 2, 0]  # The oldest that is tested to read the file; a newer number makes it warn.
 _NO_PARENT = 2**31 - 1
+_IN_SIGNED_ORDER = bytes(byte ^ 0x80 for byte in range(256))
 # XGBoost 3.0 and older would take a list of base scores for 0.5, and categories by their codes. They refuse
 # this text after a number and quote it, while later versions and Treelite read past it.
 _NEEDS_NEWER = " (this model needs XGBoost 3.1 or later)"
@@ -34,15 +37,20 @@ def to_document(model_data: ModelData, xgboost_recodes: bool = True) -> dict[str
     return _with_lists(to_typed_document(model_data, xgboost_recodes))
 
 
-def to_typed_document(model_data: ModelData, xgboost_recodes: bool = True) -> dict[str, Any]:
+def to_typed_document(
+    model_data: ModelData, xgboost_recodes: bool = True, restates: bool = True
+) -> dict[str, Any]:
     """Return the document with NumPy arrays, for UBJSON, where XGBoost insists on each array's type.
 
     The names of categories go in XGBoost's own field, which Treelite refuses, or else in the metadata.
+    Without `restates` all derived features are extra columns, which is small and fast, but is not what
+    `encode` gives.
     """
-    metadata = _metadata(model_data)
+    form = model_data.stored_form if restates else StoredForm(model_data.ensemble, model_data.schema)
+    metadata = _metadata(model_data) | derived_metadata(form)
     if xgboost_recodes:
-        model_data = _with_unused_categories(model_data)
-    ensemble, schema = model_data.ensemble, model_data.schema
+        form = _with_unused_categories(model_data, form)
+    ensemble, schema = form.ensemble, form.schema
     classes = ensemble.outputs if ensemble.objective.task == Task.MULTICLASS else 0
     coded = set(model_data.coded_features)
     types = ["c" if f.kind == FeatureKind.CATEGORY or f.name in coded else "float" for f in schema.features]
@@ -86,22 +94,18 @@ def with_stored_settings(model_data: ModelData) -> ModelData:
     return replace(model_data, ensemble=replace(ensemble, settings=settings))
 
 
-def _with_unused_categories(model_data: ModelData) -> ModelData:
+def _with_unused_categories(model_data: ModelData, form: StoredForm) -> StoredForm:
     """Add the categories that no training row had, which go where missing values go.
 
     XGBoost refuses a frame that so much as declares an unknown category.
     """
     features = model_data.schema.features
     if not any(feature.unused for feature in features):
-        return model_data
+        return form
     schema = replace(
         model_data.schema, features=tuple(replace(f, categories=f.categories + f.unused) for f in features)
     )
-    return replace(
-        model_data,
-        schema=schema,
-        ensemble=replace(model_data.ensemble, trees=model_data.recoded_trees(schema)),
-    )
+    return replace(form, inputs=schema, compact=replace(form.compact, trees=model_data.recoded_trees(schema)))
 
 
 def _metadata(model_data: ModelData) -> dict[str, Any]:
@@ -163,9 +167,7 @@ def _category_names(feature: Feature) -> dict[str, Any]:
 
 def _search_order(feature: Feature) -> list[int]:
     """Return the codes in the order in which XGBoost bisects them. It compares strings as signed bytes."""
-    keys = [
-        np.frombuffer(c.encode(), np.int8).tolist() if isinstance(c, str) else [c] for c in feature.categories
-    ]
+    keys = [c.encode().translate(_IN_SIGNED_ORDER) if isinstance(c, str) else c for c in feature.categories]
     return sorted(range(len(keys)), key=keys.__getitem__)
 
 

@@ -28,6 +28,7 @@ from gpuboost.model.predict.inputs import (
     require_margin_columns,
 )
 from gpuboost.model.predict.predictor import Predictor
+from gpuboost.model.stored_form import ExtraColumns
 from gpuboost.runtime.arrays import Array, to_host
 from gpuboost.runtime.cuda.launch import why_no_gpu
 
@@ -43,19 +44,20 @@ def predict_lazily(collection: Any, predictor: Predictor, base_margin: Any = Non
     return _predict_for_array(_in_whole_rows(collection), predictor, shared, base_margin)
 
 
-def encode_lazily(collection: Any, schema: Schema) -> Any:
+def encode_lazily(collection: Any, schema: Schema, extra: ExtraColumns) -> Any:
     """Return `Model.encode` of a Dask frame or array, as a collection of the same kind."""
+    shared = _as_task(schema), _as_task(extra)
     if isinstance(collection, dd.DataFrame):
         frame = _narrowed(collection, schema, [])
-        return frame.map_partitions(encode, _as_task(schema), meta=encode(frame._meta, schema))
+        return frame.map_partitions(encode, *shared, meta=encode(frame._meta, schema, extra))
     array = _in_whole_rows(collection)
-    meta = encode(_no_rows(array), schema)
+    meta = encode(_no_rows(array), schema, extra)
     if is_sparse(array._meta):
         meta = array._meta.tocsr().astype(meta.dtype)
-    return array.map_blocks(encode, _as_task(schema), meta=meta)
+    return array.map_blocks(encode, *shared, meta=meta)
 
 
-def _as_task(value: Predictor | Schema) -> Any:
+def _as_task(value: Predictor | Schema | ExtraColumns) -> Any:
     """Wrap a value as a task, so that it is sent once to each worker and Dask does not search its fields.
 
     If it were scattered, it would be lost with its worker, and would tie the result to one client.

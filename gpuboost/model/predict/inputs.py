@@ -28,6 +28,7 @@ from gpuboost.errors import DataError
 from gpuboost.model.model_data import ModelData
 from gpuboost.model.predict import batches
 from gpuboost.model.predict.batches import Encoded
+from gpuboost.model.stored_form import ExtraColumns
 from gpuboost.model.trees import LOWEST_VALUE
 from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of, to_host
 from gpuboost.runtime.cuda.launch import why_no_gpu
@@ -205,19 +206,20 @@ def _require_codes(types: Any, model_data: ModelData) -> None:
         )
 
 
-def encode(source: Any, schema: Schema) -> Any:
+def encode(source: Any, schema: Schema, extra: ExtraColumns) -> Any:
     """Return the rows as the trees see them, in a form that XGBoost takes. See `Model.encode`."""
     if is_sparse(source):
         return _encode_sparse(checked_csr(source), schema)
     values = schema.read(source)
     values = namespace_of(values).maximum(values, LOWEST_VALUE)
-    if not is_frame(source):
+    if not is_frame(source):  # Then there are no categories, and so no extra columns.
         return values
     import pandas as pd
 
+    features = (*schema.features, *map(Feature, extra.names))
     columns = {
         feature.name: _column(feature, column)
-        for feature, column in zip(schema.features, to_host(values).T, strict=True)
+        for feature, column in zip(features, extra.derived.appended_to(to_host(values)).T, strict=True)
     }
     return pd.DataFrame(columns, index=source.index if isinstance(source, pd.DataFrame) else None)
 

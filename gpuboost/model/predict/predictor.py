@@ -15,6 +15,7 @@ from gpuboost.data.categories import UnseenCategories
 from gpuboost.data.ingest.labels import Classes
 from gpuboost.data.schema import Schema
 from gpuboost.errors import DataError, GPUBoostError
+from gpuboost.model.ensemble import Ensemble
 from gpuboost.model.model_data import ModelData
 from gpuboost.model.predict import batches
 from gpuboost.model.predict.batches import Encoded, library_of, moved_to, shape_of, slice_batch
@@ -153,16 +154,24 @@ class Predictor:
     @property
     def _working_bytes(self) -> int:
         """Roughly the memory that predicting takes for each row."""
-        ensemble = self.model_data.ensemble
+        ensemble = self._ensemble
         if self.output == "leaf":
-            return self.row_bytes
-        if self.output == "contributions":
-            return self.row_bytes + (12 + 4 * ensemble.outputs) * len(ensemble.narrowed[0])
-        return 12 * ensemble.outputs + 4 * ensemble.objective.link.scratch_rows + 16
+            work = self.row_bytes
+        elif self.output == "contributions":
+            work = self.row_bytes + (12 + 4 * ensemble.outputs) * len(ensemble.narrowed[0])
+        else:
+            work = 12 * ensemble.outputs + 4 * ensemble.objective.link.scratch_rows + 16
+        return work + ensemble.derived.row_bytes
+
+    @property
+    def _ensemble(self) -> Ensemble:
+        """Contributions depend on which splits share a feature, so they take the form that XGBoost sees."""
+        is_explained = self.output == "contributions"
+        return self.model_data.stored_form.ensemble if is_explained else self.model_data.ensemble
 
     def from_encoded(self, values: Encoded, threads: int, base_margin: Array | None = None) -> Array:
         """Predict for rows that are already encoded, on the device where they are."""
-        ensemble, pool = self.model_data.ensemble, Threads(threads)
+        ensemble, pool = self._ensemble, Threads(threads)
         if self.output == "leaf":
             return ensemble.leaves(values, self.rounds, pool)
         if self.output == "contributions":

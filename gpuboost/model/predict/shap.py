@@ -76,14 +76,24 @@ def contributions(
 ) -> Array:
     """Return the SHAP values as float32 `[rows, outputs, features + 1]`.
 
-    The last column is the expected margin, so each row sums to its margin.
+    The last column is the expected margin, so each row sums to its margin. A derived feature's value is
+    shared equally among its sources.
     """
     xp, (rows, features) = library_of(values), shape_of(values)
     results = xp.zeros((rows, ensemble.outputs, features + 1), np.float32)
     if rows:
         used, narrow = ensemble.narrowed  # Of wide rows, most features get nothing.
-        found = _of_dense_rows(narrow, dense_columns(values, used), rounds, threads, base_margin)
-        results[:, :, xp.asarray(np.append(used, features))] = found
+        columns = dense_columns(ensemble.derived.appended_to(values), used)
+        found = _of_dense_rows(narrow, columns, rounds, threads, base_margin)
+        inputs, sources = int(used.searchsorted(features)), ensemble.derived.sources
+        results[:, :, xp.asarray(used[:inputs])] = found[:, :, :inputs]
+        results[:, :, features] = found[:, :, -1]
+        # One at a time, so that both devices add in the same order.
+        for column, feature in enumerate(used[inputs:].tolist(), inputs):
+            owners = sources[feature - features]
+            share = found[:, :, column] * np.float32(1 / len(owners))
+            for source in owners:
+                results[:, :, source] += share
     return results
 
 

@@ -238,7 +238,7 @@ def put(key, index, value):
         (lambda learner: learner["gradient_booster"]["model"]["trees"].pop(), "rounds are incomplete"),
         (lambda learner: learner["feature_names"].pop(), "features disagree"),
         (lambda learner: learner["objective"].update(name="reg:new"), "unknown to this release"),
-        (lambda learner: learner["attributes"].update(gpuboost='{"format_version": 3}'), "Upgrade gpuboost"),
+        (lambda learner: learner["attributes"].update(gpuboost='{"format_version": 4}'), "Upgrade gpuboost"),
     ],
 )
 def test_a_damaged_file_is_refused(damage, message, tmp_path):
