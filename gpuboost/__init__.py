@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from gpuboost.submission.job import Job, job, jobs
     from gpuboost.submission.submit import submit
     from gpuboost.training import train, train_forest
+    from gpuboost.tuning.tune import tune
 
 # Imported on first use: a process that only predicts loads no Dask, and one that only reserves no numba.
 _MODULES = {
@@ -55,6 +56,7 @@ _MODULES = {
     "submit": "submission.submit",
     "train": "training",
     "train_forest": "training",
+    "tune": "tuning.tune",
 }
 
 __all__ = [
@@ -86,6 +88,7 @@ __all__ = [
     "submit",
     "train",
     "train_forest",
+    "tune",
 ]
 if find_spec("sklearn") is None:  # So that `import *` and `help` still work.
     __all__ = [name for name in __all__ if _MODULES.get(name) != "estimators"]

@@ -1,8 +1,8 @@
 """Validators for the parameters that users pass.
 
 A validator is called with a parameter's name and value. It returns the value as a plain Python object, or
-raises `DataError`. `boolean` and `byte_count` are validators, and `integer`, `number`, `proportion` and
-`one_of` make them: `integer(0, 64)("max_depth", value)`.
+raises `DataError`. `boolean`, `byte_count` and `duration` are validators, and `integer`, `number`,
+`proportion` and `one_of` make them: `integer(0, 64)("max_depth", value)`.
 """
 
 import math
@@ -70,6 +70,17 @@ def byte_count(name: str, value: Any) -> int:
         if _is_between(count, 1, 2**62):
             return int(count)
     raise DataError(f'{name} must be a positive number of bytes, or a string such as "8GB"; got {value!r}.')
+
+
+def duration(name: str, value: Any) -> float:
+    """Validate a positive time, given in seconds, as a timedelta or as a string such as "10m"."""
+    from dask.utils import parse_timedelta
+
+    with suppress(ValueError, TypeError, LookupError):
+        seconds = value if isinstance(value, Real) else parse_timedelta(value)
+        if _is_between(seconds, 0, MAX_NUMBER) and seconds:
+            return float(seconds)
+    raise DataError(f'{name} must be a positive number of seconds, or a string such as "10m"; got {value!r}.')
 
 
 def boolean(name: str, value: Any) -> bool:

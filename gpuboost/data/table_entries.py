@@ -17,7 +17,12 @@ def pair_keys(first: Array, second: Array) -> Array:
     return category_entries(first) << PAIR_SHIFT | category_entries(second)
 
 
+def split_keys(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the entries of the pairs' first categories, and of their second."""
+    return keys >> PAIR_SHIFT, keys & ((1 << PAIR_SHIFT) - 1)
+
+
 def pair_entries(wanted: Array, keys: Array) -> Array:
-    """Return the table entry for each wanted key: 0 if it is not among `keys`, and else its position plus 1."""
+    """Return the table entry for each wanted key: 0 if it is not among `keys`, else its position plus 1."""
     entries = keys.searchsorted(wanted, side="right")
     return entries * (keys[entries - 1] == wanted)

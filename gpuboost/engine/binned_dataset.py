@@ -146,7 +146,7 @@ def bin_dataset(
     working_bytes = budget.device_bytes() // 4, budget.host_bytes // 4
     uploaded = None if learner.reads_single_bins else _upload_if_small(raw, backend, budget)
     cuts = find_cuts(uploaded or training, raw.schema, learner.params.max_bin, backend, comm, *working_bytes)
-    layout = learner.statistics_layout(raw.schema, raw.task)
+    layout = learner.statistics_layout(raw.schema, raw.task, training.total_rows)
     columns = build_bin_columns(raw.schema, cuts, layout)
     if backend.name == "cpu":
         columns = columns.staggered()
@@ -230,7 +230,11 @@ def _estimate(
 ) -> MemoryEstimate:
     needs = learner.estimate_memory(raw.rows, job.data, columns, task, device, ranks)
     return add_statistics_memory(
-        needs, learner.statistics_layout(raw.schema, task), raw.schema, raw.rows, device
+        needs,
+        learner.statistics_layout(raw.schema, task, raw.rows[0].total_rows),
+        raw.schema,
+        raw.rows,
+        device,
     )
 
 

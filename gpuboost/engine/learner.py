@@ -39,6 +39,9 @@ if TYPE_CHECKING:
     from gpuboost.engine.context import TrainContext
     from gpuboost.engine.job import DatasetSpec
 
+# A boosting trainer may run ahead of the rounds that it has yielded, but not past a multiple of this many.
+STRETCH_ROUNDS = 32
+
 
 @dataclass(frozen=True)
 class Learner(ABC):
@@ -135,7 +138,7 @@ class Learner(ABC):
         """Return the schema that the rows are encoded with, given the one that was inferred."""
         return schema
 
-    def statistics_layout(self, schema: Schema, task: LearningTask) -> StatisticsLayout:
+    def statistics_layout(self, schema: Schema, task: LearningTask, rows: int) -> StatisticsLayout:
         """Return the categorical features whose bin columns the trainer will fill with statistics."""
         return StatisticsLayout()
 

@@ -19,6 +19,7 @@ from gpuboost.model.model_data import History, ModelData
 from gpuboost.model.predict.inputs import encode
 from gpuboost.model.predict.predictor import Predictor, class_array
 from gpuboost.model.report import Report
+from gpuboost.model.tuning_result import TuningResult
 from gpuboost.runtime.cpu.threads import available_cores
 
 if TYPE_CHECKING:
@@ -28,15 +29,17 @@ if TYPE_CHECKING:
 class Model:
     """A trained model: gradient-boosted trees or a random forest.
 
-    `train`, `train_forest` and `load` return one; do not construct it yourself. Predicting needs neither a
+    `train`, `train_forest`, `tune` and `load` return one; do not construct it yourself. Predicting needs neither a
     cluster nor a GPU. A model has one output, or one for each class, target, quantile or expectile.
 
     A model can be pickled. The pickle holds the model's file and its `report`, so later releases open it too.
     """
 
-    def __init__(self, model_data: ModelData, report: Report | None = None) -> None:
+    def __init__(
+        self, model_data: ModelData, report: Report | None = None, tuning: TuningResult | None = None
+    ) -> None:
         self._model_data = with_stored_settings(model_data)
-        self._report = report
+        self._report, self._tuning = report, tuning
 
     @property
     def classes(self) -> np.ndarray | None:
@@ -84,6 +87,27 @@ class Model:
         """
         return self._report
 
+    @property
+    def leaderboard(self) -> "pd.DataFrame | None":
+        """The settings that `tune` tried, or None for any other model and for one that was loaded from a file.
+
+        The first row is the blend, and the settings follow from the best to the worst. The columns are the
+        metric's value out of fold, the `weight` in the blend, the mean `rounds` of a fold, the `seconds` of
+        all folds, and the `params` that differ from the caller's.
+        """
+        import pandas as pd
+
+        return pd.DataFrame(self._tuning.leaderboard).set_index("name") if self._tuning else None
+
+    @property
+    def oof_predictions(self) -> np.ndarray | None:
+        """For each row that `tune` was given, the blend's value from the folds that did not learn from it.
+
+        It has a column for each output if there are several, and NaN in rows that no fold tested. It is None
+        where `leaderboard` is.
+        """
+        return self._tuning.oof_predictions if self._tuning else None
+
     def predict(
         self,
         X: Any,
@@ -113,7 +137,8 @@ class Model:
             - "leaf": the node that the row ends in, numbered as in `trees_to_dataframe`, as int32 of shape
               `[rows, trees]`.
             - "contributions": exact TreeSHAP values in the order of `feature_names`, and then the bias, of
-              shape `[rows, outputs, features + 1]`. They add up to the margin.
+              shape `[rows, outputs, features + 1]`. They add up to the margin. What a statistic of
+              categories contributes goes to its feature, or half to each of a pair.
         iteration_range : tuple of (int, int), optional
             The first round to use and the one after the last, where an end of 0 stands for the model's end.
             By default, all rounds up to the best one.
@@ -151,7 +176,7 @@ class Model:
         """Convert rows to the form that the trees see, from which XGBoost can predict with the saved file.
 
         Strings become categories and dates become numbers. New categories and the model's `missing` become
-        NaN.
+        NaN. If the file holds statistics of categories as further features, their columns follow the inputs.
 
         Parameters
         ----------
@@ -164,11 +189,12 @@ class Model:
             A pandas frame for any frame, a float32 array for an array, a CSR matrix for a sparse matrix, and
             a lazy collection for a Dask collection.
         """
+        schema, extra = self._model_data.schema, self._model_data.stored_form.extra_columns
         if _is_lazy(X):
             from gpuboost.model.predict.dask import encode_lazily
 
-            return encode_lazily(X, self._model_data.schema)
-        return encode(X, self._model_data.schema)
+            return encode_lazily(X, schema, extra)
+        return encode(X, schema, extra)
 
     def importance(self, kind: str = "gain") -> dict[str, float]:
         """Return the features' importances, as XGBoost's `Booster.get_score` does.
@@ -182,7 +208,8 @@ class Model:
         Returns
         -------
         dict of str to float
-            The score of each feature that has a split, by name.
+            The score of each feature that has a split, by name. A split on a statistic of categories counts
+            for its feature, or half for each of a pair.
         """
         return inspection.importance(self._model_data, kind)
 
@@ -193,7 +220,8 @@ class Model:
         -------
         pandas.DataFrame
             A row for each node, with XGBoost's columns. A leaf's value is under `Gain`. `Category` lists the
-            categories that go to `Yes` by value, where XGBoost lists their codes.
+            categories that go to `Yes` by value, where XGBoost lists their codes. A split on a statistic of
+            categories has a `Feature` such as "city: mean", and no `Missing`.
         """
         return inspection.trees_to_dataframe(self._model_data)
 
@@ -274,14 +302,16 @@ class Model:
     def __getstate__(self) -> dict[str, Any]:
         """Return plain values and the model's versioned file, which later releases can unpickle."""
         return {
-            "ubj": to_ubjson(self._model_data, xgboost_recodes=False),
+            "ubj": to_ubjson(self._model_data, xgboost_recodes=False, restates=False),
             "report": self._report and asdict(self._report),
+            "tuning": self._tuning and vars(self._tuning),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._model_data = from_bytes(state["ubj"], "the pickled model")
         known, report = {each.name for each in fields(Report)}, state["report"]
         self._report = report and Report(**{name: report[name] for name in report.keys() & known})
+        self._tuning = TuningResult(**state["tuning"]) if state.get("tuning") else None
 
     def _repr_html_(self) -> str:
         return to_html(self._model_data, self._report)

@@ -24,7 +24,7 @@ from gpuboost.engine.model_header import DatasetChecksums
 from gpuboost.errors import DataError, GPUBoostError, ReservationError, TrainingError
 from gpuboost.model.report import Report
 from gpuboost.search.trial import Trial, TrialFailure, TrialResult
-from gpuboost.search.worker import GroupReady, RowLabels, TrialSet, run_trials
+from gpuboost.search.worker import DataSummary, GroupReady, TrialSet, run_trials
 from gpuboost.training.executor import Executor, ExecutorSpec, WorkerGroup
 from gpuboost.training.inputs import Datasets
 from gpuboost.training.progress import Progress, showing_progress
@@ -49,6 +49,7 @@ class SearchOptions:
     keep_data: bool = False
     fold_evals: tuple[str, ...] = ()  # The masks of each fold whose metrics are taken after every round.
     progress: bool | None = None
+    progress_unit: str = "rounds"
     device: str | None = None
 
     def __post_init__(self) -> None:
@@ -74,7 +75,7 @@ def open_search(
         fold_evals=options.fold_evals,
     )
     with (
-        showing_progress(options.progress, 0) as progress,
+        showing_progress(options.progress, 0, options.progress_unit) as progress,
         executor_spec.open(inputs, options.device, progress) as executor,
     ):
         try:
@@ -118,14 +119,19 @@ class SearchCoordinator:
         self._rounds += rounds
         self._progress.update(self._rounds, metrics or {})
 
-    def row_labels(self, learner: Learner) -> RowLabels:
-        """Bin the data for `learner`, and return the labels of all rows."""
+    @property
+    def slots(self) -> int:
+        """How many trials the workers could run at once, when they last had data."""
+        return max(sum(ready.max_fits_at_once for ready in self._ready.values()), 1)
+
+    def summarize(self, learner: Learner) -> DataSummary:
+        """Bin the data for `learner`, and return a summary of all rows."""
         self._queue.reset([])
-        trial_set = TrialSet(learners=[learner], wants_labels=True)
+        trial_set = TrialSet(learners=[learner], fits_at_once=self._options.fits_at_once, wants_summary=True)
         self._with_retries(partial(self._run_on_workers, trial_set, learner.for_binning()))
-        labels = next(iter(self._ready.values())).labels
-        assert labels is not None
-        return labels
+        summary = next(iter(self._ready.values())).summary
+        assert summary is not None
+        return summary
 
     def run(self, trials: Sequence[Trial], on_result: OnResult) -> None:
         """Run the trials. `on_result` is called once for each, and what it raises ends the search."""

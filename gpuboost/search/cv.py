@@ -16,9 +16,9 @@ from gpuboost.engine.folds import Fold
 from gpuboost.errors import DataError
 from gpuboost.model.model_data import History
 from gpuboost.search.coordinator import SearchCoordinator, SearchOptions, open_search
-from gpuboost.search.splits import even_folds, folds_from, query_numbers
+from gpuboost.search.groups import read_groups
+from gpuboost.search.splits import even_folds, given_folds
 from gpuboost.search.trial import Trial, TrialResult
-from gpuboost.search.worker import RowLabels
 from gpuboost.training.executor import ExecutorSpec
 from gpuboost.training.inputs import resolve_datasets
 from gpuboost.validation import boolean, integer
@@ -46,6 +46,7 @@ def cv(
     shuffle: bool = True,
     seed: int = 0,
     folds: Any = None,
+    groups: Any = None,
     metrics: Any = None,
     early_stopping_rounds: int | None = None,
     maximize: bool | None = None,
@@ -72,6 +73,9 @@ def cv(
         The seed of that shuffle.
     folds
         In place of those: a scikit-learn splitter, or pairs of the numbers of training rows and test rows.
+    groups
+        Rows with the same group are in the same fold. A value for each row, or the name of a column, which is
+        then no feature.
     metrics
         In place of `eval_metric` in `params`.
     early_stopping_rounds
@@ -106,22 +110,11 @@ def cv(
         device=parsed.device,
     )
     learner, early_stopping = BoostingLearner(parsed, rounds), EarlyStopping(patience or None, maximize, {})
-    with open_search(executor_spec, resolve_datasets(data, label, None), options) as coordinator:
-        labels = coordinator.row_labels(learner)
-        made = even_folds(labels, *even) if folds is None else _given_folds(folds, labels)
+    datasets, numbers = read_groups(resolve_datasets(data, label, None), groups)
+    with open_search(executor_spec, datasets, options) as coordinator:
+        summary = coordinator.summarize(learner)
+        made = even_folds(summary, *even, numbers) if folds is None else given_folds(folds, summary, numbers)
         return _as_frame(_histories(coordinator, learner, made, early_stopping))
-
-
-def _given_folds(folds: Any, labels: RowLabels) -> list[Fold]:
-    rows = len(labels.label)
-    if isinstance(folds, str) or not (hasattr(folds, "split") or hasattr(folds, "__iter__")):
-        raise DataError(
-            f"folds must be a splitter, or pairs of row numbers; got {folds!r}. A count is `nfold=`."
-        )
-    if hasattr(folds, "split"):
-        label = labels.label.astype(np.int64) if labels.has_classes else labels.label
-        folds = folds.split(np.empty((rows, 0)), label, query_numbers(labels))
-    return folds_from(folds, rows)
 
 
 def _histories(

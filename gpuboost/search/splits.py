@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuboost.engine.folds import Fold, RowMask
 from gpuboost.errors import DataError
-from gpuboost.search.worker import RowLabels
+from gpuboost.search.worker import DataSummary
 
 
 def folds_from(splits: Iterable[Any], rows: int) -> list[Fold]:
@@ -38,30 +38,62 @@ def _mask(given: np.ndarray, rows: int, name: str) -> RowMask:
     return mask
 
 
-def query_numbers(labels: RowLabels) -> np.ndarray | None:
-    """Return each row's query group as a number from 0, if there are groups."""
-    if labels.query_starts is None:
-        return None
-    return np.repeat(
-        np.arange(len(labels.query_starts)), np.diff(labels.query_starts, append=len(labels.label))
-    )
+def given_folds(folds: Any, data: DataSummary, groups: np.ndarray | None = None) -> list[Fold]:
+    """Return the folds of a splitter, or of pairs of row numbers."""
+    if isinstance(folds, str) or not (hasattr(folds, "split") or hasattr(folds, "__iter__")):
+        raise DataError(
+            f"folds must be a splitter, or pairs of row numbers; got {folds!r}. In cv, a count is `nfold=`."
+        )
+    units = _units(data, groups)
+    if hasattr(folds, "split"):
+        label = data.labels[0].astype(np.int64) if data.has_classes else data.labels[0]
+        folds = folds.split(np.empty((data.rows, 0)), label, units)
+    made = folds_from(folds, data.rows)
+    for number, fold in enumerate(made if groups is not None else ()):
+        if np.intersect1d(groups[fold.train.positions()], groups[fold.test.positions()]).size:  # type: ignore[index]
+            raise DataError(
+                f"Fold {number} has a group among both its training and its test rows. Use a splitter that "
+                "keeps groups whole, such as GroupKFold, or leave groups out."
+            )
+    return made
 
 
-def even_folds(labels: RowLabels, count: int, stratified: bool, shuffle: bool, seed: int) -> list[Fold]:
-    """Return folds of equal size that keep query groups whole. Plain ones are those of `xgboost.cv`."""
-    queries = query_numbers(labels)
-    units = len(labels.label) if queries is None else int(queries[-1]) + 1
+def even_folds(
+    data: DataSummary,
+    count: int,
+    stratified: bool,
+    shuffle: bool,
+    seed: int,
+    groups: np.ndarray | None = None,
+) -> list[Fold]:
+    """Return folds with equally many rows, or groups. Plain ones are those of `xgboost.cv`."""
+    unit_of = _units(data, groups)
+    units = data.rows if unit_of is None else int(unit_of.max()) + 1
     if count > units:
-        kind = "rows" if queries is None else "query groups"
-        raise DataError(f"nfold is {count:,}, but the data has {units:,} {kind}.")
-    if stratified and (queries is not None or not labels.has_classes):
-        raise DataError("stratified needs a label of classes, and no query groups. Leave it out.")
+        kind = "rows" if unit_of is None else "query groups" if groups is None else "groups"
+        raise DataError(f"There are to be {count:,} folds, but the data has {units:,} {kind}.")
+    if stratified and (unit_of is not None or not data.has_classes):
+        raise DataError("stratified needs a label of classes, and no groups or query groups. Leave it out.")
     order = np.random.RandomState(seed).permutation(units) if shuffle else np.arange(units)
     fold_of = np.empty(units, np.int32)
     if stratified:
-        fold_of[order[np.argsort(labels.label[order], kind="stable")]] = np.arange(units) % count
+        fold_of[order[np.argsort(data.labels[0, order], kind="stable")]] = np.arange(units) % count
     else:
         for fold, members in enumerate(np.array_split(order, count)):
             fold_of[members] = fold
-    fold_of = fold_of if queries is None else fold_of[queries]
+    fold_of = fold_of if unit_of is None else fold_of[unit_of]
     return [Fold(RowMask.of(fold_of != fold), RowMask.of(fold_of == fold)) for fold in range(count)]
+
+
+def _units(data: DataSummary, groups: np.ndarray | None) -> np.ndarray | None:
+    """Return each row's group, or else its query group, as a number from 0. None if rows stand alone."""
+    if groups is not None and len(groups) != data.rows:
+        raise DataError(f"The data has {data.rows:,} rows but groups has {len(groups):,}. Give one for each.")
+    if data.query_starts is None:
+        return groups
+    queries = np.repeat(np.arange(len(data.query_starts)), np.diff(data.query_starts, append=data.rows))
+    if groups is not None and (groups != groups[data.query_starts][queries]).any():
+        raise DataError(
+            "The rows of a query group differ in groups, and must stay in one fold. Make them equal."
+        )
+    return queries if groups is None else groups

@@ -12,7 +12,7 @@ from gpuboost.collective import Communicator
 from gpuboost.data.binning.pages import BinnedMatrix
 from gpuboost.engine.context import TrainContext
 from gpuboost.engine.folds import Fold, RowMask, runs_of
-from gpuboost.engine.learner import Learner, Trainer
+from gpuboost.engine.learner import STRETCH_ROUNDS, Learner, Trainer
 from gpuboost.engine.tree_batches import GrownRounds, TreeBatch, history_of
 from gpuboost.kernels.backend import Backend
 from gpuboost.runtime.arrays import Array
@@ -29,6 +29,9 @@ class Trial:
     margins: tuple[str, ...] = ()  # The fold's masks whose rows' margins are wanted in each snapshot.
     wants_trees: bool = False
     may_continue: bool = False  # Whether its rounds are kept for a later trial with its id.
+    # If set, it has one stop, and ends sooner after the first stretch of rounds in which this time runs out
+    # or early stopping says so. It keeps all the rounds that it has grown.
+    max_seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -60,15 +63,11 @@ def run_trial(trial: Trial, context: TrainContext) -> TrialResult:
     """Grow a trial's rounds. They are kept with the dataset, and not grown again after an interruption."""
     start, done = time.perf_counter(), context.dataset.trial_rounds.setdefault(trial.id, [])
     del done[min(context.comm.allgather(len(done))) :]
-    stops_early = bool(trial.learner.early_stopping_rounds)
-    ends = _best_ends(trial, context, done) if stops_early else trial.stops
-    trainer, snapshots = trial.learner.trainer(context), []
-    for begin, end in pairwise([0, *ends]):
-        # With early stopping the rounds exist already, and are replayed only for their margins.
-        if trial.margins or not stops_early:
-            deque(_advance(trainer, range(begin, end), done), maxlen=0)
-        margins = _margins(trial, trainer, context)
-        snapshots.append(TrialSnapshot(time.perf_counter() - start, margins))
+    if trial.max_seconds is None:
+        trainer, snapshots = _grow_to_stops(trial, context, done, start)
+    else:
+        trainer = _grow_in_stretches(trial, context, done, start + trial.max_seconds)
+        snapshots = [_snapshot(trial, trainer, context, start)]
 
     grown = [one for one in done if one.rounds.stop <= trial.stops[-1]]
     trees = trainer.export(grown if trial.wants_trees else [])
@@ -78,12 +77,46 @@ def run_trial(trial: Trial, context: TrainContext) -> TrialResult:
     return TrialResult(trial.id, TreeBatch(rounds, trees, history_of(grown), trainer.header), snapshots)
 
 
-def _margins(trial: Trial, trainer: Trainer, context: TrainContext) -> dict[str, np.ndarray]:
+def _grow_to_stops(
+    trial: Trial, context: TrainContext, done: list[GrownRounds], start: float
+) -> tuple[Trainer, list[TrialSnapshot]]:
+    stops_early = bool(trial.learner.early_stopping_rounds)
+    ends = _best_ends(trial, context, done) if stops_early else trial.stops
+    trainer, snapshots = trial.learner.trainer(context), []
+    for begin, end in pairwise([0, *ends]):
+        # With early stopping the rounds exist already, and are replayed only for their margins.
+        if trial.margins or not stops_early:
+            deque(_advance(trainer, range(begin, end), done), maxlen=0)
+        snapshots.append(_snapshot(trial, trainer, context, start))
+    return trainer, snapshots
+
+
+def _grow_in_stretches(
+    trial: Trial, context: TrainContext, done: list[GrownRounds], deadline: float
+) -> Trainer:
+    """After a stretch the margins are those of the rounds so far, on any device, so nothing is replayed."""
+    del done[len(done) - len(done) % STRETCH_ROUNDS :]
+    trainer, early_stopping, known = (
+        trial.learner.trainer(context),
+        trial.learner.early_stopping({}),
+        len(done),
+    )
+    for grown in _advance(trainer, range(trial.stops[-1]), done):
+        early_stopping.add(grown.metrics)
+        if grown.rounds.stop % STRETCH_ROUNDS or grown.rounds.stop < known:
+            continue
+        if early_stopping.should_stop or any(context.comm.allgather(time.perf_counter() > deadline)):
+            break
+    return trainer
+
+
+def _snapshot(trial: Trial, trainer: Trainer, context: TrainContext, start: float) -> TrialSnapshot:
     data, backend, comm = context.dataset.binned[0], context.backend, context.comm
-    return {
+    margins = {
         name: gather_rows(trainer.margins(), data, getattr(trial.fold, name), backend, comm)
         for name in trial.margins
     }
+    return TrialSnapshot(time.perf_counter() - start, margins)
 
 
 def _advance(trainer: Trainer, numbers: range, done: list[GrownRounds]) -> Iterator[GrownRounds]:

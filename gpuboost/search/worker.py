@@ -1,12 +1,15 @@
 """One rank's part in a search: it opens the binned dataset, and runs trials until none is left."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
 from gpuboost.collective import Aborted
+from gpuboost.data.schema import Schema
 from gpuboost.engine.binned_dataset import BinnedDataset, estimate_for_all
 from gpuboost.engine.context import open_context
 from gpuboost.engine.dataset_cache import open_dataset, open_job_budget
@@ -14,6 +17,7 @@ from gpuboost.engine.folds import query_starts
 from gpuboost.engine.job import Job, TrainingRank
 from gpuboost.engine.learner import Learner
 from gpuboost.engine.model_header import DatasetChecksums
+from gpuboost.engine.task import LearningTask
 from gpuboost.errors import DataError
 from gpuboost.runtime.cuda.fraction import clear_traceback_locals
 from gpuboost.runtime.cuda.sticky_errors import has_sticky_cuda_error
@@ -32,16 +36,34 @@ class TrialSet:
     fits_at_once: int | None = None
     trials_per_group: int = 1
     must_fit: bool = False  # Whether to raise `DatasetTooLarge` rather than use external memory.
-    wants_labels: bool = False
+    wants_summary: bool = False
 
 
-@dataclass(frozen=True)
-class RowLabels:
-    """The labels and query groups of all training rows, from which folds are made."""
+@dataclass(frozen=True, kw_only=True)
+class DataSummary:
+    """What the coordinator must know of all training rows to make folds, and to score margins."""
 
-    label: np.ndarray  # Its first column, with each class as its number.
-    has_classes: bool
+    labels: np.ndarray  # float32 [columns, rows], with each class as its number
+    weight: np.ndarray | None
     query_starts: np.ndarray | None
+    schema: Schema
+    task: LearningTask  # Of the first learner.
+    binned_pairs: tuple[tuple[int, ...], ...]  # Of categorical features.
+
+    @property
+    def rows(self) -> int:
+        return self.labels.shape[1]
+
+    @property
+    def has_classes(self) -> bool:
+        return self.task.classes is not None
+
+    @property
+    def mean_weight(self) -> float:
+        """The mean over the rows that have any weight."""
+        if self.weight is None:
+            return 1.0
+        return math.fsum(self.weight) / max(np.count_nonzero(self.weight), 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,8 +77,9 @@ class GroupReady:
     seconds: dict[str, float]  # Empty if the dataset was cached.
     bytes_moved: int
     fits_at_once: int
+    max_fits_at_once: int  # If there were trials enough.
     threads_per_fit: int
-    labels: RowLabels | None
+    summary: DataSummary | None
 
 
 def run_trials(trial_set: TrialSet, job: Job, rank: TrainingRank) -> None:
@@ -100,11 +123,11 @@ class _SearchWorker:
             rank.comm.size,
             spare_bytes,
         )
-        self.fits_at_once = min(
+        self._max_fits_at_once = min(
             trial_set.fits_at_once or useful_fits_at_once(dataset, rank),
             max_fits_at_once(dataset, needs, spare_bytes, rank),
-            max(trial_set.trials_per_group, 1),
         )
+        self.fits_at_once = min(self._max_fits_at_once, max(trial_set.trials_per_group, 1))
         self.bytes_per_fit = spare_bytes // self.fits_at_once
         self._threads = max(rank.threads // self.fits_at_once, 1)
 
@@ -124,8 +147,9 @@ class _SearchWorker:
             seconds=dataset.seconds,
             bytes_moved=sum(bytes_moved),
             fits_at_once=self.fits_at_once,
+            max_fits_at_once=self._max_fits_at_once,
             threads_per_fit=self._threads,
-            labels=self._row_labels() if self._trial_set.wants_labels else None,
+            summary=self._summary() if self._trial_set.wants_summary else None,
         )
 
     def run(self, send: Send) -> None:
@@ -174,8 +198,16 @@ class _SearchWorker:
         if self._rank.comm.size > 1 or not self._dataset.plan.trees.is_resident:
             raise error
 
-    def _row_labels(self) -> RowLabels:
-        raw, data, comm = self._dataset.raw, self._dataset.binned[0], self._rank.comm
-        first_labels = [page.labels[:1] for page in data.pages]
-        label = gather_rows(first_labels, data, None, self._dataset.backend, comm).ravel()
-        return RowLabels(label, raw.task.classes is not None, query_starts(raw.rows[0], comm))
+    def _summary(self) -> DataSummary:
+        dataset, comm = self._dataset, self._rank.comm
+        raw, data = dataset.raw, dataset.binned[0]
+        gather = partial(gather_rows, data=data, mask=None, backend=dataset.backend, comm=comm)
+        weights = [page.weight[None] for page in data.pages if page.weight is not None]
+        return DataSummary(
+            labels=gather([page.labels for page in data.pages]),
+            weight=gather(weights).ravel() if raw.rows[0].is_weighted else None,
+            query_starts=query_starts(raw.rows[0], comm),
+            schema=raw.schema,
+            task=raw.task_for(self._trial_set.learners[0]),
+            binned_pairs=tuple(dataset.category_codes.keys if dataset.category_codes else ()),
+        )

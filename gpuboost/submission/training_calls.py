@@ -1,4 +1,4 @@
-"""Checking a submitted call of `train`, `train_forest` or `cv` at once, as the job may wait for hours."""
+"""Checking a submitted call of `train`, `train_forest`, `cv` or `tune` at once, as it may wait for hours."""
 
 import inspect
 import os
@@ -14,7 +14,7 @@ from gpuboost.engine.boosting.params import parse_params
 from gpuboost.engine.forest.params import parse_forest_params
 from gpuboost.training.executor import require_known_keywords
 
-_FUNCTIONS = ("train", "train_forest", "cv")
+_FUNCTIONS = ("train", "train_forest", "cv", "tune")
 
 
 @dataclass
@@ -39,7 +39,7 @@ class TrainingCall:
 def as_training_call(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> TrainingCall | None:
-    """Return the checked call, or None if the function is not one of the three."""
+    """Return the checked call, or None if the function is none of those."""
     name = getattr(function, "__name__", None)
     if name not in _FUNCTIONS or function is not getattr(gpuboost, name):
         return None

@@ -19,15 +19,14 @@ from itertools import accumulate
 import numpy as np
 
 from gpuboost.data.binning.bin_columns import STATISTIC_CUTS, BinColumns
-from gpuboost.data.binning.category_codes import FOLDS, Sources, StatisticsLayout
+from gpuboost.data.binning.category_codes import FOLDS, Sources
 from gpuboost.data.binning.pages import BinnedMatrix, Page
-from gpuboost.data.schema import Schema
-from gpuboost.engine.boosting.constraints import feature_position, interaction_table
 from gpuboost.engine.boosting.gradients import make_gradient_computer
 from gpuboost.engine.boosting.interfaces import DatasetContext
 from gpuboost.engine.boosting.margins import init_prediction_cache
 from gpuboost.engine.boosting.params import BoostingParams
 from gpuboost.engine.boosting.quantize import GradientQuantizer
+from gpuboost.engine.boosting.statistics_layout import MAX_MEANS, require_allowed_pairs
 from gpuboost.engine.context import TrainContext
 from gpuboost.engine.folds import RowSubset, runs_of
 from gpuboost.engine.random import hashed, hashed_positions
@@ -37,37 +36,9 @@ from gpuboost.model.derived import CategoryTable, DerivedFeatures
 from gpuboost.model.ensemble import Ensemble
 from gpuboost.runtime.arrays import Array
 
-MAX_SET_CATEGORIES = 16  # A feature with no more is split by sets.
-_MAX_MEANS = 32  # Of a category. With more outputs, those with the largest hessians get one.
 _NOT_LEARNED = FOLDS  # In place of the fold of a row that adds to no sum.
 _CELLS = FOLDS + 1  # Of a table's entry.
 _FLOAT32 = np.finfo(np.float32)
-COUNT_MODE = "oof"
-
-
-def statistics_layout(
-    schema: Schema, params: BoostingParams, pairs: Sequence[Sequence[int | str]], outputs: int
-) -> StatisticsLayout:
-    """Choose the features that statistics stand in for, and check the `pairs`."""
-    singles = [
-        (position,)
-        for position, feature in enumerate(schema.features)
-        if params.uses_category_statistics
-        and feature.is_split_by_sets
-        and len(feature.categories) > MAX_SET_CATEGORIES
-    ]
-    checked = dict.fromkeys(_pair_sources(pair, schema) for pair in pairs)
-    return StatisticsLayout((*singles, *checked), min(outputs, _MAX_MEANS) + 1)
-
-
-def _pair_sources(pair: Sequence[int | str], schema: Schema) -> Sources:
-    sources = tuple(sorted({feature_position(key, schema, "category_pairs") for key in pair}))
-    if len(sources) != 2 or not all(schema.features[source].is_split_by_sets for source in sources):
-        raise DataError(
-            f"category_pairs lists {list(pair)!r}. Each must be two different categorical features, "
-            "without a monotone constraint."
-        )
-    return sources
 
 
 @dataclass(frozen=True)
@@ -102,7 +73,7 @@ class CategoryStatistics:
         self._codes = dataset.category_codes
         # The dataset may have columns for pairs that only other fits use.
         sources = [one for one in self._codes.layout.sources if len(one) == 1 or params.category_pairs]
-        _require_allowed_pairs(sources, params, dataset.raw.schema)
+        require_allowed_pairs(sources, params, dataset.raw.schema)
 
         pages = self._learned_pages(subset, empty)
         self._folds = self._backend.row_array((dataset.raw.rows[0].local_rows,), np.uint8)
@@ -181,14 +152,14 @@ class CategoryStatistics:
 
     def _chosen_outputs(self, pages: Sequence[_LearnedPage]) -> list[int]:
         outputs = range(self._context.task.outputs)
-        if len(outputs) <= _MAX_MEANS:
+        if len(outputs) <= MAX_MEANS:
             return list(outputs)
         totals = np.zeros(len(outputs), np.int64)
         for page in pages:
             for chunk in self._codes.chunks(len(page.folds)):
                 totals += [int(self._integers(page, chunk, output, 1).sum()) for output in outputs]
         hessians = self._context.comm.allreduce(totals) * self._units[:, 1]
-        return sorted(np.argsort(-hessians, kind="stable")[:_MAX_MEANS].tolist())
+        return sorted(np.argsort(-hessians, kind="stable")[:MAX_MEANS].tolist())
 
     def _integers(self, page: _LearnedPage, chunk: slice, output: int, half: int) -> Array:
         """Return a chunk's gradients (half 0) or hessians (half 1) in fixed point."""
@@ -207,15 +178,9 @@ class CategoryStatistics:
             """Yield each statistic's value for each entry, and for each fold of an entry that has rows."""
             for output in self._outputs:
                 yield self._means(self._sums(sources, pages, output), entry, fold, output, rows)
-            if COUNT_MODE == "oof":
-                yield (
-                    (total * ((FOLDS - 1) / FOLDS)).astype(np.float32),
-                    (total[entry] - weights).astype(np.float32),
-                )
-            elif COUNT_MODE == "raw":
-                yield total.astype(np.float32), (total[entry] - weights).astype(np.float32)
-            else:
-                yield total.astype(np.float32), (total[entry] - 1).astype(np.float32)
+            # As if from all folds. Less a half, so that a cut lies between two counts and not on one.
+            others = (total[entry] - weights - 0.5) * (FOLDS / (FOLDS - 1))
+            yield total.astype(np.float32), others.astype(np.float32)
 
         values, cuts = [], []
         bins = xp.empty((len(self._outputs) + 1, len(total), _CELLS), np.uint8)
@@ -304,13 +269,3 @@ def _spans(data: BinnedMatrix) -> Iterator[slice]:
     """Yield each page's range among this rank's rows."""
     firsts = accumulate((page.rows for page in data.pages), initial=0)
     return (slice(first, first + page.rows) for first, page in zip(firsts, data.pages, strict=False))
-
-
-def _require_allowed_pairs(sources: Sequence[Sources], params: BoostingParams, schema: Schema) -> None:
-    groups = interaction_table(params.interaction_constraints, schema)
-    for pair in sources:
-        if len(pair) == 2 and len(groups) and not groups[:, pair].all(axis=1).any():
-            raise DataError(
-                f"category_pairs joins {schema.names[pair[0]]!r} and {schema.names[pair[1]]!r}, which "
-                "interaction_constraints keeps apart. Change one of the two."
-            )

@@ -12,9 +12,7 @@ from gpuboost.data.binning.category_codes import StatisticsLayout
 from gpuboost.data.ingest.blocks import EncodedRows
 from gpuboost.data.ingest.labels import Classes
 from gpuboost.data.schema import Schema
-from gpuboost.engine.boosting.category_statistics import statistics_layout
 from gpuboost.engine.boosting.constraints import (
-    InteractionConstraints,
     constraints_by_position,
     with_category_sets,
     with_ordinal_features,
@@ -22,6 +20,7 @@ from gpuboost.engine.boosting.constraints import (
 from gpuboost.engine.boosting.dart import apply_dart_weights
 from gpuboost.engine.boosting.init_model import continued_history
 from gpuboost.engine.boosting.params import BoostingParams
+from gpuboost.engine.boosting.statistics_layout import likely_pairs, statistics_layout
 from gpuboost.engine.boosting.trainer import BoostingTrainer
 from gpuboost.engine.context import TrainContext
 from gpuboost.engine.job import DatasetSpec
@@ -49,8 +48,9 @@ class BoostingLearner(Learner):
     params: BoostingParams
     _: KW_ONLY
     validation_fraction: float | None = None  # Of the rows, which are held out as the last evaluation set.
-    # Pairs of categorical features that it does not use, but whose columns it shares with other learners.
-    unused_pairs: InteractionConstraints = ()
+    # Whether its dataset has columns for `likely_pairs`, so that it can be shared with a learner that names
+    # those as its `category_pairs`.
+    bins_likely_pairs: bool = False
 
     model_kind = "boosted trees"
 
@@ -103,7 +103,7 @@ class BoostingLearner(Learner):
     def binning_key(self) -> Hashable:
         # A monotone constraint makes an ordered categorical feature ordinal.
         constrained = frozenset(feature for feature, sign in self.params.monotone_constraints if sign)
-        loss, pairs = self.params.loss, self.params.category_pairs or self.unused_pairs
+        loss, pairs = self.params.loss, self.bins_likely_pairs or self.params.category_pairs
         # A category has a statistic for each output.
         outputs = (
             self.params.num_target or 1,
@@ -117,8 +117,9 @@ class BoostingLearner(Learner):
             smallest.params,
             monotone_constraints=self.params.monotone_constraints,
             category_statistics=self.params.uses_category_statistics,
+            category_pairs=() if self.bins_likely_pairs else self.params.category_pairs,
         )
-        return replace(smallest, params=params, unused_pairs=self.params.category_pairs or self.unused_pairs)
+        return replace(smallest, params=params, bins_likely_pairs=self.bins_likely_pairs)
 
     def truncated(self, rounds: int) -> Self:
         eta = self.params.eta
@@ -142,10 +143,11 @@ class BoostingLearner(Learner):
     def adapt_schema(self, schema: Schema) -> Schema:
         return with_ordinal_features(schema, self.params.monotone_constraints)
 
-    def statistics_layout(self, schema: Schema, task: LearningTask) -> StatisticsLayout:
-        return statistics_layout(
-            schema, self.params, self.params.category_pairs or self.unused_pairs, task.outputs
+    def statistics_layout(self, schema: Schema, task: LearningTask, rows: int) -> StatisticsLayout:
+        pairs = (
+            likely_pairs(schema, task.outputs, rows) if self.bins_likely_pairs else self.params.category_pairs
         )
+        return statistics_layout(schema, self.params, pairs, task.outputs)
 
     def starting_ensemble(self, schema: Schema, earlier: TreeBatch | None) -> Ensemble | None:
         """A resumed job goes on from its earlier rounds as from an `init_model`.

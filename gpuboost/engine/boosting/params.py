@@ -211,6 +211,11 @@ def parse_params(given: Mapping[str, Any] | None, rounds: int = 0) -> BoostingPa
     return BoostingParams(loss=loss, **values)
 
 
+def given_names(given: Mapping[str, Any] | None) -> set[str]:
+    """Return the fields of `BoostingParams` that a user's parameters set, under any of their names."""
+    return {_ALIASES.get(name, name) for name, value in (given or {}).items() if value is not None}
+
+
 def _scheduled(eta: Any, rounds: int) -> Any:
     if callable(eta):
         return [eta(number) for number in range(rounds)]

@@ -23,7 +23,7 @@ from gpuboost.engine.boosting.params import BoostingParams
 from gpuboost.engine.boosting.quantize import choose_scaling
 from gpuboost.engine.context import TrainContext
 from gpuboost.engine.folds import VALIDATION_SET, RowMask, RowSubset, ScoredSubset, hold_out
-from gpuboost.engine.learner import Trainer
+from gpuboost.engine.learner import STRETCH_ROUNDS, Trainer
 from gpuboost.engine.model_header import ModelHeader
 from gpuboost.engine.random import hashed
 from gpuboost.engine.tree.export import export_trees, import_trees
@@ -36,7 +36,6 @@ from gpuboost.model.ensemble import Ensemble
 from gpuboost.model.trees import Trees
 from gpuboost.runtime.arrays import Array
 
-_MAX_BATCH_ROUNDS = 32
 # Rounds are handed to a GPU in batches of about this many histogram additions, so that it seldom waits.
 _BATCH_ADDITIONS = 1 << 34
 _ROUND_STATE = np.dtype([("key", "i8"), ("eta", "f8")])
@@ -261,7 +260,8 @@ class BoostingTrainer(Trainer):
             return 1
         bins = len(self._context.dataset.bin_columns) * self._training.data.total_rows
         additions = max(self._trees_per_round * bins // self._comm.size, 1)
-        return max(1, min(_BATCH_ADDITIONS // additions, self._grower.max_pending_rounds, _MAX_BATCH_ROUNDS))
+        rounds = max(1, min(_BATCH_ADDITIONS // additions, self._grower.max_pending_rounds, STRETCH_ROUNDS))
+        return 1 << rounds.bit_length() - 1  # It must divide a stretch.
 
     def _round_states(self, batch: range, tree_weight: float) -> np.ndarray:
         params = self._params

@@ -1,0 +1,251 @@
+"""The tuner, which has the portfolio's settings fitted over folds, and makes one model of the best."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+
+from gpuboost.data.diagnostics import warn
+from gpuboost.engine.boosting.learner import BoostingLearner
+from gpuboost.engine.folds import Fold
+from gpuboost.errors import TrainingError
+from gpuboost.model import Model
+from gpuboost.model.ensemble import Ensemble
+from gpuboost.model.model_data import ModelData
+from gpuboost.model.tuning_result import TuningResult
+from gpuboost.runtime.cpu.threads import Threads, available_cores
+from gpuboost.search.coordinator import SearchCoordinator
+from gpuboost.search.trial import Trial, TrialResult
+from gpuboost.search.worker import DataSummary
+from gpuboost.tuning.blending import choose_weights, weighted_mean, with_tables_of
+from gpuboost.tuning.portfolio import Portfolio
+from gpuboost.tuning.scoring import OutOfFoldScorer
+
+_PATIENCE = 32  # Rounds.
+_REFIT_WEIGHT = 0.5  # Of a candidate's model on all rows. Its folds' models have the rest.
+_TIME_FOR_FOLDS = 0.8  # Of a time budget. The rest is for the models on all rows.
+
+
+@dataclass(eq=False)
+class Candidate:
+    """One setting, and what its fits have given."""
+
+    number: int
+    setting: dict[str, Any]
+    fold_models: list[Ensemble] = field(default_factory=list)
+    margins: np.ndarray = field(default_factory=lambda: np.empty(0))  # Out of fold.
+    cost: float = math.inf
+    seconds: float = 0.0  # Of all its folds.
+    refit: Ensemble | None = None  # Its model on all rows.
+
+    @property
+    def rounds(self) -> int:
+        """The mean of its folds' rounds."""
+        return math.ceil(sum(model.rounds for model in self.fold_models) / len(self.fold_models))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuner:
+    """One call of `tune`, once the data is binned."""
+
+    coordinator: SearchCoordinator
+    learner: BoostingLearner  # With the caller's parameters.
+    portfolio: Portfolio
+    data: DataSummary
+    folds: Sequence[Fold]
+    scorer: OutOfFoldScorer
+    effort: int  # The most settings to try.
+    deadline: float  # By `time.monotonic`.
+    max_trees: float
+
+    def run(self) -> Model:
+        start = time.perf_counter()
+        candidates = self._try_settings()
+        sizes = [self._refit_rounds(one) * one.fold_models[0].trees_per_round for one in candidates]
+        weights = choose_weights([one.margins for one in candidates], self.scorer.cost, sizes, self.max_trees)
+        chosen = [(float(weight), one) for weight, one in zip(weights, candidates, strict=True) if weight]
+        chosen.sort(key=lambda item: -item[0])
+        trial, result = self._refit([one for _, one in chosen])
+        assert result.rounds.header is not None
+        empty = result.rounds.header.empty_model
+        model_data = replace(self._without_history(trial, result), ensemble=self._blend(chosen, empty))
+        report = self.coordinator.report(trial, result)
+        report.seconds["training"] = time.perf_counter() - start
+        return Model(model_data, report, self._result(candidates, weights, empty.ensemble))
+
+    def _try_settings(self) -> list[Candidate]:
+        """Fit the first setting with pairs of categories and without, and the others as was better."""
+        settings, numbers = islice(self.portfolio.settings(), self.effort), count()
+        end, first = self._in(_TIME_FOR_FOLDS), next(settings)
+        started = time.monotonic()
+        done = self._fit_folds([Candidate(next(numbers), first)], end, must_succeed=True)
+        seconds_each = time.monotonic() - started
+        pairs: dict[str, Any] = {}
+        if (
+            self.learner.bins_likely_pairs
+            and self.data.binned_pairs
+            and time.monotonic() + seconds_each < end
+        ):
+            pairs = {"category_pairs": self.data.binned_pairs}
+            done += self._fit_folds([Candidate(next(numbers), first | pairs)], end)
+            pairs = pairs if done[-1].cost < done[0].cost else {}
+        # Against the clock, only as many start at once as keep the workers busy.
+        at_once = self.effort if end == math.inf else math.ceil(self.coordinator.slots / len(self.folds))
+        while time.monotonic() + seconds_each < end and (batch := list(islice(settings, at_once))):
+            done += self._fit_folds([Candidate(next(numbers), one | pairs) for one in batch], end)
+        return done
+
+    def _fit_folds(
+        self, candidates: list[Candidate], end: float, must_succeed: bool = False
+    ) -> list[Candidate]:
+        """Fit and score the candidates, and return those whose fits have all succeeded."""
+        turns = math.ceil(len(candidates) * len(self.folds) / self.coordinator.slots)
+        trials = [
+            Trial(
+                id=self.coordinator.new_id(),
+                learner=self._learner(one, number, self.portfolio.max_rounds, _PATIENCE),
+                fold=fold,
+                stops=(self.portfolio.max_rounds,),
+                margins=("test",),
+                wants_trees=True,
+                max_seconds=(end - time.monotonic()) / turns,
+            )
+            for one in candidates
+            for number, fold in enumerate(self.folds)
+        ]
+        outcomes, succeeded = iter(self._run(trials, must_succeed)), []
+        for candidate in candidates:
+            fits = list(islice(outcomes, len(self.folds)))
+            results = [(trial, result) for trial, result in fits if isinstance(result, TrialResult)]
+            if len(results) == len(fits):
+                candidate.fold_models = [self._without_history(*fit).ensemble for fit in results]
+                candidate.margins = self.scorer.join([one.snapshots[0].margins["test"] for _, one in results])
+                candidate.cost = self.scorer.cost(candidate.margins)
+                candidate.seconds = sum(one.snapshots[0].seconds for _, one in results)
+                succeeded.append(candidate)
+        return succeeded
+
+    def _refit(self, chosen: Sequence[Candidate]) -> tuple[Trial, TrialResult]:
+        """Fit the chosen settings on all rows. Also return a fit of no rounds, for all rows' statistics."""
+        with_most_tables = max(chosen, key=lambda one: "category_pairs" in one.setting)
+        plan = [(with_most_tables, 0), *((one, self._refit_rounds(one)) for one in chosen)]
+        turns = math.ceil(len(chosen) / self.coordinator.slots)
+        trials = [
+            Trial(
+                id=self.coordinator.new_id(),
+                learner=self._learner(candidate, "all", rounds, None),
+                fold=None,
+                stops=(rounds,),
+                wants_trees=True,
+                max_seconds=(self.deadline - time.monotonic()) / turns,
+            )
+            for candidate, rounds in plan
+        ]
+        (first, empty), *refits = self._run(trials, must_succeed=True)
+        for candidate, (trial, result) in zip(chosen, refits, strict=True):
+            assert isinstance(result, TrialResult)
+            if len(result.rounds.rounds) == trial.learner.rounds:  # Or else the time ran out.
+                candidate.refit = self._without_history(trial, result).ensemble
+        assert isinstance(empty, TrialResult)
+        return first, empty
+
+    def _refit_rounds(self, candidate: Candidate) -> int:
+        """More rows bear more rounds, about in proportion."""
+        share = sum(fold.train.rows for fold in self.folds) / len(self.folds) / self.data.rows
+        return min(math.ceil(candidate.rounds / share), self.portfolio.max_rounds)
+
+    def _blend(self, chosen: Sequence[tuple[float, Candidate]], empty: ModelData) -> Ensemble:
+        """Each candidate has room for one model. The heaviest first add their others, as far as those fit."""
+        members: list[tuple[float, Ensemble]] = []
+        reserved = [self._refit_rounds(one) * empty.ensemble.trees_per_round for _, one in chosen]
+        room = self.max_trees - sum(reserved)
+        for (weight, candidate), own_room in zip(chosen, reserved, strict=True):
+            room += own_room
+            taken = []
+            for part, model in self._models_of(candidate, empty):
+                if len(model.trees) <= room:
+                    taken.append((part, model))
+                    room -= len(model.trees)
+            members += [(weight * part / sum(p for p, _ in taken), model) for part, model in taken]
+        return weighted_mean(members, uses_base_score=empty.schema.base_margin is None)
+
+    def _models_of(self, candidate: Candidate, empty: ModelData) -> list[tuple[float, Ensemble]]:
+        """Return a candidate's models with their weights. A fold's counts by the rows that it learned from."""
+        rows = [fold.train.rows for fold in self.folds]
+        of_folds = [
+            (
+                (1 - _REFIT_WEIGHT) * own / sum(rows),
+                with_tables_of(model, empty.ensemble.derived, own / self.data.rows),
+            )
+            for own, model in zip(rows, candidate.fold_models, strict=True)
+        ]
+        return [(_REFIT_WEIGHT, candidate.refit), *of_folds] if candidate.refit else of_folds
+
+    def _result(self, candidates: Sequence[Candidate], weights: np.ndarray, empty: Ensemble) -> TuningResult:
+        scorer, names = self.scorer, self.data.schema.names
+        blended = np.zeros_like(candidates[0].margins)
+        rows = []
+        for weight, one in sorted(
+            zip(weights.tolist(), candidates, strict=True), key=lambda item: item[1].cost
+        ):
+            blended += np.float32(weight) * one.margins
+            params = dict(one.setting)
+            if pairs := params.get("category_pairs"):
+                params["category_pairs"] = [[names[feature] for feature in pair] for pair in pairs]
+            rows.append(
+                {
+                    "name": f"setting {one.number}",
+                    scorer.metric: scorer.score(one.margins),
+                    "weight": weight,
+                    "rounds": one.rounds,
+                    "seconds": one.seconds,
+                    "params": params,
+                }
+            )
+        rounds, seconds = (sum(row[key] for row in rows if row["weight"]) for key in ("rounds", "seconds"))
+        blend = {"name": "blend", scorer.metric: scorer.score(blended), "weight": 1.0}
+        predictions = np.full((self.data.rows, empty.outputs), np.nan, np.float32)
+        predictions[scorer.tested] = empty.predictions(blended, Threads(available_cores())).T
+        return TuningResult(
+            [blend | {"rounds": rounds, "seconds": seconds, "params": {}}, *rows],
+            predictions[:, 0] if empty.outputs == 1 else predictions,
+        )
+
+    def _learner(
+        self, candidate: Candidate, fit: int | str, rounds: int, patience: int | None
+    ) -> BoostingLearner:
+        params = self.portfolio.params(candidate.setting, candidate.number, fit)
+        return replace(self.learner, params=params, early_stopping_rounds=patience).truncated(rounds)
+
+    def _run(
+        self, trials: Sequence[Trial], must_succeed: bool
+    ) -> list[tuple[Trial, TrialResult | Exception]]:
+        """Run trials. A setting that diverges is left out, while any other error is no fault of a setting."""
+        outcomes: dict[int, TrialResult | Exception] = {}
+
+        def keep(trial: Trial, result: TrialResult | Exception) -> None:
+            if isinstance(result, Exception):
+                if must_succeed or not isinstance(result, TrainingError):
+                    raise result
+                warn(f"A setting is left out, because a fit has failed: {result}")
+            outcomes[trial.id] = result
+            self.coordinator.count_rounds(1)
+
+        self.coordinator.expect_rounds(len(trials))
+        self.coordinator.run(trials, keep)
+        return [(trial, outcomes[trial.id]) for trial in trials]
+
+    def _in(self, fraction: float) -> float:
+        """Return the time by which that fraction of the remaining budget is spent."""
+        now = time.monotonic()
+        return now + fraction * (self.deadline - now)
+
+    @staticmethod
+    def _without_history(trial: Trial, result: TrialResult) -> ModelData:
+        """A fold's model keeps the rounds after its best, since a mean of models overfits later than one."""
+        learner = replace(trial.learner, early_stopping_rounds=None)
+        return learner.build_model(replace(result.rounds, history={}))
