@@ -51,3 +51,29 @@ def numeric_rows(rows, features, seed=0):
     label = values[:, 0] * values[:, -1] + np.sin(3 * values[:, features // 2]) + rng.normal(0, 0.1, rows)
     values[rng.random(values.shape) < 0.05] = np.nan
     return values, label.astype(np.float32)
+
+
+def frame_of_ids(rows, seed=0):
+    """Shops and items that each have an effect, a colour whose effect depends on the size, and labels."""
+    effects, random = np.random.default_rng(7), np.random.default_rng(seed)
+    of_shop, of_item, of_pair = (effects.normal(size=shape) for shape in (300, 40, (40, 12)))
+    shop, item, colour = (random.integers(count, size=rows) for count in (300, 40, 12))
+    x = random.normal(size=rows).astype(np.float32)
+    amount = x + of_shop[shop] + of_item[item] + of_pair[item, colour] + random.normal(size=rows)
+    return pd.DataFrame(
+        {
+            "x": x,
+            "shop": pd.Series(shop).map("s{}".format).mask(random.random(rows) < 0.05),
+            "item": pd.Categorical(item),
+            "colour": pd.Series(colour).map("c{}".format),
+            "amount": amount.astype(np.float32),
+            "is_high": amount > 0,
+            "grade": pd.cut(amount, [-np.inf, -1, 1, np.inf], labels=list("abc")),
+            "stars": np.clip(amount + 2, 0, 4).astype(np.int32),
+            "query": np.arange(rows) // 20,
+            "weight": random.choice([0, 0.5, 1, 3], rows).astype(np.float32),
+        }
+    )
+
+
+ID_FEATURES = ["x", "shop", "item", "colour"]

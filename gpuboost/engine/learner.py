@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from gpuboost.collective import Communicator
 from gpuboost.data.binning.bin_columns import BinColumns
-from gpuboost.data.binning.category_codes import StatisticsLayout
+from gpuboost.data.binning.category_codes import NO_STATISTICS, StatisticsLayout
 from gpuboost.data.ingest.blocks import EncodedRows
 from gpuboost.data.ingest.labels import Classes
 from gpuboost.data.schema import Schema
@@ -140,7 +140,7 @@ class Learner(ABC):
 
     def statistics_layout(self, schema: Schema, task: LearningTask, rows: int) -> StatisticsLayout:
         """Return the categorical features whose bin columns the trainer will fill with statistics."""
-        return StatisticsLayout()
+        return NO_STATISTICS
 
     def adapt_memory_plan(
         self,

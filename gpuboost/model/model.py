@@ -29,8 +29,8 @@ if TYPE_CHECKING:
 class Model:
     """A trained model: gradient-boosted trees or a random forest.
 
-    `train`, `train_forest`, `tune` and `load` return one; do not construct it yourself. Predicting needs neither a
-    cluster nor a GPU. A model has one output, or one for each class, target, quantile or expectile.
+    `train`, `train_forest`, `tune` and `load` return one; do not construct it yourself. Predicting needs
+    neither a cluster nor a GPU. It has one output, or one for each class, target, quantile or expectile.
 
     A model can be pickled. The pickle holds the model's file and its `report`, so later releases open it too.
     """
@@ -89,7 +89,7 @@ class Model:
 
     @property
     def leaderboard(self) -> "pd.DataFrame | None":
-        """The settings that `tune` tried, or None for any other model and for one that was loaded from a file.
+        """The settings that `tune` tried, or None for any other model and for one loaded from a file.
 
         The first row is the blend, and the settings follow from the best to the worst. The columns are the
         metric's value out of fold, the `weight` in the blend, the mean `rounds` of a fold, the `seconds` of

@@ -63,7 +63,7 @@ class DataSummary:
         """The mean over the rows that have any weight."""
         if self.weight is None:
             return 1.0
-        return math.fsum(self.weight) / max(np.count_nonzero(self.weight), 1)
+        return math.fsum(self.weight) / max(int(np.count_nonzero(self.weight)), 1)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,7 @@
 """The settings that `tune` tries, in order.
 
-They were chosen by out-of-fold loss, one after the other, each for what it adds to a blend of those before it.
-So any number of the first ones is a good portfolio. They depend on the data only through its size.
+They were chosen by out-of-fold loss, one after the other, each for what it adds to a blend of those before
+it. So any number of the first ones is a good portfolio. They depend on the data only through its size.
 """
 
 import math

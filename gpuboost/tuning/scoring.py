@@ -47,7 +47,7 @@ class OutOfFoldScorer:
         self._evaluator = make_evaluators(DatasetContext(cache, task, backend, comm))[self.metric]
 
     def join(self, by_fold: Sequence[np.ndarray]) -> np.ndarray:
-        """Return float32 `[outputs, tested rows]` from the folds' margins. Where folds overlap, their mean."""
+        """Return float32 `[outputs, tested rows]` from the folds' margins. Overlaps are averaged."""
         joined = np.zeros_like(self._margins)
         for places, margins in zip(self._places, by_fold, strict=True):
             joined[:, places] += margins

@@ -174,7 +174,7 @@ class Tuner:
         return weighted_mean(members, uses_base_score=empty.schema.base_margin is None)
 
     def _models_of(self, candidate: Candidate, empty: ModelData) -> list[tuple[float, Ensemble]]:
-        """Return a candidate's models with their weights. A fold's counts by the rows that it learned from."""
+        """Return a candidate's models with their weights. A fold's model counts by its training rows."""
         rows = [fold.train.rows for fold in self.folds]
         of_folds = [
             (

@@ -1,11 +1,13 @@
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.model_selection import TimeSeriesSplit
+from sklearn.model_selection import GroupKFold, TimeSeriesSplit
 
 import gpuboost as gb
+from gpuboost.engine.task import LearningTask
 from gpuboost.search.splits import even_folds
-from gpuboost.search.worker import RowLabels
+from gpuboost.search.worker import DataSummary
 from tests.search.samples import AMOUNT, GRADE, IS_HIGH, QUERY, ROWS, X
 
 PARAMS = {"max_depth": 3, "device": "cpu"}
@@ -54,11 +56,42 @@ def test_a_splitter_a_file_and_named_columns_work(tmp_path):
     assert found.equals(gb.cv(None, (X, GRADE), folds=splitter.split(X), **options))
 
 
+def summary_of(label, classes=None, query_starts=None):
+    task = LearningTask(objective=None, classes=classes, metrics=())
+    labels = np.float32(label)[None]
+    return DataSummary(
+        labels=labels, weight=None, query_starts=query_starts, schema=None, task=task, binned_pairs=()
+    )
+
+
+@pytest.mark.parametrize("form", ["values", "column", "file", "dask"])
+def test_groups_stay_in_one_fold_and_their_column_is_no_feature(form, tmp_path):
+    frame = pd.DataFrame(X).add_prefix("x").assign(y=AMOUNT)
+    users = np.array([f"u{number % 7}" for number in range(ROWS)])
+    splitter, options = GroupKFold(3), {"label": "y", "params": PARAMS, "num_boost_round": 3}
+    due = gb.cv(None, frame, folds=splitter.split(X, groups=pd.factorize(users)[0]), **options)
+    named = frame.assign(user=users)
+    named.to_csv(tmp_path / "rows.csv", index=False)
+    data = {"values": frame, "column": named, "file": tmp_path / "rows.csv", "dask": dd.from_pandas(named, 3)}
+    found = gb.cv(None, data[form], folds=splitter, groups=users if form == "values" else "user", **options)
+    pd.testing.assert_frame_equal(found, due)
+
+
+def test_folds_that_would_part_a_group_are_refused():
+    groups = np.arange(ROWS) % 7
+    for fold in even_folds(summary_of(AMOUNT), 3, False, True, 0, groups):
+        assert not set(groups[fold.train.positions()]) & set(groups[fold.test.positions()])
+    with pytest.raises(gb.DataError, match="group among both its training and its test rows"):
+        gb.cv(None, (X, AMOUNT), folds=TimeSeriesSplit(2), groups=groups)
+    with pytest.raises(gb.DataError, match="rows but groups has 7"):
+        gb.cv(None, (X, AMOUNT), groups=groups[:7])
+
+
 def test_folds_are_even_by_class_and_keep_queries_whole():
-    by_class = even_folds(RowLabels(np.float32(GRADE), True, None), 4, True, True, 0)
+    by_class = even_folds(summary_of(GRADE, classes=(0, 1, 2)), 4, True, True, 0)
     counts = np.array([np.bincount(GRADE[fold.test.positions()]) for fold in by_class])
     assert (np.ptp(counts, axis=0) <= 1).all()
-    by_query = even_folds(RowLabels(AMOUNT, False, np.arange(0, ROWS, 12)), 4, False, True, 0)
+    by_query = even_folds(summary_of(AMOUNT, query_starts=np.arange(0, ROWS, 12)), 4, False, True, 0)
     for folds in (by_class, by_query):
         assert sorted(np.concatenate([fold.test.positions() for fold in folds])) == list(range(ROWS))
         assert all(fold.train.rows + fold.test.rows == ROWS for fold in folds)

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuboost.data.binning.category_codes import StatisticsLayout
+from gpuboost.data.binning.category_codes import NO_STATISTICS, StatisticsLayout
 from gpuboost.data.schema import MAX_FEATURES, Feature, Schema
 from gpuboost.errors import DataError
 from gpuboost.kernels.layouts import BINS, VALUES_PER_COLUMN, BinColumnTables
@@ -101,7 +101,7 @@ class _Column(NamedTuple):
 
 
 def build_bin_columns(
-    schema: Schema, cuts: Sequence[np.ndarray], layout: StatisticsLayout = StatisticsLayout()
+    schema: Schema, cuts: Sequence[np.ndarray], layout: StatisticsLayout = NO_STATISTICS
 ) -> BinColumns:
     """Lay the features out as bin columns. `cuts` is by feature; those of a categorical one are not read."""
     inputs, singles = len(schema.features), {sources[0] for sources in layout.sources if len(sources) == 1}

@@ -43,6 +43,9 @@ class StatisticsLayout:
         return kept + max(entries) * (16 * (FOLDS + 1) + 64) + min(max(entries) * FOLDS, rows) * 96
 
 
+NO_STATISTICS = StatisticsLayout()
+
+
 class CategoryCodes:
     """One rank's float32 codes of a layout's features, for each input. They stay on the host."""
 
@@ -58,7 +61,9 @@ class CategoryCodes:
         self.layout, self.chunk_rows = layout, max(chunk_bytes // ROW_BYTES, 1)
         self._schema, self._codes = schema, [_codes_of(rows, layout.features, backend) for rows in inputs]
         # The pairs that occur among the training rows of all ranks.
-        self.keys = {pair: self._pair_keys(pair, backend, comm) for pair in layout.sources if len(pair) == 2}
+        self.keys: dict[Sources, np.ndarray] = {
+            pair: self._pair_keys(pair, backend, comm) for pair in layout.sources if len(pair) == 2
+        }
         self._device_keys = {pair: backend.upload(keys) for pair, keys in self.keys.items()}
 
     def entry_count(self, sources: Sources) -> int:

@@ -2,9 +2,9 @@
 
 A split by the best set of many categories fits noise. In its place, trees split two numbers by thresholds:
 
-- The *mean* is the smoothed Newton step of the category's rows from the base score, less that of all rows. For
-  squared error that is how far its mean label lies from the overall one, and it suits every other objective.
-  There is one for each output.
+- The *mean* is the smoothed Newton step of the category's rows from the base score, less that of all rows.
+  For squared error that is how far its mean label lies from the overall one, and every other objective has
+  one too. There is one for each output.
 - The *count* is the number of the category's rows.
 
 A training row's own label must not be in its mean, or the trees would learn to read it back. So the rows are

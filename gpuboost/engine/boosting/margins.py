@@ -68,7 +68,7 @@ def predict_margins(
     training did, so it gives the same bits. `append_derived` replaces the model's own look-up of its derived
     features, for a range of the rank's rows.
     """
-    results, derived = ensemble.outputs + 2 * len(ensemble.derived), ensemble.derived
+    results, derived = ensemble.outputs + ensemble.derived.row_bytes // 4, ensemble.derived
     if append_derived:
         ensemble = replace(ensemble, derived=DerivedFeatures())
     margins, filled = backend.row_array((ensemble.outputs, rows.local_rows), np.float32), 0
@@ -76,7 +76,7 @@ def predict_margins(
         base, of_block = block.base_margin, margins[:, filled : filled + block.rows]
         for span, values in prediction_chunks(block, ensemble, results, backend, chunk_bytes):
             if append_derived:
-                values = append_derived(derived, values, slice(filled + span.start, filled + span.stop))  # noqa: PLW2901
+                values = append_derived(derived, values, slice(filled + span.start, filled + span.stop))
             start = None if base is None else backend.upload(base[:, span])
             of_block[:, span] = ensemble.margins(values, range(ensemble.rounds), threads, start)
         filled += block.rows

@@ -28,7 +28,7 @@ class ColumnSampler:
         backend: Backend,
         key: Array,
     ) -> None:
-        """`pairs` are those in use. They count as features after the schema's, and any others are left out."""
+        """`pairs` are the pairs of categorical features in use. They count as features after the schema's."""
         inputs, self._width = len(schema.features), int(bin_columns.feature[-1]) + 1
         self._backend, self._key, self._count = backend, key, inputs + len(pairs)
         self._by_tree = _fraction_of(self._count, params.colsample_bytree)

@@ -26,7 +26,7 @@ from gpuboost.estimators.search.data import SearchData, read_search_data
 from gpuboost.estimators.search.halving import fractions_by_step, subsample_fold, survivors
 from gpuboost.estimators.search.scoring import Scoring, is_overridden
 from gpuboost.search.coordinator import SearchCoordinator, SearchOptions, open_search
-from gpuboost.search.cv import folds_from
+from gpuboost.search.splits import folds_from
 from gpuboost.validation import number, one_of
 
 _OF_THE_WHOLE_SEARCH = (*CLUSTER_PARAMS, "device", "missing")
