@@ -36,7 +36,7 @@ from gpuboost.cluster.client.session import session_of
 from gpuboost.errors import ReservationError, ReservationLost, ReservationTimeout
 from scheduler_plugins import protocol
 from scheduler_plugins.dask_internals import is_connected
-from scheduler_plugins.multiplexing import MultiplexedStream
+from scheduler_plugins.multiplexing import MultiplexedStream, Multiplexer
 from scheduler_plugins.policy import Interruption
 from scheduler_plugins.policy.cluster_state import REPLACEMENT_WAIT_SECONDS
 from scheduler_plugins.progress import ProgressUpdate, Stall
@@ -191,6 +191,8 @@ class ClientLease:
         self._fields: Message = {}
         self._ticket: Message | None = None
         self._asking: asyncio.Task[Any] | None = None
+        self._asked_at = 0.0  # When that task began.
+        self._granted_on: MultiplexedStream | None = None
         self._renewal_lock = threading.Lock()
         self._timeout = math.inf
         self._queue_status: QueueStatusReporter | None = None
@@ -198,7 +200,23 @@ class ClientLease:
 
     @property
     def is_over(self) -> bool:
-        return self._is_closed or (self._stream is not None and self._stream.is_over)
+        is_cut_off = self._stream is not None and self._stream.is_over
+        return self._is_closed or (is_cut_off and not self._will_resume)
+
+    @property
+    def _will_resume(self) -> bool:
+        """Whether it has a job that runs or is interrupted, and that would ask again on a new stream."""
+        if not hasattr(self, "grant") or self.grant.released or self.is_abandoned:
+            return False
+        return self.grant.interruption is not None or (self.grant.is_held and self.grant.resumes)
+
+    def on_connected(self, multiplexer: Multiplexer) -> None:
+        """Repeat the request of an interrupted job, before any other request can use the new connection.
+
+        This does not wait for `renew`: the job's thread may be busy, even with one of those other requests.
+        """
+        if self._will_resume:
+            self._begin(multiplexer, is_repeated=True)
 
     def on_heartbeat(self) -> dict[str, Message | None]:
         """Call the wait and stall callbacks, and return the progress that has changed, by reservation id."""
@@ -299,31 +317,36 @@ class ClientLease:
 
     async def _ask(self) -> Message:
         """Send the request or its renewal, repeat it whenever the stream breaks, and return the answer."""
-        asked_at, self._asking = time.monotonic(), asyncio.current_task()
+        self._asked_at, self._asking = time.monotonic(), asyncio.current_task()
         try:
-            if self._stream:
+            if self._stream is None:
+                await self._open_stream()
+            elif self._stream is self._granted_on:  # On a later one, `on_connected` has asked already.
                 self._send(Op.RENEW)
-            else:
-                await self._open_stream(asked_at)
             while True:
                 try:
                     return await self._read_answer()
                 except OSError:
                     if self._is_closed or self._is_adopted or has_closed(self.client):
                         raise
-                await self._open_stream(asked_at)
+                await self._open_stream()
         finally:
             self._asking = None
 
-    async def _open_stream(self, asked_at: float) -> None:
+    async def _open_stream(self) -> None:
         client = self.client
         # Dask's own stream, unless the scheduler may have restarted since the request was made.
         unbroken = client.scheduler_comm if self._stream is None and is_connected(client) else None
         self._stream = None
         multiplexer = await session_of(client).join(client, self, reconnects=not self._is_adopted)
-        opening = introduction(client)
-        if client.scheduler_comm is not unbroken:
-            opening |= {"waited": time.monotonic() - asked_at, "ticket": self._ticket}
+        if self._stream is None:  # Unless `on_connected` has opened it meanwhile.
+            self._begin(multiplexer, is_repeated=client.scheduler_comm is not unbroken)
+
+    def _begin(self, multiplexer: Multiplexer, *, is_repeated: bool) -> None:
+        opening = introduction(self.client)
+        if is_repeated:
+            waited = time.monotonic() - self._asked_at if self._asking else 0.0
+            opening |= {"waited": waited, "ticket": self._ticket}
         self._stream = multiplexer.begin(opening | self._fields)
         if self._is_closed:
             self._stream.close()
@@ -339,7 +362,7 @@ class ClientLease:
                 case Op.LOST if received["interruption"] and not self._is_adopted:
                     self._send(Op.RENEW)
                 case Op.GRANTED if self._is_adopted or not _is_interrupted(self._stream):
-                    self._queue_status = None
+                    self._queue_status, self._granted_on = None, self._stream
                     self.grant = GrantedWorkers(received, self.client, self._stream, self._survivable)
                     return received
                 case Op.REFUSED | Op.EXPIRED | Op.LOST:

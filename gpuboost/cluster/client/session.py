@@ -36,6 +36,9 @@ class HeartbeatSource(Protocol):
     @property
     def is_over(self) -> bool: ...
 
+    def on_connected(self, multiplexer: Multiplexer) -> None:
+        """Send what must be first on a new connection."""
+
     def on_heartbeat(self) -> dict[str, Message | None]:
         """Return the progress that has changed since the last heartbeat, by reservation id."""
 
@@ -71,6 +74,8 @@ class ClientSession:
                 try:
                     self._multiplexer = await while_connected(client, self._connect(client))
                     self._client_stream, self._lost_at = client.scheduler_comm, None
+                    for each in self._leases:
+                        each.on_connected(self._multiplexer)
                 except OSError:
                     if not reconnects or has_closed(client):
                         raise

@@ -14,7 +14,7 @@ from gpuboost.cluster import RetryStats, partitions_of, run_job, run_with_retrie
 from gpuboost.cluster.client import session
 from gpuboost.cluster.client.admin import ask_scheduler
 from gpuboost.cluster.client.connection import keep_reconnecting, wait_for_reconnection
-from gpuboost.cluster.client.lease import GrantedWorkers
+from gpuboost.cluster.client.lease import ClientLease, GrantedWorkers
 from gpuboost.cluster.client.request import build_request
 from gpuboost.cluster.client.reservation import ReservationOptions, acquire_reservation, lease_of
 from scheduler_plugins.multiplexing import Multiplexer
@@ -93,23 +93,43 @@ def test_a_restart_of_one_worker_is_no_fault_of_its_job(client, latch):
     assert (stats.restarts, stats.faults) == (1, 0)
 
 
-def test_a_job_and_a_request_outlast_their_connection(client, laptop, latch):
-    # Either may be repeated first, so the request waits for a worker that the job does not need.
-    client.cluster.scale(3)
-    client.wait_for_workers(3)
+@pytest.mark.parametrize("job_is_late", [False, True])
+def test_a_job_and_a_request_outlast_their_connection(client, laptop, latch, monkeypatch, job_is_late):
+    def listed(table):
+        return [row["id"] for row in gb.status(client)[table]]
+
+    def renew_after_the_request(*args):
+        eventually(lambda: f"{ids[1]}.1" in listed("pending") + listed("running"))
+        usual(*args)
+
+    usual = ClientLease.renew
+    if job_is_late:
+        monkeypatch.setattr(ClientLease, "renew", renew_after_the_request)
     with (
-        gb.reserve(client, n_workers=1) as third,
         gb.reserve(laptop, n_workers=2) as held,
         in_background(resuming(held, partial(until_aborted, latch))) as job,
-        in_background(partial(gb.reserve, laptop, workers=third.workers, name="waiting")) as waiting,
+        in_background(partial(gb.reserve, laptop, n_workers=1, name="waiting")) as waiting,
     ):
         latch.await_arrivals(2)
         eventually(lambda: pending_names(client))
         ids = [held.id, gb.status(client)["pending"][0]["id"]]
         drop_connection(client, laptop)
         assert len(job()) == 2
-        third.release()
+        eventually(lambda: listed("pending") == [f"{ids[1]}.1"])
+        held.release()
         assert [held.id, waiting().id] == [f"{id}.1" for id in ids]
+
+
+def test_a_job_that_ends_instead_of_resuming_gives_up_the_place_that_was_taken_for_it(client, laptop):
+    with (
+        gb.reserve(laptop, n_workers=2) as held,
+        in_background(partial(gb.reserve, laptop, n_workers=1, name="waiting")) as waiting,
+    ):
+        with lease_of(held).surviving("fault"):
+            eventually(lambda: pending_names(client))
+            drop_connection(client, laptop)
+            eventually(lambda: [row["id"] for row in gb.status(client)["running"]] == [f"{held.id}.1"])
+        assert len(waiting().workers) == 1
 
 
 def test_a_job_outlasts_the_late_end_of_a_connection_that_its_client_has_replaced(client, laptop, latch):
