@@ -18,6 +18,7 @@ RESERVE, client to scheduler, for as long as the reservation lasts::
     <- GRANTED(id, workers, gpus, gpu_memory, gpu_fraction, unlabelled_gpu, left_out, ticket)
        |  REFUSED(reason)  |  EXPIRED(reason)
     <- NOTICE, if it is preempted; STALLED(stall), whenever what it waits for changes
+    <- AMENDED(changes), at any time, if the `update` command changes fields of the request
     -> RELEASE
     <- RELEASED  |  LOST(reason, interruption, planned), at any time, even before the answer
     -> RENEW, only if LOST had an `interruption`; then it goes on from QUEUED
@@ -56,7 +57,7 @@ from distributed.comm import Comm
 from scheduler_plugins.version import __version__
 
 # Raise the number with any change to a message. The release counts too: another may grow other trees.
-VERSION = f"{__version__} (protocol 11)"
+VERSION = f"{__version__} (protocol 12)"
 
 ID_LENGTH = 12  # Hexadecimal digits.
 
@@ -121,6 +122,7 @@ class Op(StrEnum):
     """The types of message. The module's docstring shows their order and their fields."""
 
     ABORTED = "aborted"
+    AMENDED = "amended"
     DONE = "done"
     EXPIRED = "expired"
     FAILED = "failed"

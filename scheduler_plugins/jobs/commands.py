@@ -279,6 +279,7 @@ class JobCommands:
             await self._manager.amend(job, changes, f"{caller.name!r} set its {described}")
         for lease in [lease for lease in controller.leases.values() if job_of(lease.id) == id]:
             lease.request = replace(lease.request, **values)
+            lease.on_amended(changes)
             if in_force := self._in_force(lease.id):
                 amended = replace(in_force, **values)
                 controller.dispatch(Amended(lease.id, amended.priority, amended.time_limit))

@@ -172,6 +172,7 @@ class _ReserveExchange:
             self._renewal_of(previous) if previous else self._request, self._owner, self._controller
         )
         self._controller.leases[lease.id] = lease
+        lease.on_amended = self._send_amendment
         if previous and previous.ranks:
             self._asked_at, self._awaits_rejoining = self._controller.now(), False
         client_op = asyncio.create_task(self._end_on_client_message(lease))
@@ -200,7 +201,7 @@ class _ReserveExchange:
         """Queue the request, once `previous` has left its workers, its turn has come, or new workers have
         registered.
         """
-        controller, request = self._controller, lease.request
+        controller, is_complete = self._controller, True
         try:
             if previous:
                 clearing = asyncio.create_task(previous.clear_for_successor())
@@ -208,17 +209,18 @@ class _ReserveExchange:
                 await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
                 clearing.cancel()
             elif self._awaits_rejoining:
-                if request.interrupted_by != "fault":
+                if lease.request.interrupted_by != "fault":
                     await self._readmission.wait_for_turn(self._first_asked_at)
-                lease.request = request = self._with_stable_names(request)
+                lease.request = self._with_stable_names(lease.request)
             else:
                 is_complete = await controller.registry.wait_for_registrations(
-                    max(request.timeout, protocol.MIN_WAIT_SECONDS)
+                    max(lease.request.timeout, protocol.MIN_WAIT_SECONDS)
                 )
-                lease.request = request = self._with_stable_names(request)
-                if not is_complete:  # Then it is its timeout that ends it, and not the size of the cluster.
-                    request = replace(request, wait_for_workers=True)
+                lease.request = self._with_stable_names(lease.request)
         finally:
+            request = lease.request  # It may have been amended during the wait.
+            if not is_complete:  # Then it is its timeout that ends it, and not the size of the cluster.
+                request = replace(request, wait_for_workers=True)
             with controller.batch():
                 if previous:
                     previous.release_workers()
@@ -286,6 +288,9 @@ class _ReserveExchange:
 
     def _send_stall(self, stall: Stall | None) -> None:
         self._peer.send(message(Op.STALLED, stall=stall and asdict(stall)))
+
+    def _send_amendment(self, changes: Message) -> None:
+        self._peer.send(message(Op.AMENDED, changes=changes))
 
     async def _await_answer(self, lease: LeaseState) -> None:
         controller, last_sent = self._controller, None

@@ -69,6 +69,7 @@ class LeaseState:
         self.progress = ProgressEstimator()
         self.stall: Stall | None = None
         self.on_stall: Callable[[Stall | None], None] | None = None
+        self.on_amended: Callable[[Message], None] = lambda changes: None
         self.idleness: Idleness | None = None
         self.runs = RunManager(self, controller)
         self._controller = controller

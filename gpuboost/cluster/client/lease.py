@@ -61,6 +61,7 @@ class GrantedWorkers:
         client: Client,
         stream: MultiplexedStream,
         survivable: list[tuple[Interruption, ...]],
+        on_amended: Callable[[Message], None],
     ) -> None:
         """Call this on the client's event loop. `survivable` has an entry for each job that can resume."""
         self.client = client
@@ -77,7 +78,7 @@ class GrantedWorkers:
         self.interruption_was_planned = False  # The job cannot have caused it, as it can a worker's death.
         self.stall: Stall | None = None
         self.run_slots = asyncio.Semaphore(_MAX_OPEN_RUNS)
-        self._stream, self._survivable = stream, survivable
+        self._stream, self._survivable, self._on_amended = stream, survivable, on_amended
         self.final_message = asyncio.create_task(self._read_until_ended())
 
     @property
@@ -127,9 +128,11 @@ class GrantedWorkers:
 
     async def _read_until_ended(self) -> Message:
         try:
-            while (received := await self._stream.read())["op"] in (Op.NOTICE, Op.STALLED):
+            while (received := await self._stream.read())["op"] in (Op.NOTICE, Op.STALLED, Op.AMENDED):
                 if received["op"] == Op.NOTICE:
                     self.preempted = True
+                elif received["op"] == Op.AMENDED:
+                    self._on_amended(received["changes"])
                 else:
                     self.stall = received["stall"] and Stall(**received["stall"])
         except OSError:
@@ -359,14 +362,22 @@ class ClientLease:
             match received["op"]:
                 case Op.WAITING if queue_status := self._queue_status:
                     queue_status.update(received["reason"], received["seconds"])
+                case Op.AMENDED:
+                    self._amend(received["changes"])
                 case Op.LOST if received["interruption"] and not self._is_adopted:
                     self._send(Op.RENEW)
                 case Op.GRANTED if self._is_adopted or not _is_interrupted(self._stream):
                     self._queue_status, self._granted_on = None, self._stream
-                    self.grant = GrantedWorkers(received, self.client, self._stream, self._survivable)
+                    self.grant = GrantedWorkers(
+                        received, self.client, self._stream, self._survivable, self._amend
+                    )
                     return received
                 case Op.REFUSED | Op.EXPIRED | Op.LOST:
                     return received
+
+    def _amend(self, changes: Message) -> None:
+        """Keep a change of the request, which a restarted scheduler learns of only from its repetition."""
+        self._fields = self._fields | {"request": self._fields["request"] | changes}
 
     async def _release(self, grant: GrantedWorkers) -> None:
         self._send(Op.RELEASE)

@@ -3,6 +3,7 @@
 The cluster is in this process, so that a test can reach into the scheduler.
 """
 
+import time
 from functools import partial
 
 import dask
@@ -130,6 +131,32 @@ def test_a_job_that_ends_instead_of_resuming_gives_up_the_place_that_was_taken_f
             drop_connection(client, laptop)
             eventually(lambda: [row["id"] for row in gb.status(client)["running"]] == [f"{held.id}.1"])
         assert len(waiting().workers) == 1
+
+
+def test_a_job_and_a_request_are_repeated_with_their_updates(client, laptop):
+    def only_row(table, id):
+        return eventually(lambda: [row for row in gb.status(client)[table] if row["id"] == id])[0]
+
+    with (
+        gb.reserve(laptop, n_workers=2, time_limit=100) as held,
+        in_background(partial(gb.reserve, laptop, n_workers=1, time_limit=100)) as waiting,
+    ):
+        lease = lease_of(held)
+        with lease.surviving("fault"):
+            ids = [held.id, eventually(lambda: gb.status(client)["pending"])[0]["id"]]
+            for id in ids:
+                ask_scheduler(client, "update", job=id, priority=3)
+                ask_scheduler(client, "update", job=id, time_limit=5000)
+            leases = session.session_of(laptop)._leases
+            eventually(lambda: all(each._fields["request"]["time_limit"] == 5000 for each in leases))
+            drop_connection(client, laptop)
+            eventually(lambda: lease.grant.interruption)
+            lease.renew(lease.grant, None)
+        rows = [only_row("running", f"{ids[0]}.1")]
+        held.release()
+        rows.append(only_row("running", waiting().id))
+    assert [(row["id"], row["priority"]) for row in rows] == [(f"{id}.1", 3) for id in ids]
+    assert [row["deadline"] - time.time() for row in rows] == pytest.approx([5000, 5000], abs=100)
 
 
 def test_a_job_outlasts_the_late_end_of_a_connection_that_its_client_has_replaced(client, laptop, latch):
