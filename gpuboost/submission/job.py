@@ -189,16 +189,13 @@ def job(client: Client, id_or_name: str) -> Job:
     client
         Any Dask `Client` of the cluster.
     id_or_name
-        Its id, or its name. A name means your newest job of that name. If you have none and one other user
-        has, it means theirs, with a warning.
+        Its id, or its name. A name means your newest job of that name. A job that was submitted under another
+        user name is found only by its id.
     """
     if not isinstance(id_or_name, str):
         raise TypeError(f"Expected a job's id or name; got a {type(id_or_name).__name__}.")
     with _as_job_errors():
-        found = ask_through_restarts(client, "find", job=id_or_name)
-    if found["warning"]:
-        warnings.warn(found["warning"], stacklevel=3)
-    return Job(client, found["id"])
+        return Job(client, ask_through_restarts(client, "find", job=id_or_name)["id"])
 
 
 @awaitable

@@ -19,6 +19,7 @@ from scheduler_plugins.validation import InvalidRequest, amount, parse_request, 
 Command = Callable[[Caller, Mapping[str, Any]], Awaitable[Message]]
 
 _MAX_WAIT_SECONDS = 5.0
+_MAX_OWNERS_NAMED = 5
 
 
 class JobCommands:
@@ -40,30 +41,22 @@ class JobCommands:
             "delete": self._delete,
         }
 
-    def find(self, name: str, caller: Caller, *, allow_other_user: bool = False) -> SubmittedJob:
+    def find(self, name: str, caller: Caller) -> SubmittedJob:
         """Return the job with this id, or else the caller's newest with this name.
 
-        With `allow_other_user`, a name that only one other user has means their newest.
+        A name never means another user's job: anybody can take any name, and loading a result runs its code.
         """
         manager = self._manager
         if job := manager.get(job_of(name)):
             return job
-        named = list(manager.named.get(name, {}).values())
-        candidates = [job for job in named if job.record.user == caller.name] or named
-        if not candidates:
-            cause = manager.store.problem or "It may have been deleted. `gpuboost jobs` lists them."
-            raise InvalidRequest(f"No submitted job is called {name!r}. {cause}")
-        if len(users := sorted({job.record.user for job in candidates})) > 1:
-            raise InvalidRequest(
-                f"{users[0]!r} and {users[1]!r} both have a job called {name!r}. Give its id."
-            )
-        newest = max(candidates, key=lambda job: job.record.submitted)
-        if users != [caller.name] and not allow_other_user:
-            raise InvalidRequest(
-                f"{caller.name!r} has no job called {name!r}. "
-                f"For that of {users[0]!r}, give its id: {newest.record.id}."
-            )
-        return newest
+        named = sorted(manager.named.get(name, {}).values(), key=lambda job: job.record.submitted)
+        newest = {job.record.user: job for job in named}
+        if caller.name in newest:
+            return newest[caller.name]
+        if newest:
+            raise InvalidRequest(_why_name_is_refused(name, newest, caller))
+        cause = manager.store.problem or "It may have been deleted. `gpuboost jobs` lists them."
+        raise InvalidRequest(f"No submitted job is called {name!r}. {cause}")
 
     def list_jobs(self, limit: int | None = None, user: str | None = None) -> list[Message]:
         """Report the running jobs, then the waiting ones, then the finished ones from the latest back.
@@ -146,11 +139,7 @@ class JobCommands:
         return {"jobs": self.list_jobs(limit, None if user is None else text("user", user))}
 
     async def _find(self, caller: Caller, fields: Mapping[str, Any]) -> Message:
-        name = text("The job", fields["job"])
-        record = self.find(name, caller, allow_other_user=True).record
-        is_other_users = job_of(name) != record.id and record.user != caller.name
-        warning = f"{caller.name!r} has no job called {name!r}, so this is that of {record.user!r}."
-        return {"id": record.id, "warning": warning if is_other_users else None}
+        return {"id": self.find(text("The job", fields["job"]), caller).record.id}
 
     async def _describe(self, caller: Caller, fields: Mapping[str, Any]) -> Message:
         """Report a job, after waiting up to `wait` seconds for it to end."""
@@ -292,6 +281,21 @@ class JobCommands:
                 advice = "Try again once it has stopped" if job.record.is_final else "Cancel it first"
                 raise InvalidRequest(f"Job {job.record.title} is not over, so nothing was deleted. {advice}.")
         return {"deleted": _ids(await self._manager.delete(jobs))}
+
+
+def _why_name_is_refused(name: str, newest: Mapping[str, SubmittedJob], caller: Caller) -> str:
+    """Return the error for a name that only other users have. `newest` is by user."""
+    owners = sorted(newest)[:_MAX_OWNERS_NAMED]
+    ids = ", ".join(f"{newest[owner].record.id} belongs to {owner!r}" for owner in owners)
+    more = ", and `gpuboost jobs` lists the rest" if len(newest) > len(owners) else ""
+    advice = (
+        "If you submitted one under that user name, or trust its owner, give its id in place of the name."
+    )
+    if not caller.is_operator:
+        advice = (
+            "For its status, give its id. If it is yours, connect with the certificate that submitted it."
+        )
+    return f"{caller.name!r} has no job called {name!r}. Of that name, job {ids}{more}. {advice}"
 
 
 def _only_id(name: str, owners: Mapping[str, str], caller: Caller, consequence: str) -> str:

@@ -175,6 +175,8 @@ def test_a_job_acts_as_its_submitter_and_only_they_and_operators_get_its_log_and
     for words in (["logs"], ["result"], ["delete"], ["cancel"], ["update", "--priority", "-1"]):
         refusal = command(site, "engineer", *words, job.id, exit_code=1)
         assert "belongs to 'analyst', not to 'engineer'" in refusal
+    assert "connect with the certificate" in command(site, "engineer", "result", "private", exit_code=1)
+    assert f"{job.id} belongs to 'analyst'" in command(site, "root", "result", "private", exit_code=1)
     assert "Only 'analyst'" in command(site, "engineer", "cancel", "--user", "analyst", exit_code=1)
     assert "private" in command(site, "engineer", "jobs")
     for user, name in (("analyst", "private"), ("root", job.id)):

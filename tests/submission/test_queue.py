@@ -133,16 +133,26 @@ def test_cancel_takes_all_of_one_user_whatever_their_state(client, latch, run):
     assert [job.wait()["state"] for job in (running, waiting, held, others)] == ["cancelled"] * 3 + ["done"]
 
 
-def test_a_name_means_the_newest_of_ones_own_and_never_a_guess_among_others(client, run):
-    jobs = [shell(client, "true", name="shared", user=user) for user in ("analyst", "intern")]
-    with pytest.raises(gb.JobError, match="both have a job called 'shared'"):
-        gb.job(client, "shared")
-    theirs = shell(client, "true", name="theirs", user="analyst")
-    with pytest.warns(UserWarning, match="so this is that of 'analyst'"):
-        gb.job(client, "theirs").wait()
-    assert f"give its id: {theirs.id}" in run("delete", "theirs", exit_code=1)
-    with pytest.raises(gb.ReservationError, match="give its id"):
+def test_a_name_that_only_another_user_has_is_refused_with_an_id_that_works(client, run, monkeypatch):
+    theirs = shell(client, "echo hello", name="theirs", user="analyst")
+    refusal = f"job {theirs.id} belongs to 'analyst'. If you submitted one under that user name"
+    with pytest.raises(gb.JobError, match=f"{refusal}.*give its id"):
+        gb.job(client, "theirs")
+    for command in ("logs", "wait", "result", "delete"):
+        assert refusal in run(command, "theirs", exit_code=1)
+    with pytest.raises(gb.ReservationError, match=refusal):
         shell(client, "true", after="theirs")
+    assert (gb.job(client, theirs.id).result(), run("logs", theirs.id)) == (None, "hello\n")
+    monkeypatch.setenv("LOGNAME", "analyst")
+    assert run("logs", "theirs") == "hello\n"  # Each command has a new client.
+
+
+def test_a_name_means_the_newest_of_ones_own_and_never_a_guess_among_others(client):
+    jobs = [shell(client, "true", name="shared", user=user) for user in ("analyst", "intern")]
+    with pytest.raises(
+        gb.JobError, match=f"{jobs[0].id} belongs to 'analyst', {jobs[1].id} belongs to 'intern'"
+    ):
+        gb.job(client, "shared")
     jobs += [shell(client, "true", name="shared") for _ in range(2)]
     assert gb.job(client, "shared").id == jobs[-1].id
     assert [each["id"] for each in gb.jobs(client, user="analyst") if each["name"] == "shared"] == [
