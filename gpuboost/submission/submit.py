@@ -129,7 +129,8 @@ def submit_command(
     if is_fraction(keywords.get("n_gpus")):
         raise ReservationError("A command cannot be kept to a fraction of a GPU. Ask for a whole one.")
     _require_runnable(command)
-    request, program = _request_from(keywords), os.path.basename(command[0].partition(" ")[0])
+    # The name is public, and a command that was quoted by mistake has its arguments in its first word.
+    request, program = _request_from(keywords), os.path.basename(re.split(r"\s", command[0])[0])
     return _store(
         client,
         {},

@@ -34,6 +34,7 @@ _PUBLIC_FIELDS = (
     "name",
     "user",
     "team",
+    "what",  # The name of a function or a program, without its arguments.
     "state",
     "reason",
     "n_gpus",
@@ -133,8 +134,6 @@ def _public(job: Message) -> Message:
     """Return what the page shows of a submitted job."""
     return {
         **{name: job[name] for name in _PUBLIC_FIELDS},
-        # No part of a command line reaches the page.
-        "what": "command" if job["is_command"] else job["what"],
         "history": job["history"][-_MAX_EVENTS:],
     }
 

@@ -22,6 +22,7 @@ from tests.submission.helpers import held_by, shell
 pytestmark = pytest.mark.filterwarnings("ignore:.*state-path")
 
 _SECRET = "hunter2"
+_PROGRAM = "<img>"
 _HOST = "node\x1b[2J<i>1"  # A job's history names it. Unlike a job's own names, it is not validated.
 
 
@@ -59,7 +60,8 @@ def jobs(client, tmp_path_factory):
     latch.await_arrivals(1)
     client.run_on_scheduler(interrupt, jobs["running"].id)
     latch.await_arrivals(2)
-    jobs |= {state: submit_command(client, [f"login {_SECRET}"]) for state in ("queued", "held", "cancelled")}
+    programs = {"queued": f"/bin/login {_SECRET}", "held": f"login\t{_SECRET}", "cancelled": _PROGRAM}
+    jobs |= {state: submit_command(client, [program, _SECRET]) for state, program in programs.items()}
     jobs["held"].hold()
     jobs["cancelled"].cancel()
     yield jobs
@@ -108,6 +110,8 @@ def test_the_http_port_serves_no_argument_log_or_error(client, jobs):
     assert _SECRET in jobs["done"].logs()
     seen = snapshot(http_root(client))
     assert {job["state"] for job in seen["jobs"]} == set(jobs)
+    shown = {job["state"]: job["what"] for job in seen["jobs"]}
+    assert [shown[state] for state in ("done", "queued", "held")] == ["sh", "login", "login"]
     assert _SECRET not in json.dumps(seen) + fetch(f"{http_root(client)}/metrics")
 
 
@@ -123,12 +127,13 @@ def test_the_page_shows_restarts_and_history_as_text(browser, client, jobs):  # 
         wait_for(page, "#submitted", "1 queued, 1 held, 1 running, 1 done, 1 failed, 1 cancelled")
         row = page.locator("#submitted tbody tr").first
         cells = row.locator("td").all_text_contents()
-        assert cells[:3] + cells[5:7] == [JOB, jobs["running"].id, USER, "running", "command"]
+        assert cells[:3] + cells[5:7] == [JOB, jobs["running"].id, USER, "running", "sh"]
         assert (cells[-2], cells[-1].endswith(f"it started on {_HOST}")) == ("1", True)
         row.locator(".why").hover()
         assert [line.partition(" ")[2] for line in page.locator("#tip").text_content().split("\n")] == [
             event["event"] for event in reversed(jobs["running"].status()["history"])
         ]
+        assert page.locator("#submitted").get_by_text(_PROGRAM, exact=True).count() == 1
         assert page.locator("main :is(img, script), #tip *, #submitted .why i").count() == 0
         page.fill("#filter", "failed")
         assert page.locator("#submitted td.id").all_text_contents() == [jobs["failed"].id]
