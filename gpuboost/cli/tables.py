@@ -166,6 +166,12 @@ PENDING: Columns = {
     "Expected": lambda row: _clock(row["expected_start"]),
     "Reason": "reason",
 }
+HELD: Columns = {
+    **_REQUEST,
+    "Priority": "priority",
+    "Submitted": lambda row: _clock(row["submitted"]),
+    "Reason": "reason",
+}
 JOBS: Columns = {
     "Id": "id",
     "Name": "name",

@@ -22,7 +22,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gpuboost.cli.options import open_client
-from gpuboost.cli.tables import PENDING, RUNNING, Columns, Row, as_text, cell_of, open_console, table_of
+from gpuboost.cli.tables import HELD, PENDING, RUNNING, Columns, Row, as_text, cell_of, open_console, table_of
 from gpuboost.cluster.client.admin import ask_scheduler
 from scheduler_plugins.validation import printable
 
@@ -138,6 +138,8 @@ def render_snapshot(snapshot: Row, screen: tuple[int, int] | None = None) -> Gro
         ("Running", running, len(running), RUNNING),
         ("Waiting", snapshot["pending"], snapshot["n_waiting"], PENDING),
     ]
+    if snapshot["held"]:
+        tables.append(("Held", snapshot["held"], snapshot["job_counts"]["held"], HELD))
     counts = [len(rows) for _, rows, _, _ in tables]
     if screen:
         counts = _divide_lines(screen[1] - len(top) - _LINES_BESIDE_ROWS * len(tables), counts)

@@ -74,6 +74,11 @@ class JobCommands:
         active = first(chain(running, waiting), limit and limit - min(len(finished), limit // 4))
         return [self._report(job) for job in (active + finished)[:limit]]
 
+    def list_held_jobs(self, limit: int) -> list[Message]:
+        """Report the held jobs that were submitted first."""
+        held = (job for job in self._manager.unfinished.values() if job.record.state == "held")
+        return [self._report(job) for job in islice(held, limit)]
+
     def count_jobs(self) -> dict[str, int]:
         """Count the jobs in each state. A finished one counts until it is deleted."""
         jobs = chain(self._manager.unfinished.values(), self._manager.finished.values())

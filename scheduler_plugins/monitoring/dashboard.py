@@ -26,6 +26,7 @@ from scheduler_plugins.policy import WHOLE_GPU, Worker
 from scheduler_plugins.protocol import Message
 
 MAX_WAITING = 200
+_MAX_HELD = 50
 _MAX_TEAMS = 50
 _MAX_EVENTS = 10  # Of each job's history.
 # Anybody who reaches the HTTP port can read these, so a job's new fields are left out by default.
@@ -86,6 +87,8 @@ class SnapshotCache:
             "problems": self._problems(),
             **cluster_status(self._controller, MAX_WAITING),
             "jobs": [_public(job) for job in submitted["jobs"]],
+            # Apart, since a long queue would crowd them out of "jobs".
+            "held": [_public(job) for job in self._jobs.list_held_jobs(_MAX_HELD)],
             "job_counts": submitted["job_counts"],
             "n_waiting": len(cluster.queue.pending),
             "waiting_gpus": sum(team.waiting_gpus for team in teams),

@@ -2,16 +2,19 @@
 
 import json
 import re
+from io import StringIO
 
 import pytest
 from distributed import Client, LocalCluster
+from rich.console import Console
 
 import gpuboost as gb
 from gpuboost.cli.tables import print_status
+from gpuboost.cli.watch import render_snapshot
 from gpuboost.submission.submit import submit_command
 from scheduler_plugins.protocol import PLUGIN_NAME
 from tests.cluster.latch import Latch
-from tests.clusters import IN_PROCESS, http_root
+from tests.clusters import IN_PROCESS, eventually, http_root
 from tests.docs.test_reference import names_under
 from tests.scheduler_plugins.idling import make_overdue
 from tests.scheduler_plugins.monitoring.fetching import Scrape, fetch, snapshot
@@ -103,6 +106,18 @@ def test_the_terminal_lists_each_job_once_with_its_restarts_and_events_as_text(c
     assert f"it started on {repr(_HOST)[1:-1]}" in tables["Latest events"]
     assert "\x1b" not in shown
     assert "Submitted jobs: 1 queued, 1 held, 1 running, 1 done, 1 failed, 1 cancelled." in shown
+
+
+def test_the_live_view_lists_held_jobs_however_many_others_come_first(client, jobs, monkeypatch):
+    monkeypatch.setattr("scheduler_plugins.admin.reports.MAX_JOBS", 1)
+    seen = eventually(lambda: len((now := snapshot(http_root(client)))["jobs"]) == 1 and now)
+    for screen in (None, (120, 24)):
+        console = Console(file=StringIO(), width=120 if screen else 1000)
+        console.print(render_snapshot(seen, screen))
+        title, _, row = console.file.getvalue().rstrip().splitlines()[-3:]
+        assert (title.strip(), row.split()[0], "it was held by" in row) == ("Held", jobs["held"].id, True)
+    monkeypatch.undo()
+    eventually(lambda: len(snapshot(http_root(client))["jobs"]) == len(jobs))  # Later tests share the cache.
 
 
 def test_the_http_port_serves_no_argument_log_or_error(client, jobs):
