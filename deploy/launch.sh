@@ -147,20 +147,26 @@ plan() {
   esac
 }
 
-check_config() {
+read_config() { # Sets `has_state_path`.
   # Dask reads its files as it is imported, and would end every role with a traceback.
-  local complaint
+  local complaint status=0
   complaint=$(python3 -P -c '
 import sys
 try:
     import dask
 except ValueError as error:
-    sys.exit(str(error))' 2>&1) || fail "$complaint"
+    sys.exit(str(error))
+sys.exit(0 if dask.config.get("gpuboost.state-path", None) else 3)' 2>&1) || status=$?
+  case $status in
+    0) has_state_path=true ;;
+    3) has_state_path=false ;;
+    *) fail "$complaint" ;;
+  esac
 }
 
 choose_state_path() {
   # Without one, submitted jobs would end with the scheduler. A variable would override Dask's files.
-  if ! python3 -P -c 'import dask, sys; sys.exit(not dask.config.get("gpuboost.state-path", None))'; then
+  if [[ $has_state_path == false ]]; then
     local folder=${XDG_STATE_HOME:-$HOME/.local/state}/gpuboost/${GPUBOOST_NAME:-$HOSTNAME-$port}
     export DASK_GPUBOOST__STATE_PATH=$folder/state.sqlite
   fi
@@ -197,7 +203,7 @@ choose_protocol
 cpu_percent=${GPUBOOST_CPU_PERCENT:-50}
 require_number GPUBOOST_CPU_PERCENT "$cpu_percent" 0 100
 for role; do plan "$role"; done # Nothing starts unless all can.
-check_config
+read_config
 if [[ " $* " == *" scheduler "* ]]; then choose_state_path; fi
 if (($# == 1)); then exec "${command[@]}"; fi
 run_together "$@"

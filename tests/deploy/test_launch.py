@@ -92,6 +92,16 @@ def test_the_scheduler_always_has_a_state_path_and_the_operators_own_comes_first
     assert state_path(DASK_CONFIG=tmp_path / "own.yaml") == "/own/state"
 
 
+def test_one_import_of_dask_checks_its_files_and_looks_for_a_state_path(dry_run, tmp_path):
+    script = f'#!/bin/sh\n[ "$2" = -c ] || exit 0\necho >>{tmp_path}/calls\nexec {sys.executable} "$@"'
+    with_programs(tmp_path, {"python3": script})
+    assert dry_run("scheduler").returncode == 0
+    assert (tmp_path / "calls").read_text() == "\n"
+    (tmp_path / "broken.yaml").write_text("gpuboost: {")
+    done = dry_run("scheduler", DASK_CONFIG=tmp_path / "broken.yaml")
+    assert (done.returncode, "broken.yaml" in done.stderr, "Traceback" in done.stderr) == (2, True, False)
+
+
 def option(done, name):
     """Its last value, which is the one that counts."""
     words = done.stdout.splitlines()[::-1]
