@@ -97,9 +97,18 @@ class _Pass:
             for user, fifos in users.items()
             if not classes.isdisjoint(fifos)
         }
-        for pending in _round_robin(streams, lambda user: self.usage_score(team, user) / weight_of(user)):
+        still_open = list(classes)
+        for pending in _round_robin(
+            streams,
+            lambda user: self.usage_score(team, user) / weight_of(user),
+            lambda user: _first_arrival(users[user]),
+        ):
             if self._is_open(pending.request_class):  # It may have closed since the merging looked ahead.
                 yield pending
+            while still_open and not self._is_open(still_open[-1]):
+                still_open.pop()
+            if not still_open:  # On a full cluster, the first user's turn usually rules out all the others.
+                return
 
     def _of_user(self, fifos: FifosByClass, classes: set[RequestClass]) -> Iterator[PendingRequest]:
         open_fifos = [
@@ -131,15 +140,26 @@ class _Pass:
         return self.cluster.quotas.unused_quota(team) - self.claimed.get(team, 0)
 
 
+def _first_arrival(fifos: FifosByClass) -> int:
+    """Return the arrival of a user's earliest request, if that is quick to find, or else an earlier one."""
+    if len(fifos) > 1:
+        return _NOT_FETCHED
+    (fifo,) = fifos.values()
+    return next(iter(fifo.values())).arrival
+
+
 def _round_robin(
-    streams: Mapping[str, Iterator[PendingRequest]], score: Callable[[str], float]
+    streams: Mapping[str, Iterator[PendingRequest]],
+    score: Callable[[str], float],
+    first_arrival: Callable[[str], int] = lambda name: _NOT_FETCHED,
 ) -> Iterator[PendingRequest]:
     """Yield the next request of the stream with the lowest score; among equals, the earliest.
 
-    A stream is advanced only when its turn comes, and only serving it changes its score.
+    A stream is advanced only when its turn comes, and only serving it changes its score. None of its
+    requests came before its `first_arrival`, which spares looking into every stream of an equal score.
     """
     heap: list[tuple[float, int, str, PendingRequest | None]] = [
-        (score(name), _NOT_FETCHED, name, None) for name in streams
+        (score(name), first_arrival(name), name, None) for name in streams
     ]
     heapify(heap)
     while heap:

@@ -26,6 +26,14 @@ def test_lower_priorities_are_not_visited_once_nothing_can_start():
     assert visits.call_count <= 3
 
 
+def test_the_other_users_are_not_visited_once_nothing_can_start():
+    policy = full(2, [request(str(i), user=f"user {i % 50}") for i in range(100)])
+    with spy(fair_share._Pass, "_of_fifo") as visits, spy(fair_share._Pass, "_is_open") as looks:
+        policy.tell(Tick())
+    assert (visits.call_count, looks.call_count < 10) == (1, True)
+    assert list(granted(policy.release("holder"))) == ["0", "1"]
+
+
 def test_memory_sizes_that_the_same_gpus_meet_are_matched_and_considered_once():
     policy = full(2, [request(str(size), user="analyst", min_gpu_memory=size) for size in range(1, 17)])
     with spy(Inventory, "_match") as matches, spy(cycle.Cycle, "skip_if_unservable") as looks:
