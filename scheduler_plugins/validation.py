@@ -39,11 +39,13 @@ class RawRequest:
     inside: Any = ()
 
 
+_REQUEST_KEYS = frozenset(field.name for field in fields(RawRequest))
+
+
 def parse_request(id: str, raw: object, *, adaptive: bool = False) -> Request:
     """Validate a client's request. On an `adaptive` cluster it waits for workers by default."""
-    known = {field.name for field in fields(RawRequest)}
-    if not isinstance(raw, Mapping) or not raw.keys() <= known:
-        raise InvalidRequest(f"A request is a mapping with keys among {', '.join(sorted(known))}.")
+    if not isinstance(raw, Mapping) or not raw.keys() <= _REQUEST_KEYS:
+        raise InvalidRequest(f"A request is a mapping with keys among {', '.join(sorted(_REQUEST_KEYS))}.")
     raw_request = RawRequest(**raw)
     workers = () if raw_request.workers is None else texts("workers", raw_request.workers)
     kind, minimum, maximum = _size(raw_request, workers)

@@ -228,6 +228,8 @@ class _ReserveExchange:
                     controller.dispatch(self._requested(request, previous))
 
     def _with_stable_names(self, request: Request) -> Request:
+        if not request.selector.workers:
+            return request
         names = self._controller.cluster.inventory.stable_names(request.selector.workers)
         return replace(request, selector=replace(request.selector, workers=names))
 
