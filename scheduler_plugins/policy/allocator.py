@@ -258,7 +258,7 @@ class Allocator:
 
     def _schedule(self, now: float) -> list[e.Decision]:
         self.cluster.kept = []
-        if not self.cluster.queue.pending:
+        if not self.cluster.queue.pending or self.cluster.is_saturated():
             return []
         decisions = schedule(self.cluster, now, self._load, self._busy_seconds)
         for decision in decisions:

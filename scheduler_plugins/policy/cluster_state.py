@@ -94,6 +94,14 @@ class ClusterState:
         )
         return request_class
 
+    def is_saturated(self) -> bool:
+        """Whether no waiting request could use a unit that is free, even in part, or preempt anybody."""
+        if self.preemptible:
+            return False
+        whole, shared = self.inventory.free.whole, set(self.inventory.free.parts)
+        wanted = {request_class.usable for request_class in self.queue.classes.values()}
+        return all(units.isdisjoint(whole) and units.isdisjoint(shared) for units in wanted)
+
     def enclosing(self, request: Request) -> list[Allocation]:
         """Return the running allocations inside which the request was made."""
         return [held for id in request.inside if (held := self.allocations.get(id)) and not held.ended]

@@ -9,7 +9,9 @@ from tests.scheduler_plugins.policy.driver import Policy, cpu, gpus, granted, li
 
 
 def full(size, requests):
+    """A full cluster that runs its cycles all the same, so that their cost can be counted."""
     policy = Policy(*gpus(size))
+    policy.cluster.is_saturated = lambda: False
     policy.ask("holder", size, time_limit=1000)
     policy.allocator.handle(*map(Requested, requests))
     return policy
@@ -17,6 +19,16 @@ def full(size, requests):
 
 def spy(owner, name):
     return patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+
+def test_no_cycle_runs_while_all_that_the_queue_could_use_is_held():
+    policy = Policy(*gpus(2), cpu("c"))
+    policy.ask("holder", 2)
+    with spy(cycle.Cycle, "in_fair_share_order") as cycles:
+        assert policy.ask("first") + policy.ask("second") == []
+    assert cycles.call_count == 0
+    assert list(granted(policy.ask("plain", kind="cpu"))) == ["plain"]
+    assert list(granted(policy.release("holder"))) == ["first", "second"]
 
 
 def test_lower_priorities_are_not_visited_once_nothing_can_start():

@@ -26,6 +26,7 @@ from scheduler_plugins.policy import (
     WorkerJoined,
     WorkerLeft,
 )
+from scheduler_plugins.policy.cluster_state import ClusterState
 from scheduler_plugins.policy.fair_share import BackfillWindows
 from tests.scheduler_plugins.policy.driver import Policy, gpus, limits, team
 
@@ -230,6 +231,7 @@ def test_the_requests_that_a_cycle_skips_would_have_changed_nothing(monkeypatch,
 
     skipping = decisions()
     monkeypatch.setattr(BackfillWindows, "__setitem__", lambda *_: None)
+    monkeypatch.setattr(ClusterState, "is_saturated", lambda _: False)
     assert decisions() == skipping
 
 
