@@ -29,12 +29,22 @@ async def _reconnect(client: Client, is_wanted: Callable[[Client], bool], /, tim
     deadline = time.monotonic() + timeout
     while True:
         try:
-            await _probe(client)
-            return await type(client)._ensure_connected(client, timeout)
+            return await _connect(client, timeout)
         except OSError:
             if client.status != "connecting" or not (time.monotonic() < deadline or is_wanted(client)):
                 raise
         await asyncio.sleep(_RETRY_SECONDS)
+
+
+async def _connect(client: Client, timeout: float) -> None:
+    try:
+        await _probe(client)
+        await type(client)._ensure_connected(client, timeout)
+    except ValueError as error:
+        # Tornado's error if a dying scheduler resets a connection before TLS begins. Dask would not retry.
+        if "IOStream is not idle" in str(error):
+            raise ConnectionResetError(str(error)) from error
+        raise
 
 
 async def _probe(client: Client) -> None:

@@ -18,6 +18,7 @@ from gpuboost.cluster.client.connection import keep_reconnecting, wait_for_recon
 from gpuboost.cluster.client.lease import ClientLease, GrantedWorkers
 from gpuboost.cluster.client.request import build_request
 from gpuboost.cluster.client.reservation import ReservationOptions, acquire_reservation, lease_of
+from scheduler_plugins.dask_internals import reconnection
 from scheduler_plugins.multiplexing import Multiplexer
 from scheduler_plugins.reservations import handler, tickets
 from tests.cluster.helpers import in_background, pending_names, resuming, shuffled, until_aborted
@@ -157,6 +158,21 @@ def test_a_job_and_a_request_are_repeated_with_their_updates(client, laptop):
         rows.append(only_row("running", waiting().id))
     assert [(row["id"], row["priority"]) for row in rows] == [(f"{id}.1", 3) for id in ids]
     assert [row["deadline"] - time.time() for row in rows] == pytest.approx([5000, 5000], abs=100)
+
+
+def test_a_client_reconnects_after_a_connection_that_was_reset_before_its_tls_began(
+    client, laptop, monkeypatch
+):
+    async def probe(client):
+        if errors:
+            raise errors.pop()
+
+    errors = [ValueError("IOStream is not idle; cannot convert to SSL")]
+    monkeypatch.setattr(reconnection, "_probe", probe)
+    gb.status(laptop)
+    drop_connection(client, laptop)
+    eventually(lambda: not errors and laptop.status == "running", seconds=10)
+    assert gb.status(laptop)["pending"] == []
 
 
 def test_a_job_outlasts_the_late_end_of_a_connection_that_its_client_has_replaced(client, laptop, latch):
