@@ -26,6 +26,7 @@ from scheduler_plugins.policy import WHOLE_GPU, Worker
 from scheduler_plugins.protocol import Message
 
 MAX_WAITING = 200
+_MAX_HELD = 50
 _MAX_TEAMS = 50
 _MAX_EVENTS = 10  # Of each job's history.
 # Anybody who reaches the HTTP port can read these, so a job's new fields are left out by default.
@@ -34,6 +35,7 @@ _PUBLIC_FIELDS = (
     "name",
     "user",
     "team",
+    "what",  # The name of a function or a program, without its arguments.
     "state",
     "reason",
     "n_gpus",
@@ -85,6 +87,8 @@ class SnapshotCache:
             "problems": self._problems(),
             **cluster_status(self._controller, MAX_WAITING),
             "jobs": [_public(job) for job in submitted["jobs"]],
+            # Apart, since a long queue would crowd them out of "jobs".
+            "held": [_public(job) for job in self._jobs.list_held_jobs(_MAX_HELD)],
             "job_counts": submitted["job_counts"],
             "n_waiting": len(cluster.queue.pending),
             "waiting_gpus": sum(team.waiting_gpus for team in teams),
@@ -133,8 +137,6 @@ def _public(job: Message) -> Message:
     """Return what the page shows of a submitted job."""
     return {
         **{name: job[name] for name in _PUBLIC_FIELDS},
-        # No part of a command line reaches the page.
-        "what": "command" if job["is_command"] else job["what"],
         "history": job["history"][-_MAX_EVENTS:],
     }
 

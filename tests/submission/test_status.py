@@ -2,16 +2,19 @@
 
 import json
 import re
+from io import StringIO
 
 import pytest
 from distributed import Client, LocalCluster
+from rich.console import Console
 
 import gpuboost as gb
 from gpuboost.cli.tables import print_status
+from gpuboost.cli.watch import render_snapshot
 from gpuboost.submission.submit import submit_command
 from scheduler_plugins.protocol import PLUGIN_NAME
 from tests.cluster.latch import Latch
-from tests.clusters import IN_PROCESS, http_root
+from tests.clusters import IN_PROCESS, eventually, http_root
 from tests.docs.test_reference import names_under
 from tests.scheduler_plugins.idling import make_overdue
 from tests.scheduler_plugins.monitoring.fetching import Scrape, fetch, snapshot
@@ -22,6 +25,7 @@ from tests.submission.helpers import held_by, shell
 pytestmark = pytest.mark.filterwarnings("ignore:.*state-path")
 
 _SECRET = "hunter2"
+_PROGRAM = "<img>"
 _HOST = "node\x1b[2J<i>1"  # A job's history names it. Unlike a job's own names, it is not validated.
 
 
@@ -59,7 +63,8 @@ def jobs(client, tmp_path_factory):
     latch.await_arrivals(1)
     client.run_on_scheduler(interrupt, jobs["running"].id)
     latch.await_arrivals(2)
-    jobs |= {state: submit_command(client, [f"login {_SECRET}"]) for state in ("queued", "held", "cancelled")}
+    programs = {"queued": f"/bin/login {_SECRET}", "held": f"login\t{_SECRET}", "cancelled": _PROGRAM}
+    jobs |= {state: submit_command(client, [program, _SECRET]) for state, program in programs.items()}
     jobs["held"].hold()
     jobs["cancelled"].cancel()
     yield jobs
@@ -103,11 +108,25 @@ def test_the_terminal_lists_each_job_once_with_its_restarts_and_events_as_text(c
     assert "Submitted jobs: 1 queued, 1 held, 1 running, 1 done, 1 failed, 1 cancelled." in shown
 
 
+def test_the_live_view_lists_held_jobs_however_many_others_come_first(client, jobs, monkeypatch):
+    monkeypatch.setattr("scheduler_plugins.admin.reports.MAX_JOBS", 1)
+    seen = eventually(lambda: len((now := snapshot(http_root(client)))["jobs"]) == 1 and now)
+    for screen in (None, (120, 24)):
+        console = Console(file=StringIO(), width=120 if screen else 1000)
+        console.print(render_snapshot(seen, screen))
+        title, _, row = console.file.getvalue().rstrip().splitlines()[-3:]
+        assert (title.strip(), row.split()[0], "it was held by" in row) == ("Held", jobs["held"].id, True)
+    monkeypatch.undo()
+    eventually(lambda: len(snapshot(http_root(client))["jobs"]) == len(jobs))  # Later tests share the cache.
+
+
 def test_the_http_port_serves_no_argument_log_or_error(client, jobs):
     assert _SECRET in jobs["failed"].logs()
     assert _SECRET in jobs["done"].logs()
     seen = snapshot(http_root(client))
     assert {job["state"] for job in seen["jobs"]} == set(jobs)
+    shown = {job["state"]: job["what"] for job in seen["jobs"]}
+    assert [shown[state] for state in ("done", "queued", "held")] == ["sh", "login", "login"]
     assert _SECRET not in json.dumps(seen) + fetch(f"{http_root(client)}/metrics")
 
 
@@ -123,12 +142,13 @@ def test_the_page_shows_restarts_and_history_as_text(browser, client, jobs):  # 
         wait_for(page, "#submitted", "1 queued, 1 held, 1 running, 1 done, 1 failed, 1 cancelled")
         row = page.locator("#submitted tbody tr").first
         cells = row.locator("td").all_text_contents()
-        assert cells[:3] + cells[5:7] == [JOB, jobs["running"].id, USER, "running", "command"]
+        assert cells[:3] + cells[5:7] == [JOB, jobs["running"].id, USER, "running", "sh"]
         assert (cells[-2], cells[-1].endswith(f"it started on {_HOST}")) == ("1", True)
         row.locator(".why").hover()
         assert [line.partition(" ")[2] for line in page.locator("#tip").text_content().split("\n")] == [
             event["event"] for event in reversed(jobs["running"].status()["history"])
         ]
+        assert page.locator("#submitted").get_by_text(_PROGRAM, exact=True).count() == 1
         assert page.locator("main :is(img, script), #tip *, #submitted .why i").count() == 0
         page.fill("#filter", "failed")
         assert page.locator("#submitted td.id").all_text_contents() == [jobs["failed"].id]
