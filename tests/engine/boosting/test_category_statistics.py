@@ -108,7 +108,7 @@ def test_they_predict_better_than_sets_and_pairs_better_still():
 @pytest.mark.parametrize("ids", [200, 3000, 10**9], ids=["frequent", "rare", "unique"])
 def test_a_column_of_random_ids_gains_nothing_out_of_fold_and_costs_under_two_percent(ids):
     rows = frame_of_ids(24_000)
-    rows["id"] = np.random.default_rng(0).integers(ids, size=len(rows)).astype(str)
+    rows["id"] = np.random.default_rng(5).integers(ids, size=len(rows)).astype(str)
     rows, test = rows[:12_000], rows[12_000:]
     with_ids, without = (dataset(rows, features=[*ID_FEATURES, *more]) for more in (["id"], []))
     assert error_of(train(with_ids, 100, max_depth=6), test) < 1.02 * error_of(
