@@ -125,9 +125,8 @@ _FOR_BOOSTING = {
     "max_leaves, with grow_policy='lossguide'": "num_leaves num_leaf max_leaf max_leaf_nodes",
     "max_bin": "max_bins border_count",
     "min_child_weight": "min_sum_hessian_in_leaf min_sum_hessian_per_leaf min_sum_hessian min_hessian",
-    "min_child_weight, which bounds a leaf's sum of hessians and not its rows": (
-        "min_data_in_leaf min_data_per_leaf min_data min_child_samples min_samples_leaf min_samples_split"
-    ),
+    "min_child_samples": "min_data_per_leaf min_data",
+    "min_child_samples, which bounds the rows of each child": "min_samples_split",
     "subsample": "bagging_fraction sub_row bagging max_samples",
     "subsample alone, which draws rows for every tree": "bagging_freq subsample_freq",
     "colsample_bytree": "feature_fraction sub_feature",
@@ -143,7 +142,8 @@ _FOR_BOOSTING = {
     "seed": "random_seed bagging_seed feature_fraction_seed",
     "nthread": "num_threads num_thread thread_count",
     "device": "device_type task_type gpu_id predictor",
-    "scale_pos_weight, or a weight for each row": "is_unbalance class_weight auto_class_weights",
+    "class_weight": "class_weights",
+    "class_weight='balanced'": "is_unbalance auto_class_weights",
     "the columns' types: text and categoricals are categories": (
         "categorical_feature categorical_features cat_features"
     ),

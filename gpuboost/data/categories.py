@@ -1,6 +1,7 @@
 """Matches a column's values to a feature's categories, however they are spelled."""
 
 import math
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -20,6 +21,8 @@ from gpuboost.runtime.arrays import Array
 _MIN_ROWS_TO_WARN = 100
 _MAX_EXPONENT = 400  # "1e999999" is a code, and writing it out would take a megabyte.
 _WORDS_FOR_MISSING = frozenset(["", "nan", "none", "<na>", "nat"])  # As `astype(str)` writes it.
+# Every number matches. Most ids do not, which is quicker to find than by a parser's exception.
+_LIKE_A_NUMBER = re.compile(r"[-+]?([\d.]+(e[-+]?\d+)?|inf|infinity)")
 _PLAIN_PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2212", "''\"\"--")
 
 
@@ -54,6 +57,7 @@ class CategoryMatcher:
 
     def __init__(self, categories: Sequence[Category]) -> None:
         self._codes = {str(category): code for code, category in enumerate(categories)}
+        self._are_integers = bool(categories) and isinstance(categories[0], int)
         self._tables: dict[Callable[[str], Hashable], dict[Hashable, int | None]] = {}
 
     @cached_property
@@ -73,17 +77,21 @@ class CategoryMatcher:
 
     def _code_of_text(self, value: Any) -> float | None:
         text = str(value)
-        for spelling in (text, _trimmed(text)):
-            if spelling in self._codes:
-                return self._codes[spelling]
+        if (code := self._codes.get(text)) is not None or (
+            code := self._codes.get(_trimmed(text))
+        ) is not None:
+            return code
         code = self._first_match(text, (_trimmed, _value_in, _value_in_float32, _folded))
         return math.nan if code is None and is_word_for_missing(text) else code
 
     def _code_of_number(self, number: Any) -> float | None:
         """A number has no spelling, so of "1" and "01" it means the plain one."""
-        for spelling in (str(number), str(columns.as_category(number))):
-            if spelling in self._codes:
-                return self._codes[spelling]
+        if (code := self._codes.get(str(number))) is not None:
+            return code
+        if (code := self._codes.get(str(columns.as_category(number)))) is not None:
+            return code
+        if self._are_integers and isinstance(number, int):  # No other integer equals it.
+            return None
         return self._first_match(str(number), (_value_in, _value_in_float32))
 
     def _first_match(self, text: str, forms: Iterable[Callable[[str], Hashable]]) -> int | None:
@@ -97,7 +105,9 @@ class CategoryMatcher:
             table: dict[Hashable, int | None] = {}
             for text, code in self._codes.items():
                 key = form(text)
-                table[key] = None if key in table else code
+                # A value that trims to a category's own spelling is found before any table is asked.
+                if key is not None and not (form is _trimmed and key == text):
+                    table[key] = None if key in table else code
             self._tables[form] = table
         return self._tables[form]
 
@@ -142,8 +152,9 @@ def is_word_for_missing(text: str) -> bool:
 
 def date_in(text: str) -> datetime | None:
     """Parse an ISO 8601 date; `None` for any other string."""
-    with suppress(ValueError):
-        return datetime.fromisoformat(text.strip())
+    if (text := text.strip())[:4].isdigit():
+        with suppress(ValueError):
+            return datetime.fromisoformat(text)
     return None
 
 
@@ -160,6 +171,8 @@ def _trimmed(text: str) -> str:
 
 def _folded(text: str) -> str:
     """Without letter case, runs of spaces, or the punctuation that editors put in."""
+    if text.isascii():
+        return " ".join(text.lower().split())
     return " ".join(unicodedata.normalize("NFKC", text).casefold().translate(_PLAIN_PUNCTUATION).split())
 
 
@@ -181,8 +194,9 @@ def number_in(text: str) -> Decimal | None:
     word = text.strip().lower()
     if word in ("true", "false"):
         return Decimal(word == "true")
+    if not _LIKE_A_NUMBER.fullmatch(word):
+        return None
     with suppress(InvalidOperation):
-        number = Decimal(word)
-        if "_" not in word and not number.is_nan() and abs(number.adjusted()) < _MAX_EXPONENT:
+        if abs((number := Decimal(word)).adjusted()) < _MAX_EXPONENT:
             return number
     return None

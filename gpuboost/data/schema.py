@@ -103,6 +103,10 @@ class Feature:
             is_plain_value(str(each)) for each in self.categories
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the matcher out of pickles: its tables are several times the size of the categories."""
+        return {name: value for name, value in vars(self).items() if name != "_matcher"}
+
     @cached_property
     def _matcher(self) -> CategoryMatcher:
         return CategoryMatcher(self.categories)

@@ -82,4 +82,4 @@ def _new_categories(feature: Feature, seen: Feature) -> list[int | str]:
     if feature.kind != FeatureKind.CATEGORY or not seen.categories:
         return []
     codes = feature.encode(pa.chunked_array([seen.categories]))
-    return [category for category, code in zip(seen.categories, codes, strict=True) if np.isnan(code)]
+    return [seen.categories[position] for position in np.flatnonzero(np.isnan(codes)).tolist()]

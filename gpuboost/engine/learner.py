@@ -107,7 +107,7 @@ class Learner(ABC):
         params = self.params
         label_kind = OBJECTIVES[params.objective].task if isinstance(params.objective, str) else None
         layout = params.max_bin, params.memory_limit, self.reads_single_bins
-        return layout, label_kind, params.num_class, params.missing
+        return layout, label_kind, params.num_class, params.missing, params.loaded_class_weight
 
     def for_binning(self) -> Self:
         """Return the smallest learner with this `binning_key`.
@@ -116,6 +116,8 @@ class Learner(ABC):
         """
         names = ("objective", "num_class", "num_target", "loss", "max_bin", "memory_limit", "missing")
         kept = {name: getattr(self.params, name) for name in names}
+        if self.params.loaded_class_weight is not None:
+            kept["class_weight"] = self.params.loaded_class_weight
         return type(self)(type(self.params)(**kept, disable_default_eval_metric=True, max_depth=1), 1)
 
     def truncated(self, rounds: int) -> Self:

@@ -15,11 +15,13 @@ from gpuboost.data.roles import ColumnRoles
 from gpuboost.data.schema import Schema
 from gpuboost.data.zeros import require_zeros_as_in_training, zero_storage_of
 from gpuboost.engine.boosting.margins import require_margin_width
+from gpuboost.engine.class_weights import ClassWeight, weights_by_class
 from gpuboost.engine.continuation import continued_schema, continued_task
 from gpuboost.engine.job import DatasetSpec, Job, RankPartitions
 from gpuboost.engine.learner import Learner
 from gpuboost.engine.model_header import DatasetChecksums, ModelHeader, require_same_data
 from gpuboost.engine.task import LabelInfo, LearningTask
+from gpuboost.errors import DataError
 from gpuboost.model.ensemble import Ensemble
 from gpuboost.model.model_data import ModelData
 from gpuboost.runtime.budget import MemoryBudget
@@ -71,6 +73,8 @@ def load(
         inputs[0], _training_roles(job), comm, is_interval, spill, known, threads=threads
     )
     schema, task, warnings = _interpret(reader, job, comm)
+    if class_weight := job.learner.params.loaded_class_weight:
+        _weigh_classes(reader, class_weight, task)
     rows, bytes_moved, labels = [_encode(reader, schema, task)], reader.bytes_moved, _label_info(reader)
     if not init_model:
         schema = replace(schema, zeros=zero_storage_of(reader.zero_counts()))
@@ -130,6 +134,21 @@ def _interpret(
     if init_model:
         schema, task = continued_schema(init_model.schema, schema), continued_task(init_model, task)
     return learner.adapt_schema(schema), task, warnings
+
+
+def _weigh_classes(reader: IngestedPartitions, given: ClassWeight, task: LearningTask) -> None:
+    if not task.classes:
+        raise DataError(
+            f"class_weight needs classes, and {(task.custom_objective or task.objective).name} has none. "
+            "Name a classifier's objective, or give each row a weight instead."
+        )
+    if reader.labels.columns > 1:
+        raise DataError(
+            f"class_weight needs one column of classes, but the {reader.label_name} has "
+            f"{reader.labels.columns}. Give each row a weight instead."
+        )
+    totals = reader.class_totals(task.objective.task, task.classes)
+    reader.weigh_classes(weights_by_class(given, task.classes, totals))
 
 
 def _label_info(reader: IngestedPartitions) -> LabelInfo:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from gpuboost.engine.class_weights import ClassWeight
 from gpuboost.objectives import ObjectiveParams
 from gpuboost.validation import Validator, byte_count, integer, one_of
 
@@ -28,6 +29,11 @@ class CommonParams:
     device: str | None = None
     memory_limit: int | None = None  # Bytes.
     nthread: int = 0  # All that the process may use, unless positive.
+
+    @property
+    def loaded_class_weight(self) -> ClassWeight:
+        """The `class_weight` that loading multiplies the rows' weights by, unless the trainer applies it."""
+        return None
 
 
 def _device(name: str, value: Any) -> str:

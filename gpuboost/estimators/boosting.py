@@ -52,6 +52,7 @@ class _BoostingParams:
     grow_policy: str | None = None
     gamma: float | None = None
     min_child_weight: float | None = None
+    min_child_samples: int | None = None
     max_delta_step: float | None = None
     reg_alpha: float | None = None
     reg_lambda: float | None = None
@@ -65,6 +66,9 @@ class _BoostingParams:
     interaction_constraints: Any = None
     max_cat_to_onehot: int | None = None
     max_cat_threshold: int | None = None
+    category_statistics: bool | None = None
+    category_smoothing: float | None = None
+    category_pairs: Any = None
     device: str | None = None
     n_jobs: int | None = None
     memory_limit: int | str | None = None
@@ -284,7 +288,8 @@ class BaseBoosting(ModelEstimator, _BoostingParams):
 class BoostingRegressor(ModelRegressor, BaseBoosting):
     """Gradient-boosted trees for regression, with one target or several.
 
-    It takes the parameters of `XGBRegressor`, all as keywords. Those that are not listed here, such as
+    It takes the parameters of `XGBRegressor`, all as keywords, and also `min_child_samples`,
+    `category_statistics`, `category_smoothing` and `category_pairs`. Those that are not listed here, such as
     `max_depth` and `learning_rate`, become the `params` of `train`, and None leaves their default.
     `feature_types`, `feature_weights` and `booster="gblinear"` are refused.
 
@@ -339,6 +344,12 @@ class BoostingClassifier(ModelClassifier, BaseBoosting):
     It takes the parameters of `XGBClassifier`, and those that `BoostingRegressor` lists. The default
     `objective` is "binary:logistic", or "multi:softprob" for more than two classes.
 
+    Parameters
+    ----------
+    class_weight : dict or "balanced", optional
+        A weight for each class, which multiplies `sample_weight`. "balanced" gives all classes the same total
+        weight.
+
     Attributes
     ----------
     model_ : Model
@@ -348,6 +359,8 @@ class BoostingClassifier(ModelClassifier, BaseBoosting):
     n_classes_ : int
         The number of classes.
     """
+
+    class_weight: Mapping[Any, float] | str | None = None
 
     def decision_function(self, X: Any, *, base_margin: Any = None, iteration_range: Rounds = None) -> Any:
         """Return the margins, before the link function.
@@ -373,7 +386,7 @@ class BoostingClassifier(ModelClassifier, BaseBoosting):
         return margins[:, 1] - margins[:, 0] if is_pair else margins
 
     def _params(self) -> dict[str, Any]:
-        params = super()._params()
+        params = super()._params() | {"class_weight": self.class_weight}
         named = OBJECTIVES.get(self.objective) if isinstance(self.objective, str) else None
         if named and named.task not in (Task.BINARY, Task.MULTICLASS):
             raise DataError(

@@ -144,6 +144,8 @@ class SplitParams(NamedTuple):
     is_bounded: bool  # Whether any node has bounds.
     max_cat_threshold: int
     max_cat_to_onehot: int
+    min_child_samples: int
+    count_bits: int  # The low bits of a hessian sum that count its rows; 0 without `min_child_samples`.
 
 
 class RoundState(NamedTuple):

@@ -57,6 +57,8 @@ def test_mixed_weighted_rows(label, params):
         {"max_depth": 0, "lambda": 0, "min_child_weight": 0},
         {"monotone_constraints": {"size": 1, "gappy": -1}, "max_delta_step": 0.5, "alpha": 0.2},
         {"interaction_constraints": [["size", "shop"], ["shop", "city", "day"]], "max_cat_threshold": 280},
+        {"min_child_samples": 30, "max_depth": 11, "max_bin": 700, "colsample_bytree": 0.7},
+        {"min_data_in_leaf": 9, "max_depth": 0, "subsample": 0.2, "sampling_method": "gradient_based"},
         {"rate_drop": 0.4, "max_cat_to_onehot": 400, "eta": [0.5, 0.4, 0.3, 0.2, 0.1]},
     ],
     ids=lambda params: next(iter(params)),
@@ -92,6 +94,23 @@ def test_labels_on_the_gpu_are_classes_and_are_checked():
     label[1234] = np.nan
     with pytest.raises(gb.DataError, match="row 1,234"):
         gb.train(None, (values, label))
+
+
+def test_class_weights_and_row_counts_with_labels_and_weights_on_the_gpu():
+    import cupy
+
+    values, label = numeric_rows(2_200_000, 3)  # So many that the count takes bits from the hessians.
+    params = {"class_weight": "balanced", "min_child_samples": 5000}
+    cpu, gpu = (
+        gb.train(
+            None,
+            gb.Dataset(xp.asarray(values), label=xp.asarray(label > 1), weight=xp.asarray(abs(label))),
+            params=params | {"device": name},
+            num_boost_round=4,
+        )
+        for xp, name in ((np, "cpu"), (cupy, "cuda"))
+    )
+    assert gpu.fingerprint == cpu.fingerprint
 
 
 def test_several_pages_and_early_stopping(monkeypatch):

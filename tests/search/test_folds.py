@@ -55,6 +55,7 @@ def test_a_fold_has_the_metrics_of_a_copy_for_any_objective(name, device_name):
         {"subsample": 0.4, "sampling_method": "gradient_based"},
         {"rate_drop": 0.5, "num_parallel_tree": 2},
         {"max_depth": 0, "max_leaves": 9, "grow_policy": "lossguide"},
+        {"min_child_samples": 25, "subsample": 0.8},
         {"objective": "survival:cox"},
         {"objective": centred},
     ],

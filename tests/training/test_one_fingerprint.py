@@ -60,6 +60,7 @@ TREE_PARAMS = {
     "max_cat_threshold": [2, 400],
     "num_parallel_tree": [2],
     "rate_drop": [0.5],
+    "min_child_samples": [2, 15],
 }
 
 

@@ -15,12 +15,14 @@ from gpuboost.runtime.elementwise import apply_on_gpu
 Column: TypeAlias = pa.ChunkedArray | DeviceColumn
 Category: TypeAlias = int | str
 
-MAX_CATEGORIES = 100_000
+MAX_CATEGORIES = 5_000_000
 MAX_NAME_LENGTH = 10_000  # Of a column, a category or a class, in characters.
 
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _MAX_DECLARED = 4096  # Each unused category may be listed at every split in a model's file.
+_MAX_ORDERED = 100_000  # Every partition's order is read in full, and compared with the others.
 _INT64_LIMIT = 2**63
+_ROWS_PER_LOOK_UP = 64  # Marking the codes of so many rows takes as long as looking up a value in Python.
 _CACHED_ROWS = 1 << 17  # Their temporaries stay in a core's cache.
 
 
@@ -108,7 +110,7 @@ def declared_order(column: Column) -> tuple[Category, ...] | None:
     if not (pa.types.is_dictionary(column.type) and column.type.ordered):
         return None
     dictionaries = _dictionaries(column)
-    if max(map(len, dictionaries)) > MAX_CATEGORIES:
+    if max(map(len, dictionaries)) > _MAX_ORDERED:
         return None
     return common_order(tuple(map(as_category, one.to_pylist())) for one in dictionaries)
 
@@ -254,11 +256,34 @@ def distinct_values(column: Column, enough: int) -> set[Any]:
     A categorical's unused categories do not count: they differ by partition.
     """
     found: set[Any] = set()
-    for used, dictionary in _used_codes(column):
+    for values in _used_values(column):
         # Two more, since null and NaN may be among them.
-        values = _without_views(dictionary).take(used[: enough + 2]).to_pylist()
-        found.update(value for value in values if not _is_missing(value))
+        found.update(value for value in _as_list(values[: enough + 2]) if not _is_missing(value))
     return found
+
+
+def distinct_categories(column: Column, limit: int) -> set[Category] | None:
+    """Return the categories that occur, or `None` if they are more than `limit`."""
+    dtype = value_type(column.type)
+    if not is_string(dtype) and not pa.types.is_signed_integer(dtype):
+        categories = {as_category(value) for value in distinct_values(column, limit + 1)}
+        return categories if len(categories) <= limit else None
+    # These are categories as they are, so too many are refused before they become Python's objects.
+    values = pa.chunked_array(_used_values(column)).drop_null()
+    return None if len(values) > limit and len(values.unique()) > limit else set(_as_list(values))
+
+
+def _used_values(column: Column) -> list[pa.Array]:
+    """Return for each chunk the values of its dictionary that occur."""
+    return [_without_views(dictionary).take(used) for used, dictionary in _used_codes(column)]
+
+
+def _as_list(values: pa.Array | pa.ChunkedArray) -> list[Any]:
+    """Return `values.to_pylist()`. By way of NumPy, the usual categories take a fraction of the time."""
+    is_integer = pa.types.is_integer(values.type) and not values.null_count
+    if is_integer or pa.types.is_string(values.type) or pa.types.is_large_string(values.type):
+        return values.to_numpy(zero_copy_only=False).tolist()
+    return values.to_pylist()
 
 
 def _used_codes(column: Column) -> list[tuple[Any, pa.Array]]:
@@ -281,15 +306,22 @@ def look_up(column: Column, code_of: Callable[[Any], float]) -> Array:
     """Return `code_of(value)` for each row as float32, and NaN for a value that is missing."""
 
     def table_for(dictionary: pa.Array) -> np.ndarray:
-        found = [np.nan if _is_missing(one) else code_of(one) for one in dictionary.to_pylist()]
+        found = [np.nan if _is_missing(one) else code_of(one) for one in _as_list(dictionary)]
         return np.array([np.nan, *found], np.float32)
+
+    def table_of_used(chunk: pa.DictionaryArray) -> np.ndarray:
+        table, used = np.empty(len(chunk.dictionary) + 1, np.float32), _used_in(chunk)
+        table[np.append(0, used + 1)] = table_for(_without_views(chunk.dictionary).take(used))
+        return table
 
     if isinstance(column, DeviceColumn):
         rows, dictionary = column.factorize()
         return _by_code(column, rows, table_for(dictionary)[1:])
     values, done = np.empty(len(column), np.float32), 0
     for chunk in _dictionary_chunks(column):
-        table = table_for(chunk.dictionary)
+        # Each partition of a categorical has the dictionary of all, of which it may use little.
+        is_large = len(chunk.dictionary) > max(len(chunk) // _ROWS_PER_LOOK_UP, _MAX_DECLARED)
+        table = table_of_used(chunk) if is_large else table_for(chunk.dictionary)
         for positions in _positions(chunk):
             # The default mode would buffer `out`.
             table.take(positions, out=values[done : done + len(positions)], mode="clip")

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from gpuboost.collective import Communicator
 from gpuboost.data import zeros
 from gpuboost.data.adapters import vectors
@@ -14,6 +16,7 @@ from gpuboost.data.column_pool import ColumnPool
 from gpuboost.data.diagnostics import format_list
 from gpuboost.data.ingest.blocks import BlockShape, EncodedBlock, EncodedRows
 from gpuboost.data.ingest.chunks import Chunker, FeatureChunk
+from gpuboost.data.ingest.class_weights import sum_by_class, times_class_weights
 from gpuboost.data.ingest.infer_schema import infer_schema, parse_string_features
 from gpuboost.data.ingest.labels import (
     Classes,
@@ -41,8 +44,9 @@ _ENCODED_ROLES = ("label", "weight", "base_margin")
 class IngestedPartitions:
     """One input's partitions on this rank, read and checked, but not yet encoded.
 
-    All ranks construct it together, and call its methods in the same order: `find_schema` and
-    `precision_warnings` for training data, then `encode`, then `unseen_warnings` and `zero_counts`.
+    All ranks construct it together, and call its methods in the same order: `find_schema`,
+    `precision_warnings`, `class_totals` and `weigh_classes` for training data, then `encode`, then
+    `unseen_warnings` and `zero_counts`.
     """
 
     def __init__(
@@ -76,6 +80,7 @@ class IngestedPartitions:
         self.partitions, self.bytes_moved = reader.read(partitions)
         self._summary, self._sample = reader.summary, reader.sample
         self._unseen, self._zero_counts = UnseenCategories(), list[zeros.ZeroCounts]()
+        self._class_weights: np.ndarray | None = None
         self._first_rows, self.total_rows = self._count_rows()
 
         self.label_name = self._describe("label")
@@ -119,6 +124,24 @@ class IngestedPartitions:
             "Convert ids to text or categories; from other values, subtract a typical one.",
         )
 
+    def class_totals(self, task: Task, classes: Classes) -> np.ndarray:
+        """Return the sum of the weights of each class's rows, over all ranks."""
+
+        def batches() -> Iterator[tuple[Array, Vector | None]]:
+            for partition in self.partitions:
+                labels, weights = partition.vectors("label"), partition.vectors("weight")
+                for chunk in partition.chunks:
+                    rows = slice(chunk.begin, chunk.begin + chunk.rows)
+                    with partition.location.error_context():
+                        label = encode_labels([labels[0][rows]], self.labels, task, classes, self.label_name)
+                    yield label, weights[0][rows] if weights else None
+
+        return sum_by_class(batches(), len(classes), self._comm)
+
+    def weigh_classes(self, by_class: np.ndarray) -> None:
+        """Have `encode` multiply each row's weight by that of its class."""
+        self._class_weights = by_class
+
     def encode(self, schema: Schema, task: Task, classes: Classes | None) -> EncodedRows:
         """Encode the partitions, and free each as soon as it is done.
 
@@ -140,7 +163,7 @@ class IngestedPartitions:
         return EncodedRows(
             blocks=blocks,
             total_rows=self.total_rows,
-            is_weighted=self._roles.weight is not None,
+            is_weighted=self._roles.weight is not None or self._class_weights is not None,
             label_columns=self.labels.columns,
             margin_columns=self._margin_columns,
         )
@@ -229,8 +252,11 @@ class IngestedPartitions:
             return self._spill_buffer.keep(values, is_borrowed)
 
         labels, weights, margins = ([column[rows] for column in columns[role]] for role in _ENCODED_ROLES)
+        label = encode_labels(labels, self.labels, task, classes, self.label_name)
+        if self._class_weights is not None:
+            weights = [times_class_weights(label, weights[0] if weights else None, self._class_weights)]
         return (
-            keep("label", encode_labels(labels, self.labels, task, classes, self.label_name)),
+            keep("label", label),
             keep("weight", vectors.float32_of(weights[0])) if weights else None,
             keep("base_margin", vectors.stacked([*map(vectors.float32_of, margins)])) if margins else None,
         )

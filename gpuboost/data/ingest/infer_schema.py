@@ -41,7 +41,7 @@ class _ColumnSummary:
     categories: set[Category] = field(default_factory=set)
     hours: np.ndarray = field(default_factory=lambda: np.empty(0))  # The hours since 1970 that occur.
     has_zone: bool = False
-    declared: frozenset[Category] = frozenset()  # The categories that a categorical declares.
+    declared: set[Category] = field(default_factory=set)  # The categories that a categorical declares.
     is_string: bool = False  # As against a categorical, which says that it holds categories.
     integer_type: str = "int64"
     order: tuple[Category, ...] | None = None  # The order that an ordered categorical declares.
@@ -63,7 +63,7 @@ class TableSummary:
         if other.partition < self.partition:
             self.partition, self.location, self.names = other.partition, other.location, other.names
         for name, theirs in other.by_column.items():
-            mine = self.by_column.setdefault(name, replace(theirs, categories=set()))
+            mine = self.by_column.setdefault(name, replace(theirs, categories=set(), declared=set()))
             if mine.kind != theirs.kind:
                 raise DataError(
                     f"Column {name!r} is a {mine.kind} in {mine.location} but a {theirs.kind} in "
@@ -80,7 +80,8 @@ class TableSummary:
             mine.is_string &= theirs.is_string
             mine.categories |= theirs.categories
             mine.hours = np.union1d(mine.hours, theirs.hours) if len(theirs.hours) else mine.hours
-            _check_category_count(mine.categories, name)
+            if len(mine.categories) > MAX_CATEGORIES:
+                raise _too_many_categories(name)
 
     def _require_same_columns(self, other: "TableSummary") -> None:
         odd = sorted(set(self.names) ^ set(other.names))
@@ -169,9 +170,8 @@ def _check_names(names: Sequence[str]) -> None:
 def _examine(column: Column, name: str, location: RowLocation) -> _ColumnSummary | None:
     kind = columns.kind_of(column, name)
     if kind == FeatureKind.CATEGORY:
-        values = columns.distinct_values(column, MAX_CATEGORIES + 1)
-        categories = {columns.as_category(value) for value in values}
-        _check_category_count(categories, name)
+        if (categories := columns.distinct_categories(column, MAX_CATEGORIES)) is None:
+            raise _too_many_categories(name)
         columns.require_short(categories, f"In column {name!r}, the value")
         if not categories:
             return None
@@ -179,7 +179,7 @@ def _examine(column: Column, name: str, location: RowLocation) -> _ColumnSummary
             kind,
             location,
             categories=categories,
-            declared=frozenset(columns.declared_categories(column)),
+            declared=columns.declared_categories(column),
             integer_type=columns.integer_type(column),
             order=columns.declared_order(column),
         )
@@ -203,13 +203,14 @@ def _infer_feature(name: str, found: _ColumnSummary | None, missing: float | Non
         origin = int(found.hours[len(found.hours) // 2]) * _SECONDS_PER_HOUR
         return Feature(name, FeatureKind.DATE, origin=origin, has_zone=found.has_zone)
     # Among integer categories, the number that stands for a missing value is none.
-    if not (categories := sorted_categories(found.categories - {missing})):
+    present = found.categories - {missing} if missing in found.categories else found.categories
+    if not (categories := sorted_categories(present)):
         return Feature(name, FeatureKind.EMPTY)
     order = found.order and _with_one_type([category for category in found.order if category != missing])
     feature = Feature(
         name, FeatureKind.CATEGORY, categories, integer_type=found.integer_type, declared_order=order
     )
-    return feature.with_declared(found.declared)
+    return feature.with_declared(found.declared - present)
 
 
 def _with_one_type(categories: Collection[Category]) -> tuple[Category, ...]:
@@ -220,15 +221,15 @@ def _with_one_type(categories: Collection[Category]) -> tuple[Category, ...]:
 
 def sorted_categories(categories: Collection[Category]) -> tuple[Category, ...]:
     """Return categories of one type, in the order of their values."""
-    return tuple(sorted(_with_one_type(categories)))
+    is_ready = isinstance(categories, set) and len(set(map(type, categories))) == 1
+    return tuple(sorted(categories if is_ready else _with_one_type(categories)))
 
 
-def _check_category_count(categories: set[Category], name: str) -> None:
-    if len(categories) > MAX_CATEGORIES:
-        raise DataError(
-            f"Column {name!r} has more than {MAX_CATEGORIES:,} different values, too many for categories. "
-            "If it holds ids or free text, leave it out; if numbers or dates, convert it."
-        )
+def _too_many_categories(name: str) -> DataError:
+    return DataError(
+        f"Column {name!r} has more than {MAX_CATEGORIES:,} different values, too many for categories. "
+        "If it holds free text or an id for each row, leave it out; if numbers or dates, convert it."
+    )
 
 
 def parse_string_features(schema: Schema, names: Collection[str], rows: int) -> Schema:

@@ -15,7 +15,7 @@ from gpuboost.engine import ranking
 from gpuboost.engine.boosting.custom import CustomGradients
 from gpuboost.engine.boosting.interfaces import DatasetContext, GradientComputer
 from gpuboost.engine.boosting.margins import CachedPage, total_weight
-from gpuboost.engine.boosting.quantize import CountQuantizer, GradientQuantizer
+from gpuboost.engine.boosting.quantize import MAX_COUNT_WEIGHT, CountQuantizer, GradientQuantizer
 from gpuboost.kernels import exact_sum
 from gpuboost.kernels.backend import Backend
 from gpuboost.objectives import objectives
@@ -32,8 +32,6 @@ from gpuboost.runtime.elementwise import ElementwiseFunction, Inputs, apply_each
 from gpuboost.runtime.math import sigmoid
 from gpuboost.validation import MAX_NUMBER
 
-# Times a typical gradient in fixed point, it still fits the 24 bits of a float32.
-MAX_COUNT_WEIGHT = 2.0 ** (24 - exact_sum.TYPICAL_BITS)
 _MAX_WEIGHT_IN_SCALE = 32  # Times a typical one.
 
 

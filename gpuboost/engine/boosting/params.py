@@ -15,6 +15,7 @@ from gpuboost.engine.boosting.constraints import (
     check_interaction_constraints,
     check_monotone_constraints,
 )
+from gpuboost.engine.class_weights import ClassWeight, class_weight_validator
 from gpuboost.engine.params import COMMON_ALIASES, COMMON_VALIDATORS, CommonParams
 from gpuboost.errors import DataError
 from gpuboost.objectives import ObjectiveParams, check_metrics, check_objective
@@ -39,6 +40,7 @@ class BoostingParams(CommonParams):
     """The validated parameters of gradient boosting."""
 
     boost_from_average: bool = True
+    class_weight: ClassWeight = None
     eta: float | tuple[float, ...] = 0.3  # A tuple has one for each round.
     num_parallel_tree: int = 1
     max_depth: int = 6  # 0 is no limit, here and next.
@@ -66,6 +68,10 @@ class BoostingParams(CommonParams):
     one_drop: bool = False
     sample_type: str = "uniform"
     normalize_type: str = "tree"
+
+    @property
+    def loaded_class_weight(self) -> ClassWeight:
+        return self.class_weight
 
     @property
     def uses_dart(self) -> bool:
@@ -111,6 +117,7 @@ _CHECKS: dict[str, Validator] = {
     "disable_default_eval_metric": boolean,
     "base_score": _number_or_list(-3.4e38),
     "boost_from_average": boolean,
+    "class_weight": class_weight_validator("balanced"),
     "eta": _number_or_list(0),
     "num_parallel_tree": integer(1, _MAX_PARALLEL_TREES),
     "max_depth": integer(0, _MAX_INT32),

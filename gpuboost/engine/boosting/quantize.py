@@ -17,7 +17,7 @@ from gpuboost.engine.boosting.interfaces import DatasetContext
 from gpuboost.engine.boosting.margins import label_range
 from gpuboost.errors import DataError
 from gpuboost.kernels.backend import Backend
-from gpuboost.kernels.exact_sum import LIMBS
+from gpuboost.kernels.exact_sum import LIMBS, TYPICAL_BITS
 from gpuboost.objectives.objectives import Task
 from gpuboost.runtime.arrays import Array
 
@@ -28,6 +28,8 @@ _MAX_NARROW_MEAN, _MAX_NARROW_HEAVIEST = 2.0**12, 2.0**23
 # Beyond this multiple of a typical row, so does the wide one.
 _MAX_TOTAL_WEIGHT = 2.0**52
 _MIN_HESSIAN = 1e-32  # Its fixed point is still a normal float32.
+# Times a typical gradient in fixed point, it still fits the 24 bits of a float32.
+MAX_COUNT_WEIGHT = 2.0 ** (24 - TYPICAL_BITS)
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class GradientScaling:
 
     regularization: float = 1.0  # The default of `reg_lambda` and of `min_child_weight`.
     has_wide_sums: bool = False  # Whether a row may add more than 32 bits to a histogram.
+    copies_per_row: float = 1.0  # If the weights are counts, their mean is no more than this.
 
 
 def choose_scaling(context: DatasetContext) -> GradientScaling:
@@ -54,9 +57,11 @@ def choose_scaling(context: DatasetContext) -> GradientScaling:
             f"{hessian:.0e}, too small for float32. Scale the labels or the weights to be nearer to 1."
         )
     is_ordinary = hessian >= _MIN_ORDINARY_HESSIAN
+    may_be_counts = weights.light >= 1 and weights.heaviest <= MAX_COUNT_WEIGHT
     return GradientScaling(
         regularization=1.0 if is_ordinary else 2.0 ** round(math.log2(hessian)),
         has_wide_sums=_needs_wide_sums(weights, context),
+        copies_per_row=max(weights.mean, 1.0) if may_be_counts else 1.0,
     )
 
 

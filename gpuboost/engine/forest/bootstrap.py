@@ -8,9 +8,9 @@ import numpy as np
 
 from gpuboost.collective import Communicator
 from gpuboost.data.binning.pages import Page
-from gpuboost.data.diagnostics import format_list
 from gpuboost.data.ingest.labels import Classes
 from gpuboost.data.ingest.weights import require_resolvable, summarize_weights
+from gpuboost.engine.class_weights import balanced, weights_by_class
 from gpuboost.engine.forest.params import ForestParams
 from gpuboost.engine.random import hashed
 from gpuboost.errors import DataError
@@ -89,7 +89,7 @@ class BootstrapSampler:
         self._cdf = _poisson_cdf(params.draws_per_row(self.rows)) if params.bootstrap else _ONCE_CDF
         self._units = np.full(statistics.count_, 1 / statistics.weight_scale)
         if classes:
-            self._units[1:] *= _class_weights(params.class_weight, classes, self.totals[1:])
+            self._units[1:] *= weights_by_class(params.class_weight, classes, self.totals[1:])
         else:
             self._units[2:] /= backend.download(statistics.label_scales)
         if not self.totals[1:] @ self._units[1:] and classes:
@@ -117,7 +117,7 @@ class BootstrapSampler:
         params, has_classes = self._params, self.statistics.has_classes
         factors = np.tile(self._units, (len(roots), 1))
         if params.class_weight == "balanced_subsample":
-            factors[:, 1:] *= [_balanced(root[1:]) for root in roots]
+            factors[:, 1:] *= [balanced(root[1:]) for root in roots]
         weights = np.array([math.fsum(one[1 : None if has_classes else 2]) for one in roots * factors])
         # scikit-learn's impurity is a mean over the weight and the targets, and its entropy is in bits.
         per_impurity = LN2 if params.criterion == "entropy" else 1 if has_classes else roots.shape[1] - 2
@@ -159,20 +159,3 @@ def _poisson_cdf(mean: float) -> np.ndarray:
         range(1, MAX_DRAWS), lambda probability, count: probability * mean / count, initial=exp(-mean)
     )
     return np.array(list(accumulate(probabilities)))
-
-
-def _class_weights(given: object, classes: Classes, sums: np.ndarray) -> np.ndarray:
-    if not isinstance(given, tuple):
-        return _balanced(sums) if given == "balanced" else np.ones(len(classes))
-    weights = dict(given)
-    unknown = [key for key in weights if key not in classes]
-    # As in scikit-learn, a spare key is harmless if every class has its own: a fold may lack a class.
-    if unknown and len(weights) - len(unknown) < len(classes):
-        raise DataError(
-            f"class_weight names {format_list(unknown)}, but the classes are {format_list(classes)}."
-        )
-    return np.array([weights.get(one, 1.0) for one in classes])
-
-
-def _balanced(sums: np.ndarray) -> np.ndarray:
-    return sums.sum() / (np.count_nonzero(sums) * np.maximum(sums, 1).astype(np.float64))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
+from gpuboost.engine.class_weights import ClassWeight, class_weight_validator
 from gpuboost.engine.params import COMMON_ALIASES, COMMON_VALIDATORS, CommonParams
 from gpuboost.errors import DataError
 from gpuboost.validation import (
@@ -40,7 +41,7 @@ class ForestParams(CommonParams):
     min_impurity_decrease: float = 0.0
     bootstrap: bool = True
     max_samples: int | float | None = None
-    class_weight: str | tuple[tuple[Any, float], ...] | None = None
+    class_weight: ClassWeight = None
     oob_score: bool = False
     replicate: bool = False
 
@@ -87,13 +88,6 @@ def _criterion(name: str, value: Any) -> str:
     return _CRITERION_ALIASES.get(chosen, chosen)
 
 
-def _class_weight(name: str, value: Any) -> Any:
-    if not isinstance(value, Mapping):
-        return one_of("balanced", "balanced_subsample")(f"{name}, if it is no dict,", value)
-    plain = {getattr(key, "item", lambda key=key: key)(): weight for key, weight in value.items()}
-    return tuple((key, number(0)(f"{name}[{key!r}]", plain[key])) for key in sorted(plain, key=repr))
-
-
 _CHECKS: dict[str, Validator] = {
     "n_estimators": integer(1, 2**31 - 1),
     "criterion": _criterion,
@@ -106,7 +100,7 @@ _CHECKS: dict[str, Validator] = {
     "min_impurity_decrease": number(0),
     "bootstrap": boolean,
     "max_samples": _count_or_fraction(1),
-    "class_weight": _class_weight,
+    "class_weight": class_weight_validator("balanced", "balanced_subsample"),
     "oob_score": boolean,
     "replicate": boolean,
     **{

@@ -88,6 +88,8 @@ def estimate_row_memory(
         if params.subsample < 1:
             mappable += 1 + _ROOT_LIST[device] + (0 if params.sampling_method == "uniform" else 2 * _FLOAT)
             temporary += 2 * _FLOAT
+        if params.min_child_samples > 1:
+            mappable += 2 * _FLOAT  # The pair that counts the row.
         if objective.task == Task.RANKING or objective.name == "survival:cox":
             unmappable += _SORTING
         elif objective.levels or objective.base_score_method == BaseScoreMethod.MEDIAN:

@@ -1,7 +1,8 @@
 """The steps that add a level to a tree.
 
 1. Sample the columns, and apply the interaction constraints.
-2. Partition the rows by the previous level's splits, and build the histograms.
+2. Partition the rows by the previous level's splits, and build the histograms. For `min_child_samples`, count
+   the rows too.
 3. Sum the histograms over the ranks, by an all-reduce or a reduce-scatter.
 4. Evaluate the splits.
 5. Apply the best splits, which creates the next level.
@@ -27,6 +28,7 @@ from gpuboost.engine.tree.column_sampling import ColumnSampler
 from gpuboost.engine.tree.compaction import Compactor
 from gpuboost.engine.tree.histogram_pool import HistogramPool
 from gpuboost.engine.tree.reduce_scatter import FeatureShards, plan_feature_shards
+from gpuboost.engine.tree.row_counts import RowCounter
 from gpuboost.engine.tree.row_sampling import make_row_sampler
 from gpuboost.kernels.backend import Backend
 from gpuboost.kernels.layouts import BinColumnTables, Bins, SparseLayout
@@ -87,7 +89,9 @@ class LevelBuilder:
         else:
             self.pool = HistogramPool(inputs.bin_columns, budget.histogram_bytes, backend)
         self._inputs, self._backend, self._comm = inputs, backend, comm
-        self._params = _split_params(params, inputs.objective, inputs.scaling)
+        self._counter = _row_counter(inputs, backend)
+        count_bits = self._counter.bits if self._counter else 0
+        self._params = _split_params(params, inputs.objective, inputs.scaling, count_bits)
         self._column_sampler = ColumnSampler(
             inputs.schema, inputs.bin_columns, params, backend, inputs.round_state.key
         )
@@ -122,6 +126,10 @@ class LevelBuilder:
             gradients, units = self._row_sampler.sample(gradients, units, self._partitioners, random)
         self._number, self._gradients, self._units = number, gradients, units
         self._is_compact = bool(self._compactor and self._compactor.gather(self._partitioners, gradients))
+        if self._counter:
+            self._units = self._counter.coarsened(units)
+            learned = [self._compactor.page[2]] if self._compactor and self._is_compact else gradients
+            self._count_pairs = self._counter.count_pairs(learned)
 
     def evaluate_splits(self, tree: Tree, depth: int, pairs: int, is_last: bool) -> EvaluatedLevel:
         """Find the best split of each node of a level, in batches if its histograms do not fit at once."""
@@ -193,7 +201,7 @@ class LevelBuilder:
     def _partition_and_build_histograms(
         self, tree: Tree, level: Level, features: AllowedFeatures, buffers: SplitBuffers, must_partition: bool
     ) -> None:
-        """Partition and sum each page while it is loaded, so that a level reads it once."""
+        """Partition and sum each page while it is loaded, so that only counting reads it a second time."""
         backend, tables, is_wide = self._backend, self._inputs.tables, self._inputs.scaling.has_wide_sums
         if not self._partitioners:  # This rank has no rows.
             buffers.histograms[: level.built].fill(0)
@@ -203,6 +211,13 @@ class LevelBuilder:
             backend.build_histograms(
                 bins, pairs, partitioner, tree, level, tables, features, buffers, number == 0, is_wide
             )
+        if self._counter:
+            self._counter.make_room(buffers.histograms[: level.built])
+            counting = buffers._replace(units=self._counter.count_units)
+            for (bins, partitioner, _), pairs in zip(self._pages(), self._count_pairs, strict=True):
+                backend.build_histograms(
+                    bins, pairs, partitioner, tree, level, tables, features, counting, is_first=False
+                )
         if isinstance(self._inputs.data.bins.placement.layout, SparseLayout):
             backend.fill_missing(level, tables, buffers)
 
@@ -219,7 +234,17 @@ class LevelBuilder:
         return self._best_splits
 
 
-def _split_params(params: BoostingParams, objective: Objective, scaling: GradientScaling) -> SplitParams:
+def _row_counter(inputs: GrowerInputs, backend: Backend) -> RowCounter | None:
+    if inputs.params.min_child_samples <= 1:  # Every child has a hessian, and so a row.
+        return None
+    learned = inputs.subset.data if inputs.subset else inputs.data
+    local_rows = sum(page.rows for page in inputs.data.pages)
+    return RowCounter(learned.total_rows, local_rows, inputs.scaling, backend)
+
+
+def _split_params(
+    params: BoostingParams, objective: Objective, scaling: GradientScaling, count_bits: int
+) -> SplitParams:
     max_delta_step, default = objective.max_delta_step, scaling.regularization
     return SplitParams(
         reg_lambda=default if params.reg_lambda is None else params.reg_lambda,
@@ -231,4 +256,6 @@ def _split_params(params: BoostingParams, objective: Objective, scaling: Gradien
         is_bounded=bool(max_delta_step or any(sign for _, sign in params.monotone_constraints)),
         max_cat_threshold=params.max_cat_threshold,
         max_cat_to_onehot=params.max_cat_to_onehot,
+        min_child_samples=params.min_child_samples if count_bits else 0,
+        count_bits=count_bits,
     )

@@ -83,7 +83,7 @@ def make_leaf(node: Any, sums: GradientSum, params: SplitParams, units: Any, eta
     node.gain = 0
     value = weight(evaluator, sums) * eta if _is_heavy_enough(evaluator, sums) else 0.0
     node.value = min(max(value, -params.max_leaf_value), params.max_leaf_value)
-    node.cover = sums[1] * evaluator.hessian_unit
+    node.cover = _cover(evaluator, sums)
 
 
 @subroutine
@@ -131,8 +131,23 @@ def write_candidate(
 
 
 @subroutine
+def _hessian(evaluator: SplitEvaluator, sums: GradientSum) -> int:
+    return sums[1] >> evaluator.params.count_bits
+
+
+@subroutine
+def _cover(evaluator: SplitEvaluator, sums: GradientSum) -> float:
+    return _hessian(evaluator, sums) * evaluator.hessian_unit
+
+
+@subroutine
 def _is_heavy_enough(evaluator: SplitEvaluator, sums: GradientSum) -> bool:
-    return sums[1] > 0 and sums[1] * evaluator.hessian_unit >= evaluator.params.min_child_weight
+    return _hessian(evaluator, sums) > 0 and _cover(evaluator, sums) >= evaluator.params.min_child_weight
+
+
+@subroutine
+def _has_enough_rows(evaluator: SplitEvaluator, sums: GradientSum) -> bool:
+    return sums[1] & ((1 << evaluator.params.count_bits) - 1) >= evaluator.params.min_child_samples
 
 
 @subroutine
@@ -143,7 +158,7 @@ def _shrunk(evaluator: SplitEvaluator, sums: GradientSum) -> float:
 
 @subroutine
 def _damped(evaluator: SplitEvaluator, sums: GradientSum) -> float:
-    return sums[1] * evaluator.hessian_unit + evaluator.params.reg_lambda
+    return _cover(evaluator, sums) + evaluator.params.reg_lambda
 
 
 @subroutine
@@ -158,6 +173,8 @@ def split_score(
 ) -> float:
     """Return the sum of both children's scores, or minus infinity if the split is not allowed."""
     if not (_is_heavy_enough(evaluator, left) and _is_heavy_enough(evaluator, right)):
+        return -math.inf
+    if not (_has_enough_rows(evaluator, left) & _has_enough_rows(evaluator, right)):
         return -math.inf
     if evaluator.params.is_bounded:
         wl, wr = weight(evaluator, left), weight(evaluator, right)

@@ -46,8 +46,8 @@ struct Estimate {
     const double scale = 1 / (float)evaluator.hessian_unit,
                  min_weight = evaluator.params.min_child_weight * scale;
     damping = evaluator.params.reg_lambda * scale;
-    const bool is_plain = !evaluator.params.is_bounded && !evaluator.params.reg_alpha && damping < 0x1p100f &&
-                          min_weight < 0x1p52;
+    const bool is_plain = !evaluator.params.is_bounded && !evaluator.params.reg_alpha &&
+                          !evaluator.params.count_bits && damping < 0x1p100f && min_weight < 0x1p52;
     min_hessian = is_plain ? max(__double2ll_ru(min_weight), 1ll) : 1;
     if (!is_plain) damping = __int_as_float(0x7f800000);
   }

@@ -22,10 +22,14 @@ struct SplitEvaluator {
         upper_bound(node.upper_bound),
         direction(direction) {}
 
-  __device__ double cover(GradientSum sum) const { return sum.hessian * hessian_unit; }
+  __device__ i64 hessian(GradientSum sum) const { return sum.hessian >> (int)params.count_bits; }
+  __device__ double cover(GradientSum sum) const { return hessian(sum) * hessian_unit; }
   __device__ double damped(GradientSum sum) const { return cover(sum) + params.reg_lambda; }
   __device__ bool is_heavy_enough(GradientSum sum) const {
-    return sum.hessian > 0 && cover(sum) >= params.min_child_weight;
+    return hessian(sum) > 0 && cover(sum) >= params.min_child_weight;
+  }
+  __device__ bool has_enough_rows(GradientSum sum) const {
+    return (sum.hessian & ((1ll << (int)params.count_bits) - 1)) >= params.min_child_samples;
   }
 
   __device__ double shrunk_gradient(GradientSum sum) const {
@@ -51,6 +55,7 @@ struct SplitEvaluator {
   // The sum of both scores. Without bounds, it takes one division.
   __device__ double score(GradientSum left, GradientSum right, int direction) const {
     if (!is_heavy_enough(left) || !is_heavy_enough(right)) return no_score();
+    if (params.count_bits && !(has_enough_rows(left) && has_enough_rows(right))) return no_score();
     if (params.is_bounded) {
       const double wl = weight(left), wr = weight(right);
       return wl == wr || (wr - wl) * direction < 0 ? no_score() : score_at(left, wl) + score_at(right, wr);

@@ -109,7 +109,7 @@ struct AllowedFeatures {
 
 struct SplitParams {
   double reg_lambda, reg_alpha, gamma, min_child_weight, max_delta_step, max_leaf_value;
-  i64 is_bounded, max_cat_threshold, max_cat_to_onehot;
+  i64 is_bounded, max_cat_threshold, max_cat_to_onehot, min_child_samples, count_bits;
 };
 
 struct BinColumnTables {

@@ -82,6 +82,7 @@ PARAMS = [
     {"subsample": 0.05, "colsample_bynode": 0.5},
     {"subsample": 0.7, "sampling_method": "gradient_based", "one_drop": True},
     {"grow_policy": "lossguide", "max_leaves": 12, "max_depth": 0},
+    {"min_child_samples": 200, "subsample": 0.05},
 ]
 
 
@@ -153,7 +154,9 @@ def passes(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize(("params", "for_a_tree"), [({}, 4 + 1), ({"subsample": 0.05}, 2)])
+@pytest.mark.parametrize(
+    ("params", "for_a_tree"), [({}, 4 + 1), ({"subsample": 0.05}, 2), ({"min_child_samples": 9}, 2 * 4 + 1)]
+)
 def test_a_page_is_read_once_a_level_or_with_few_sampled_rows_twice_a_tree(passes, params, for_a_tree):
     train({**params, "memory_limit": 6e6, "max_bin": 16}, data=[TRAINING], rounds=3)
     assert len(passes) > 5
