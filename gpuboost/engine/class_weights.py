@@ -1,4 +1,4 @@
-"""The parameter `class_weight`, as in scikit-learn: its validator, and the weight that it gives each class."""
+"""The parameter `class_weight`, as in scikit-learn: its validator, and the weight it gives each class."""
 
 from collections.abc import Hashable, Mapping
 from typing import Any, TypeAlias
@@ -45,4 +45,4 @@ def weights_by_class(given: ClassWeight, classes: Classes, totals: np.ndarray) -
 def balanced(totals: np.ndarray) -> np.ndarray:
     """Return the weights that give each class with rows the same total, and keep the sum of all."""
     divisors = np.where(totals > 0, totals, 1).astype(np.float64)
-    return totals.sum() / (max(np.count_nonzero(totals), 1) * divisors)
+    return totals.sum() / ((np.count_nonzero(totals) or 1) * divisors)

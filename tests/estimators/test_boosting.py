@@ -13,6 +13,7 @@ from scipy.special import expit
 from sklearn.metrics import ndcg_score
 
 import gpuboost as gb
+from gpuboost.engine.boosting.params import parse_params
 from gpuboost.objectives import ObjectiveParams
 from tests.estimators.samples import FRAME, QUERIES, SMALL, TABLE
 from tests.samples import numeric_rows
@@ -23,6 +24,21 @@ THREE = np.digitize(Y, [-0.5, 0.5])
 
 def train(data, rounds=10, **params):
     return gb.train(None, data, n_workers=1, params=params, num_boost_round=rounds)
+
+
+def test_the_parameters_that_xgboost_lacks_reach_train():
+    params = {
+        "class_weight": {2: 3.0},
+        "min_child_samples": 60,
+        "category_statistics": True,
+        "category_smoothing": 2.0,
+        "category_pairs": [[0, 1]],
+    }
+    classifier = gb.BoostingClassifier(n_estimators=10, **params)
+    assert classifier._learner().params == parse_params(params)
+    fitted = classifier.set_params(category_pairs=None).fit(X, THREE).model_
+    due = train((X, THREE), objective="multi:softprob", **params | {"category_pairs": None})
+    assert fitted.fingerprint == due.fingerprint
 
 
 @pytest.mark.parametrize(("kind", "y"), [("Classifier", Y > 0), ("Classifier", THREE), ("Regressor", Y)])

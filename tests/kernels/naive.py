@@ -184,6 +184,8 @@ class TreeFixture:
             binned(values, bin_columns, device, sparse, layout=layout),
             bin_columns.tables(device.upload),
         )
+        if comm:
+            data = replace(data, total_rows=sum(comm.allgather(len(values))))
         (self.page,) = data.bins
         clock = RoundState(device.upload(np.array([key])), device.upload(np.array([self.params.eta])))
         objective, scaling = (

@@ -159,6 +159,11 @@ def test_early_stopping_scores_each_fit_at_its_best_round(device_name):
     assert 0 < search.best_estimator_.best_iteration < 30
 
 
+def test_each_candidate_learns_with_its_own_class_weights_and_is_scored_without_them():
+    grid = {"class_weight": [None, {0: 5}, {2: 0.5}], "min_child_samples": [0, 40]}
+    assert_like_scikit_learns(gb.BoostingClassifier(**SMALL), grid, X, GRADE, scoring="neg_log_loss")
+
+
 def test_a_ranker_is_split_and_scored_by_its_queries():
     frame, ranker = pd.DataFrame(X).add_prefix("x").assign(qid=QUERY), gb.BoostingRanker(**SMALL)
     splits = list(GroupKFold(2).split(X, groups=QUERY))

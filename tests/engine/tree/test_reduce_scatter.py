@@ -87,6 +87,15 @@ def test_a_tree_makes_the_known_collectives_and_never_waits(features, ranks):
     assert on_host_ranks(ranks, features) == [expected(features, ranks)] * ranks
 
 
+def test_counting_rows_adds_no_collective_and_no_wait(device_name):
+    plain, counted = (
+        grow_counting(Communicator(SingleRank()), device_name, NARROW, min_child_samples=rows)
+        for rows in (0, 150)
+    )
+    assert counted[0] != plain[0]
+    assert counted[1:] == plain[1:]
+
+
 @pytest.mark.gpu
 @NEEDS_WORKERS
 def test_the_same_holds_in_a_graph_with_nccl():
@@ -120,7 +129,13 @@ def test_wide_data_sends_little_over_half_of_an_all_reduces_bytes():
 
 @pytest.mark.parametrize(
     "options",
-    [{"colsample_bytree": 0.1}, {"colsample_bynode": 0.02}, {"max_leaves": 5}, {"pool_bytes": 1 << 22}],
+    [
+        {"colsample_bytree": 0.1},
+        {"colsample_bynode": 0.02},
+        {"max_leaves": 5},
+        {"pool_bytes": 1 << 22},
+        {"min_child_samples": 150},
+    ],
 )
 def test_shards_and_the_all_reduce_that_stands_in_give_the_tree_of_one_rank(options):
     found = on_host_ranks(3, WIDE, **options)

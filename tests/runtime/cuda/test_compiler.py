@@ -38,7 +38,7 @@ def test_every_elementwise_function_that_training_applies_compiles(monkeypatch):
     monkeypatch.setattr(cpu_device, "apply_on_cpu", noting)
     for case in CASES.values():
         train(case.rows(), case.params, rounds=1)
-        train(case.counted_rows(), case.params, rounds=1)
+        train(case.counted_rows(), case.params | {"min_child_samples": 2}, rounds=1)
 
     assert len(sources) > len(CASES)
     # As one file, since most of a small compilation is the compiler's start.
