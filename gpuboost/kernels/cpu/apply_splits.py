@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpuboost.kernels.cpu.gain import column_of, evaluator_for, make_leaf, slot_of, weight
+from gpuboost.kernels.cpu.gain import column_of, evaluator_for, make_leaf, slot_of, weight, without_count
 from gpuboost.kernels.layouts import BinColumnTables
 from gpuboost.kernels.structs import (
     BUILDS_RIGHT,
@@ -82,7 +82,8 @@ def apply_splits(
         # Bin 1 parts the missing values from all others, which no monotone constraint orders.
         direction = features.directions[bin_columns.feature[column]] if split.bin > 1 else 0
         evaluator = evaluator_for(node, params, buffers.units, direction)
-        middle = (weight(evaluator, sums[0]) + weight(evaluator, sums[1])) / 2
+        left_weight = weight(evaluator, without_count(evaluator, sums[0]))
+        middle = (left_weight + weight(evaluator, without_count(evaluator, sums[1]))) / 2
         for side in range(2):
             child, rise = tree.nodes[left + side], evaluator.direction * (2 * side - 1)
             child.lower_bound = middle if rise > 0 else node.lower_bound

@@ -11,6 +11,7 @@ from gpuboost.kernels.cpu.gain import (
     consider,
     evaluator_for,
     free_weight,
+    without_count,
     write_candidate,
 )
 from gpuboost.kernels.layouts import BINS, FIRST_CATEGORY_BIN, VALUES_PER_COLUMN, BinColumnTables
@@ -85,7 +86,8 @@ def _put_in_order(hist: np.ndarray, evaluator: SplitEvaluator, keys: np.ndarray)
     present = 0
     for hist_bin in range(len(hist)):
         if hist_bin % BINS >= FIRST_CATEGORY_BIN and hist[hist_bin, 1]:
-            bits = np.float32(free_weight(evaluator, (hist[hist_bin, 0], hist[hist_bin, 1]))).view(np.int32)
+            sums = without_count(evaluator, (hist[hist_bin, 0], hist[hist_bin, 1]))
+            bits = np.float32(free_weight(evaluator, sums)).view(np.int32)
             keys[present, 0] = (-(bits & 0x7FFFFFFF) if bits < 0 else bits) << 32 | hist_bin
             present += 1
     side = _sort(keys, present)

@@ -13,6 +13,7 @@ from gpuboost.kernels.cpu.gain import (
     SplitEvaluator,
     column_of,
     consider,
+    counted_split_score,
     evaluator_for,
     slot_of,
     split_score,
@@ -101,14 +102,15 @@ def _best_threshold(hist: np.ndarray, total: GradientSum, evaluator: SplitEvalua
         gradients[count], hessians[count], last_bins[count] = gradient, hessian, last_left
         count += np.uint64(bin_hessian != 0)
     for missing_goes_right in range(2 if missing[1] else 1):
-        for index in range(count):
-            left = (
-                gradients[index] - missing_goes_right * missing[0],
-                hessians[index] - missing_goes_right * missing[1],
-            )
-            scores[index] = split_score(
-                evaluator, left, (total[0] - left[0], total[1] - left[1]), evaluator.direction
-            )
+        moved = (missing_goes_right * missing[0], missing_goes_right * missing[1])
+        if evaluator.params.count_bits:
+            for index in range(count):
+                left, right = _children(gradients[index], hessians[index], moved, total)
+                scores[index] = counted_split_score(evaluator, left, right, evaluator.direction)
+        else:
+            for index in range(count):
+                left, right = _children(gradients[index], hessians[index], moved, total)
+                scores[index] = split_score(evaluator, left, right, evaluator.direction)
         top, at = -math.inf, np.uint64(0)
         for index in range(count):
             if scores[index] > top:
@@ -116,6 +118,15 @@ def _best_threshold(hist: np.ndarray, total: GradientSum, evaluator: SplitEvalua
         if top > -math.inf:
             best = consider(best, evaluator, (gradients[at], hessians[at]), missing, total, last_bins[at])
     return best
+
+
+@subroutine
+def _children(
+    gradient: int, hessian: int, moved: GradientSum, total: GradientSum
+) -> tuple[GradientSum, GradientSum]:
+    """Return both children's sums, from those up to a threshold, of which `moved` go right."""
+    left = (gradient - moved[0], hessian - moved[1])
+    return left, (total[0] - left[0], total[1] - left[1])
 
 
 @no_alloc_kernel

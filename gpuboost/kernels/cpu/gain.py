@@ -1,5 +1,8 @@
 """Leaf weights and split gains from integer sums. It does the operations of `cuda/gain.cuh` in the same
 order.
+
+The sums of histograms and nodes may hold a count of rows. Weights and scores take sums `without_count`, so
+that the loop over a column's thresholds pays nothing for it unless rows are counted.
 """
 
 import math
@@ -64,6 +67,12 @@ def slot_of(node: Any, level: Level, in_level: int) -> int:
 
 
 @subroutine
+def without_count(evaluator: SplitEvaluator, sums: GradientSum) -> GradientSum:
+    """Return the sums without the count of rows in the hessian's low bits."""
+    return sums[0], sums[1] >> evaluator.params.count_bits
+
+
+@subroutine
 def free_weight(evaluator: SplitEvaluator, sums: GradientSum) -> float:
     """Return the leaf weight that minimizes the loss, ignoring the bounds."""
     return -_shrunk(evaluator, sums) / _damped(evaluator, sums)
@@ -80,10 +89,10 @@ def make_leaf(node: Any, sums: GradientSum, params: SplitParams, units: Any, eta
     """Set the sums, value and cover of a node whose bounds are set."""
     evaluator = evaluator_for(node, params, units, 0)
     node.gradient, node.hessian = sums
-    node.gain = 0
+    node.gain, sums = 0, without_count(evaluator, sums)
     value = weight(evaluator, sums) * eta if _is_heavy_enough(evaluator, sums) else 0.0
     node.value = min(max(value, -params.max_leaf_value), params.max_leaf_value)
-    node.cover = _cover(evaluator, sums)
+    node.cover = sums[1] * evaluator.hessian_unit
 
 
 @subroutine
@@ -98,7 +107,7 @@ def consider(
     """Return the better of `best` and a split, which is tried with the missing values on either side."""
     left = left_with_missing
     for order in range(2 * choice, 2 * choice + (2 if missing[1] else 1)):
-        score = split_score(
+        score = counted_split_score(
             evaluator, left, (total[0] - left[0], total[1] - left[1]), evaluator.direction if choice else 0
         )
         if score > best[0] or (score == best[0] and order < best[1]):
@@ -118,10 +127,11 @@ def write_candidate(
 ) -> None:
     """Write the best split to its candidate, with a gain of 0 if it is not worth making."""
     score, order, left = best
+    sums = without_count(evaluator, total)
     if evaluator.params.is_bounded:
-        unsplit = _score_at(evaluator, total, weight(evaluator, total))
+        unsplit = _score_at(evaluator, sums, weight(evaluator, sums))
     else:
-        unsplit = -free_weight(evaluator, total) * _shrunk(evaluator, total)
+        unsplit = -free_weight(evaluator, sums) * _shrunk(evaluator, sums)
     gain = score - unsplit
     candidate.gain = gain if gain > abs(unsplit) * GAIN_NOISE and gain >= evaluator.params.gamma else 0.0
     candidate.gradient, candidate.hessian = left
@@ -131,23 +141,8 @@ def write_candidate(
 
 
 @subroutine
-def _hessian(evaluator: SplitEvaluator, sums: GradientSum) -> int:
-    return sums[1] >> evaluator.params.count_bits
-
-
-@subroutine
-def _cover(evaluator: SplitEvaluator, sums: GradientSum) -> float:
-    return _hessian(evaluator, sums) * evaluator.hessian_unit
-
-
-@subroutine
 def _is_heavy_enough(evaluator: SplitEvaluator, sums: GradientSum) -> bool:
-    return _hessian(evaluator, sums) > 0 and _cover(evaluator, sums) >= evaluator.params.min_child_weight
-
-
-@subroutine
-def _has_enough_rows(evaluator: SplitEvaluator, sums: GradientSum) -> bool:
-    return sums[1] & ((1 << evaluator.params.count_bits) - 1) >= evaluator.params.min_child_samples
+    return sums[1] > 0 and sums[1] * evaluator.hessian_unit >= evaluator.params.min_child_weight
 
 
 @subroutine
@@ -158,7 +153,7 @@ def _shrunk(evaluator: SplitEvaluator, sums: GradientSum) -> float:
 
 @subroutine
 def _damped(evaluator: SplitEvaluator, sums: GradientSum) -> float:
-    return _cover(evaluator, sums) + evaluator.params.reg_lambda
+    return sums[1] * evaluator.hessian_unit + evaluator.params.reg_lambda
 
 
 @subroutine
@@ -168,13 +163,22 @@ def _score_at(evaluator: SplitEvaluator, sums: GradientSum, at: float) -> float:
 
 
 @subroutine
+def counted_split_score(
+    evaluator: SplitEvaluator, left: GradientSum, right: GradientSum, direction: int | np.int64
+) -> float:
+    """Return `split_score` for sums with their counts, or minus infinity if a child has too few rows."""
+    mask = (1 << evaluator.params.count_bits) - 1
+    if min(left[1] & mask, right[1] & mask) < evaluator.params.min_child_samples:
+        return -math.inf
+    return split_score(evaluator, without_count(evaluator, left), without_count(evaluator, right), direction)
+
+
+@subroutine
 def split_score(
     evaluator: SplitEvaluator, left: GradientSum, right: GradientSum, direction: int | np.int64
 ) -> float:
     """Return the sum of both children's scores, or minus infinity if the split is not allowed."""
     if not (_is_heavy_enough(evaluator, left) and _is_heavy_enough(evaluator, right)):
-        return -math.inf
-    if not (_has_enough_rows(evaluator, left) & _has_enough_rows(evaluator, right)):
         return -math.inf
     if evaluator.params.is_bounded:
         wl, wr = weight(evaluator, left), weight(evaluator, right)

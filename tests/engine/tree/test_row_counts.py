@@ -73,6 +73,14 @@ def test_with_hessians_of_one_it_equals_min_child_weight_unless_rows_are_reweigh
     assert (train(data, **params).fingerprint == by_weight.fingerprint) == (sampling_method == "uniform")
 
 
+@pytest.mark.parametrize("params", [{}, {"monotone_constraints": {"size": 1}}], ids=["free", "monotone"])
+def test_the_count_changes_no_weight_or_gain(params, device_name):
+    data = gb.Dataset(FRAME, label="price", features=FEATURES)
+    params = {"category_statistics": False, "device": device_name, **params}
+    by_weight = train(data, min_child_samples=0, min_child_weight=MINIMUM, **params)
+    assert train(data, **params).fingerprint == by_weight.fingerprint
+
+
 def test_weighted_trees_are_those_of_scikit_learn():
     rng = np.random.default_rng(0)
     values, weight = rng.integers(0, 30, (600, 3)).astype(np.float32), rng.exponential(size=600) + 0.01
