@@ -13,7 +13,6 @@ from gpuboost.kernels.cpu.gain import (
     SplitEvaluator,
     column_of,
     consider,
-    counted_split_score,
     evaluator_for,
     slot_of,
     split_score,
@@ -82,7 +81,10 @@ def evaluate_splits(
             continue
         total = (node.gradient, node.hessian)
         evaluator = evaluator_for(node, params, buffers.units, features.directions[feature])
-        best = _best_threshold(hist, total, evaluator)
+        if params.count_bits:
+            best = _best_counted_threshold(hist, total, evaluator)
+        else:
+            best = _best_threshold(hist, total, evaluator)
         write_candidate(candidate, best, evaluator, total, hist[0, 1] != 0, 0)
         candidate.bin = best[1] // 2 + 1
 
@@ -102,15 +104,14 @@ def _best_threshold(hist: np.ndarray, total: GradientSum, evaluator: SplitEvalua
         gradients[count], hessians[count], last_bins[count] = gradient, hessian, last_left
         count += np.uint64(bin_hessian != 0)
     for missing_goes_right in range(2 if missing[1] else 1):
-        moved = (missing_goes_right * missing[0], missing_goes_right * missing[1])
-        if evaluator.params.count_bits:
-            for index in range(count):
-                left, right = _children(gradients[index], hessians[index], moved, total)
-                scores[index] = counted_split_score(evaluator, left, right, evaluator.direction)
-        else:
-            for index in range(count):
-                left, right = _children(gradients[index], hessians[index], moved, total)
-                scores[index] = split_score(evaluator, left, right, evaluator.direction)
+        for index in range(count):
+            left = (
+                gradients[index] - missing_goes_right * missing[0],
+                hessians[index] - missing_goes_right * missing[1],
+            )
+            scores[index] = split_score(
+                evaluator, left, (total[0] - left[0], total[1] - left[1]), evaluator.direction
+            )
         top, at = -math.inf, np.uint64(0)
         for index in range(count):
             if scores[index] > top:
@@ -121,12 +122,14 @@ def _best_threshold(hist: np.ndarray, total: GradientSum, evaluator: SplitEvalua
 
 
 @subroutine
-def _children(
-    gradient: int, hessian: int, moved: GradientSum, total: GradientSum
-) -> tuple[GradientSum, GradientSum]:
-    """Return both children's sums, from those up to a threshold, of which `moved` go right."""
-    left = (gradient - moved[0], hessian - moved[1])
-    return left, (total[0] - left[0], total[1] - left[1])
+def _best_counted_threshold(hist: np.ndarray, total: GradientSum, evaluator: SplitEvaluator) -> BestSplit:
+    """For sums that count their rows. In `_best_threshold`, the counts would slow every other job down."""
+    best, missing, left = NO_SPLIT, (hist[0, 0], hist[0, 1]), (0, 0)
+    for last_left in range(len(hist)):
+        left = (left[0] + hist[last_left, 0], left[1] + hist[last_left, 1])
+        if hist[last_left, 1]:
+            best = consider(best, evaluator, left, missing, total, last_left)
+    return best
 
 
 @no_alloc_kernel

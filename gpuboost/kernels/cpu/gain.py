@@ -107,7 +107,7 @@ def consider(
     """Return the better of `best` and a split, which is tried with the missing values on either side."""
     left = left_with_missing
     for order in range(2 * choice, 2 * choice + (2 if missing[1] else 1)):
-        score = counted_split_score(
+        score = _counted_split_score(
             evaluator, left, (total[0] - left[0], total[1] - left[1]), evaluator.direction if choice else 0
         )
         if score > best[0] or (score == best[0] and order < best[1]):
@@ -163,7 +163,7 @@ def _score_at(evaluator: SplitEvaluator, sums: GradientSum, at: float) -> float:
 
 
 @subroutine
-def counted_split_score(
+def _counted_split_score(
     evaluator: SplitEvaluator, left: GradientSum, right: GradientSum, direction: int | np.int64
 ) -> float:
     """Return `split_score` for sums with their counts, or minus infinity if a child has too few rows."""
