@@ -81,7 +81,10 @@ def evaluate_splits(
             continue
         total = (node.gradient, node.hessian)
         evaluator = evaluator_for(node, params, buffers.units, features.directions[feature])
-        best = _best_threshold(hist, total, evaluator)
+        if params.count_bits:
+            best = _best_counted_threshold(hist, total, evaluator)
+        else:
+            best = _best_threshold(hist, total, evaluator)
         write_candidate(candidate, best, evaluator, total, hist[0, 1] != 0, 0)
         candidate.bin = best[1] // 2 + 1
 
@@ -115,6 +118,17 @@ def _best_threshold(hist: np.ndarray, total: GradientSum, evaluator: SplitEvalua
                 top, at = scores[index], np.uint64(index)
         if top > -math.inf:
             best = consider(best, evaluator, (gradients[at], hessians[at]), missing, total, last_bins[at])
+    return best
+
+
+@subroutine
+def _best_counted_threshold(hist: np.ndarray, total: GradientSum, evaluator: SplitEvaluator) -> BestSplit:
+    """For sums that count their rows. In `_best_threshold`, the counts would slow every other job down."""
+    best, missing, left = NO_SPLIT, (hist[0, 0], hist[0, 1]), (0, 0)
+    for last_left in range(len(hist)):
+        left = (left[0] + hist[last_left, 0], left[1] + hist[last_left, 1])
+        if hist[last_left, 1]:
+            best = consider(best, evaluator, left, missing, total, last_left)
     return best
 
 
