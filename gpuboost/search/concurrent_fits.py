@@ -17,6 +17,7 @@ from gpuboost.runtime.cuda.fraction import fraction_allocator
 # pays while the fits before it have fewer binned values than this.
 _VALUES_THAT_FILL_A_GPU = 1 << 29
 _MAX_FITS_ON_A_GPU = 2  # Their threads share one interpreter, so more gain little or lose.
+_SMALL_VALUES, _MAX_SMALL_FITS_ON_A_GPU = 1 << 24, 5  # Unless even the histograms are small kernels.
 _ENOUGH_HISTOGRAM_BYTES = 1 << 31
 _POLL_SECONDS = 0.5  # A wait without a timeout would not hear Ctrl-C everywhere.
 
@@ -43,6 +44,8 @@ def useful_fits_at_once(dataset: BinnedDataset, rank: TrainingRank) -> int:
     if rank.device == "cpu":  # Separate fits keep cores busier than one fit's threads do.
         return rank.threads
     values = dataset.binned[0].total_rows * len(dataset.bin_columns)
+    if values <= _SMALL_VALUES:
+        return _MAX_SMALL_FITS_ON_A_GPU
     return min(1 + _VALUES_THAT_FILL_A_GPU // values, _MAX_FITS_ON_A_GPU)
 
 

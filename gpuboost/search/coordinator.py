@@ -143,18 +143,18 @@ class SearchCoordinator:
             self._queue.reset(alike)
             self._with_retries(partial(self._run_unfinished, alike))
 
-    def report(self, trial: Trial, result: TrialResult) -> Report:
-        """Return the report for a trial's model."""
-        group, retries = self._queue.group_of(trial.id), self.executor.retries
-        training = result.snapshots[-1].seconds
+    def report(self, training_seconds: float, trial: Trial | None = None) -> Report:
+        """Return the report for a trial's model, or for a model that all worker groups have made."""
+        groups = [self._queue.group_of(trial.id)] if trial else list(self._ready)
+        ready, retries = [self._ready[group] for group in groups], self.executor.retries
         return Report(
-            workers=list(filter(None, group)),
-            rows_per_worker=self._ready[group].rows_by_rank,
+            workers=[worker for group in groups for worker in group if worker],
+            rows_per_worker=[rows for one in ready for rows in one.rows_by_rank],
             bytes_moved=self._bytes_moved,
             device=self.executor.device,
-            seconds={"reserving": retries.seconds_waited, **self._seconds, "training": training},
+            seconds={"reserving": retries.seconds_waited, **self._seconds, "training": training_seconds},
             restarts=retries.restarts,
-            pages=self._ready[group].pages,
+            pages={tier: sum(one.pages[tier] for one in ready) for tier in ready[0].pages},
         )
 
     def _with_retries(self, work: Callable[[], None]) -> None:

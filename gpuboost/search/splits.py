@@ -42,7 +42,7 @@ def given_folds(folds: Any, data: DataSummary, groups: np.ndarray | None = None)
     """Return the folds of a splitter, or of pairs of row numbers."""
     if isinstance(folds, str) or not (hasattr(folds, "split") or hasattr(folds, "__iter__")):
         raise DataError(
-            f"folds must be a splitter, or pairs of row numbers; got {folds!r}. In cv, a count is `nfold=`."
+            f"folds must be a splitter, or pairs of row numbers; got {folds!r}. A count is `nfold=` in cv."
         )
     units = _units(data, groups)
     if hasattr(folds, "split"):

@@ -29,8 +29,8 @@ class Trial:
     margins: tuple[str, ...] = ()  # The fold's masks whose rows' margins are wanted in each snapshot.
     wants_trees: bool = False
     may_continue: bool = False  # Whether its rounds are kept for a later trial with its id.
-    # If set, it has one stop, and ends sooner after the first stretch of rounds in which this time runs out
-    # or early stopping says so. It keeps all the rounds that it has grown.
+    # If set, it has one stop, and grows in stretches of rounds until then, until this time runs out, or until
+    # early stopping says so. With early stopping, it goes back to the end of the best stretch.
     max_seconds: float | None = None
 
 
@@ -66,8 +66,7 @@ def run_trial(trial: Trial, context: TrainContext) -> TrialResult:
     if trial.max_seconds is None:
         trainer, snapshots = _grow_to_stops(trial, context, done, start)
     else:
-        trainer = _grow_in_stretches(trial, context, done, start + trial.max_seconds)
-        snapshots = [_snapshot(trial, trainer, context, start)]
+        trainer, snapshots = _grow_in_stretches(trial, context, done, start)
 
     grown = [one for one in done if one.rounds.stop <= trial.stops[-1]]
     trees = trainer.export(grown if trial.wants_trees else [])
@@ -87,34 +86,42 @@ def _grow_to_stops(
         # With early stopping the rounds exist already, and are replayed only for their margins.
         if trial.margins or not stops_early:
             deque(_advance(trainer, range(begin, end), done), maxlen=0)
-        snapshots.append(_snapshot(trial, trainer, context, start))
+        snapshots.append(_snapshot(trial, trainer.margins() if trial.margins else [], context, start))
     return trainer, snapshots
 
 
 def _grow_in_stretches(
-    trial: Trial, context: TrainContext, done: list[GrownRounds], deadline: float
-) -> Trainer:
-    """After a stretch the margins are those of the rounds so far, on any device, so nothing is replayed."""
-    del done[len(done) - len(done) % STRETCH_ROUNDS :]
-    trainer, early_stopping, known = (
-        trial.learner.trainer(context),
-        trial.learner.early_stopping({}),
-        len(done),
-    )
-    for grown in _advance(trainer, range(trial.stops[-1]), done):
-        early_stopping.add(grown.metrics)
-        if grown.rounds.stop % STRETCH_ROUNDS or grown.rounds.stop < known:
+    trial: Trial, context: TrainContext, done: list[GrownRounds], start: float
+) -> tuple[Trainer, list[TrialSnapshot]]:
+    """Only after a stretch are the margins surely those of the rounds so far. The best are copied then."""
+    assert trial.max_seconds is not None
+    trainer, by_round = trial.learner.trainer(context), trial.learner.early_stopping({})
+    by_stretch, rounds = trial.learner.early_stopping({}), trial.stops[-1]
+    best_margins = [
+        context.backend.row_array(one.shape, np.float32) for one in trainer.margins() if trial.margins
+    ]
+    grown, best_end = [], 0
+    for one in trainer.grow(range(rounds), meanwhile=lambda: None):
+        grown.append(one)
+        by_round.add(one.metrics)
+        if len(grown) % STRETCH_ROUNDS and len(grown) < rounds:
             continue
-        if early_stopping.should_stop or any(context.comm.allgather(time.perf_counter() > deadline)):
+        by_stretch.add(one.metrics)
+        if by_stretch.best_round in (None, (len(grown) - 1) // STRETCH_ROUNDS):
+            best_end = len(grown)
+            for best, margins in zip(best_margins, trainer.margins(), strict=False):
+                best[:] = margins
+        is_late = time.perf_counter() - start > trial.max_seconds
+        if by_round.should_stop or any(context.comm.allgather(is_late)):
             break
-    return trainer
+    done[:] = grown[:best_end]
+    return trainer, [_snapshot(trial, best_margins, context, start)]
 
 
-def _snapshot(trial: Trial, trainer: Trainer, context: TrainContext, start: float) -> TrialSnapshot:
+def _snapshot(trial: Trial, pages: Sequence[Array], context: TrainContext, start: float) -> TrialSnapshot:
     data, backend, comm = context.dataset.binned[0], context.backend, context.comm
     margins = {
-        name: gather_rows(trainer.margins(), data, getattr(trial.fold, name), backend, comm)
-        for name in trial.margins
+        name: gather_rows(pages, data, getattr(trial.fold, name), backend, comm) for name in trial.margins
     }
     return TrialSnapshot(time.perf_counter() - start, margins)
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from gpuboost.engine.tree_batches import join_trees
-from gpuboost.model.derived import DerivedFeatures, union
+from gpuboost.model.derived import union
 from gpuboost.model.ensemble import Ensemble
 from gpuboost.model.trees import Trees
 
@@ -35,24 +35,6 @@ def choose_weights(
             best = found, picks / step
     assert best is not None
     return best[1]
-
-
-def with_tables_of(ensemble: Ensemble, whole: DerivedFeatures, share: float) -> Ensemble:
-    """Return a fold's model on the category statistics of all rows, of which it learned from `share`.
-
-    They are better estimates of the same means, and all folds' models then share one table.
-    """
-    own, tables = ensemble.derived, []
-    scales = np.ones(own.starts[-1], np.float32)
-    by_content = {(table.sources, table.statistics): table for table in whole.tables}
-    for table, end in zip(own.tables, own.starts[1:], strict=True):
-        tables.append(by_content.get((table.sources, table.statistics), table))
-        if tables[-1] is not table:
-            scales[end - 1] = 1 / share  # The count comes last.
-    if not tables:
-        return ensemble
-    trees = replace(ensemble.trees, threshold=ensemble.trees.threshold * scales[ensemble.trees.feature])
-    return replace(ensemble, trees=trees, derived=replace(own, tables=tuple(tables)))
 
 
 def weighted_mean(members: Sequence[tuple[float, Ensemble]], uses_base_score: bool) -> Ensemble:

@@ -16,8 +16,13 @@ from gpuboost.engine.random import hashed
 _NAMES = ("max_depth", "subsample", "colsample_bynode", "min_child_weight", "reg_lambda")
 _PORTFOLIO = (
     (6, 0.8, 0.5, 1.0, 1.0),
-    (9, 0.8, 0.25, 1.0, 1.0),
+    (6, 0.65, 0.3, 0.01, 0.1),
+    (10, 0.65, 0.35, 5.0, 5.0),
     (4, 0.8, 0.5, 1.0, 10.0),
+    (8, 0.8, 0.15, 0.01, 0.1),
+    (8, 0.8, 0.5, 1.0, 30.0),
+    (3, 0.65, 0.3, 0.1, 1.0),
+    (6, 0.8, 0.15, 1.0, 10.0),
 )
 # Settings past the portfolio's end are drawn from these.
 _CHOICES = (
@@ -60,8 +65,9 @@ class Portfolio:
         return replace(self.fixed, **setting, seed=hashed(self.fixed.seed, *fit))
 
     def _eta(self) -> float:
-        # A round grows a tree for each output, so those take larger steps too.
-        by_size = _ETA * math.sqrt(max(self.rows / _ROWS_FOR_LARGER_STEPS, 1) * min(self.outputs, 9))
+        # A round grows a tree for each output, so many outputs take larger steps too.
+        size = max(self.rows / _ROWS_FOR_LARGER_STEPS, 1) * min(max(self.outputs / 3, 1), 9)
+        by_size = _ETA * math.sqrt(size)
         return round(min(max(by_size, _MIN_TOTAL_ETA / self.max_rounds), _MAX_ETA), 3)
 
 

@@ -21,12 +21,12 @@ from gpuboost.runtime.cpu.threads import Threads, available_cores
 from gpuboost.search.coordinator import SearchCoordinator
 from gpuboost.search.trial import Trial, TrialResult
 from gpuboost.search.worker import DataSummary
-from gpuboost.tuning.blending import choose_weights, weighted_mean, with_tables_of
+from gpuboost.tuning.blending import choose_weights, weighted_mean
 from gpuboost.tuning.portfolio import Portfolio
 from gpuboost.tuning.scoring import OutOfFoldScorer
 
 _PATIENCE = 32  # Rounds.
-_REFIT_WEIGHT = 0.5  # Of a candidate's model on all rows. Its folds' models have the rest.
+_REFIT_WEIGHT = 0.4  # Of a candidate's model on all rows. Its folds' models have the rest.
 _TIME_FOR_FOLDS = 0.8  # Of a time budget. The rest is for the models on all rows.
 
 
@@ -36,7 +36,7 @@ class Candidate:
 
     number: int
     setting: dict[str, Any]
-    fold_models: list[Ensemble] = field(default_factory=list)
+    fold_models: list[ModelData] = field(default_factory=list)
     margins: np.ndarray = field(default_factory=lambda: np.empty(0))  # Out of fold.
     cost: float = math.inf
     seconds: float = 0.0  # Of all its folds.
@@ -45,7 +45,7 @@ class Candidate:
     @property
     def rounds(self) -> int:
         """The mean of its folds' rounds."""
-        return math.ceil(sum(model.rounds for model in self.fold_models) / len(self.fold_models))
+        return math.ceil(sum(model.ensemble.rounds for model in self.fold_models) / len(self.fold_models))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,17 +65,15 @@ class Tuner:
     def run(self) -> Model:
         start = time.perf_counter()
         candidates = self._try_settings()
-        sizes = [self._refit_rounds(one) * one.fold_models[0].trees_per_round for one in candidates]
+        sizes = [self._refit_trees(one) for one in candidates]
         weights = choose_weights([one.margins for one in candidates], self.scorer.cost, sizes, self.max_trees)
         chosen = [(float(weight), one) for weight, one in zip(weights, candidates, strict=True) if weight]
         chosen.sort(key=lambda item: -item[0])
-        trial, result = self._refit([one for _, one in chosen])
-        assert result.rounds.header is not None
-        empty = result.rounds.header.empty_model
-        model_data = replace(self._without_history(trial, result), ensemble=self._blend(chosen, empty))
-        report = self.coordinator.report(trial, result)
-        report.seconds["training"] = time.perf_counter() - start
-        return Model(model_data, report, self._result(candidates, weights, empty.ensemble))
+        self._refit([one for _, one in chosen])
+        first = candidates[0].fold_models[0]
+        model_data = replace(first, ensemble=self._blend(chosen, first.schema.base_margin is None))
+        report = self.coordinator.report(time.perf_counter() - start)
+        return Model(model_data, report, self._result(candidates, weights, first.ensemble))
 
     def _try_settings(self) -> list[Candidate]:
         """Fit the first setting with pairs of categories and without, and the others as was better."""
@@ -122,70 +120,62 @@ class Tuner:
             fits = list(islice(outcomes, len(self.folds)))
             results = [(trial, result) for trial, result in fits if isinstance(result, TrialResult)]
             if len(results) == len(fits):
-                candidate.fold_models = [self._without_history(*fit).ensemble for fit in results]
+                candidate.fold_models = [self._model_of(*fit) for fit in results]
                 candidate.margins = self.scorer.join([one.snapshots[0].margins["test"] for _, one in results])
                 candidate.cost = self.scorer.cost(candidate.margins)
                 candidate.seconds = sum(one.snapshots[0].seconds for _, one in results)
                 succeeded.append(candidate)
         return succeeded
 
-    def _refit(self, chosen: Sequence[Candidate]) -> tuple[Trial, TrialResult]:
-        """Fit the chosen settings on all rows. Also return a fit of no rounds, for all rows' statistics."""
-        with_most_tables = max(chosen, key=lambda one: "category_pairs" in one.setting)
-        plan = [(with_most_tables, 0), *((one, self._refit_rounds(one)) for one in chosen)]
-        turns = math.ceil(len(chosen) / self.coordinator.slots)
+    def _refit(self, chosen: Sequence[Candidate]) -> None:
+        """Fit the chosen settings on all rows, as far as the time allows."""
+        if (seconds := self.deadline - time.monotonic()) <= 0:
+            return
         trials = [
             Trial(
                 id=self.coordinator.new_id(),
-                learner=self._learner(candidate, "all", rounds, None),
+                learner=self._learner(candidate, "all", self._refit_rounds(candidate), None),
                 fold=None,
-                stops=(rounds,),
+                stops=(self._refit_rounds(candidate),),
                 wants_trees=True,
-                max_seconds=(self.deadline - time.monotonic()) / turns,
+                max_seconds=seconds / math.ceil(len(chosen) / self.coordinator.slots),
             )
-            for candidate, rounds in plan
+            for candidate in chosen
         ]
-        (first, empty), *refits = self._run(trials, must_succeed=True)
-        for candidate, (trial, result) in zip(chosen, refits, strict=True):
-            assert isinstance(result, TrialResult)
-            if len(result.rounds.rounds) == trial.learner.rounds:  # Or else the time ran out.
-                candidate.refit = self._without_history(trial, result).ensemble
-        assert isinstance(empty, TrialResult)
-        return first, empty
+        for candidate, (trial, result) in zip(chosen, self._run(trials, must_succeed=True), strict=True):
+            if isinstance(result, TrialResult) and len(result.rounds.rounds) == trial.learner.rounds:
+                candidate.refit = self._model_of(trial, result).ensemble
 
     def _refit_rounds(self, candidate: Candidate) -> int:
         """More rows bear more rounds, about in proportion."""
         share = sum(fold.train.rows for fold in self.folds) / len(self.folds) / self.data.rows
         return min(math.ceil(candidate.rounds / share), self.portfolio.max_rounds)
 
-    def _blend(self, chosen: Sequence[tuple[float, Candidate]], empty: ModelData) -> Ensemble:
+    def _refit_trees(self, candidate: Candidate) -> int:
+        return self._refit_rounds(candidate) * candidate.fold_models[0].ensemble.trees_per_round
+
+    def _blend(self, chosen: Sequence[tuple[float, Candidate]], uses_base_score: bool) -> Ensemble:
         """Each candidate has room for one model. The heaviest first add their others, as far as those fit."""
         members: list[tuple[float, Ensemble]] = []
-        reserved = [self._refit_rounds(one) * empty.ensemble.trees_per_round for _, one in chosen]
-        room = self.max_trees - sum(reserved)
-        for (weight, candidate), own_room in zip(chosen, reserved, strict=True):
-            room += own_room
+        room = self.max_trees - sum(self._refit_trees(one) for _, one in chosen)
+        for weight, candidate in chosen:
+            room += self._refit_trees(candidate)
             taken = []
-            for part, model in self._models_of(candidate, empty):
+            for part, model in self._models_of(candidate):
                 if len(model.trees) <= room:
                     taken.append((part, model))
                     room -= len(model.trees)
             members += [(weight * part / sum(p for p, _ in taken), model) for part, model in taken]
-        return weighted_mean(members, uses_base_score=empty.schema.base_margin is None)
+        return weighted_mean(members, uses_base_score)
 
-    def _models_of(self, candidate: Candidate, empty: ModelData) -> list[tuple[float, Ensemble]]:
+    def _models_of(self, candidate: Candidate) -> list[tuple[float, Ensemble]]:
         """Return a candidate's models with their weights. A fold's model counts by its training rows."""
-        rows = [fold.train.rows for fold in self.folds]
-        of_folds = [
-            (
-                (1 - _REFIT_WEIGHT) * own / sum(rows),
-                with_tables_of(model, empty.ensemble.derived, own / self.data.rows),
-            )
-            for own, model in zip(rows, candidate.fold_models, strict=True)
-        ]
+        unit = (1 - _REFIT_WEIGHT) / sum(fold.train.rows for fold in self.folds)
+        pairs = zip(self.folds, candidate.fold_models, strict=True)
+        of_folds = [(unit * fold.train.rows, model.ensemble) for fold, model in pairs]
         return [(_REFIT_WEIGHT, candidate.refit), *of_folds] if candidate.refit else of_folds
 
-    def _result(self, candidates: Sequence[Candidate], weights: np.ndarray, empty: Ensemble) -> TuningResult:
+    def _result(self, candidates: Sequence[Candidate], weights: np.ndarray, member: Ensemble) -> TuningResult:
         scorer, names = self.scorer, self.data.schema.names
         blended = np.zeros_like(candidates[0].margins)
         rows = []
@@ -208,11 +198,11 @@ class Tuner:
             )
         rounds, seconds = (sum(row[key] for row in rows if row["weight"]) for key in ("rounds", "seconds"))
         blend = {"name": "blend", scorer.metric: scorer.score(blended), "weight": 1.0}
-        predictions = np.full((self.data.rows, empty.outputs), np.nan, np.float32)
-        predictions[scorer.tested] = empty.predictions(blended, Threads(available_cores())).T
+        predictions = np.full((self.data.rows, member.outputs), np.nan, np.float32)
+        predictions[scorer.tested] = member.predictions(blended, Threads(available_cores())).T
         return TuningResult(
             [blend | {"rounds": rounds, "seconds": seconds, "params": {}}, *rows],
-            predictions[:, 0] if empty.outputs == 1 else predictions,
+            predictions[:, 0] if member.outputs == 1 else predictions,
         )
 
     def _learner(
@@ -245,7 +235,7 @@ class Tuner:
         return now + fraction * (self.deadline - now)
 
     @staticmethod
-    def _without_history(trial: Trial, result: TrialResult) -> ModelData:
-        """A fold's model keeps the rounds after its best, since a mean of models overfits later than one."""
+    def _model_of(trial: Trial, result: TrialResult) -> ModelData:
+        """Return a fit's model with all of its rounds, whose margins the trial has given, and no history."""
         learner = replace(trial.learner, early_stopping_rounds=None)
         return learner.build_model(replace(result.rounds, history={}))

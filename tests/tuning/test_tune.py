@@ -115,7 +115,10 @@ def test_with_folds_in_time_the_first_rows_have_no_prediction_and_later_labels_r
 def test_groups_are_judged_as_unseen():
     rows = ROWS.dropna()[[*ID_FEATURES, "amount"]]
     by_row, by_shop = (tune(dataset(rows=rows), groups=groups, effort=1) for groups in (None, rows.shop))
-    assert by_shop.leaderboard.rmse["blend"] > 1.05 * by_row.leaderboard.rmse["blend"]
+    assert by_shop.leaderboard.rmse["blend"] > by_row.leaderboard.rmse["blend"]
+    raised = rows.assign(amount=rows.amount + 50 * (rows.shop == "s1"))
+    model = tune(dataset(rows=raised), groups=rows.shop, effort=1)
+    assert model.oof_predictions[rows.shop == "s1"].max() < 10
 
 
 def test_it_ranks_with_whole_queries():

@@ -12,9 +12,11 @@ divided into folds by a hash of their positions, and each sees the sums over the
 and later the model, see the sums over all folds. Sums are integers, so no partitioning can change them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, pairwise, starmap
+from typing import NamedTuple
 
 import numpy as np
 
@@ -47,8 +49,17 @@ class _LearnedPage:
 
     span: slice  # The whole page, among this rank's rows.
     rows: Array | None  # Which of the page's rows they are, unless all.
+    chunks: list[tuple[slice, slice]]  # Ranges of the page's rows, each with the learned rows in it.
     folds: Array  # uint8 [rows]
     gradients: Array  # float32 [outputs, rows, 2], at the base score
+
+
+class _Cells(NamedTuple):
+    """Where a range of a page's learned rows add to a table's sums. A cell is one fold of one entry."""
+
+    page: _LearnedPage
+    rows: slice
+    cells: Array  # int64 [rows]
 
 
 @dataclass(frozen=True)
@@ -128,11 +139,24 @@ class CategoryStatistics:
         spans = list(_spans(whole))
         chosen = zip(subset.sources, subset.rows, strict=True) if subset else enumerate([None] * len(spans))
         pages = [
-            _LearnedPage(spans[number], rows, self._folds_of(page, key), pairs)
+            _LearnedPage(
+                spans[number],
+                rows,
+                self._chunks_of(whole.pages[number], rows),
+                self._folds_of(page, key),
+                pairs,
+            )
             for (number, rows), page, pairs in zip(chosen, data.pages, gradients, strict=True)
         ]
         self._outputs = self._chosen_outputs(pages)
         return pages
+
+    def _chunks_of(self, page: Page, rows: Array | None) -> list[tuple[slice, slice]]:
+        chunks = list(self._codes.chunks(page.rows))
+        if rows is None:
+            return list(zip(chunks, chunks, strict=True))
+        ends = rows.searchsorted(self._backend.upload(np.array([one.stop for one in chunks], np.int32)))
+        return list(zip(chunks, starmap(slice, pairwise([0, *ends.tolist()])), strict=True))
 
     def _folds_of(self, page: Page, key: int) -> Array:
         """A query group is in one fold, since the gradients of its rows depend on each other's labels."""
@@ -168,7 +192,10 @@ class CategoryStatistics:
 
     def _binned_table(self, sources: Sources, pages: Sequence[_LearnedPage]) -> _BinnedTable:
         backend, xp, keys = self._backend, self._backend.xp, self._codes.keys.get(sources)
-        counts = self._sums(sources, pages, None)[0]
+        cells: Callable[[], Iterable[_Cells]] = partial(self._learned_cells, sources, pages)
+        if len(self._folds) <= self._codes.chunk_rows:  # They fit in memory, so once is enough.
+            cells = list(cells()).copy
+        counts = self._sums(sources, cells(), None)[0]
         entry, fold = xp.nonzero(counts)
         weights, total = counts[entry, fold], counts.sum(axis=1)
         rows = int(backend.download(total.sum()))
@@ -177,7 +204,7 @@ class CategoryStatistics:
         def statistics() -> Iterator[tuple[Array, Array]]:
             """Yield each statistic's value for each entry, and for each fold of an entry that has rows."""
             for output in self._outputs:
-                yield self._means(self._sums(sources, pages, output), entry, fold, output, rows)
+                yield self._means(self._sums(sources, cells(), output), entry, fold, output, rows)
             # As if from all folds. Less a half, so that a cut lies between two counts and not on one.
             others = (total[entry] - weights - 0.5) * (FOLDS / (FOLDS - 1))
             yield total.astype(np.float32), others.astype(np.float32)
@@ -194,35 +221,28 @@ class CategoryStatistics:
         table = CategoryTable(sources, (*names, "count"), np.stack(values), keys)
         return _BinnedTable(table, cuts, bins.reshape(len(bins), -1))
 
-    def _sums(self, sources: Sources, pages: Sequence[_LearnedPage], output: int | None) -> Array:
+    def _sums(self, sources: Sources, chunks: Iterable[_Cells], output: int | None) -> Array:
         """Return int64 `[sums, entries, FOLDS]` over all ranks: of an output's gradient pairs, or of rows."""
         xp = self._backend.xp
         sums = xp.zeros((1 if output is None else 2, self._codes.entry_count(sources) * _CELLS), np.int64)
-        for page in pages:
-            for chunk, entries in self._learned_entries(sources, page):
-                cells = entries * _CELLS + page.folds[chunk]
-                for half, target in enumerate(sums):
-                    added = (
-                        xp.ones_like(cells) if output is None else self._integers(page, chunk, output, half)
-                    )
-                    # CUDA adds only unsigned 64-bit integers atomically, which gives the same bits.
-                    xp.add.at(target.view(np.uint64), cells, added.view(np.uint64))
+        for page, chunk, cells in chunks:
+            for half, target in enumerate(sums):
+                added = xp.ones_like(cells) if output is None else self._integers(page, chunk, output, half)
+                # CUDA adds only unsigned 64-bit integers atomically, which gives the same bits.
+                xp.add.at(target.view(np.uint64), cells, added.view(np.uint64))
         self._context.comm.reduce_in_place(sums)
         self._backend.wait()
         return sums.reshape(len(sums), -1, _CELLS)[:, :, :FOLDS]
 
-    def _learned_entries(self, sources: Sources, page: _LearnedPage) -> Iterator[tuple[slice, Array]]:
-        """Yield ranges of a page's learned rows, each with their table entries."""
-        first = page.span.start
-        for chunk in self._codes.chunks(page.span.stop - first):
-            span = slice(first + chunk.start, first + chunk.stop)
-            entries = self._codes.entries(sources, 0, span, self._backend)
-            if page.rows is None:
-                yield chunk, entries
-            else:
-                bounds = self._backend.upload(np.array([chunk.start, chunk.stop], np.int32))
-                learned = slice(*page.rows.searchsorted(bounds).tolist())
-                yield learned, entries[page.rows[learned] - chunk.start]
+    def _learned_cells(self, sources: Sources, pages: Sequence[_LearnedPage]) -> Iterator[_Cells]:
+        for page in pages:
+            first = page.span.start
+            for chunk, learned in page.chunks:
+                span = slice(first + chunk.start, first + chunk.stop)
+                entries = self._codes.entries(sources, 0, span, self._backend)
+                if page.rows is not None:
+                    entries = entries.take(page.rows[learned] - chunk.start)
+                yield _Cells(page, learned, entries * _CELLS + page.folds[learned])
 
     def _means(self, sums: Array, entry: Array, fold: Array, output: int, rows: int) -> tuple[Array, Array]:
         """Each operation here is a kernel of its own, so a GPU fuses none, and rounds as a CPU does."""

@@ -120,9 +120,10 @@ def add_fold_memory(
 ) -> RowMemory:
     """Add what training on a fold takes.
 
-    That is a row's index, copies of all that an objective sees of it, and one tree's gradient pair and mark.
+    That is a row's index, copies of all that an objective sees of it, its margins after the best round, and
+    one tree's gradient pair and mark.
     """
-    copied = _input_columns(rows) + task.outputs + task.objective.link.scratch_rows
+    copied = _input_columns(rows) + 2 * task.outputs + task.objective.link.scratch_rows
     per_row = _FLOAT * (3 + copied) + 1 + _ROOT_LIST[device]
     if params.subsample < 1:
         per_row += _PARTITIONER[device]

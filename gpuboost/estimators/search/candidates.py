@@ -111,7 +111,8 @@ class CandidateEvaluator:
             raise result
         self.coordinator.count_rounds(learner.rounds)
         return self.search_data.fitted(
-            candidate.estimator, _model(learner, result, self.coordinator.report(trial, result))
+            candidate.estimator,
+            _model(learner, result, self.coordinator.report(result.snapshots[-1].seconds, trial)),
         )
 
     def _fit_from_scratch(self, estimator: Any) -> ModelEstimator:
