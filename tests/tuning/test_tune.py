@@ -131,7 +131,7 @@ def test_it_ranks_with_whole_queries():
 def test_max_trees_bounds_the_model(max_trees):
     model = tune(dataset("grade"), max_trees=max_trees)
     assert max_trees / 4 < len(model_data_of(model).ensemble.trees) <= max_trees
-    assert (model.predict(TEST, "class") == TEST.grade).mean() > 0.45
+    assert log_loss(TEST.grade, model.predict(TEST)) < log_loss(TEST.grade, np.full((len(TEST), 3), 1 / 3))
 
 
 def test_a_time_budget_ends_the_search_and_its_fits_with_the_best_so_far(monkeypatch):

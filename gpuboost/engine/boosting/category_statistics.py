@@ -12,6 +12,7 @@ divided into folds by a hash of their positions, and each sees the sums over the
 and later the model, see the sums over all folds. Sums are integers, so no partitioning can change them.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -40,6 +41,10 @@ from gpuboost.runtime.arrays import Array
 
 _NOT_LEARNED = FOLDS  # In place of the fold of a row that adds to no sum.
 _CELLS = FOLDS + 1  # Of a table's entry.
+# Statistics that predict no better than chance get few cuts, and so few chances to fit noise. They keep some,
+# since the feature may still matter together with others.
+_FEW_CUTS, _MIN_STANDARD_ERRORS = 7, 3.0
+_TEST_BITS = 32  # Of the fixed point in which that test sums.
 _FLOAT32 = np.finfo(np.float32)
 
 
@@ -201,22 +206,25 @@ class CategoryStatistics:
         rows = int(backend.download(total.sum()))
         del counts
 
-        def statistics() -> Iterator[tuple[Array, Array]]:
-            """Yield each statistic's value for each entry, and for each fold of an entry that has rows."""
-            for output in self._outputs:
-                yield self._means(self._sums(sources, cells(), output), entry, fold, output, rows)
-            # As if from all folds. Less a half, so that a cut lies between two counts and not on one.
-            others = (total[entry] - weights - 0.5) * (FOLDS / (FOLDS - 1))
-            yield total.astype(np.float32), others.astype(np.float32)
-
-        values, cuts = [], []
+        values, cuts, is_any_telling = [], [], False
         bins = xp.empty((len(self._outputs) + 1, len(total), _CELLS), np.uint8)
-        for of_statistic, (of_entries, of_folds) in zip(bins, statistics(), strict=True):
-            values.append(backend.download(of_entries))
-            cuts.append(self._quantiles(of_folds, weights, rows))
-            on_device = backend.upload(cuts[-1])
+
+        def add(of_entries: Array, of_cells: Array, is_telling: bool) -> None:
+            """Bin the next statistic, from its value for each entry and for each cell that has rows."""
+            found = self._quantiles(of_cells, weights, rows, STATISTIC_CUTS if is_telling else _FEW_CUTS)
+            on_device, of_statistic = backend.upload(found), bins[len(cuts)]
             of_statistic[:] = 1 + on_device.searchsorted(of_entries, side="right")[:, None]
-            of_statistic[entry, fold] = 1 + on_device.searchsorted(of_folds, side="right")
+            of_statistic[entry, fold] = 1 + on_device.searchsorted(of_cells, side="right")
+            values.append(backend.download(of_entries))
+            cuts.append(found)
+
+        for output in self._outputs:
+            means = self._means(self._sums(sources, cells(), output), entry, fold, output, rows)
+            add(*means)
+            is_any_telling |= means[2]
+        # As if from all folds. Less a half, so that a cut lies between two counts and not on one.
+        others = (total[entry] - weights - 0.5) * (FOLDS / (FOLDS - 1))
+        add(total.astype(np.float32), others.astype(np.float32), is_any_telling)
         names = ["mean"] if self._context.task.outputs == 1 else [f"mean {one}" for one in self._outputs]
         table = CategoryTable(sources, (*names, "count"), np.stack(values), keys)
         return _BinnedTable(table, cuts, bins.reshape(len(bins), -1))
@@ -244,28 +252,48 @@ class CategoryStatistics:
                     entries = entries.take(page.rows[learned] - chunk.start)
                 yield _Cells(page, learned, entries * _CELLS + page.folds[learned])
 
-    def _means(self, sums: Array, entry: Array, fold: Array, output: int, rows: int) -> tuple[Array, Array]:
-        """Each operation here is a kernel of its own, so a GPU fuses none, and rounds as a CPU does."""
-        xp, totals = self._backend.xp, sums.sum(axis=2)
+    def _means(
+        self, sums: Array, entry: Array, fold: Array, output: int, rows: int
+    ) -> tuple[Array, Array, bool]:
+        """Return the mean of each entry and of each cell, and whether they tell anything about the labels.
+
+        Each operation is a kernel of its own, so a GPU fuses none, and rounds as a CPU does.
+        """
+        xp, totals, own = self._backend.xp, sums.sum(axis=2), sums[:, entry, fold]
         gradient, hessian = self._backend.download(totals.sum(axis=1)).tolist()
         overall, damping = gradient / max(hessian, 1), self._params.category_smoothing * hessian / rows
         scale = float(self._units[output, 0] / self._units[output, 1])
 
-        def means(of: Array) -> Array:
-            gradients, hessians = of.astype(np.float64)
-            steps = (overall * hessians - gradients) / xp.maximum(hessians + damping, 1.0) * scale
-            steps[xp.abs(steps) < _FLOAT32.tiny] = 0  # A GPU would round these to zero anyway.
-            return xp.clip(steps, float(_FLOAT32.min) / 2, float(_FLOAT32.max) / 2).astype(np.float32)
+        def residuals(of: Array) -> Array:
+            return overall * of[1].astype(np.float64) - of[0].astype(np.float64)
 
-        return means(totals), means(totals[:, entry] - sums[:, entry, fold])
+        def steps(of: Array) -> Array:
+            return residuals(of) / xp.maximum(of[1].astype(np.float64) + damping, 1.0)
 
-    def _quantiles(self, values: Array, weights: Array, total: int) -> np.ndarray:
-        """Return cuts that divide the rows evenly. `weights` counts the rows that have each value."""
+        def scaled(of: Array) -> Array:
+            means = xp.clip(of * scale, float(_FLOAT32.min) / 2, float(_FLOAT32.max) / 2)
+            return xp.where(xp.abs(means) < float(_FLOAT32.tiny), 0.0, means).astype(
+                np.float32
+            )  # As a GPU rounds.
+
+        out_of_fold = steps(totals[:, entry] - own)
+        return scaled(steps(totals)), scaled(out_of_fold), self._is_positive(out_of_fold * residuals(own))
+
+    def _is_positive(self, products: Array) -> bool:
+        """Test whether the sum of the cells' predicted times observed residuals is above chance."""
+        xp = self._backend.xp
+        parts = products / xp.maximum(xp.abs(products).max(), 1e-300)
+        integers = xp.rint(xp.stack([parts, parts * parts]) * 2.0**_TEST_BITS).astype(np.int64)
+        total, squares = (self._backend.download(integers.sum(axis=1)) * 2.0**-_TEST_BITS).tolist()
+        # Two cells of an entry predict each other, which doubles the variance.
+        return total > _MIN_STANDARD_ERRORS * math.sqrt(2 * squares)
+
+    def _quantiles(self, values: Array, weights: Array, total: int, count: int) -> np.ndarray:
+        """Return at most `count` cuts that divide the rows evenly. `weights` are the rows with each value."""
         order = self._backend.xp.argsort(values)
-        targets = self._backend.upload(total * np.arange(1, STATISTIC_CUTS + 1) // (STATISTIC_CUTS + 1))
-        return np.unique(
-            self._backend.download(values[order[weights[order].cumsum().searchsorted(targets, side="right")]])
-        )
+        targets = self._backend.upload(total * np.arange(1, count + 1) // (count + 1))
+        chosen = order[weights[order].cumsum().searchsorted(targets, side="right")]
+        return np.unique(self._backend.download(values[chosen]))
 
     def _cells(self, binned: _BinnedTable, input_number: int, rows: slice) -> Array:
         entries = self._codes.entries(binned.table.sources, input_number, rows, self._backend)
