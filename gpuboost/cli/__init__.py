@@ -14,6 +14,7 @@ from gpuboost.cli.doctor import doctor
 from gpuboost.cli.jobs import delete, hold, jobs, logs, release, result, submit, update, wait
 from gpuboost.cli.predict import predict
 from gpuboost.cli.train import train
+from gpuboost.cli.tune import tune
 from gpuboost.errors import GPUBoostError
 from scheduler_plugins.version import __version__
 
@@ -37,7 +38,7 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     commands=[
-        *(demo, doctor, predict, train),
+        *(demo, doctor, predict, train, tune),
         *(delete, hold, jobs, logs, release, result, submit, update, wait),
         *(cancel, drain, forget, reload, resume, status, usage),
     ],

@@ -9,7 +9,7 @@ import click
 
 from gpuboost.cli.admin import print_lists, scheduler_options, send_command
 from gpuboost.cli.options import request_options, scheduler_client, scheduler_option
-from gpuboost.cli.outputs import check_model_output, describe_training, save_model
+from gpuboost.cli.outputs import check_model_output, print_training, save_model
 
 if TYPE_CHECKING:
     from gpuboost import Job
@@ -119,7 +119,7 @@ def result(job: str, out: str | None, folder: str | None, timeout: str | None, s
         if out:
             _save(found.result(), out)
         elif not folder:
-            click.echo(_as_plain_lines(str(found.result())))
+            _print(found.result())
 
 
 @click.command()
@@ -186,6 +186,18 @@ def _wait_for_success(job: "Job", timeout: str | None) -> str:
     return ending
 
 
+def _print(value: Any) -> None:
+    _print_leaderboard_of(value)
+    click.echo(_as_plain_lines(str(value)))
+
+
+def _print_leaderboard_of(value: Any) -> None:
+    from gpuboost.model import Model
+
+    if isinstance(value, Model) and value.leaderboard is not None:
+        print_training(value)
+
+
 def _save(value: Any, out: str) -> None:
     from gpuboost.model import Model
     from gpuboost.runtime.storage import atomic_write, redact
@@ -193,12 +205,14 @@ def _save(value: Any, out: str) -> None:
     if isinstance(value, Model) and not out.endswith(".pickle"):
         check_model_output(out)
         saved = save_model(value, out)
-        click.echo(f"{describe_training(value)}\nSaved {saved}." if value.report else f"Saved {saved}.")
+        print_training(value)
+        click.echo(f"Saved {saved}.")
         return
     if not out.endswith(".pickle"):
         raise click.UsageError(f"The result is a {type(value).__name__}, not a model. Name a .pickle file.")
     with atomic_write(out) as temporary:
         temporary.write_bytes(pickle.dumps(value))
+    _print_leaderboard_of(value)
     click.echo(f"Saved {redact(out)}.")
 
 

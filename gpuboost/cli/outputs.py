@@ -69,6 +69,16 @@ def save_model(model: "Model", out: str) -> str:
     return redact(out)
 
 
+def print_training(model: "Model") -> None:
+    """Print a tuned model's leaderboard, or else how a model was trained, if that is known."""
+    from gpuboost.cli.tables import print_leaderboard
+
+    if (leaderboard := model.leaderboard) is not None:
+        print_leaderboard(leaderboard.reset_index().to_dict("records"), metric=leaderboard.columns[0])
+    elif model.report:
+        click.echo(describe_training(model))
+
+
 def describe_training(model: "Model") -> str:
     """Return the lines that say how a model was trained, and its final metrics."""
     report = model.report

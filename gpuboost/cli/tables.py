@@ -1,4 +1,4 @@
-"""Rendering of the scheduler's answers as tables for a terminal."""
+"""Rendering of the scheduler's answers, and of leaderboards, as tables for a terminal."""
 
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
@@ -53,6 +53,19 @@ def print_usage(usage: Row) -> None:
     print(f"{used} were reserved ({usage['utilisation']:.0%}).")
 
 
+def print_leaderboard(rows: Iterable[Row], metric: str) -> None:
+    """Print the rows of a tuned model's leaderboard."""
+    columns: Columns = {
+        "Name": "name",
+        metric: lambda row: f"{row[metric]:.5g}",
+        "Weight": lambda row: f"{row['weight']:.0%}",
+        "Rounds": lambda row: f"{row['rounds']:,}",
+        "Seconds": lambda row: f"{row['seconds']:,.1f}",
+        "Parameters": _parameters,
+    }
+    _print_table("Leaderboard, scored out of fold", rows, columns)
+
+
 def open_console() -> Console:
     """Return a console that does not wrap lines unless it is a terminal."""
     console = Console()
@@ -65,7 +78,7 @@ def table_of(title: str, rows: Iterable[Row], columns: Columns) -> Table | Text:
     """Return a table of the rows, or a line that says that there are none."""
     table = Table(title=title, title_justify="left", title_style="bold", box=None, pad_edge=False)
     for heading in columns:
-        table.add_column(heading, overflow="fold")
+        table.add_column(as_text(heading), overflow="fold")
     for row in rows:
         table.add_row(*(cell_of(row, how) for how in columns.values()))
     return table if table.rows else Text(f"{title}: none")
@@ -109,6 +122,13 @@ def _last_metric(row: Row) -> str | None:
     for name, value in reversed(row["progress"]["metrics"].items() if row["progress"] else ()):
         return f"{name} {'-' if value is None else format(value, '.5g')}"
     return None
+
+
+def _parameters(row: Row) -> str | None:
+    shown = {
+        name: f"{value:g}" if isinstance(value, float) else value for name, value in row["params"].items()
+    }
+    return " ".join(f"{name}={value}" for name, value in shown.items()) or None
 
 
 def _memory(row: Row) -> str | None:

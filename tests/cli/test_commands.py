@@ -1,4 +1,4 @@
-"""The commands `train`, `predict` and `demo`."""
+"""The commands `train`, `tune`, `predict` and `demo`."""
 
 import subprocess
 import sys
@@ -11,6 +11,7 @@ from click.testing import CliRunner
 
 import gpuboost as gb
 from gpuboost.cli import main
+from gpuboost.cli.tables import print_leaderboard
 from gpuboost.data.io.files import InputFile
 from gpuboost.runtime.cuda.launch import why_no_gpu
 from tests.samples import mixed_frame
@@ -55,6 +56,36 @@ def test_train_continues_a_model_and_takes_lists_and_flags():
     whole = gb.train(None, FRAME, label="grade", params={"eta": [0.5, 0.4, 0.3]}, num_boost_round=3)
     assert gb.load("b.json").fingerprint == whole.fingerprint
     assert "eval mlogloss: 0." in said
+
+
+def test_train_stops_early_on_rows_that_it_holds_out():
+    said = run("train rows.csv --label grade --out m.json --validation-fraction 0.3 --early-stopping 2")
+    model = gb.train(None, FRAME, label="grade", validation_fraction=0.3, early_stopping_rounds=2)
+    assert gb.load("m.json").fingerprint == model.fingerprint
+    assert f"validation mlogloss: {min(model.history['validation']['mlogloss']):.5g}" in said
+
+
+def test_tune_saves_the_librarys_model_and_prints_its_leaderboard():
+    options = "--metric merror --folds 2 --groups day --effort 2 --max-trees 30 -p max_depth=2"
+    lines = run(f"tune rows.parquet --label grade --out m.json {options}").splitlines()
+    keywords = {"metric": "merror", "folds": 2, "groups": "day", "effort": 2, "max_trees": 30}
+    model = gb.tune(None, FRAME, label="grade", params={"max_depth": 2}, **keywords)
+    assert gb.load("m.json").fingerprint == model.fingerprint
+    assert lines[1].split() == ["Name", "merror", "Weight", "Rounds", "Seconds", "Parameters"]
+    for line, (name, row) in zip(lines[2:-2], model.leaderboard.iterrows(), strict=True):
+        assert line.split()[: len(name.split()) + 2] == f"{name} {row.merror:.5g} {row.weight:.0%}".split()
+    assert "subsample=" in lines[3]
+    assert lines[-1] == "Saved m.json."
+
+
+def test_names_in_a_leaderboard_stay_text(capsys):
+    params = {"category_pairs": [["[red]a", "\x1b[2J"]], "booster": "\x1b[2J"}
+    row = {"name": "blend", "[b]loss": 0.5, "weight": 1.0, "rounds": 1, "seconds": 1.0, "params": params}
+    print_leaderboard([row], "[b]loss")
+    said = capsys.readouterr().out
+    assert "[b]loss" in said
+    assert "[red]a" in said
+    assert "\x1b" not in said
 
 
 @pytest.mark.gpu
@@ -119,6 +150,13 @@ def test_a_file_without_rows_gives_one_without_predictions(tmp_path):
         ("train rows.csv --label grade --out m.json -p depth=3", 1, "For depth, use max_depth"),
         ("train rows.csv --label grade --out m.json -p eta", 2, "not NAME=VALUE"),
         ("train rows.csv --label grade --out m.json --gpus 2", 2, "needs --scheduler"),
+        ("train rows.csv --label grade --out m.json --early-stopping 2", 2, "or --validation-fraction"),
+        ("train rows.csv --label grade --out m.json --validation-fraction 1", 2, "not in the range"),
+        ("tune rows.csv --label grade", 2, "Missing option '--out'"),
+        ("tune rows.csv --label grade --out m.json --time-budget soon", 1, "time_budget must be"),
+        ("tune rows.csv --label grade --out m.json --groups citty", 1, "Did you mean 'city'"),
+        ("tune rows.csv --label grade --out m.json --team a", 2, "--team needs --scheduler"),
+        ("tune rows.csv --label grade --out m.json --after a", 2, "--after needs --detach"),
         ("predict absent.json rows.csv --out out.csv", 1, "absent.json"),
         ("predict rows.csv rows.csv --out out.csv", 1, "is not JSON"),
         ("predict m.json rows.csv --out ./rows.csv", 2, "also an input"),
