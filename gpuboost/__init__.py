@@ -26,6 +26,8 @@ if TYPE_CHECKING:
         RandomForestClassifier,
         RandomForestRegressor,
         RandomizedSearchCV,
+        TunedClassifier,
+        TunedRegressor,
     )
     from gpuboost.model import Model, load
     from gpuboost.search.cv import cv
@@ -47,6 +49,8 @@ _MODULES = {
     "RandomForestRegressor": "estimators",
     "RandomizedSearchCV": "estimators",
     "Reservation": "cluster",
+    "TunedClassifier": "estimators",
+    "TunedRegressor": "estimators",
     "cv": "search.cv",
     "job": "submission.job",
     "jobs": "submission.job",
@@ -78,6 +82,8 @@ __all__ = [
     "ReservationLost",
     "ReservationTimeout",
     "TrainingError",
+    "TunedClassifier",
+    "TunedRegressor",
     "__version__",
     "cv",
     "job",

@@ -1,7 +1,7 @@
-"""scikit-learn estimators: thin layers over `train` and `train_forest` that run in the caller's process.
+"""scikit-learn estimators: thin layers over `train`, `train_forest` and `tune`, in the caller's process.
 
-Users' pickles name the modules `boosting`, `forest`, `ranking`, `placed` and `search.searches`, so their
-classes, and the attributes that `fit` stores, must keep their names.
+Users' pickles name the modules `boosting`, `forest`, `ranking`, `tuned`, `placed` and `search.searches`, so
+their classes, and the attributes that `fit` stores, must keep their names.
 """
 
 from importlib.util import find_spec
@@ -15,6 +15,7 @@ from gpuboost.estimators.boosting import BoostingClassifier, BoostingRegressor
 from gpuboost.estimators.forest import RandomForestClassifier, RandomForestRegressor
 from gpuboost.estimators.ranking import BoostingRanker
 from gpuboost.estimators.search import GridSearchCV, RandomizedSearchCV
+from gpuboost.estimators.tuned import TunedClassifier, TunedRegressor
 
 __all__ = [
     "BoostingClassifier",
@@ -24,4 +25,6 @@ __all__ = [
     "RandomForestClassifier",
     "RandomForestRegressor",
     "RandomizedSearchCV",
+    "TunedClassifier",
+    "TunedRegressor",
 ]

@@ -29,7 +29,7 @@ Rounds = tuple[int, int] | None
 
 
 class ModelEstimator(ClusterEstimator):
-    """The base of the boosting and forest estimators: input checks, prediction and model files."""
+    """The base of the boosting, forest and tuned estimators: input checks, prediction and model files."""
 
     model_: Model
     _dataset_type: ClassVar[type[Dataset]] = Dataset

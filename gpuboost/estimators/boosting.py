@@ -1,6 +1,6 @@
 """The gradient boosting classifier and regressor, with the interface of XGBoost's estimators."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Self
 
@@ -29,6 +29,7 @@ from gpuboost.objectives.objectives import Task
 from gpuboost.training import train
 from gpuboost.training.callbacks import Callback
 from gpuboost.training.inputs import require_label_not_a_feature
+from gpuboost.training.train import check_validation_fraction
 from gpuboost.validation import boolean, integer
 
 EvalSet = Sequence[tuple[Any, Any]] | None
@@ -113,6 +114,7 @@ class BaseBoosting(ModelEstimator, _BoostingParams):
     """The base of the gradient boosting estimators."""
 
     n_estimators: int | None = 100
+    validation_fraction: float | None = None
     early_stopping_rounds: int | None = None
     maximize: bool | None = None
     callbacks: Sequence[Callback] | None = None
@@ -150,14 +152,15 @@ class BaseBoosting(ModelEstimator, _BoostingParams):
         base_margin : array, series or frame, optional
             The margins that boosting starts from, for each row and output.
         eval_set : list of (X, y), optional
-            Data to evaluate after each round. Early stopping watches the last pair.
+            Data to evaluate after each round. Early stopping watches the last pair, unless
+            `validation_fraction` is set.
         sample_weight_eval_set, base_margin_eval_set : list, optional
             The weights and base margins of `eval_set`, with an item or None for each pair.
         init_model, xgb_model : optional
             A model to add the rounds to: a `Model`, a path, or XGBoost's booster or estimator. They are two
             names for one argument.
         verbose : bool, default True
-            Whether to show progress, when there is a client or an `eval_set`.
+            Whether to show progress, when there is a client or rows to evaluate.
 
         Returns
         -------
@@ -178,11 +181,8 @@ class BaseBoosting(ModelEstimator, _BoostingParams):
 
         The values add up to 1, unless no tree has a split.
         """
-        by_name = self._model.importance(self.importance_type or "gain")
-        scores = np.array(
-            [by_name.get(name, 0) for name in model_data_of(self.model_).schema.names], np.float32
-        )
-        return scores / (scores.sum() or 1)
+        model = self._model
+        return importance_shares(model, self.importance_type or "gain", model.feature_names)
 
     @property
     def best_iteration(self) -> int:
@@ -208,7 +208,7 @@ class BaseBoosting(ModelEstimator, _BoostingParams):
         -------
         dict
             `result[name][metric]` lists a value for each round. The pairs of `eval_set` are named
-            `validation_0`, `validation_1` and so on.
+            `validation_0`, `validation_1` and so on, and the rows of `validation_fraction` `validation`.
         """
         return self._model.history
 
@@ -225,7 +225,7 @@ class BaseBoosting(ModelEstimator, _BoostingParams):
     ) -> Self:
         """Train on `pair`. `roles` maps fields of `Dataset` to their values for it and for `eval_set`."""
         if self.early_stopping_rounds and not eval_set:
-            raise DataError("early_stopping_rounds needs rows to watch. Pass `eval_set=` to `fit`.")
+            require_validation_rows(self.validation_fraction)
         train_roles = {name: of_train for name, (of_train, _) in roles.items()}
         data, evals = self._dataset(*pair, reset=True, **train_roles), {}
         for index, (rows, eval_roles) in enumerate(evaluation_sets(eval_set, roles)):
@@ -239,17 +239,19 @@ class BaseBoosting(ModelEstimator, _BoostingParams):
             self._require_several_classes(data.label)
             params["objective"] = self._default_objective if self.objective is None else params["objective"]
         placement = self._placement(data)
+        is_evaluated = bool(evals or self.validation_fraction)
         model = train(
             data=data,
             params=params,
             num_boost_round=100 if self.n_estimators is None else self.n_estimators,
             evals=evals,
+            validation_fraction=self.validation_fraction,
             early_stopping_rounds=self.early_stopping_rounds or None,
             maximize=self.maximize,
             callbacks=self.callbacks,
             init_model=init_model,
             # A search would otherwise show a bar for each of its small fits.
-            progress=None if verbose and (evals or placement["client"] is not None) else False,
+            progress=None if verbose and (is_evaluated or placement["client"] is not None) else False,
             **placement,
         )
         self._set_model(model, data.label)
@@ -264,7 +266,11 @@ class BaseBoosting(ModelEstimator, _BoostingParams):
         patience = patience and integer(1)("early_stopping_rounds", patience)
         maximize = None if self.maximize is None else boolean("maximize", self.maximize)
         return BoostingLearner(
-            parse_params(params, rounds), rounds, early_stopping_rounds=patience, maximize=maximize
+            parse_params(params, rounds),
+            rounds,
+            early_stopping_rounds=patience,
+            maximize=maximize,
+            validation_fraction=check_validation_fraction(self.validation_fraction),
         )
 
     def _params(self) -> dict[str, Any]:
@@ -306,8 +312,11 @@ class BoostingRegressor(ModelRegressor, BaseBoosting):
         The number of boosting rounds.
     objective : str or callable, optional
         The loss to minimize; by default "reg:squarederror".
+    validation_fraction : float, optional
+        Hold out about this fraction of the rows that `fit` is given, as a last evaluation set.
     early_stopping_rounds, maximize, callbacks : optional
-        As in `train`. Early stopping needs an `eval_set`, and ends the model at its best round.
+        As in `train`. Early stopping needs `validation_fraction` or an `eval_set`, and ends the model at its
+        best round.
     importance_type : str, optional
         The kind of `Model.importance` behind `feature_importances_`; by default "gain".
     missing : float, default NaN
@@ -329,38 +338,11 @@ class BoostingRegressor(ModelRegressor, BaseBoosting):
 
     def _dataset(self, X: Any, y: Any, *, reset: bool, **roles: Any) -> Dataset:
         data = super()._dataset(X, y, reset=reset, **roles)
-        if callable(self.objective) and not is_dask_or_gpu(data.label):
-            # Under a custom objective, `train` takes booleans and categories for classes.
-            require_label_not_a_feature(data)
-            require_aligned(data.source, data.label, "label")
-            return replace(data, label=as_numpy(data.label).astype(np.float64))
-        return data
+        return for_regression(data, self.objective)
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
-class BoostingClassifier(ModelClassifier, BaseBoosting):
-    """Gradient-boosted trees for classification. Classes may be strings, booleans or integers.
-
-    It takes the parameters of `XGBClassifier`, and those that `BoostingRegressor` lists. The default
-    `objective` is "binary:logistic", or "multi:softprob" for more than two classes.
-
-    Parameters
-    ----------
-    class_weight : dict or "balanced", optional
-        A weight for each class, which multiplies `sample_weight`. "balanced" gives all classes the same total
-        weight.
-
-    Attributes
-    ----------
-    model_ : Model
-        The trained model, for contributions and plots. It takes the place of XGBoost's `get_booster()`.
-    classes_ : numpy.ndarray
-        The class labels, in the order of the probabilities.
-    n_classes_ : int
-        The number of classes.
-    """
-
-    class_weight: Mapping[Any, float] | str | None = None
+class MarginClassifier(ModelClassifier):
+    """The base of the classifiers whose trees add up to margins."""
 
     def decision_function(self, X: Any, *, base_margin: Any = None, iteration_range: Rounds = None) -> Any:
         """Return the margins, before the link function.
@@ -385,15 +367,70 @@ class BoostingClassifier(ModelClassifier, BaseBoosting):
         )
         return margins[:, 1] - margins[:, 0] if is_pair else margins
 
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class BoostingClassifier(MarginClassifier, BaseBoosting):
+    """Gradient-boosted trees for classification. Classes may be strings, booleans or integers.
+
+    It takes the parameters of `XGBClassifier`, and those that `BoostingRegressor` lists. The default
+    `objective` is "binary:logistic", or "multi:softprob" for more than two classes.
+
+    Parameters
+    ----------
+    class_weight : dict or "balanced", optional
+        A weight for each class, which multiplies `sample_weight`. "balanced" gives all classes the same total
+        weight.
+
+    Attributes
+    ----------
+    model_ : Model
+        The trained model, for contributions and plots. It takes the place of XGBoost's `get_booster()`.
+    classes_ : numpy.ndarray
+        The class labels, in the order of the probabilities.
+    n_classes_ : int
+        The number of classes.
+    """
+
+    class_weight: Mapping[Any, float] | str | None = None
+
     def _params(self) -> dict[str, Any]:
-        params = super()._params() | {"class_weight": self.class_weight}
-        named = OBJECTIVES.get(self.objective) if isinstance(self.objective, str) else None
-        if named and named.task not in (Task.BINARY, Task.MULTICLASS):
-            raise DataError(
-                f"A classifier cannot use {named.name}, which has no classes. Leave objective out."
-            )
-        # XGBClassifier's default, which gives way to multi:softprob if there are more classes.
-        return params | {"objective": None} if self.objective == "binary:logistic" else params
+        own = {"class_weight": self.class_weight, "objective": classifier_objective(self.objective)}
+        return super()._params() | own
+
+
+def classifier_objective(objective: Any) -> Any:
+    """Return the objective that a classifier trains with, or None if the classes decide."""
+    named = OBJECTIVES.get(objective) if isinstance(objective, str) else None
+    if named and named.task not in (Task.BINARY, Task.MULTICLASS):
+        raise DataError(f"A classifier cannot use {named.name}, which has no classes. Leave objective out.")
+    # XGBClassifier's default, which gives way to multi:softprob if there are more classes.
+    return None if objective == "binary:logistic" else objective
+
+
+def for_regression(data: Dataset, objective: Any) -> Dataset:
+    """Return the data with a label that `train` takes for numbers."""
+    if callable(objective) and not is_dask_or_gpu(data.label):
+        # Under a custom objective, `train` takes booleans and categories for classes.
+        require_label_not_a_feature(data)
+        require_aligned(data.source, data.label, "label")
+        return replace(data, label=as_numpy(data.label).astype(np.float64))
+    return data
+
+
+def importance_shares(model: Model, kind: str, names: Iterable[str]) -> np.ndarray:
+    """Return each named feature's share of the model's importance, or zeros if no tree has a split."""
+    by_name = model.importance(kind)
+    scores = np.array([by_name.get(name, 0) for name in names], np.float32)
+    return scores / (scores.sum() or 1)
+
+
+def require_validation_rows(validation_fraction: Any) -> None:
+    """Refuse early stopping without an `eval_set`, unless rows are held out for it."""
+    if validation_fraction is None:
+        raise DataError(
+            "early_stopping_rounds needs rows to watch. Pass `eval_set=` to `fit`, or set "
+            "`validation_fraction`."
+        )
 
 
 def resolve_aliases(**spellings: Any) -> Any:

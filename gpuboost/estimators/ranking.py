@@ -76,14 +76,15 @@ class BoostingRanker(BaseBoosting):
         base_margin : array or series, optional
             The margins that boosting starts from.
         eval_set : list of (X, y), optional
-            Data to evaluate after each round. Early stopping watches the last pair.
+            Data to evaluate after each round. Early stopping watches the last pair, unless
+            `validation_fraction` is set.
         eval_qid, eval_group, eval_group_weight, base_margin_eval_set : list, optional
             The queries, weights and base margins of `eval_set`, with an item for each pair.
         init_model, xgb_model : optional
             A model to add the rounds to: a `Model`, a path, or XGBoost's booster or estimator. They are two
             names for one argument.
         verbose : bool, default True
-            Whether to show progress, when there is a client or an `eval_set`.
+            Whether to show progress, when there is a client or rows to evaluate.
         **xgboost_names
             XGBoost's `sample_weight` and `sample_weight_eval_set`, which stand for `group_weight` and
             `eval_group_weight`.

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 from scipy.sparse import csc_array
 from scipy.special import expit
+from sklearn.base import clone
 from sklearn.metrics import ndcg_score
 
 import gpuboost as gb
@@ -115,6 +116,41 @@ def test_a_failed_fit_leaves_the_earlier_one():
         fitted.fit(TABLE, Y[:-1])
     assert (fitted.n_features_in_, hasattr(fitted, "feature_names_in_")) == (4, False)
     np.testing.assert_array_equal(fitted.predict(X), train((X, Y)).predict(X))
+
+
+@pytest.mark.parametrize(
+    ("kind", "objective", "queries"),
+    [
+        (gb.BoostingRegressor, "reg:squarederror", None),
+        (gb.BoostingClassifier, "multi:softprob", None),
+        (gb.BoostingRanker, "rank:ndcg", np.arange(len(X)) // 10),
+    ],
+)
+def test_validation_fraction_stops_early_without_an_eval_set(kind, objective, queries):
+    stopping = {"validation_fraction": 0.3, "early_stopping_rounds": 2}
+    fitted = kind(**stopping).fit(X, THREE, **({} if queries is None else {"qid": queries}))
+    due = gb.train(
+        None, gb.Dataset(X, label=THREE, group=queries), params={"objective": objective}, **stopping
+    )
+    assert fitted.model_.fingerprint == due.fingerprint
+    assert fitted.best_iteration < 90
+    (scores,) = fitted.evals_result()["validation"].values()
+    assert fitted.best_score == scores[fitted.best_iteration]
+
+
+def test_a_search_holds_validation_rows_out_of_each_folds_training_rows():
+    rows = X.round().clip(-2, 2)  # So that a fold's rows have the cuts of all rows.
+    estimator = gb.BoostingRegressor(n_estimators=60, early_stopping_rounds=2, learning_rate=0.6)
+    folds = [(np.arange(600), np.arange(600, 900))]
+    search = gb.GridSearchCV(estimator, {"validation_fraction": [0.2, 0.4]}, cv=folds).fit(rows, Y)
+    for params, score in zip(
+        search.cv_results_["params"], search.cv_results_["mean_test_score"], strict=True
+    ):
+        alone = clone(estimator).set_params(**params).fit(rows[:600], Y[:600])
+        assert 0 < alone.best_iteration < 50
+        assert score == pytest.approx(alone.score(rows[600:], Y[600:]))
+    best = search.best_estimator_
+    assert best.model_.fingerprint == clone(best).fit(rows, Y).model_.fingerprint
 
 
 def test_early_stopping_weights_margins_and_callbacks_reach_train():
@@ -246,6 +282,7 @@ def test_without_validate_features_columns_need_not_keep_their_order_or_have_nam
         ({}, {"eval_set": [(X, THREE)], "sample_weight_eval_set": [None, None]}, "weights has 2 items"),
         ({}, {"init_model": "a.json", "xgb_model": "b.json"}, "both given"),
         ({"objective": "reg:squarederror"}, {}, "has no classes"),
+        ({"validation_fraction": 1}, {}, "validation_fraction must be above 0 and below 1"),
         ({"early_stopping_rounds": 2}, {}, "Pass `eval_set=`"),
         ({"feature_types": ["c"] * 4}, {}, "feature_types is not supported"),
         ({"memory_limit": "plenty"}, {}, "memory_limit must be a positive number of bytes"),

@@ -22,6 +22,8 @@ import gpuboost as gb
         ("gpuboost.estimators.forest", "RandomForestRegressor"),
         ("gpuboost.estimators.search.searches", "GridSearchCV"),
         ("gpuboost.estimators.search.searches", "RandomizedSearchCV"),
+        ("gpuboost.estimators.tuned", "TunedClassifier"),
+        ("gpuboost.estimators.tuned", "TunedRegressor"),
         ("gpuboost.estimators.placed", "LeftBehind"),
     ],
 )
@@ -38,6 +40,7 @@ def test_an_estimator_pickled_before_a_parameter_existed_has_its_default(kind):
         "category_statistics",
         "category_smoothing",
         "category_pairs",
+        "validation_fraction",
     ):
         vars(older).pop(name, None)
     opened = pickle.loads(pickle.dumps(older))

@@ -63,7 +63,7 @@ def read_search_data(
     y: Any,
     given: Mapping[str, Any],
     needs_features: bool,
-    stops_early: bool,
+    watches_eval_set: bool,
 ) -> SearchData:
     """Read a search's data. Dask collections are computed now, as later the search may hold all workers."""
     reader, roles = clone(estimator), _roles(estimator, given)
@@ -74,7 +74,7 @@ def read_search_data(
     for number, (pair, its) in enumerate(pairs):
         has_same_rows = pair[0] is X and pair[1] is y
         is_same = has_same_rows and all(its[name] is own for name, (own, _) in roles.items())
-        if has_same_rows and not is_same and stops_early and number == len(pairs) - 1:
+        if has_same_rows and not is_same and watches_eval_set and number == len(pairs) - 1:
             raise DataError(
                 "Early stopping would watch held-out rows: the last pair of eval_set is X and y, with other "
                 "weights, margins or queries. Give it those of the training data, or end with other rows."

@@ -19,12 +19,14 @@ from gpuboost.engine.folds import Fold
 from gpuboost.engine.learner import Learner
 from gpuboost.errors import DataError
 from gpuboost.estimators.base import ModelEstimator
+from gpuboost.estimators.boosting import require_validation_rows
 from gpuboost.estimators.inputs import as_numpy, is_dask_or_gpu
 from gpuboost.estimators.placed import CLUSTER_PARAMS
 from gpuboost.estimators.search.candidates import Candidate, CandidateEvaluator, FoldScore, report_failures
 from gpuboost.estimators.search.data import SearchData, read_search_data
 from gpuboost.estimators.search.halving import fractions_by_step, subsample_fold, survivors
 from gpuboost.estimators.search.scoring import Scoring, is_overridden
+from gpuboost.estimators.tuned import BaseTuned
 from gpuboost.search.coordinator import SearchCoordinator, SearchOptions, open_search
 from gpuboost.search.splits import folds_from
 from gpuboost.validation import number, one_of
@@ -55,8 +57,8 @@ class _Search(model_selection._search.BaseSearchCV):
             scoring.require_no_other_routing(self.estimator)
         settings = self._checked(list(self._settings()))
         own = self.estimator.get_params()
-        stops_early = any((own | one).get("early_stopping_rounds") for one in settings)
-        search_data = read_search_data(self.estimator, X, y, params, scoring.needs_models, stops_early)
+        watches_eval_set = any(_watches_eval_set(own | one) for one in settings)
+        search_data = read_search_data(self.estimator, X, y, params, scoring.needs_models, watches_eval_set)
         folds = self._folds(search_data, groups)
         with self._open_search(search_data) as coordinator:
             parts = ("test", "train") if self.return_train_score else ("test",)
@@ -89,6 +91,11 @@ class _Search(model_selection._search.BaseSearchCV):
             raise TypeError(
                 f"gpuboost's {type(self).__name__} takes one of gpuboost's estimators, with its usual `fit`; "
                 f"got a {type(self.estimator).__name__}. For that, use scikit-learn's own search."
+            )
+        if isinstance(self.estimator, BaseTuned):
+            raise TypeError(
+                f"A {type(self.estimator).__name__} is a search itself. Fit it directly, or use "
+                "scikit-learn's own search."
             )
         self._validate_params()
         if self.halving is not None:
@@ -147,7 +154,7 @@ class _Search(model_selection._search.BaseSearchCV):
                     n_estimators=math.ceil(learner.rounds * fraction - 1e-9)
                 )._learner()
             if learner.early_stopping_rounds and not coordinator.spec.evals:
-                raise DataError("early_stopping_rounds needs rows to watch. Pass `eval_set=` to `fit`.")
+                require_validation_rows(estimator.validation_fraction)
         except Exception as error:
             if self.error_score == "raise":
                 raise
@@ -237,6 +244,10 @@ class _Search(model_selection._search.BaseSearchCV):
         best = evaluator.refit(self._candidate(params, evaluator.coordinator))
         names = {"feature_names_in_": best.feature_names_in_} if hasattr(best, "feature_names_in_") else {}
         return {"best_estimator_": best, "refit_time_": time.perf_counter() - start, **names}
+
+
+def _watches_eval_set(params: dict[str, Any]) -> bool:
+    return bool(params.get("early_stopping_rounds")) and params.get("validation_fraction") is None
 
 
 def _takes_groups(splitter: Any) -> bool:
