@@ -57,14 +57,15 @@ def submit(
     """Store a job on the scheduler, which later calls `fn(reservation, *args, **rest)` on the cluster.
 
     The job needs this process no longer. After a fault, a preemption or a restart of the scheduler, `fn` is
-    called again, and each call of `train` or `train_forest` in it resumes from a checkpoint.
+    called again, and each call of `train` or `train_forest` in it resumes from a checkpoint. `cv` and
+    `tune` start again.
 
     Parameters
     ----------
     client
         A Dask `Client`.
     fn
-        `train`, `train_forest`, `cv`, or a function of your own.
+        `train`, `train_forest`, `cv`, `tune`, or a function of your own.
     *args
         Its arguments after the reservation. They may hold paths, lazy Dask collections, and up to 1 GiB of
         data in memory, but no futures or persisted collections.
