@@ -8,12 +8,14 @@ nav:
       - guide/index.md
       - guide/training.md
       - guide/data.md
+      - guide/categories.md
       - guide/large-data.md
       - guide/models.md
       - guide/ranking.md
       - guide/forests.md
       - guide/estimators.md
       - guide/search.md
+      - guide/tuning.md
       - guide/reservations.md
       - guide/jobs.md
       - guide/faults.md

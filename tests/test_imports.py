@@ -24,6 +24,7 @@ LAYERS = [
     "gpuboost.cluster",
     "gpuboost.training",
     "gpuboost.search",
+    "gpuboost.tuning",
     "gpuboost.estimators",
     "gpuboost",
     "gpuboost.submission",

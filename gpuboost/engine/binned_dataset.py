@@ -46,7 +46,9 @@ class BinnedDataset:
     raw: RawDataset  # Of its rows only the shapes are left.
     bin_columns: BinColumns
     tables: BinColumnTables
-    binned: list[BinnedMatrix]  # By input.
+    # By input. Trees learn from category statistics out of fold, while a model predicts from those of all
+    # rows. So training rows that have any, and are to be scored, come once more as a last input.
+    binned: list[BinnedMatrix]
     category_codes: CategoryCodes | None  # If some columns are for category statistics.
     plan: MemoryPlan
     planned: MemoryEstimate  # What the plan has left room for.
@@ -67,6 +69,11 @@ class BinnedDataset:
         for held in (self.binned, self.starting_margins, self.raw_blocks, self.trial_rounds):
             held.clear()
         del self.tables, self.category_codes
+
+    @property
+    def scored_training_rows(self) -> BinnedMatrix:
+        """The training rows as a model sees them in prediction. `Trainer.margins` refers to these pages."""
+        return self.binned[-1 if len(self.binned) > len(self.raw.spec.roles) else 0]
 
     @property
     def own_bins_bytes(self) -> int:
@@ -147,6 +154,8 @@ def bin_dataset(
     uploaded = None if learner.reads_single_bins else _upload_if_small(raw, backend, budget)
     cuts = find_cuts(uploaded or training, raw.schema, learner.params.max_bin, backend, comm, *working_bytes)
     layout = learner.statistics_layout(raw.schema, raw.task, training.total_rows)
+    if layout.sources and job.data.scores_training_rows:
+        raw = replace(raw, rows=[*raw.rows, replace(training, blocks=list(training.blocks))])
     columns = build_bin_columns(raw.schema, cuts, layout)
     if backend.name == "cpu":
         columns = columns.staggered()

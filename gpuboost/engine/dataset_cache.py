@@ -108,4 +108,5 @@ def _add_to_cache(job: Job, rank: TrainingRank, dataset: BinnedDataset, cleanup:
 
 def _cache_key(job: Job, rank: TrainingRank) -> Hashable:
     spec, place = job.data, (rank.device, rank.comm.rank, rank.comm.size)
-    return spec.cache_key, tuple(spec.evals.items()), spec.has_checksums, job.learner.binning_key, place
+    inputs = tuple(spec.evals.items()), spec.scores_training_rows
+    return spec.cache_key, inputs, spec.has_checksums, job.learner.binning_key, place

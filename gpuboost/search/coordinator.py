@@ -48,6 +48,8 @@ class SearchOptions:
     workers_per_fit: int | None = None
     keep_data: bool = False
     fold_evals: tuple[str, ...] = ()  # The masks of each fold whose metrics are taken after every round.
+    wants_training_margins: bool = False
+    wants_checksums: bool = False  # Even of rows in this process.
     progress: bool | None = None
     progress_unit: str = "rounds"
     device: str | None = None
@@ -69,10 +71,11 @@ def open_search(
         evals=inputs.evals,
         has_classes=isinstance(datasets.all[0], DatasetOfClasses),
         # What is not in this process is read by each worker group for itself, and again after a fault.
-        has_checksums=not inputs.is_in_memory,
+        has_checksums=options.wants_checksums or not inputs.is_in_memory,
         cache_key=inputs.key or secrets.token_hex(16),
         has_folds=True,
         fold_evals=options.fold_evals,
+        wants_training_margins=options.wants_training_margins,
     )
     with (
         showing_progress(options.progress, 0, options.progress_unit) as progress,

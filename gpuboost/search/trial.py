@@ -119,7 +119,7 @@ def _grow_in_stretches(
 
 
 def _snapshot(trial: Trial, pages: Sequence[Array], context: TrainContext, start: float) -> TrialSnapshot:
-    data, backend, comm = context.dataset.binned[0], context.backend, context.comm
+    data, backend, comm = context.dataset.scored_training_rows, context.backend, context.comm
     margins = {
         name: gather_rows(pages, data, getattr(trial.fold, name), backend, comm) for name in trial.margins
     }

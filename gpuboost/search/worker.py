@@ -46,6 +46,7 @@ class DataSummary:
     labels: np.ndarray  # float32 [columns, rows], with each class as its number
     weight: np.ndarray | None
     query_starts: np.ndarray | None
+    checksums: DatasetChecksums | None
     schema: Schema
     task: LearningTask  # Of the first learner.
     binned_pairs: tuple[tuple[int, ...], ...]  # Of categorical features.
@@ -207,6 +208,7 @@ class _SearchWorker:
             labels=gather([page.labels for page in data.pages]),
             weight=gather(weights).ravel() if raw.rows[0].is_weighted else None,
             query_starts=query_starts(raw.rows[0], comm),
+            checksums=raw.checksums,
             schema=raw.schema,
             task=raw.task_for(self._trial_set.learners[0]),
             binned_pairs=tuple(dataset.category_codes.keys if dataset.category_codes else ()),

@@ -57,8 +57,8 @@ def submit(
     """Store a job on the scheduler, which later calls `fn(reservation, *args, **rest)` on the cluster.
 
     The job needs this process no longer. After a fault, a preemption or a restart of the scheduler, `fn` is
-    called again, and each call of `train` or `train_forest` in it resumes from a checkpoint. `cv` and
-    `tune` start again.
+    called again, and each call of `train`, `train_forest` or `tune` in it resumes from a checkpoint. `cv`
+    starts again.
 
     Parameters
     ----------

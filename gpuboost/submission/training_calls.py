@@ -4,7 +4,6 @@ import inspect
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from numbers import Integral
 from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
@@ -15,16 +14,9 @@ from gpuboost.engine.boosting.params import parse_params
 from gpuboost.engine.forest.params import parse_forest_params
 from gpuboost.training.executor import require_known_keywords
 from gpuboost.training.train import check_validation_fraction
-from gpuboost.tuning.portfolio import MAX_ROUNDS
-from gpuboost.validation import Validator, boolean, duration, integer
+from gpuboost.tuning.options import parse_options
 
 _FUNCTIONS = ("train", "train_forest", "cv", "tune")
-_TUNE_CHECKS: dict[str, Validator] = {
-    "effort": integer(1, 100),
-    "time_budget": duration,
-    "max_trees": integer(1),
-    "maximize": boolean,
-}
 
 
 @dataclass
@@ -61,7 +53,7 @@ def as_training_call(
     if name == "train_forest":
         parse_forest_params(arguments.get("params"))
     elif name == "tune":
-        _check_tune(arguments)
+        parse_options(**{key: arguments.get(key) for key in inspect.signature(parse_options).parameters})
     else:
         check_validation_fraction(arguments.get("validation_fraction"))
         rounds = arguments.get("num_boost_round")
@@ -75,14 +67,3 @@ def as_training_call(
             for key, rows in evals.items()
         }
     return call
-
-
-def _check_tune(arguments: Mapping[str, Any]) -> None:
-    """Raise what `tune` would before it reads the data."""
-    parse_params(arguments.get("params"), MAX_ROUNDS)
-    parse_params({"eval_metric": arguments.get("metric")})
-    for name, check in _TUNE_CHECKS.items():
-        if arguments.get(name) is not None:
-            check(name, arguments[name])
-    if isinstance(folds := arguments.get("folds"), Integral):
-        integer(2)("folds", folds)

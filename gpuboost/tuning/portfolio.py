@@ -8,10 +8,12 @@ import math
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import Any
+from typing import Any, Self
 
 from gpuboost.engine.boosting.params import BoostingParams
 from gpuboost.engine.random import hashed
+from gpuboost.errors import DataError
+from gpuboost.search.worker import DataSummary
 
 _NAMES = ("max_depth", "subsample", "colsample_bynode", "min_child_weight", "reg_lambda")
 _PORTFOLIO = (
@@ -50,6 +52,22 @@ class Portfolio:
     outputs: int
     mean_weight: float
     max_rounds: int
+
+    @classmethod
+    def for_data(
+        cls, data: DataSummary, fixed: BoostingParams, fixed_names: Set[str], max_trees: float
+    ) -> Self:
+        """Return the portfolio for those rows, in which no model has more than `max_trees`."""
+        if max_trees < (per_round := data.task.outputs * fixed.num_parallel_tree):
+            raise DataError(f"max_trees is {max_trees:,}, but one round has {per_round:,} trees. Raise it.")
+        return cls(
+            fixed=fixed,
+            fixed_names=fixed_names,
+            rows=data.rows,
+            outputs=data.task.outputs,
+            mean_weight=data.mean_weight,
+            max_rounds=int(min(max_trees / per_round, MAX_ROUNDS)),
+        )
 
     def settings(self) -> Iterator[dict[str, Any]]:
         """Yield the settings without end, less what the caller has fixed."""

@@ -2,17 +2,15 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count, islice
 from typing import Any
 
 import numpy as np
 
-from gpuboost.data.diagnostics import warn
 from gpuboost.engine.boosting.learner import BoostingLearner
 from gpuboost.engine.folds import Fold
-from gpuboost.errors import TrainingError
 from gpuboost.model import Model
 from gpuboost.model.ensemble import Ensemble
 from gpuboost.model.model_data import ModelData
@@ -22,7 +20,9 @@ from gpuboost.search.coordinator import SearchCoordinator
 from gpuboost.search.trial import Trial, TrialResult
 from gpuboost.search.worker import DataSummary
 from gpuboost.tuning.blending import choose_weights, weighted_mean
+from gpuboost.tuning.options import TuneOptions
 from gpuboost.tuning.portfolio import Portfolio
+from gpuboost.tuning.saved_fits import SavedFits
 from gpuboost.tuning.scoring import OutOfFoldScorer
 
 _PATIENCE = 32  # Rounds.
@@ -53,20 +53,21 @@ class Tuner:
     """One call of `tune`, once the data is binned."""
 
     coordinator: SearchCoordinator
-    learner: BoostingLearner  # With the caller's parameters.
+    options: TuneOptions
     portfolio: Portfolio
     data: DataSummary
     folds: Sequence[Fold]
     scorer: OutOfFoldScorer
-    effort: int  # The most settings to try.
+    saved_fits: SavedFits
     deadline: float  # By `time.monotonic`.
-    max_trees: float
 
     def run(self) -> Model:
         start = time.perf_counter()
         candidates = self._try_settings()
         sizes = [self._refit_trees(one) for one in candidates]
-        weights = choose_weights([one.margins for one in candidates], self.scorer.cost, sizes, self.max_trees)
+        weights = choose_weights(
+            [one.margins for one in candidates], self.scorer.cost, sizes, self.options.max_trees
+        )
         chosen = [(float(weight), one) for weight, one in zip(weights, candidates, strict=True) if weight]
         chosen.sort(key=lambda item: -item[0])
         self._refit([one for _, one in chosen])
@@ -77,30 +78,33 @@ class Tuner:
 
     def _try_settings(self) -> list[Candidate]:
         """Fit the first setting with pairs of categories and without, and the others as was better."""
-        settings, numbers = islice(self.portfolio.settings(), self.effort), count()
+        settings, numbers = islice(self.portfolio.settings(), self.options.effort), count()
         end, first = self._in(_TIME_FOR_FOLDS), next(settings)
-        started = time.monotonic()
-        done = self._fit_folds([Candidate(next(numbers), first)], end, must_succeed=True)
-        seconds_each = time.monotonic() - started
-        pairs: dict[str, Any] = {}
-        if (
-            self.learner.bins_likely_pairs
-            and self.data.binned_pairs
-            and time.monotonic() + seconds_each < end
-        ):
-            pairs = {"category_pairs": self.data.binned_pairs}
-            done += self._fit_folds([Candidate(next(numbers), first | pairs)], end)
-            pairs = pairs if done[-1].cost < done[0].cost else {}
-        # Against the clock, only as many start at once as keep the workers busy.
-        at_once = self.effort if end == math.inf else math.ceil(self.coordinator.slots / len(self.folds))
-        while time.monotonic() + seconds_each < end and (batch := list(islice(settings, at_once))):
-            done += self._fit_folds([Candidate(next(numbers), one | pairs) for one in batch], end)
+        variants = [first]
+        if self.options.learner.bins_likely_pairs and self.data.binned_pairs:
+            variants.append(first | {"category_pairs": self.data.binned_pairs})
+        done: list[Candidate] = []
+        seconds = 0.0  # That the last batch took. Another starts only if that much time is left.
+
+        def fit_in_batches(waiting: Iterator[dict[str, Any]]) -> None:
+            nonlocal seconds
+            while (not done or time.monotonic() + seconds < end) and (batch := self._next_batch(waiting)):
+                started = time.monotonic()
+                done.extend(self._fit_folds([Candidate(next(numbers), one) for one in batch], end))
+                seconds = time.monotonic() - started
+
+        fit_in_batches(iter(variants))
+        best = min(done, key=lambda one: one.cost).setting
+        fit_in_batches(best | setting for setting in settings)
         return done
 
-    def _fit_folds(
-        self, candidates: list[Candidate], end: float, must_succeed: bool = False
-    ) -> list[Candidate]:
-        """Fit and score the candidates, and return those whose fits have all succeeded."""
+    def _next_batch(self, settings: Iterator[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Against the clock, only as many settings start at once as keep the workers busy."""
+        busy = math.ceil(self.coordinator.slots / len(self.folds))
+        return list(islice(settings, None if self.deadline == math.inf else busy))
+
+    def _fit_folds(self, candidates: list[Candidate], end: float) -> list[Candidate]:
+        """Fit the candidates on each fold, by the time `end`, and score them."""
         turns = math.ceil(len(candidates) * len(self.folds) / self.coordinator.slots)
         trials = [
             Trial(
@@ -115,17 +119,14 @@ class Tuner:
             for one in candidates
             for number, fold in enumerate(self.folds)
         ]
-        outcomes, succeeded = iter(self._run(trials, must_succeed)), []
+        results = iter(self._run(trials))
         for candidate in candidates:
-            fits = list(islice(outcomes, len(self.folds)))
-            results = [(trial, result) for trial, result in fits if isinstance(result, TrialResult)]
-            if len(results) == len(fits):
-                candidate.fold_models = [self._model_of(*fit) for fit in results]
-                candidate.margins = self.scorer.join([one.snapshots[0].margins["test"] for _, one in results])
-                candidate.cost = self.scorer.cost(candidate.margins)
-                candidate.seconds = sum(one.snapshots[0].seconds for _, one in results)
-                succeeded.append(candidate)
-        return succeeded
+            fits = list(islice(results, len(self.folds)))
+            candidate.fold_models = [self._model_of(*fit) for fit in fits]
+            candidate.margins = self.scorer.join([one.snapshots[0].margins["test"] for _, one in fits])
+            candidate.cost = self.scorer.cost(candidate.margins)
+            candidate.seconds = sum(one.snapshots[0].seconds for _, one in fits)
+        return candidates
 
     def _refit(self, chosen: Sequence[Candidate]) -> None:
         """Fit the chosen settings on all rows, as far as the time allows."""
@@ -142,8 +143,8 @@ class Tuner:
             )
             for candidate in chosen
         ]
-        for candidate, (trial, result) in zip(chosen, self._run(trials, must_succeed=True), strict=True):
-            if isinstance(result, TrialResult) and len(result.rounds.rounds) == trial.learner.rounds:
+        for candidate, (trial, result) in zip(chosen, self._run(trials), strict=True):
+            if len(result.rounds.rounds) == trial.learner.rounds:
                 candidate.refit = self._model_of(trial, result).ensemble
 
     def _refit_rounds(self, candidate: Candidate) -> int:
@@ -157,7 +158,7 @@ class Tuner:
     def _blend(self, chosen: Sequence[tuple[float, Candidate]], uses_base_score: bool) -> Ensemble:
         """Each candidate has room for one model. The heaviest first add their others, as far as those fit."""
         members: list[tuple[float, Ensemble]] = []
-        room = self.max_trees - sum(self._refit_trees(one) for _, one in chosen)
+        room = self.options.max_trees - sum(self._refit_trees(one) for _, one in chosen)
         for weight, candidate in chosen:
             room += self._refit_trees(candidate)
             taken = []
@@ -209,25 +210,23 @@ class Tuner:
         self, candidate: Candidate, fit: int | str, rounds: int, patience: int | None
     ) -> BoostingLearner:
         params = self.portfolio.params(candidate.setting, candidate.number, fit)
-        return replace(self.learner, params=params, early_stopping_rounds=patience).truncated(rounds)
+        return replace(self.options.learner, params=params, early_stopping_rounds=patience).truncated(rounds)
 
-    def _run(
-        self, trials: Sequence[Trial], must_succeed: bool
-    ) -> list[tuple[Trial, TrialResult | Exception]]:
-        """Run trials. A setting that diverges is left out, while any other error is no fault of a setting."""
-        outcomes: dict[int, TrialResult | Exception] = {}
+    def _run(self, trials: Sequence[Trial]) -> list[tuple[Trial, TrialResult]]:
+        """Run trials. Any error ends the search, as a blend without that fit would be another model."""
+        results = {trial.id: found for trial in trials if (found := self.saved_fits.find(trial))}
 
         def keep(trial: Trial, result: TrialResult | Exception) -> None:
             if isinstance(result, Exception):
-                if must_succeed or not isinstance(result, TrainingError):
-                    raise result
-                warn(f"A setting is left out, because a fit has failed: {result}")
-            outcomes[trial.id] = result
+                raise result
+            results[trial.id] = result
+            self.saved_fits.save(trial, result)
             self.coordinator.count_rounds(1)
 
         self.coordinator.expect_rounds(len(trials))
-        self.coordinator.run(trials, keep)
-        return [(trial, outcomes[trial.id]) for trial in trials]
+        self.coordinator.count_rounds(len(results))
+        self.coordinator.run([trial for trial in trials if trial.id not in results], keep)
+        return [(trial, results[trial.id]) for trial in trials]
 
     def _in(self, fraction: float) -> float:
         """Return the time by which that fraction of the remaining budget is spent."""

@@ -39,7 +39,7 @@ TOKEN_VARIABLE = "GPUBOOST_JOB_TOKEN"
 # A job's files.
 CALL = "call"  # The pickled function and arguments.
 FOLDER = "folder"  # An archive of the working directory.
-CHECKPOINT = "checkpoint-"  # Followed by the number of the training call.
+CHECKPOINT = "checkpoint-"  # Followed by the number of the training call, and for `tune` a name for each fit.
 OUTPUTS = "outputs-"  # Followed by a rank. An archive of what that process wrote in its working directory.
 RESULT = "result"
 ERROR = "error"

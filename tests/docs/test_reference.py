@@ -52,7 +52,7 @@ def test_every_argument_is_explained(name):
     arguments = set(inspect.signature(function).parameters)
     explained = documented_parameters(function)
     assert explained <= arguments
-    if name in ("cv", "train_forest"):  # Their docstrings refer to train's.
+    if name in ("cv", "train_forest", "tune"):  # Their docstrings refer to train's.
         explained |= documented_parameters(gb.train)
     if len(arguments) > 1:  # The first sentence explains a single argument.
         assert arguments <= explained

@@ -60,7 +60,13 @@ def summary_of(label, classes=None, query_starts=None):
     task = LearningTask(objective=None, classes=classes, metrics=())
     labels = np.float32(label)[None]
     return DataSummary(
-        labels=labels, weight=None, query_starts=query_starts, schema=None, task=task, binned_pairs=()
+        labels=labels,
+        weight=None,
+        query_starts=query_starts,
+        checksums=None,
+        schema=None,
+        task=task,
+        binned_pairs=(),
     )
 
 

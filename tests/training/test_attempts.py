@@ -77,7 +77,7 @@ def fail_in_round_two(error):
 def take_other_steps():
     start = BoostingTrainer.__init__
     other = parse_params(PARAMS | {"eta": 0.8})
-    patch(BoostingTrainer, "__init__", lambda self, context, _: start(self, context, other))
+    patch(BoostingTrainer, "__init__", lambda self, context, *_: start(self, context, other))
 
 
 def misplace_thresholds():

@@ -236,8 +236,8 @@ def test_a_truncated_damaged_or_newer_checkpoint_is_refused(path):
         for content in (whole[:place], flipped):
             path.write_bytes(content)
             assert_refused(path, "cut short or damaged")
-    path.write_bytes(whole.replace(b"checkpoint 2", b"checkpoint 3", 1))
-    assert_refused(path, "format version 3.*newer gpuboost")
+    path.write_bytes(whole.replace(b"checkpoint 3", b"checkpoint 4", 1))
+    assert_refused(path, "format version 4.*newer gpuboost")
 
 
 @pytest.mark.parametrize(
@@ -245,7 +245,7 @@ def test_a_truncated_damaged_or_newer_checkpoint_is_refused(path):
     [
         ("left", 0, 10**6, "child is out of range"),
         ("right", 1, 0, "before its parent"),
-        ("feature", 0, 7, "names no feature"),
+        ("feature", 0, 9, "names no feature"),
         ("value", -1, np.nan, "not finite"),
         ("starts", 1, 2**40, "sizes disagree"),
         ("category_starts", 1, -5, "sizes disagree"),
@@ -368,6 +368,27 @@ def test_a_checkpoint_of_each_format_still_resumes(path, sample):
     for metric, values in resumed.history["test"].items():
         assert values[:2] == stored.history["test"][metric]
         assert values == pytest.approx(afresh.history["test"][metric], rel=1e-5)
+
+
+def train_sample_of_ids(checkpoint, rounds, **params):
+    row = np.arange(200)
+    frame = pd.DataFrame({"x": row * 7 % 11 / 4, "id": [f"n{number}" for number in row * row % 41]})
+    data = gb.Dataset(frame.assign(y=frame["x"] + row * row % 41 % 3), label="y")
+    return train(checkpoint, rounds, data, params={"max_depth": 2, **params}, label=None, evals=None)
+
+
+@pytest.mark.parametrize(("name", "has_statistics"), [("format_1_ids", False), ("format_3_ids", True)])
+def test_a_checkpoint_resumes_with_the_categorical_splits_that_it_began_with(path, name, has_statistics):
+    shutil.copy(SAMPLE.with_stem(name), path)
+    with pytest.raises(gb.DataError, match="category_statistics was"):
+        train_sample_of_ids(path, 4, category_statistics=not has_statistics)
+    assert rounds_in(path) == 2
+    for rounds in (3, 4):  # The second time, the file is in the present format.
+        resumed = train_sample_of_ids(path, rounds)._model_data.ensemble
+    afresh = train_sample_of_ids(None, 4, category_statistics=has_statistics)._model_data.ensemble
+    assert bool(resumed.derived.tables) == has_statistics
+    for field, grown in vars(resumed.trees).items():
+        np.testing.assert_allclose(grown, getattr(afresh.trees, field), rtol=1e-4, atol=1e-6)
 
 
 def train_sample_forest(checkpoint, trees, **params):

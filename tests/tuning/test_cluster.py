@@ -1,5 +1,7 @@
 """`tune` on real workers, attached and as a job. The test that kills one comes last."""
 
+import threading
+
 import dask.dataframe as dd
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from click.testing import CliRunner
 import gpuboost as gb
 from gpuboost.cli import main
 from gpuboost.search.coordinator import SearchCoordinator
+from tests.clusters import eventually
 from tests.samples import ID_FEATURES, frame_of_ids
 from tests.submission.helpers import durable_cluster
 
@@ -102,6 +105,29 @@ def test_a_bad_argument_is_refused_at_submission_with_the_error_of_tune(client, 
     with pytest.raises(gb.DataError) as submitted:
         gb.submit(client, gb.tune, ROWS, **QUICK | bad)
     assert str(submitted.value) == str(attached.value)
+
+
+def test_a_submitted_call_keeps_its_fits_through_a_kill_of_the_scheduler(tmp_path, due):
+    def tune_and_wait(reservation, rows=ROWS, options=QUICK, marker=tmp_path / "has run"):
+        model = gb.tune(reservation, rows, **options)
+        if not marker.exists():
+            marker.write_text(repr(model.leaderboard.seconds.tolist()))
+            threading.Event().wait()
+        return model
+
+    def stored_files(dask_scheduler, id):
+        return len(dask_scheduler.plugins["gpuboost"]._jobs.get(id).record.files)
+
+    with durable_cluster(tmp_path, 1) as cluster:
+        with cluster.client() as client:
+            id = gb.submit(client, tune_and_wait).id
+            eventually(lambda: (tmp_path / "has run").exists(), seconds=90)
+            eventually(lambda: client.run_on_scheduler(stored_files, id=id) >= 7)
+        cluster.restart_scheduler()
+        with cluster.client() as client:
+            found = gb.job(client, id).result()
+    assert_same(found, due)
+    assert repr(found.leaderboard.seconds.tolist()) == (tmp_path / "has run").read_text()
 
 
 def test_a_worker_that_is_killed_after_the_first_fit_changes_nothing(cluster, client, due, monkeypatch):

@@ -12,6 +12,7 @@ from sklearn.metrics import log_loss, roc_auc_score, root_mean_squared_error
 from sklearn.model_selection import TimeSeriesSplit
 
 import gpuboost as gb
+from gpuboost.cluster.client.submitted import CurrentJob
 from gpuboost.model.io.files import model_data_of
 from gpuboost.search import trial
 from gpuboost.tuning import tuner
@@ -143,6 +144,32 @@ def test_a_time_budget_ends_the_search_and_its_fits_with_the_best_so_far(monkeyp
     assert short.leaderboard.rounds.tolist() == [32, 32]
     assert root_mean_squared_error(TEST.amount, short.predict(TEST)) < 0.8 * TEST.amount.std()
     assert 3 < len(long.leaderboard) < 12
+
+
+def test_a_job_that_starts_again_keeps_the_fits_that_it_made_from_the_same_rows(tmp_path, monkeypatch):
+    def as_job(rows, interrupted_after=None):
+        job, fits = CurrentJob(), []
+        job.files = tmp_path
+
+        def counted(*arguments):
+            if len(fits) == interrupted_after:
+                raise KeyboardInterrupt
+            fits.append(trial.run_trial(*arguments))
+            return fits[-1]
+
+        monkeypatch.setattr("gpuboost.tuning.tune.current_job", job)
+        monkeypatch.setattr("gpuboost.search.worker.run_trial", counted)
+        return tune(dataset("grade", rows), effort=1, fits_at_once=1), len(fits)
+
+    due = tune(dataset("grade"), effort=1)
+    with pytest.raises(KeyboardInterrupt):
+        as_job(ROWS, interrupted_after=3)
+    total = 4 + int((due.leaderboard.weight[1:] > 0).sum())
+    for fits_left in (total - 3, 0):
+        found, fits = as_job(ROWS)
+        assert (found.fingerprint, fits) == (due.fingerprint, fits_left)
+        np.testing.assert_array_equal(found.oof_predictions, due.oof_predictions)
+    assert as_job(ROWS.assign(x=-ROWS.x))[1] > 4
 
 
 @pytest.mark.parametrize("base_margin", [None, "x"])

@@ -20,6 +20,7 @@ from gpuboost.runtime.arrays import Array, to_host
 FOLDS = 10  # A training row's statistics leave out the rows of its own fold.
 MAX_PAIRS = 5_000_000  # Of two features' categories, that occur together.
 ROW_BYTES = 64  # Of the temporaries for one row of a chunk.
+_BYTES_PER_OCCUPIED_CELL = 88
 
 Sources = tuple[int, ...]  # One categorical feature, or a pair of them.
 
@@ -35,12 +36,13 @@ class StatisticsLayout:
     def features(self) -> list[int]:
         return sorted({feature for sources in self.sources for feature in sources})
 
-    def table_bytes(self, schema: Schema, rows: int) -> int:
-        """Estimate the memory of a fit's tables: the bins and keys of all, and the sums of the largest."""
+    def table_bytes(self, schema: Schema, rows: int) -> tuple[int, int]:
+        """Estimate the memory of all of a fit's tables, and the temporaries for making the largest."""
         sizes = ([len(schema.features[one].categories) + 1 for one in each] for each in self.sources)
         entries = [min(first * rest[0], rows, MAX_PAIRS) + 1 if rest else first for first, *rest in sizes]
-        kept = sum(entries) * ((FOLDS + 5) * self.statistics + 16)
-        return kept + max(entries) * (16 * (FOLDS + 1) + 64) + min(max(entries) * FOLDS, rows) * 96
+        kept = sum(entries) * ((FOLDS + 5) * self.statistics + 16)  # Bins, values and keys.
+        sums = max(entries) * 16 * (FOLDS + 2)
+        return kept, sums + min(max(entries) * FOLDS, rows) * _BYTES_PER_OCCUPIED_CELL
 
 
 NO_STATISTICS = StatisticsLayout()

@@ -206,7 +206,7 @@ class CategoryStatistics:
         rows = int(backend.download(total.sum()))
         del counts
 
-        values, cuts, is_any_telling = [], [], False
+        values, cuts, is_any_telling = list[np.ndarray](), list[np.ndarray](), False
         bins = xp.empty((len(self._outputs) + 1, len(total), _CELLS), np.uint8)
 
         def add(of_entries: Array, of_cells: Array, is_telling: bool) -> None:

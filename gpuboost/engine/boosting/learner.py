@@ -63,7 +63,7 @@ class BoostingLearner(Learner):
         device: str,
         ranks: int,
     ) -> MemoryEstimate:
-        params, evaluated = self.params, set(spec.evals.values())
+        params, evaluated = self.params, {*spec.evals.values(), len(spec.roles)}
         if spec.fold_evals or self.validation_fraction:
             evaluated.add(0)
         by_input = [
@@ -71,7 +71,8 @@ class BoostingLearner(Learner):
             for i, one in enumerate(rows)
         ]
         if spec.has_folds or self.validation_fraction:
-            by_input[0] = add_fold_memory(by_input[0], rows[0], task, params, device)
+            for index in {0, *range(len(spec.roles), len(rows))}:  # The training rows, and any copy.
+                by_input[index] = add_fold_memory(by_input[index], rows[0], task, params, device)
         return MemoryEstimate(
             by_input, estimate_tree_memory(columns, params, rows[0].total_rows, task.outputs, device, ranks)
         )

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -71,7 +71,7 @@ class BoostingTrainer(Trainer):
             self._start_statistics(subset)
         if dataset.plan.is_tight:
             backend.free_cached_memory()
-        self._start_margins(subset, validation)
+        self._start_margins(subset, learned, validation)
         self._start_steps(subset)
         if self._dart and job.earlier_rounds:
             self._dart.replay(import_trees(job.earlier_rounds.trees, self._bin_columns))
@@ -150,7 +150,7 @@ class BoostingTrainer(Trainer):
         return ()
 
     def margins(self) -> list[Array]:
-        return [page.margins for page in self._training.pages]
+        return [page.margins for page in self._predicted.pages]
 
     def _start_statistics(self, subset: RowSubset | None) -> None:
         """Fill the columns of category statistics, and find the starting margins that depend on them."""
@@ -179,9 +179,11 @@ class BoostingTrainer(Trainer):
             )
             dataset.raw_blocks.clear()
 
-    def _start_margins(self, subset: RowSubset | None, validation: RowMask | None) -> None:
+    def _start_margins(
+        self, subset: RowSubset | None, learned: RowMask | None, validation: RowMask | None
+    ) -> None:
         context, backend, empty = self._context, self._backend, self.header.empty_model.ensemble
-        starting = context.dataset.starting_margins
+        starting, spec = context.dataset.starting_margins, context.job.data
         by_input = [
             init_prediction_cache(rows, context.task, empty, starting.pop(0) if starting else None, backend)
             for rows in context.dataset.binned
@@ -190,14 +192,20 @@ class BoostingTrainer(Trainer):
         self._fold = ScoredSubset(subset, self._training, backend) if subset else None
         self._learned = self._fold or self._training  # The rows that the objective learns from.
 
-        def scored(mask: RowMask) -> ScoredSubset:
-            return ScoredSubset(RowSubset(self._training.data, mask, backend), self._training, backend)
+        self._predicted = next(one for one in by_input if one.data is context.dataset.scored_training_rows)
+
+        @cache
+        def scored(mask: RowMask | None) -> PredictionCache:
+            among = self._predicted
+            if mask is learned and among is self._training:
+                return self._learned
+            return ScoredSubset(RowSubset(among.data, mask, backend), among, backend) if mask else among
 
         self._evals: dict[str, PredictionCache] = {}
-        for name in context.job.data.fold_evals if context.fold else ():
-            self._evals[name] = self._learned if name == "train" else scored(getattr(context.fold, name))
-        for name, index in context.job.data.evals.items():
-            self._evals[name] = by_input[index] if index else self._learned
+        for name in spec.fold_evals if context.fold else ():
+            self._evals[name] = scored(learned if name == "train" else getattr(context.fold, name))
+        for name, index in spec.evals.items():
+            self._evals[name] = by_input[index] if index else scored(learned)
         if validation:
             self._evals[VALIDATION_SET] = scored(validation)
 

@@ -141,9 +141,11 @@ def add_statistics_memory(
         replace(memory, mappable_bytes=memory.mappable_bytes + per_row * one.local_rows)
         for memory, one in zip(needs.rows, rows, strict=True)
     ]
-    tables = layout.table_bytes(schema, rows[0].total_rows)
+    tables, temporaries = layout.table_bytes(schema, rows[0].total_rows)
     by_input[0] = replace(by_input[0], unmappable_bytes=by_input[0].unmappable_bytes + tables)
-    return replace(needs, rows=by_input)
+    # The tables are made before the first tree, in the memory that histograms then take.
+    minimum = max(needs.trees.min_histogram_bytes, temporaries)
+    return MemoryEstimate(by_input, replace(needs.trees, min_histogram_bytes=minimum))
 
 
 def _input_columns(rows: EncodedRows) -> int:

@@ -1,7 +1,7 @@
 """Grows a tree level by level, with a static or a dynamic grower. Both give the same tree."""
 
 from collections.abc import Sequence
-from itertools import count, pairwise
+from itertools import accumulate, count, pairwise
 from typing import Protocol
 
 import numpy as np
@@ -21,6 +21,8 @@ from gpuboost.runtime.arrays import Array
 
 # Past this, the worst case costs more than asking the device for each level's size.
 _MAX_STATIC_HISTOGRAM_BYTES = 1 << 31
+# Deep trees seldom fill their room. From here on, not downloading the rest repays a wait for their sizes.
+_MIN_TRIMMED_BYTES = 1 << 22
 _FIRST_NODES, _FIRST_HISTOGRAM_BYTES = 1 << 7, 1 << 30
 
 
@@ -63,29 +65,20 @@ def make_grower(inputs: GrowerInputs, trees: int, backend: Backend, comm: Commun
     return DynamicGrower(inputs, LevelBuilder(inputs, backend, comm), backend)
 
 
-class _StaticTreePlan:
-    """The levels and memory of the largest tree that the depth and the row count allow."""
+class _TreeLayout:
+    """Where the parts of a tree lie among its bytes. A tree is contiguous, so one copy sets a round aside."""
 
-    def __init__(self, inputs: GrowerInputs, trees: int) -> None:
-        depth, self.trees, self._mask_words = inputs.params.max_depth, trees, _mask_words(inputs)
-        self.pairs = max_pairs_by_level(depth, inputs.data.total_rows)
-        self.levels = [
-            full_level(inputs.bin_columns, level, self.pairs[level], level < depth - 1)
-            for level in range(depth)
-        ]
-        self.nodes = 2 * sum(self.pairs)  # One to spare, which keeps every part aligned.
-        self.histogram_bytes = pool_bytes_for(self.levels)
-        node_bytes = (NODE.itemsize, SPLIT_CONDITION.itemsize, 4 * self._mask_words)
-        self._ends = np.cumsum(
-            [*(self.nodes * size for size in node_bytes), 4 * (MAX_STATIC_DEPTH + 4)]
-        ).tolist()
-        self.tree_bytes = self._ends[-1]
-        # Beside the round that is growing, each that is kept is copied once more to be collected.
-        self.max_pending_rounds = (inputs.budget.tree_bytes // (trees * self.tree_bytes) - 1) // 2
+    def __init__(self, nodes: int, depth: int, mask_words: int) -> None:
+        """`nodes` is even, which keeps every part aligned."""
+        self.nodes, self._depth, self._mask_words = nodes, depth, mask_words
+        node_bytes = (NODE.itemsize, SPLIT_CONDITION.itemsize, 4 * mask_words)
+        self._sizes = [*(nodes * size for size in node_bytes), 4 * (MAX_STATIC_DEPTH + 4)]
+        self._starts = list(accumulate(self._sizes, initial=0))
+        self.tree_bytes = self._starts[-1]
 
     def tree_in(self, data: Array) -> Tree:
-        """View bytes as a tree. A tree is contiguous, so that one copy sets a round aside."""
-        nodes, conditions, masks, starts = (data[..., a:b] for a, b in pairwise([0, *self._ends]))
+        """View bytes as a tree."""
+        nodes, conditions, masks, starts = (data[..., a:b] for a, b in pairwise(self._starts))
         shape = (*data.shape[:-1], self.nodes)
         return Tree(
             nodes=as_records(nodes, NODE, shape),
@@ -98,7 +91,7 @@ class _StaticTreePlan:
     def trees_in(self, data: np.ndarray) -> list[Tree]:
         """View downloaded bytes as trees, cut to size. The GPU waits meanwhile, so this takes few steps."""
         *parts, words = self.tree_in(data)
-        sizes = parts[-1][:, len(self.levels) + 1].tolist()
+        sizes = parts[-1][:, self._depth + 1].tolist()
         return [
             Tree(
                 nodes=nodes[:size],
@@ -110,6 +103,31 @@ class _StaticTreePlan:
             for nodes, conditions, masks, starts, size in zip(*parts, sizes, strict=True)
         ]
 
+    def trimmed(self, data: Array, backend: Backend) -> tuple["_TreeLayout", Array]:
+        """Return trees on the device with room only for the nodes of the largest, and their layout."""
+        sizes = data.view(np.int32)[:, self._starts[-2] // 4 + self._depth + 1]
+        layout = _TreeLayout(int(backend.download(sizes.max())) + 1, self._depth, self._mask_words)
+        parts = [
+            data[:, start : start + size] for start, size in zip(self._starts, layout._sizes, strict=False)
+        ]
+        return layout, backend.xp.concatenate(parts, axis=1)
+
+
+class _StaticTreePlan:
+    """The levels and memory of the largest tree that the depth and the row count allow."""
+
+    def __init__(self, inputs: GrowerInputs, trees: int) -> None:
+        depth, self.trees = inputs.params.max_depth, trees
+        self.pairs = max_pairs_by_level(depth, inputs.data.total_rows)
+        self.levels = [
+            full_level(inputs.bin_columns, level, self.pairs[level], level < depth - 1)
+            for level in range(depth)
+        ]
+        self.histogram_bytes = pool_bytes_for(self.levels)
+        self.layout = _TreeLayout(2 * sum(self.pairs), depth, _mask_words(inputs))
+        # Beside the round that is growing, each that is kept is copied once more to be collected.
+        self.max_pending_rounds = (inputs.budget.tree_bytes // (trees * self.layout.tree_bytes) - 1) // 2
+
 
 class StaticGrower:
     """A grower that launches every level at its largest size, so that the host never waits within a round."""
@@ -119,8 +137,8 @@ class StaticGrower:
     def __init__(self, plan: _StaticTreePlan, levels: LevelBuilder, backend: Backend) -> None:
         self.max_pending_rounds = plan.max_pending_rounds
         self._plan, self._levels, self._backend = plan, levels, backend
-        self._round = backend.zeros((plan.trees, plan.tree_bytes), np.uint8)
-        self._trees = [plan.tree_in(data) for data in self._round]
+        self._round = backend.zeros((plan.trees, plan.layout.tree_bytes), np.uint8)
+        self._trees = [plan.layout.tree_in(data) for data in self._round]
         self._kept: list[Array] = []
         levels.fit_to(self._trees[0])
         levels.reserve(plan.levels[-1].pairs)
@@ -141,8 +159,10 @@ class StaticGrower:
         self._kept.append(self._round.copy())
 
     def collect(self) -> list[Tree]:
-        kept, self._kept = self._backend.download(self._backend.xp.concatenate(self._kept)), []
-        return self._plan.trees_in(kept)
+        layout, kept, self._kept = self._plan.layout, self._backend.xp.concatenate(self._kept), []
+        if kept.nbytes >= _MIN_TRIMMED_BYTES:
+            layout, kept = layout.trimmed(kept, self._backend)
+        return layout.trees_in(self._backend.download(kept))
 
 
 class DynamicGrower:

@@ -138,6 +138,7 @@ class _Search(model_selection._search.BaseSearchCV):
         options = SearchOptions(
             fits_at_once=self.fits_at_once,
             workers_per_fit=self.workers_per_fit,
+            wants_training_margins=bool(self.return_train_score),
             progress=bool(self.verbose) or default_progress,
             device=parse_params({"device": self.estimator.device}).device,
         )

@@ -2,7 +2,8 @@
 
 The first line holds a magic string, the format version and the SHA-256 of all that follows. The second is
 JSON: the settings, the data's checksums, and the model without its trees. The trees' arrays follow,
-little-endian; as JSON they would take longer to write than a GPU takes to grow them.
+little-endian; as JSON they would take longer to write than a GPU takes to grow them. A fold's fit ends with
+its test rows' margins.
 """
 
 import hashlib
@@ -48,6 +49,7 @@ class Checkpoint:
     settings: dict[str, Any]
     batch: TreeBatch  # From round 0 on.
     functions: dict[str, dict[str, str]] = field(default_factory=dict)  # The hashes of custom functions.
+    margins: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))  # Flat, if it is a fold's.
 
 
 def to_bytes(saved: Checkpoint) -> bytes:
@@ -62,10 +64,11 @@ def to_bytes(saved: Checkpoint) -> bytes:
         "model": to_document(model_header.empty_model, xgboost_recodes=False),
         "history": {name: saved.batch.history.get(name, {}) for name in _evaluation_sets(saved.settings)},
         "sizes": {"trees": len(trees), "nodes": len(trees.left), "categories": len(trees.categories)},
+        "margins": len(saved.margins),
     }
     arrays = (np.ascontiguousarray(getattr(trees, name), dtype).data for name, dtype in _ARRAYS.items())
-    body = b"".join([json.dumps(header).encode(), b"\n", *arrays])
-    return b"%b%d %b\n%b" % (MAGIC, FORMAT_VERSION, hashlib.sha256(body).hexdigest().encode(), body)
+    body = b"".join([json.dumps(header).encode(), b"\n", *arrays, saved.margins.astype("<f4").data])
+    return b"%b%d %b\n%b" % (MAGIC, FORMAT_VERSION, _checksum(FORMAT_VERSION, body), body)
 
 
 def from_bytes(data: bytes) -> Checkpoint:
@@ -77,7 +80,7 @@ def from_bytes(data: bytes) -> Checkpoint:
             f"it has format version {int(version)}, and this release reads up to {FORMAT_VERSION}; "
             "a newer gpuboost is needed"
         )
-    is_whole = version in (b"1", b"2", b"3") and checksum == hashlib.sha256(body).hexdigest().encode()
+    is_whole = version in (b"1", b"2", b"3") and checksum == _checksum(int(version), body)
     require(is_whole, "it is cut short or damaged")
     try:
         return _parse(body)
@@ -87,10 +90,20 @@ def from_bytes(data: bytes) -> Checkpoint:
         raise DataError(f"a part of it is absent or malformed ({error!r})") from error
 
 
+def _checksum(version: int, body: bytes) -> bytes:
+    """From version 3 on it covers the version too, so that one flipped bit cannot make it another."""
+    checksum = hashlib.sha256(b"%d" % version if version >= 3 else b"")
+    checksum.update(body)
+    return checksum.hexdigest().encode()
+
+
 def _parse(body: bytes) -> Checkpoint:
     line, _, arrays = body.partition(b"\n")
     header = json.loads(line)
-    empty_model, trees = from_document(header["model"]), _trees(header["sizes"], arrays)
+    trees_end = len(arrays) - 4 * header.get("margins", 0)
+    require(0 <= trees_end <= len(arrays), "its sizes disagree")
+    margins = np.frombuffer(arrays[trees_end:], "<f4").astype(np.float32)
+    empty_model, trees = from_document(header["model"]), _trees(header["sizes"], arrays[:trees_end])
     categories = [len(one.categories) if one.is_split_by_sets else 0 for one in empty_model.schema.features]
     trees.check(np.array(categories + [0] * len(empty_model.ensemble.derived)))
     rounds, odd_trees = divmod(len(trees), empty_model.ensemble.trees_per_round)
@@ -104,7 +117,7 @@ def _parse(body: bytes) -> Checkpoint:
     history = history if all(history.values()) else {}  # A job may have no metric.
     model_header = ModelHeader(replace(empty_model, history={}), checksums)
     functions = {name: dict(digests) for name, digests in header.get("functions", {}).items()}
-    return Checkpoint(settings, TreeBatch(range(rounds), trees, history, model_header), functions)
+    return Checkpoint(settings, TreeBatch(range(rounds), trees, history, model_header), functions, margins)
 
 
 def _evaluation_sets(settings: dict[str, Any]) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.metrics import root_mean_squared_error
+from sklearn.metrics import r2_score, root_mean_squared_error
 
 import gpuboost as gb
 from gpuboost.data.binning import category_codes, external_memory
@@ -116,15 +116,13 @@ def test_a_column_of_random_ids_gains_nothing_out_of_fold_and_costs_under_two_pe
     )
 
     alone = gb.cv(None, dataset(rows, features=["id"]), params={"max_depth": 3}, num_boost_round=10).iloc[-1]
-    for part in ("train", "test"):  # Trees cannot read a row's label back from its own statistics.
-        assert alone[f"{part}-rmse-mean"] == pytest.approx(rows.amount.std(), rel=0.01)
+    assert alone["test-rmse-mean"] == pytest.approx(rows.amount.std(), rel=0.01)
 
 
 def test_a_query_cannot_read_its_labels_from_the_gradients_of_its_other_rows():
     rows = ROWS.assign(who=ROWS["query"].astype(str))
     data = dataset(rows, "stars", features=["who"], group="query")
-    model = train(data, objective="rank:pairwise", eval_metric="ndcg", evals={"train": data})
-    assert len(set(model.history["train"]["ndcg"])) == 1
+    assert not train(data, objective="rank:pairwise").importance()
 
 
 @pytest.mark.parametrize("fits_at_once", [1, 2])
@@ -146,6 +144,18 @@ def test_held_out_labels_do_not_reach_a_folds_statistics(fits_at_once, device_na
     assert (found["test-rmse-mean"] > due["test-rmse-mean"]).all()
 
 
+def test_training_rows_are_scored_as_the_model_predicts_them(device_name):
+    X, y, first = ROWS[ID_FEATURES], ROWS.amount, np.arange(2000)
+    options = {"cv": [(first, np.arange(2000, 3000))], "return_train_score": True, "refit": False}
+    scorings = {"margins": "r2", "trees": lambda fitted, X, y: r2_score(y, fitted.predict(X))}
+    regressor = gb.BoostingRegressor(n_estimators=5, device=device_name)
+    found = gb.GridSearchCV(regressor, {}, scoring=scorings, **options).fit(X, y).cv_results_
+    assert found["mean_train_margins"] == pytest.approx(found["mean_train_trees"], rel=1e-6)
+    table = gb.cv(None, (X, y), params={"device": device_name}, folds=options["cv"], num_boost_round=5)
+    due = np.sqrt((1 - found["mean_train_trees"][0]) * y[first].var(ddof=0))
+    assert table["train-rmse-mean"].iloc[-1] == pytest.approx(due, rel=1e-5)
+
+
 def test_an_evaluation_set_is_scored_as_the_model_predicts_it(device_name):
     rows = TEST.assign(shop=TEST.shop.mask(TEST.index < 300, "new"))
     model = train(evals={"test": dataset(rows)}, device=device_name, **PAIRS)
@@ -154,10 +164,15 @@ def test_an_evaluation_set_is_scored_as_the_model_predicts_it(device_name):
 
 @pytest.mark.parametrize("more", [PAIRS, {"rate_drop": 0.3}], ids=["plain", "dart"])
 def test_a_checkpoint_resumes_to_the_same_model(more, device_name, tmp_path):
-    options = {"params": {"device": device_name, **more}, "validation_fraction": 0.1}
-    due = gb.train(None, dataset(), num_boost_round=8, **options)
+    data = dataset()
+    options = {
+        "params": {"device": device_name, **more},
+        "validation_fraction": 0.1,
+        "evals": {"train": data},
+    }
+    due = gb.train(None, data, num_boost_round=8, **options)
     for rounds in (3, 8):
-        found = gb.train(None, dataset(), num_boost_round=rounds, checkpoint=tmp_path / "saved", **options)
+        found = gb.train(None, data, num_boost_round=rounds, checkpoint=tmp_path / "saved", **options)
     assert (found.fingerprint, found.history) == (due.fingerprint, due.history)
 
 

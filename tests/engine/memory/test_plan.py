@@ -158,7 +158,11 @@ def passes(monkeypatch):
     ("params", "for_a_tree"), [({}, 4 + 1), ({"subsample": 0.05}, 2), ({"min_child_samples": 9}, 2 * 4 + 1)]
 )
 def test_a_page_is_read_once_a_level_or_with_few_sampled_rows_twice_a_tree(passes, params, for_a_tree):
-    train({**params, "memory_limit": 6e6, "max_bin": 16}, data=[TRAINING], rounds=3)
+    train(
+        {**params, "memory_limit": 6e6, "max_bin": 16, "category_statistics": False},
+        data=[TRAINING],
+        rounds=3,
+    )
     assert len(passes) > 5
     assert min(passes.values()) == 3 * for_a_tree
     assert max(passes.values()) <= 3 * for_a_tree + 1  # The first few are loaded ahead.
