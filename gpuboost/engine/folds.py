@@ -32,6 +32,10 @@ class RowMask:
     def of(cls, is_chosen: np.ndarray) -> "RowMask":
         return cls(np.packbits(is_chosen), int(np.count_nonzero(is_chosen)))
 
+    @classmethod
+    def from_bits(cls, bits: np.ndarray) -> "RowMask":
+        return cls(bits, int(np.bitwise_count(bits).sum()))
+
     def between(self, begin: int, end: int) -> np.ndarray:
         return np.unpackbits(self.bits[begin // 8 : -(-end // 8)]).view(bool)[begin % 8 :][: end - begin]
 
@@ -82,7 +86,7 @@ def hold_out(among: RowMask | None, rows: EncodedRows, fraction: float, key: int
         is_held = hashed_positions(positions, key) < int(fraction * 2**POSITION_BITS)
         parts[0].append(np.packbits(~is_held & is_chosen))
         parts[1].append(np.packbits(is_held & is_chosen))
-    train, test = (RowMask(bits, int(np.bitwise_count(bits).sum())) for bits in map(np.concatenate, parts))
+    train, test = (RowMask.from_bits(np.concatenate(part)) for part in parts)
     if not (train.rows and test.rows):
         raise DataError(
             f"validation_fraction={fraction} holds out {test.rows:,} of {train.rows + test.rows:,} rows, and "

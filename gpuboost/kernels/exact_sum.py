@@ -9,6 +9,8 @@ from fractions import Fraction
 
 import numpy as np
 
+from gpuboost.runtime.arrays import Array
+
 LIMBS = 64
 LOWEST_UNIT_EXPONENT = -150  # Limb `i` counts in units of 2**(4 * i + this).
 LIMB_BITS = 27
@@ -30,3 +32,9 @@ def to_float(limbs: np.ndarray) -> float:
         return math.inf
     units = sum(int(limbs[limb]) << 4 * int(limb) for limb in np.flatnonzero(limbs))
     return float(Fraction(units, 2**-LOWEST_UNIT_EXPONENT))
+
+
+def rounded(*limbs: Array) -> Array:
+    """Return a sum as float64, within a few roundings. This is an elementwise function of its limbs."""
+    units = (2.0 ** (4 * index + LOWEST_UNIT_EXPONENT) for index in range(LIMBS))
+    return sum(limb.astype(np.float64) * unit for limb, unit in zip(limbs, units, strict=True))

@@ -119,6 +119,7 @@ class SplitBuffers(NamedTuple):
     best_split_keys: Array  # int64 [nodes of the level]; 0 for no split, and between levels
     units: Array  # float64 [2]: what 1 stands for in a gradient and in a hessian sum
     eta: Array  # float64 [1]
+    noise: Array  # float64 [1]: what a split by sets pays for each category, past `max_plain_categories`
 
 
 class AllowedFeatures(NamedTuple):
@@ -144,6 +145,7 @@ class SplitParams(NamedTuple):
     is_bounded: bool  # Whether any node has bounds.
     max_cat_threshold: int
     max_cat_to_onehot: int
+    max_plain_categories: int
     min_child_samples: int
     count_bits: int  # The low bits of a hessian sum that count its rows; 0 without `min_child_samples`.
 

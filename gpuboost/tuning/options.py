@@ -38,6 +38,12 @@ def parse_options(
     max_trees: Any = None,
 ) -> TuneOptions:
     """Validate those arguments of `tune`."""
+    if isinstance(params, Mapping) and any(
+        hasattr(params.get(name), "__len__") for name in ("eta", "learning_rate")
+    ):
+        raise DataError(
+            "tune chooses the number of rounds, so eta must be a number, or a function of the round."
+        )
     parsed, names = parse_params(params, MAX_ROUNDS), frozenset(given_names(params))
     metrics = parsed.eval_metric if metric is None else parse_params({"eval_metric": metric}).eval_metric
     if parsed.disable_default_eval_metric and not metrics:

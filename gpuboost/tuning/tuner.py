@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpuboost.engine.boosting.learner import BoostingLearner
-from gpuboost.engine.folds import Fold
+from gpuboost.engine.folds import Fold, RowMask
 from gpuboost.model import Model
 from gpuboost.model.ensemble import Ensemble
 from gpuboost.model.model_data import ModelData
@@ -174,7 +174,11 @@ class Tuner:
         unit = (1 - _REFIT_WEIGHT) / sum(fold.train.rows for fold in self.folds)
         pairs = zip(self.folds, candidate.fold_models, strict=True)
         of_folds = [(unit * fold.train.rows, model.ensemble) for fold, model in pairs]
-        return [(_REFIT_WEIGHT, candidate.refit), *of_folds] if candidate.refit else of_folds
+        if candidate.refit is None:
+            return of_folds
+        # Folds in the order of time all lack the latest rows, which matter most if the data drifts.
+        learned = RowMask.from_bits(np.bitwise_or.reduce([fold.train.bits for fold in self.folds]))
+        return [(_REFIT_WEIGHT, candidate.refit), *(of_folds if learned.rows == self.data.rows else ())]
 
     def _result(self, candidates: Sequence[Candidate], weights: np.ndarray, member: Ensemble) -> TuningResult:
         scorer, names = self.scorer, self.data.schema.names

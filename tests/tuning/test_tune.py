@@ -113,6 +113,13 @@ def test_with_folds_in_time_the_first_rows_have_no_prediction_and_later_labels_r
     np.testing.assert_array_equal(found[500:1000], due[500:1000])
 
 
+def test_with_folds_in_time_the_model_follows_a_drift_to_its_end():
+    time = np.arange(1500.0)
+    label = time / 300 + np.random.default_rng(0).normal(0, 0.1, 1500)
+    model = tune((time[:, None], label), folds=TimeSeriesSplit(3), effort=1)
+    assert model.predict([[1500.0]]).item() == pytest.approx(5, abs=0.2)
+
+
 def test_groups_are_judged_as_unseen():
     rows = ROWS.dropna()[[*ID_FEATURES, "amount"]]
     by_row, by_shop = (tune(dataset(rows=rows), groups=groups, effort=1) for groups in (None, rows.shop))
@@ -195,6 +202,7 @@ def test_weights_cancel_opposite_errors_as_far_as_the_size_allows():
     [
         ({"effort": 0}, "effort must be an integer from 1 to 100"),
         ({"time_budget": "soon"}, "time_budget must be a positive number of seconds"),
+        ({"params": {"eta": [0.3] * 100}}, "eta must be a number, or a function"),
         ({"folds": 1}, "folds must be an integer of at least 2"),
         ({"max_trees": 2}, "one round has 3 trees"),
         ({"metric": "rmse"}, "does not fit multi:softprob"),

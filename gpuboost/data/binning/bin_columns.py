@@ -7,7 +7,7 @@ Bin 0 of a column is for missing values. In a numeric column a value's bin is 1 
 below it. In a categorical column bin 1 is for the categories of the feature's other columns, and its own
 start at bin 2.
 
-A feature that category statistics stand in for has a numeric column for each statistic. So has a pair of
+A feature with category statistics has a numeric column for each, after any categorical ones. So has a pair of
 features, which counts as a further feature after the data's own.
 """
 
@@ -25,7 +25,9 @@ from gpuboost.runtime.arrays import Array
 
 MAX_BIN_COLUMNS = MAX_FEATURES
 MAX_CATEGORIES_IN_SETS = 100_000
-STATISTIC_CUTS = 62
+# A mean cannot show that a category matters together with another feature, and sets can. More are too slow.
+_MAX_CATEGORIES_FOR_BOTH = 1000
+STATISTIC_CUTS = VALUES_PER_COLUMN
 NUMERIC = -1  # In place of a first category.
 
 
@@ -58,6 +60,12 @@ class BinColumns:
     def statistic_columns(self) -> np.ndarray:
         """The column of each derived feature."""
         return np.flatnonzero(self.model_feature >= self.inputs)
+
+    @property
+    def has_sets_beside_statistics(self) -> bool:
+        """Whether any feature has both categorical columns and statistics."""
+        in_sets = self.feature[self.first_category == 0]
+        return bool(np.isin(in_sets, self.feature[self.statistic_columns]).any())
 
     @property
     def max_per_categorical(self) -> int:
@@ -107,6 +115,8 @@ def build_bin_columns(
     inputs, singles = len(schema.features), {sources[0] for sources in layout.sources if len(sources) == 1}
     columns: list[_Column] = []
     for index in range(inputs + len(layout.sources) - len(singles)):
+        if index in singles and len(schema.features[index].categories) <= _MAX_CATEGORIES_FOR_BOTH:
+            columns += _categorical_columns(index, schema.features[index])
         if index >= inputs or index in singles:
             columns += [_Column(index, STATISTIC_CUTS)] * layout.statistics
         elif schema.features[index].is_split_by_sets:
@@ -125,7 +135,7 @@ def build_bin_columns(
         if column.cuts is not None:
             row[: column.values] = column.cuts
     features, counts, first_categories = np.array([column[:3] for column in columns], np.int32).T
-    is_statistic = (features >= inputs) | np.isin(features, list(singles))
+    is_statistic = (features >= inputs) | (np.isin(features, list(singles)) & (first_categories == NUMERIC))
     return BinColumns(
         feature=features.copy(),
         first_category=first_categories.copy(),

@@ -1,6 +1,6 @@
-"""Category statistics, which stand in for a feature with many categories, or for a pair of features.
+"""Category statistics, which describe a feature with many categories, or a pair of features.
 
-A split by the best set of many categories fits noise. In its place, trees split two numbers by thresholds:
+The best set of many categories is slow to find, and fits noise. So trees split two numbers by thresholds:
 
 - The *mean* is the smoothed Newton step of the category's rows from the base score, less that of all rows.
   For squared error that is how far its mean label lies from the overall one, and every other objective has
@@ -12,7 +12,6 @@ divided into folds by a hash of their positions, and each sees the sums over the
 and later the model, see the sums over all folds. Sums are integers, so no partitioning can change them.
 """
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,9 +20,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuboost.data.binning.bin_columns import STATISTIC_CUTS, BinColumns
+from gpuboost.data.binning.bin_columns import BinColumns
 from gpuboost.data.binning.category_codes import FOLDS, Sources
 from gpuboost.data.binning.pages import BinnedMatrix, Page
+from gpuboost.engine.boosting.category_means import OccupiedCells, Statistic
 from gpuboost.engine.boosting.gradients import make_gradient_computer
 from gpuboost.engine.boosting.interfaces import DatasetContext
 from gpuboost.engine.boosting.margins import init_prediction_cache
@@ -37,15 +37,12 @@ from gpuboost.errors import DataError
 from gpuboost.kernels.layouts import DenseBins
 from gpuboost.model.derived import CategoryTable, DerivedFeatures
 from gpuboost.model.ensemble import Ensemble
+from gpuboost.model.trees import LOWEST_VALUE
+from gpuboost.objectives.links import STEP
 from gpuboost.runtime.arrays import Array
 
 _NOT_LEARNED = FOLDS  # In place of the fold of a row that adds to no sum.
 _CELLS = FOLDS + 1  # Of a table's entry.
-# Statistics that predict no better than chance get few cuts, and so few chances to fit noise. They keep some,
-# since the feature may still matter together with others.
-_FEW_CUTS, _MIN_STANDARD_ERRORS = 7, 3.0
-_TEST_BITS = 32  # Of the fixed point in which that test sums.
-_FLOAT32 = np.finfo(np.float32)
 
 
 @dataclass(frozen=True)
@@ -122,7 +119,7 @@ class CategoryStatistics:
             if one.table in derived.tables:
                 start, cells = derived.starts[derived.tables.index(one.table)], self._cells(one, 0, rows)
                 for statistic, (cuts, bins) in enumerate(zip(one.cuts, one.bins, strict=True)):
-                    lower_ends = np.concatenate([np.full(2, _FLOAT32.min, np.float32), cuts])
+                    lower_ends = np.concatenate([np.full(2, LOWEST_VALUE, np.float32), cuts])
                     values[:, start + statistic] = self._backend.upload(lower_ends)[bins[cells]]
         return values
 
@@ -130,6 +127,8 @@ class CategoryStatistics:
         """Compute the rows' folds and gradients, and what turns the gradients' sums into means."""
         context, backend, whole = self._context, self._backend, self._context.dataset.binned[0]
         data, outputs = subset.data if subset else whole, context.task.outputs
+        if context.task.objective.link is STEP:  # At the hinge's base score, one class may have no gradient.
+            empty = replace(empty, base_score=np.zeros_like(empty.base_score))
         cache = init_prediction_cache(data, context.task, empty, None, backend)
         gradients = [backend.row_array((outputs, page.rows, 2), np.float32) for page in data.pages]
         key = hashed(self._params.seed, "category statistics")
@@ -200,31 +199,29 @@ class CategoryStatistics:
         cells: Callable[[], Iterable[_Cells]] = partial(self._learned_cells, sources, pages)
         if len(self._folds) <= self._codes.chunk_rows:  # They fit in memory, so once is enough.
             cells = list(cells()).copy
-        counts = self._sums(sources, cells(), None)[0]
-        entry, fold = xp.nonzero(counts)
-        weights, total = counts[entry, fold], counts.sum(axis=1)
-        rows = int(backend.download(total.sum()))
-        del counts
+        occupied = OccupiedCells.of(self._sums(sources, cells(), None)[0], backend)
 
-        values, cuts, is_any_telling = list[np.ndarray](), list[np.ndarray](), False
-        bins = xp.empty((len(self._outputs) + 1, len(total), _CELLS), np.uint8)
+        def statistics() -> Iterator[Statistic]:
+            is_any_informative = False
+            for output in self._outputs:
+                scale = float(self._units[output, 0] / self._units[output, 1])
+                mean = occupied.mean(
+                    self._sums(sources, cells(), output), scale, self._params.category_smoothing
+                )
+                is_any_informative |= mean.is_informative
+                yield mean
+            yield occupied.count(is_any_informative)
 
-        def add(of_entries: Array, of_cells: Array, is_telling: bool) -> None:
-            """Bin the next statistic, from its value for each entry and for each cell that has rows."""
-            found = self._quantiles(of_cells, weights, rows, STATISTIC_CUTS if is_telling else _FEW_CUTS)
-            on_device, of_statistic = backend.upload(found), bins[len(cuts)]
-            of_statistic[:] = 1 + on_device.searchsorted(of_entries, side="right")[:, None]
-            of_statistic[entry, fold] = 1 + on_device.searchsorted(of_cells, side="right")
-            values.append(backend.download(of_entries))
-            cuts.append(found)
-
-        for output in self._outputs:
-            means = self._means(self._sums(sources, cells(), output), entry, fold, output, rows)
-            add(*means)
-            is_any_telling |= means[2]
-        # As if from all folds. Less a half, so that a cut lies between two counts and not on one.
-        others = (total[entry] - weights - 0.5) * (FOLDS / (FOLDS - 1))
-        add(total.astype(np.float32), others.astype(np.float32), is_any_telling)
+        values, cuts = [], []
+        bins = xp.empty((len(self._outputs) + 1, len(occupied.entry_rows), _CELLS), np.uint8)
+        for own_bins, statistic in zip(bins, statistics(), strict=True):
+            on_device = backend.upload(np.append(statistic.cuts, np.float32(np.inf)))  # Never empty.
+            own_bins[:] = 1 + on_device.searchsorted(statistic.of_entries, side="right")[:, None]
+            own_bins[occupied.entry, occupied.fold] = 1 + on_device.searchsorted(
+                statistic.of_cells, side="right"
+            )
+            values.append(backend.download(statistic.of_entries))
+            cuts.append(statistic.cuts)
         names = ["mean"] if self._context.task.outputs == 1 else [f"mean {one}" for one in self._outputs]
         table = CategoryTable(sources, (*names, "count"), np.stack(values), keys)
         return _BinnedTable(table, cuts, bins.reshape(len(bins), -1))
@@ -251,49 +248,6 @@ class CategoryStatistics:
                 if page.rows is not None:
                     entries = entries.take(page.rows[learned] - chunk.start)
                 yield _Cells(page, learned, entries * _CELLS + page.folds[learned])
-
-    def _means(
-        self, sums: Array, entry: Array, fold: Array, output: int, rows: int
-    ) -> tuple[Array, Array, bool]:
-        """Return the mean of each entry and of each cell, and whether they tell anything about the labels.
-
-        Each operation is a kernel of its own, so a GPU fuses none, and rounds as a CPU does.
-        """
-        xp, totals, own = self._backend.xp, sums.sum(axis=2), sums[:, entry, fold]
-        gradient, hessian = self._backend.download(totals.sum(axis=1)).tolist()
-        overall, damping = gradient / max(hessian, 1), self._params.category_smoothing * hessian / rows
-        scale = float(self._units[output, 0] / self._units[output, 1])
-
-        def residuals(of: Array) -> Array:
-            return overall * of[1].astype(np.float64) - of[0].astype(np.float64)
-
-        def steps(of: Array) -> Array:
-            return residuals(of) / xp.maximum(of[1].astype(np.float64) + damping, 1.0)
-
-        def scaled(of: Array) -> Array:
-            means = xp.clip(of * scale, float(_FLOAT32.min) / 2, float(_FLOAT32.max) / 2)
-            return xp.where(xp.abs(means) < float(_FLOAT32.tiny), 0.0, means).astype(
-                np.float32
-            )  # As a GPU rounds.
-
-        out_of_fold = steps(totals[:, entry] - own)
-        return scaled(steps(totals)), scaled(out_of_fold), self._is_positive(out_of_fold * residuals(own))
-
-    def _is_positive(self, products: Array) -> bool:
-        """Test whether the sum of the cells' predicted times observed residuals is above chance."""
-        xp = self._backend.xp
-        parts = products / xp.maximum(xp.abs(products).max(), 1e-300)
-        integers = xp.rint(xp.stack([parts, parts * parts]) * 2.0**_TEST_BITS).astype(np.int64)
-        total, squares = (self._backend.download(integers.sum(axis=1)) * 2.0**-_TEST_BITS).tolist()
-        # Two cells of an entry predict each other, which doubles the variance.
-        return total > _MIN_STANDARD_ERRORS * math.sqrt(2 * squares)
-
-    def _quantiles(self, values: Array, weights: Array, total: int, count: int) -> np.ndarray:
-        """Return at most `count` cuts that divide the rows evenly. `weights` are the rows with each value."""
-        order = self._backend.xp.argsort(values)
-        targets = self._backend.upload(total * np.arange(1, count + 1) // (count + 1))
-        chosen = order[weights[order].cumsum().searchsorted(targets, side="right")]
-        return np.unique(self._backend.download(values[chosen]))
 
     def _cells(self, binned: _BinnedTable, input_number: int, rows: slice) -> Array:
         entries = self._codes.entries(binned.table.sources, input_number, rows, self._backend)

@@ -192,8 +192,7 @@ def _weighted_root_residual(max_weight: Array, weight: Array, margin: Array, lab
 
 
 def _squared_mean(weight: Array, *limbs: Array) -> Array:
-    units = (2.0 ** (4 * index + exact_sum.LOWEST_UNIT_EXPONENT) for index in range(exact_sum.LIMBS))
-    mean = sum(limb.astype(np.float64) * unit for limb, unit in zip(limbs, units, strict=True)) / weight
+    mean = exact_sum.rounded(*limbs) / weight
     return mean * mean
 
 

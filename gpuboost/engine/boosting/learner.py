@@ -70,6 +70,8 @@ class BoostingLearner(Learner):
             estimate_row_memory(one, task, params, i == 0, i in evaluated, device)
             for i, one in enumerate(rows)
         ]
+        if columns.has_sets_beside_statistics:  # For `GradientNoise`.
+            by_input[0] = replace(by_input[0], temporary_row_bytes=by_input[0].temporary_row_bytes + 8)
         if spec.has_folds or self.validation_fraction:
             for index in {0, *range(len(spec.roles), len(rows))}:  # The training rows, and any copy.
                 by_input[index] = add_fold_memory(by_input[index], rows[0], task, params, device)
@@ -110,7 +112,7 @@ class BoostingLearner(Learner):
             self.params.num_target or 1,
             *(np.size(loss.quantile_alpha), np.size(loss.expectile_alpha)),
         )
-        return super().binning_key, constrained, self.params.uses_category_statistics, pairs, outputs
+        return super().binning_key, constrained, self.params.max_plain_categories, pairs, outputs
 
     def for_binning(self) -> Self:
         smallest = super().for_binning()
@@ -118,6 +120,7 @@ class BoostingLearner(Learner):
             smallest.params,
             monotone_constraints=self.params.monotone_constraints,
             category_statistics=self.params.uses_category_statistics,
+            max_cat_to_onehot=self.params.max_plain_categories + 1,
             category_pairs=() if self.bins_likely_pairs else self.params.category_pairs,
         )
         return replace(smallest, params=params, bins_likely_pairs=self.bins_likely_pairs)

@@ -32,6 +32,7 @@ from gpuboost.validation import (
 )
 
 _MAX_PARALLEL_TREES = 65_536
+_MAX_PLAIN_CATEGORIES = 16
 _MAX_INT32 = 2**31 - 1
 
 
@@ -80,6 +81,13 @@ class BoostingParams(CommonParams):
     @property
     def uses_category_statistics(self) -> bool:
         return self.category_statistics is not False
+
+    @property
+    def max_plain_categories(self) -> int:
+        """The most categories of a feature that has no statistics, and is split as in XGBoost."""
+        if not self.uses_category_statistics:
+            return _MAX_INT32
+        return max(_MAX_PLAIN_CATEGORIES, self.max_cat_to_onehot - 1)
 
     def eta_at(self, round_number: int) -> float:
         return self.eta[round_number] if isinstance(self.eta, tuple) else self.eta

@@ -10,7 +10,6 @@ from gpuboost.engine.boosting.constraints import feature_position, interaction_t
 from gpuboost.engine.boosting.params import BoostingParams
 from gpuboost.errors import DataError
 
-MAX_SET_CATEGORIES = 16  # A feature with no more is split by sets.
 MAX_MEANS = 32  # Of a category. With more outputs, those with the largest hessians get one.
 # Likely pairs take no more than this many bin columns, and this many bytes of bins.
 _MAX_PAIR_COLUMNS, _MAX_PAIR_BYTES = 72, 1 << 31
@@ -19,13 +18,11 @@ _MAX_PAIR_COLUMNS, _MAX_PAIR_BYTES = 72, 1 << 31
 def statistics_layout(
     schema: Schema, params: BoostingParams, pairs: Sequence[Sequence[int | str]], outputs: int
 ) -> StatisticsLayout:
-    """Choose the features that statistics stand in for, and check the `pairs`."""
+    """Choose the features that get statistics, and check the `pairs`."""
     singles = [
         (position,)
         for position, feature in enumerate(schema.features)
-        if params.uses_category_statistics
-        and feature.is_split_by_sets
-        and len(feature.categories) > MAX_SET_CATEGORIES
+        if feature.is_split_by_sets and len(feature.categories) > params.max_plain_categories
     ]
     checked = dict.fromkeys(_pair_sources(pair, schema) for pair in pairs)
     return StatisticsLayout((*singles, *checked), min(outputs, MAX_MEANS) + 1)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpuboost.data.binning.bin_columns import BinColumns
+from gpuboost.data.binning.bin_columns import NUMERIC, BinColumns
 from gpuboost.data.sort_keys import order_key
 from gpuboost.kernels.layouts import BINS, FIRST_CATEGORY_BIN, VALUES_PER_COLUMN
 from gpuboost.kernels.structs import CATEGORICAL, MASK_WORDS, MISSING_LEFT, NODE, SPLIT_CONDITION, Tree
@@ -50,7 +50,8 @@ def _listed_categories(
     """Return each category that goes right, with its split. A mask holds leftovers past its feature's
     columns.
     """
-    feature_columns = np.bincount(bin_columns.feature)[bin_columns.feature[first_bin_columns]]
+    categorical_columns = np.bincount(bin_columns.feature[bin_columns.first_category != NUMERIC])
+    feature_columns = categorical_columns[bin_columns.feature[first_bin_columns]]
     split, column = np.nonzero((np.arange(masks.shape[1]) < feature_columns[:, None]) & masks.any(axis=2))
     part, category = np.nonzero(
         np.unpackbits(masks[split, column], axis=1, bitorder="little")[:, FIRST_CATEGORY_BIN:]

@@ -26,6 +26,7 @@ from gpuboost.engine.memory.plan import TreeBudget
 from gpuboost.engine.random import hashed
 from gpuboost.engine.tree.column_sampling import ColumnSampler
 from gpuboost.engine.tree.compaction import Compactor
+from gpuboost.engine.tree.gradient_noise import GradientNoise
 from gpuboost.engine.tree.histogram_pool import HistogramPool
 from gpuboost.engine.tree.reduce_scatter import FeatureShards, plan_feature_shards
 from gpuboost.engine.tree.row_counts import RowCounter
@@ -100,6 +101,9 @@ class LevelBuilder:
             data, inputs.subset, params, backend, comm, inputs.scaling.has_wide_sums
         )
         self._compactor = Compactor(data.bins, budget.compact_rows, backend) if budget.compact_rows else None
+        self._measures_noise = inputs.bin_columns.has_sets_beside_statistics
+        page_rows = max((page.rows for page in data.pages), default=0)
+        self._noise = GradientNoise(page_rows if self._measures_noise else 0, backend, comm)
         self._partitioners = [
             backend.new_partitioner(page.rows, bool(self._row_sampler)) for page in data.pages
         ]
@@ -122,6 +126,8 @@ class LevelBuilder:
 
     def start_tree(self, number: int, gradients: Sequence[Array], units: Array) -> None:
         """Sample the rows for the round's tree `number`, and compact them if the memory plan says so."""
+        if self._measures_noise:
+            self._noise.measure(gradients, units)
         if self._row_sampler:
             random = RandomStream(self._inputs.round_state.key, hashed("rows", number))
             gradients, units = self._row_sampler.sample(gradients, units, self._partitioners, random)
@@ -191,6 +197,7 @@ class LevelBuilder:
             best_split_keys=self._best_split_keys,
             units=self._units,
             eta=self._inputs.round_state.eta,
+            noise=self._noise.value,
         )
 
     def _allreduce_histograms(self, tree: Tree, level: Level, buffers: SplitBuffers) -> None:
@@ -257,6 +264,7 @@ def _split_params(
         is_bounded=bool(max_delta_step or any(sign for _, sign in params.monotone_constraints)),
         max_cat_threshold=params.max_cat_threshold,
         max_cat_to_onehot=params.max_cat_to_onehot,
+        max_plain_categories=params.max_plain_categories,
         min_child_samples=params.min_child_samples if count_bits else 0,
         count_bits=count_bits,
     )

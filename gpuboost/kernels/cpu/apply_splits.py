@@ -105,7 +105,9 @@ def _write_mask(mask: np.ndarray, parts: np.ndarray, first_column: int, bin_colu
     split, column = parts[0], first_column
     if split.flags & CATEGORICAL:
         while (
-            column < bin_columns.count_ and bin_columns.feature[column] == bin_columns.feature[first_column]
+            column < bin_columns.count_
+            and bin_columns.feature[column] == bin_columns.feature[first_column]
+            and bin_columns.first_category[column] >= 0
         ):
             for word in range(MASK_WORDS):
                 mask[(column - first_column) * MASK_WORDS + word] = parts[column - first_column].mask[word]

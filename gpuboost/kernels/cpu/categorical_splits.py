@@ -72,6 +72,8 @@ def evaluate_splits(
         evaluator, total = evaluator_for(node, params, buffers.units, 0), (node.gradient, node.hessian)
         ordered = keys[: _put_in_order(hist, evaluator, keys), 0]
         best = _best_set(hist, ordered, total, evaluator, is_one_hot)
+        if features.categories[feature] > params.max_plain_categories:
+            best = (best[0] - len(ordered) * buffers.noise[0], best[1], best[2])
         candidates = buffers.candidates[
             in_batch, column - level.first_column : end_column - level.first_column
         ]

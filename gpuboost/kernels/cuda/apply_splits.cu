@@ -33,6 +33,12 @@ __device__ Candidate* best_split_of(int in_level, Tree tree, SplitBuffers buffer
   return buffers.best_splits + in_level * (tree.mask_words / kMaskWords);
 }
 
+// The columns that hold a split's mask. A feature's statistics follow those, and have none.
+__device__ int mask_parts(int column, BinColumnTables bin_columns, AllowedFeatures features) {
+  const int categories = features.categories[bin_columns.feature[column]];
+  return bin_columns.first_category[column] < 0 ? 0 : (categories + kValuesPerColumn - 1) / kValuesPerColumn;
+}
+
 // A thread for each node of a batch, whose candidates the next batch will overwrite.
 extern "C" __global__ void keep_best_splits(Tree tree, Level level, BinColumnTables bin_columns,
                                             AllowedFeatures features, SplitBuffers buffers) {
@@ -41,8 +47,7 @@ extern "C" __global__ void keep_best_splits(Tree tree, Level level, BinColumnTab
   const u64 split_key = buffers.best_split_keys[in_level];
   const int column = kColumnMask - (split_key & kColumnMask);
   if (split_key == 0 || !level.has_column(column)) return;
-  for (int part = 0; part == 0 || part * kValuesPerColumn < features.categories[bin_columns.feature[column]];
-       ++part)
+  for (int part = 0; part < max(mask_parts(column, bin_columns, features), 1); ++part)
     best_split_of(in_level, tree, buffers)[part] = buffers.candidate(level, in_level, column)[part];
 }
 
@@ -91,7 +96,7 @@ extern "C" __global__ void apply_splits(Tree tree, Level level, BinColumnTables 
                   buffers);
     tree.nodes[id].gain = split->gain;
     tree.conditions[id] = {left, (u16)column, (u8)split->bin, (u8)split->flags};
-    for (int part = 0; part * kValuesPerColumn < features.categories[feature]; ++part)
+    for (int part = 0; part < mask_parts(column, bin_columns, features); ++part)
       ((Mask*)tree.mask(id))[part] = split[part].mask;
   }
   if (threadIdx.x == 0) tree.level_starts[level.depth + 2] = first_child + 2 * min((i64)pairs, max_pairs);

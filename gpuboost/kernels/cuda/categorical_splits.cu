@@ -125,6 +125,13 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       floor = keys[kBatch - 1];
     }
   }
+  // Many categories gain this much by chance; see engine/tree/gradient_noise.py.
+  int present = 0;
+  for (int part = 0; all > params.max_plain_categories && part < feature_columns; ++part) {
+    i64 key;
+    present += __syncthreads_count(categories.key_of(part * kBins + threadIdx.x, false, key));
+  }
+  if (present) best.score -= present * *buffers.noise;
   if (threadIdx.x == 0)
     write_candidate(best, categories.evaluator, node.sum, missing.hessian, 0, kCategorical, in_level, column,
                     level, buffers);

@@ -89,6 +89,7 @@ struct SplitBuffers {
   u64* best_split_keys;
   const double* units;
   const double* eta;
+  const double* noise;
 
   __device__ Candidate* candidate(const Level& level, int in_level, int column) const {
     return candidates + level.in_batch(in_level) * (level.end_column - level.first_column) + column -
@@ -109,7 +110,7 @@ struct AllowedFeatures {
 
 struct SplitParams {
   double reg_lambda, reg_alpha, gamma, min_child_weight, max_delta_step, max_leaf_value;
-  i64 is_bounded, max_cat_threshold, max_cat_to_onehot, min_child_samples, count_bits;
+  i64 is_bounded, max_cat_threshold, max_cat_to_onehot, max_plain_categories, min_child_samples, count_bits;
 };
 
 struct BinColumnTables {

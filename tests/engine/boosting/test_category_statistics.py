@@ -119,6 +119,50 @@ def test_a_column_of_random_ids_gains_nothing_out_of_fold_and_costs_under_two_pe
     assert alone["test-rmse-mean"] == pytest.approx(rows.amount.std(), rel=0.01)
 
 
+def coded(rows, levels, seed):
+    random = np.random.default_rng(seed)
+    codes, x, noise = random.integers(levels, size=rows), random.normal(size=rows), random.normal(size=rows)
+    return pd.DataFrame({"id": pd.Categorical(codes), "x": x}), codes, noise
+
+
+@pytest.mark.parametrize(
+    ("rows", "levels", "effect", "max_error"),
+    [
+        (5000, 50, lambda codes, x: 3 * x * (-1) ** codes, 1.15),
+        (30_000, 600, lambda codes, x: 3 * x * (-1) ** codes, 1.3),
+        (3000, 30, lambda codes, x: 10.0 * codes, 1.15),
+        (50_000, 2000, lambda codes, x: 100.0 * (codes == 7), 1.1),
+    ],
+    ids=["interaction", "interaction in several columns", "far apart", "one outlier among thousands"],
+)
+def test_effects_that_plain_sets_find_are_found(rows, levels, effect, max_error, device_name):
+    (X, codes, noise), (test, test_codes, test_noise) = (coded(rows, levels, seed) for seed in (0, 1))
+    data = X, effect(codes, X.x) + noise
+    model = gb.train(None, data, params={"device": device_name}, num_boost_round=30)
+    assert root_mean_squared_error(effect(test_codes, test.x) + test_noise, model.predict(test)) < max_error
+    if device_name != "cpu":
+        assert (
+            model.fingerprint
+            == gb.train(None, data, params={"device": "cpu"}, num_boost_round=30).fingerprint
+        )
+
+
+@pytest.mark.parametrize("objective", ["binary:hinge", "reg:absoluteerror", "count:poisson", "survival:cox"])
+def test_other_objectives_have_means_that_follow_the_effects(objective):
+    X, codes, noise = coded(20_000, 1100, 0)
+    score = codes % 2 + 0.3 * noise + 0.3
+    label = score > 0.5 if objective == "binary:hinge" else np.exp(-score if "cox" in objective else score)
+    model = gb.train(None, (X, label), params={"objective": objective, "max_depth": 2}, num_boost_round=2)
+    means = model_data_of(model).ensemble.derived.tables[0].values[0, 1:]
+    assert np.corrcoef(means, np.arange(1100) % 2)[0, 1] > 0.9
+
+
+def test_max_cat_to_onehot_keeps_its_meaning_for_larger_features():
+    ensemble = model_data_of(train(dataset(features=["item"]), max_cat_to_onehot=41)).ensemble
+    assert not ensemble.derived.tables
+    assert set(np.diff(ensemble.trees.category_starts)) == {0, 1}
+
+
 def test_a_query_cannot_read_its_labels_from_the_gradients_of_its_other_rows():
     rows = ROWS.assign(who=ROWS["query"].astype(str))
     data = dataset(rows, "stars", features=["who"], group="query")
