@@ -1,8 +1,8 @@
 """Measures the noise in a tree's gradients, which tells how much a split by many categories gains by chance.
 
-A category of pure noise has a squared gradient sum of about this noise times its hessian sum. The best set of
-k such categories then gains about 2/pi times k times the noise. Where a feature has category statistics too,
-kernels subtract k times the noise from that gain, so that sets which fit only noise lose to honest splits.
+A category of pure noise has a squared gradient sum of about this noise times its hessian sum. The best half
+of k such categories gains about 2/pi times k times the noise, and a smaller set less. Where a feature has
+category statistics too, kernels subtract a bound on that, so that sets which fit noise lose to honest splits.
 """
 
 from collections.abc import Sequence

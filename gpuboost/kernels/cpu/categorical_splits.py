@@ -1,5 +1,7 @@
 """The CPU kernel that finds the best set of categories. `cuda/categorical_splits.cu` explains the choices."""
 
+import math
+
 import numpy as np
 
 from gpuboost.kernels.cpu.evaluate_splits import node_histogram
@@ -71,9 +73,8 @@ def evaluate_splits(
             continue
         evaluator, total = evaluator_for(node, params, buffers.units, 0), (node.gradient, node.hessian)
         ordered = keys[: _put_in_order(hist, evaluator, keys), 0]
-        best = _best_set(hist, ordered, total, evaluator, is_one_hot)
-        if features.categories[feature] > params.max_plain_categories:
-            best = (best[0] - len(ordered) * buffers.noise[0], best[1], best[2])
+        noise = buffers.noise[0] if features.categories[feature] > params.max_plain_categories else 0.0
+        best = _best_set(hist, ordered, total, evaluator, is_one_hot, noise)
         candidates = buffers.candidates[
             in_batch, column - level.first_column : end_column - level.first_column
         ]
@@ -120,7 +121,12 @@ def _sort(keys: np.ndarray, count: int) -> int:
 
 @subroutine
 def _best_set(
-    hist: np.ndarray, ordered: np.ndarray, total: GradientSum, evaluator: SplitEvaluator, is_one_hot: bool
+    hist: np.ndarray,
+    ordered: np.ndarray,
+    total: GradientSum,
+    evaluator: SplitEvaluator,
+    is_one_hot: bool,
+    noise: float,
 ) -> BestSplit:
     best, missing = NO_SPLIT, (hist[0, 0], hist[0, 1])
     max_categories = len(ordered) if is_one_hot else min(len(ordered), evaluator.params.max_cat_threshold)
@@ -129,8 +135,18 @@ def _best_set(
         for taken in range(1, max_categories + 1):
             hist_bin, before = ordered[-taken if is_far else taken - 1], total if is_one_hot else left
             left = (before[0] - hist[hist_bin, 0], before[1] - hist[hist_bin, 1])
-            best = consider(best, evaluator, left, missing, total, 2 * taken + is_far)
+            score, order, sums = consider(NO_SPLIT, evaluator, left, missing, total, 2 * taken + is_far)
+            if noise:
+                score -= noise * _chance_gain(taken, len(ordered))
+            if score > best[0] or (score == best[0] and order < best[1]):
+                best = (score, order, sums)
     return best
+
+
+@subroutine
+def _chance_gain(taken: int, present: int) -> float:
+    root = math.sqrt(4.0 * taken * (present - taken)) / present
+    return present * root * math.sqrt(root)
 
 
 @subroutine

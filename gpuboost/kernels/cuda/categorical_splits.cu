@@ -67,6 +67,13 @@ __device__ int next_keys(const Categories& categories, bool is_far, i64 floor, i
   return min(held, wanted);
 }
 
+// A bound on what the best set of `taken` among `present` categories gains by chance, in units of the noise.
+// It is near the bits that name such a set, but needs no logarithm, which devices round differently.
+__device__ double chance_gain(int taken, int present) {
+  const double root = sqrt(4.0 * taken * (present - taken)) / present;
+  return present * root * sqrt(root);
+}
+
 // The keys that go right.
 struct Chosen {
   i64 first, last;
@@ -98,6 +105,12 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const int max_categories = is_one_hot ? all : min((i64)all, params.max_cat_threshold);
   const GradientSum missing = hist[kMissingBin];
   if (threadIdx.x == 0) chosen = {kLastKey, kFirstKey, false};
+  int present = 0;  // Only counted if sets pay for what they gain by chance.
+  for (int part = 0; all > params.max_plain_categories && part < feature_columns; ++part) {
+    i64 key;
+    present += __syncthreads_count(categories.key_of(part * kBins + threadIdx.x, false, key));
+  }
+  const double noise = present ? *buffers.noise : 0;
   BestSplit best;
   for (int is_far = 0; is_far < (is_one_hot ? 1 : 2); ++is_far) {
     GradientSum rest = node.sum;
@@ -110,8 +123,11 @@ extern "C" __global__ void __launch_bounds__(kThreads)
             found, [&](int index) { return categories.at(keys[index], is_far); },
             [&](int index, GradientSum hist_bin, GradientSum through) {
               const GradientSum left = is_one_hot ? node.sum - hist_bin : rest - through;
-              local.consider_both_ways(categories.evaluator, left, missing, node.sum,
-                                       2 * (done + index + 1) + is_far);
+              const int taken = done + index + 1;
+              BestSplit one;
+              one.consider_both_ways(categories.evaluator, left, missing, node.sum, 2 * taken + is_far);
+              if (noise) one.score -= noise * chance_gain(taken, present);
+              if (one.beats(local)) local = one;
             });
         rest = rest - batch;
         local = local.of_warp();
@@ -125,13 +141,6 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       floor = keys[kBatch - 1];
     }
   }
-  // Many categories gain this much by chance; see engine/tree/gradient_noise.py.
-  int present = 0;
-  for (int part = 0; all > params.max_plain_categories && part < feature_columns; ++part) {
-    i64 key;
-    present += __syncthreads_count(categories.key_of(part * kBins + threadIdx.x, false, key));
-  }
-  if (present) best.score -= present * *buffers.noise;
   if (threadIdx.x == 0)
     write_candidate(best, categories.evaluator, node.sum, missing.hessian, 0, kCategorical, in_level, column,
                     level, buffers);
