@@ -159,11 +159,11 @@ def bin_dataset(
     columns = build_bin_columns(raw.schema, cuts, layout)
     if backend.name == "cpu":
         columns = columns.staggered()
-    tables = columns.tables(backend.upload)
 
-    needs = estimate_for_all(
-        job, other_learners, raw, columns, backend.name, comm.size, budget.device_bytes()
-    )
+    # Asking frees the blocks that finding the cuts has left cached, so that no small table pins a large one.
+    available = budget.device_bytes()
+    needs = estimate_for_all(job, other_learners, raw, columns, backend.name, comm.size, available)
+    tables = columns.tables(backend.upload)
     planner = _planner(learner, raw, needs, columns, tables, backend, budget, comm)
     if (
         uploaded and planner.budgets_needed() == 1

@@ -39,9 +39,6 @@ if TYPE_CHECKING:
     from gpuboost.engine.context import TrainContext
     from gpuboost.engine.job import DatasetSpec
 
-# A boosting trainer may run ahead of the rounds that it has yielded, but not past a multiple of this many.
-STRETCH_ROUNDS = 32
-
 
 @dataclass(frozen=True)
 class Learner(ABC):

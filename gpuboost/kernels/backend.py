@@ -90,6 +90,12 @@ class Backend(Protocol):
         `step` must make the same calls on the same arrays every time.
         """
 
+    def copy_in_turn(self, source: Array, target: Array, counters: Array) -> None:
+        """Copy a row between two int64 matrices, and add 1 to the int64 `counters`, which are all equal.
+
+        They say which row it is. A matrix that is too short for that uses its last.
+        """
+
     def new_staging_buffer(self, size: int, reads_disk: bool) -> StagingBuffer:
         """Allocate a staging buffer of `size` bytes."""
 

@@ -12,7 +12,8 @@ from gpuboost.collective import Communicator
 from gpuboost.data.binning.pages import BinnedMatrix
 from gpuboost.engine.context import TrainContext
 from gpuboost.engine.folds import Fold, RowMask, runs_of
-from gpuboost.engine.learner import STRETCH_ROUNDS, Learner, Trainer
+from gpuboost.engine.learner import Learner, Trainer
+from gpuboost.engine.round_buffers import STRETCH_ROUNDS
 from gpuboost.engine.tree_batches import GrownRounds, TreeBatch, history_of
 from gpuboost.kernels.backend import Backend
 from gpuboost.runtime.arrays import Array

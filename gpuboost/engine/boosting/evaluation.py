@@ -13,6 +13,7 @@ from gpuboost.engine.boosting.custom import CustomMetricEvaluator
 from gpuboost.engine.boosting.gradients import row_inputs
 from gpuboost.engine.boosting.interfaces import DatasetContext, MetricEvaluator
 from gpuboost.engine.boosting.margins import CachedPage, label_range, total_weight
+from gpuboost.engine.round_buffers import STRETCH_ROUNDS, RoundLog
 from gpuboost.engine.task import require_labels_within
 from gpuboost.errors import DataError
 from gpuboost.kernels import exact_sum
@@ -107,17 +108,17 @@ class _MeanLoss:
 
     def __init__(self, context: DatasetContext, sums: _LossSums, index: int) -> None:
         self._context, self._sums, self._index = context, sums, index
-        self._kept: list[Array] = []
+        self._kept = RoundLog(sums.limbs[index, 0], STRETCH_ROUNDS, context.backend)
 
     def measure(self) -> None:
         if self._index == 0:
             self._sums.measure()
 
     def keep(self) -> None:
-        self._kept.append(self._sums.limbs[self._index].copy())
+        self._kept.append()
 
     def collect(self) -> list[float]:
         backend, finish = self._context.backend, self._sums.metrics[self._index].finish
-        sums, self._kept = backend.download(backend.xp.concatenate(self._kept)), []
+        sums = backend.download(self._kept.take())
         self._context.comm.reduce_in_place(sums)
         return [finish(exact_sum.to_float(limbs) / self._sums.weight) for limbs in sums]

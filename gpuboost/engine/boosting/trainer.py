@@ -23,9 +23,10 @@ from gpuboost.engine.boosting.params import BoostingParams
 from gpuboost.engine.boosting.quantize import choose_scaling
 from gpuboost.engine.context import TrainContext
 from gpuboost.engine.folds import VALIDATION_SET, RowMask, RowSubset, ScoredSubset, hold_out
-from gpuboost.engine.learner import STRETCH_ROUNDS, Trainer
+from gpuboost.engine.learner import Trainer
 from gpuboost.engine.model_header import ModelHeader
 from gpuboost.engine.random import hashed
+from gpuboost.engine.round_buffers import STRETCH_ROUNDS, RoundQueue
 from gpuboost.engine.tree.export import export_trees, import_trees
 from gpuboost.engine.tree.grower import make_grower
 from gpuboost.engine.tree.level import GrowerInputs
@@ -80,17 +81,17 @@ class BoostingTrainer(Trainer):
         """Return the steps of one boosting round, in order."""
         metrics = [metric for of_set in self._metrics.values() for metric in of_set.values()]
         subsets = [one for one in dict.fromkeys(self._evals.values()) if isinstance(one, ScoredSubset)]
-        steps = []
+        steps = [_RoundStep(self._round_states.advance, can_capture=True)]
         if self._fold:
             steps.append(_RoundStep(self._fold.refresh, can_capture=True))
         steps.append(_RoundStep(self._compute_gradients, self._objective.is_capturable))
         if self._dart:
             steps.append(_RoundStep(self._dart.restore, can_capture=False))
         steps.append(_RoundStep(self._grow_trees, self._grower.is_capturable))
+        steps.append(_RoundStep(self._grower.keep, self._grower.is_capturable))
         steps += [_RoundStep(subset.refresh, can_capture=True) for subset in subsets]
-        steps += [_RoundStep(metric.measure, metric.is_capturable) for metric in metrics]
-        steps.append(_RoundStep(self._grower.keep, can_capture=False))
-        steps += [_RoundStep(metric.keep, can_capture=False) for metric in metrics]
+        for metric in metrics:
+            steps += [_RoundStep(step, metric.is_capturable) for step in (metric.measure, metric.keep)]
         return steps
 
     def _compute_gradients(self) -> None:
@@ -114,9 +115,9 @@ class BoostingTrainer(Trainer):
             if not backend.is_async:
                 meanwhile()
             tree_weight = self._dart.begin_round() if self._dart else 1.0
-            for round_state in backend.upload(self._round_states(batch, tree_weight)):
+            self._round_states.load(self._states_of(batch, tree_weight))
+            for _ in batch:
                 self._comm.raise_if_aborted()
-                self._round_state[:] = round_state
                 _run_all(steps)
             if backend.is_async:
                 meanwhile()
@@ -213,8 +214,9 @@ class BoostingTrainer(Trainer):
         context, params, backend, comm = self._context, self._params, self._backend, self._comm
         dataset, task, tables = context.dataset, context.task, self.header.empty_model.ensemble.derived.tables
         # On the device, so that one captured graph serves every round.
-        self._round_state = backend.zeros((2,), np.int64)
-        self._round = RoundState(self._round_state[:1], self._round_state[1:].view(np.float64))
+        state = backend.zeros((2,), np.int64)
+        self._round = RoundState(state[:1], state[1:].view(np.float64))
+        self._round_states = RoundQueue(state, STRETCH_ROUNDS, backend)
         learned = DatasetContext(self._learned, task, backend, comm)
         scaling = choose_scaling(learned)
         inputs = GrowerInputs(
@@ -271,7 +273,7 @@ class BoostingTrainer(Trainer):
         rounds = max(1, min(_BATCH_ADDITIONS // additions, self._grower.max_pending_rounds, STRETCH_ROUNDS))
         return 1 << rounds.bit_length() - 1  # It must divide a stretch.
 
-    def _round_states(self, batch: range, tree_weight: float) -> np.ndarray:
+    def _states_of(self, batch: range, tree_weight: float) -> np.ndarray:
         params = self._params
         keys = (hashed(params.seed, self._first_round + number) for number in batch)
         etas = (params.eta_at(number) * tree_weight / params.num_parallel_tree for number in batch)

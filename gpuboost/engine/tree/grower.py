@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from gpuboost.collective import Communicator
+from gpuboost.engine.round_buffers import STRETCH_ROUNDS, RoundLog
 from gpuboost.engine.tree.histogram_pool import (
     MAX_STATIC_DEPTH,
     full_level,
@@ -29,7 +30,7 @@ _FIRST_NODES, _FIRST_HISTOGRAM_BYTES = 1 << 7, 1 << 30
 class TreeGrower(Protocol):
     """Grows the trees of each boosting round, and holds them until they are collected."""
 
-    is_capturable: bool  # Whether a CUDA graph can replay `grow`.
+    is_capturable: bool  # Whether a CUDA graph can replay `grow` and `keep`.
     max_pending_rounds: int  # How many rounds may be kept before they are collected.
 
     def grow(self, number: int, gradients: Sequence[Array], units: Array, margins: Sequence[Array]) -> Tree:
@@ -41,7 +42,7 @@ class TreeGrower(Protocol):
         """
 
     def keep(self) -> None:
-        """Set the round's trees aside. It is called after each round, and never captured."""
+        """Set the round's trees aside. It is called after each round."""
 
     def collect(self) -> list[Tree]:
         """Return, on the host, the trees that were kept since the last call."""
@@ -126,7 +127,8 @@ class _StaticTreePlan:
         self.histogram_bytes = pool_bytes_for(self.levels)
         self.layout = _TreeLayout(2 * sum(self.pairs), depth, _mask_words(inputs))
         # Beside the round that is growing, each that is kept is copied once more to be collected.
-        self.max_pending_rounds = (inputs.budget.tree_bytes // (trees * self.layout.tree_bytes) - 1) // 2
+        by_memory = (inputs.budget.tree_bytes // (trees * self.layout.tree_bytes) - 1) // 2
+        self.max_pending_rounds = min(by_memory, STRETCH_ROUNDS)
 
 
 class StaticGrower:
@@ -139,7 +141,7 @@ class StaticGrower:
         self._plan, self._levels, self._backend = plan, levels, backend
         self._round = backend.zeros((plan.trees, plan.layout.tree_bytes), np.uint8)
         self._trees = [plan.layout.tree_in(data) for data in self._round]
-        self._kept: list[Array] = []
+        self._kept = RoundLog(self._round, plan.max_pending_rounds, backend)
         levels.fit_to(self._trees[0])
         levels.reserve(plan.levels[-1].pairs)
         levels.pool.reserve(plan.histogram_bytes)
@@ -156,13 +158,14 @@ class StaticGrower:
         return tree
 
     def keep(self) -> None:
-        self._kept.append(self._round.copy())
+        self._kept.append()
 
     def collect(self) -> list[Tree]:
-        layout, kept, self._kept = self._plan.layout, self._backend.xp.concatenate(self._kept), []
-        if kept.nbytes >= _MIN_TRIMMED_BYTES:
-            layout, kept = layout.trimmed(kept, self._backend)
-        return layout.trees_in(self._backend.download(kept))
+        layout = self._plan.layout
+        kept = self._kept.take().reshape(-1, layout.tree_bytes)
+        is_large = kept.nbytes >= _MIN_TRIMMED_BYTES
+        layout, copied = layout.trimmed(kept, self._backend) if is_large else (layout, kept.copy())
+        return layout.trees_in(self._backend.download(copied))
 
 
 class DynamicGrower:

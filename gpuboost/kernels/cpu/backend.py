@@ -136,6 +136,11 @@ class CpuBackend(CpuForestKernels, CpuRankingKernels):
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         return step
 
+    def copy_in_turn(self, source: Array, target: Array, counters: Array) -> None:
+        turn = int(counters[0])
+        target[min(turn, len(target) - 1)] = source[min(turn, len(source) - 1)]
+        counters += 1
+
     def collect_distinct(self, values: Array, slots: Array, counts: Array, limit: int) -> None:
         self.threads.parallel_for(
             len(slots), len(values), binning.collect_distinct, values, slots, counts, limit

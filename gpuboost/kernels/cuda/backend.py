@@ -45,6 +45,7 @@ from gpuboost.runtime.elementwise import Apply, apply_on_gpu
 from gpuboost.runtime.scratch import Scratch
 
 _HERE = Path(__file__).parent
+_COPY_IN_TURN = Kernel("copy_in_turn", _HERE / "round_buffers.cu")
 _COLLECT_DISTINCT = Kernel("collect_distinct", _HERE / "binning.cu")
 _BIN_ROWS = Kernel("bin_rows", _HERE / "binning.cu")
 _ADD_EXACTLY = Kernel("add_exactly", _HERE / "exact_sum.cu")
@@ -142,6 +143,10 @@ class CudaBackend(CudaForestKernels, CudaRankingKernels):
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         self._captured.append(CapturedStep(step))
         return self._captured[-1]
+
+    def copy_in_turn(self, source: Array, target: Array, counters: Array) -> None:
+        arguments = (source, len(source), target, len(target), source.shape[1], counters)
+        _COPY_IN_TURN(len(counters), _THREADS, *arguments)
 
     def close(self) -> None:
         """NCCL cannot finish an abort while a graph lives, and a traceback may keep one alive for long."""
