@@ -2,7 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -60,14 +61,19 @@ class TrialFailure:
     error: Exception
 
 
-def run_trial(trial: Trial, context: TrainContext) -> TrialResult:
+def run_trial(trial: Trial, context: TrainContext, setup_lock: AbstractContextManager[object]) -> TrialResult:
     """Grow a trial's rounds. They are kept with the dataset, and not grown again after an interruption."""
     start, done = time.perf_counter(), context.dataset.trial_rounds.setdefault(trial.id, [])
     del done[min(context.comm.allgather(len(done))) :]
+
+    def new_trainer() -> Trainer:
+        with setup_lock:
+            return trial.learner.trainer(context)
+
     if trial.max_seconds is None:
-        trainer, snapshots = _grow_to_stops(trial, context, done, start)
+        trainer, snapshots = _grow_to_stops(trial, new_trainer, context, done, start)
     else:
-        trainer, snapshots = _grow_in_stretches(trial, context, done, start)
+        trainer, snapshots = _grow_in_stretches(trial, new_trainer(), context, done, start)
 
     grown = [one for one in done if one.rounds.stop <= trial.stops[-1]]
     trees = trainer.export(grown if trial.wants_trees else [])
@@ -78,11 +84,15 @@ def run_trial(trial: Trial, context: TrainContext) -> TrialResult:
 
 
 def _grow_to_stops(
-    trial: Trial, context: TrainContext, done: list[GrownRounds], start: float
+    trial: Trial,
+    new_trainer: Callable[[], Trainer],
+    context: TrainContext,
+    done: list[GrownRounds],
+    start: float,
 ) -> tuple[Trainer, list[TrialSnapshot]]:
     stops_early = bool(trial.learner.early_stopping_rounds)
-    ends = _best_ends(trial, context, done) if stops_early else trial.stops
-    trainer, snapshots = trial.learner.trainer(context), []
+    ends = _best_ends(trial, new_trainer(), done) if stops_early else trial.stops
+    trainer, snapshots = new_trainer(), []
     for begin, end in pairwise([0, *ends]):
         # With early stopping the rounds exist already, and are replayed only for their margins.
         if trial.margins or not stops_early:
@@ -92,12 +102,12 @@ def _grow_to_stops(
 
 
 def _grow_in_stretches(
-    trial: Trial, context: TrainContext, done: list[GrownRounds], start: float
+    trial: Trial, trainer: Trainer, context: TrainContext, done: list[GrownRounds], start: float
 ) -> tuple[Trainer, list[TrialSnapshot]]:
     """Only after a stretch are the margins surely those of the rounds so far. The best are copied then."""
     assert trial.max_seconds is not None
-    trainer, by_round = trial.learner.trainer(context), trial.learner.early_stopping({})
-    by_stretch, rounds = trial.learner.early_stopping({}), trial.stops[-1]
+    by_round, by_stretch = trial.learner.early_stopping({}), trial.learner.early_stopping({})
+    rounds = trial.stops[-1]
     best_margins = [
         context.backend.row_array(one.shape, np.float32) for one in trainer.margins() if trial.margins
     ]
@@ -138,13 +148,13 @@ def _advance(trainer: Trainer, numbers: range, done: list[GrownRounds]) -> Itera
             yield grown
 
 
-def _best_ends(trial: Trial, context: TrainContext, done: list[GrownRounds]) -> list[int]:
+def _best_ends(trial: Trial, trainer: Trainer, done: list[GrownRounds]) -> list[int]:
     """Find where early stopping ends the model of each stop.
 
     It takes a trainer of its own, whose margins have gone past those ends by the time they are known.
     """
     early_stopping, ends = trial.learner.early_stopping({}), [0]
-    for grown in _advance(trial.learner.trainer(context), range(trial.stops[-1]), done):
+    for grown in _advance(trainer, range(trial.stops[-1]), done):
         early_stopping.add(grown.metrics)
         ends.append(len(ends) if early_stopping.best_round is None else early_stopping.best_round + 1)
         if early_stopping.should_stop:

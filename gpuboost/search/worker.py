@@ -1,8 +1,9 @@
 """One rank's part in a search: it opens the binned dataset, and runs trials until none is left."""
 
 import math
+import threading
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -131,6 +132,9 @@ class _SearchWorker:
         self.fits_at_once = min(self._max_fits_at_once, max(trial_set.trials_per_group, 1))
         self.bytes_per_fit = spare_bytes // self.fits_at_once
         self._threads = max(rank.threads // self.fits_at_once, 1)
+        # Setting a fit up takes thousands of short calls to a GPU. Threads that make them at once spend their
+        # time handing the interpreter to each other.
+        self._setup_lock = threading.Lock() if rank.device == "cuda" else nullcontext()
 
     def ready(self) -> GroupReady:
         dataset, raw = self._dataset, self._dataset.raw
@@ -187,7 +191,7 @@ class _SearchWorker:
             fold=trial.fold,
             fits_at_once=at_once,
         ) as context:
-            return run_trial(trial, context)
+            return run_trial(trial, context, self._setup_lock)
 
     def _fail(self, trial: Trial, error: Exception, send: Send) -> None:
         self._rank.comm.raise_if_aborted()  # Then that is the cause.

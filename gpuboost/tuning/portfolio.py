@@ -37,6 +37,8 @@ _CHOICES = (
 _IN_UNITS_OF_WEIGHT = ("min_child_weight", "reg_lambda")
 
 MAX_ROUNDS = 4096
+# A round grows a tree for each output. With many, a fit ends at this many trees, if it has had these rounds.
+_ENOUGH_TREES, _ENOUGH_ROUNDS = 16_384, 512
 _ETA, _MAX_ETA = 0.04, 0.3
 _ROWS_FOR_LARGER_STEPS = 100_000  # More rows bear larger steps, and would need very many small ones.
 _MIN_TOTAL_ETA = 20.0  # Where rounds are few, their steps must still add up to this.
@@ -60,13 +62,14 @@ class Portfolio:
         """Return the portfolio for those rows, in which no model has more than `max_trees`."""
         if max_trees < (per_round := data.task.outputs * fixed.num_parallel_tree):
             raise DataError(f"max_trees is {max_trees:,}, but one round has {per_round:,} trees. Raise it.")
+        enough_rounds = max(_ENOUGH_TREES // data.task.outputs, _ENOUGH_ROUNDS)
         return cls(
             fixed=fixed,
             fixed_names=fixed_names,
             rows=data.rows,
             outputs=data.task.outputs,
             mean_weight=data.mean_weight,
-            max_rounds=int(min(max_trees / per_round, MAX_ROUNDS)),
+            max_rounds=int(min(max_trees / per_round, MAX_ROUNDS, enough_rounds)),
         )
 
     def settings(self) -> Iterator[dict[str, Any]]:
