@@ -6,12 +6,22 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import narwhals as nw
 import numpy as np
 
 from gpuboost.data.adapters import columns
 from gpuboost.data.adapters.columns import Category, Column, FeatureKind
 from gpuboost.data.adapters.cudf import DeviceColumn
-from gpuboost.data.adapters.frames import Frame, Table, is_frame, match_columns, read_table
+from gpuboost.data.adapters.frames import (
+    Frame,
+    Table,
+    column_names,
+    is_frame,
+    match_columns,
+    read_frame,
+    read_table,
+)
+from gpuboost.data.adapters.pandas import plain_numbers
 from gpuboost.data.adapters.sparse import CsrMatrix
 from gpuboost.data.categories import (
     CategoryMatcher,
@@ -30,6 +40,8 @@ from gpuboost.errors import DataError
 from gpuboost.runtime.arrays import Array, namespace_of
 
 MAX_FEATURES = 65_535  # Kernels number bin columns in 16 bits, and each feature needs at least one.
+# On so few rows, picking the columns of a pandas frame one by one takes far longer than copying them.
+_FEW_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -157,8 +169,24 @@ class Schema:
 
     def read(self, source: Any, unseen: UnseenCategories | None = None) -> Array:
         """Read a user's frame or array, and encode it."""
+        if nw.dependencies.is_pandas_dataframe(source) and len(source) <= _FEW_ROWS:
+            return self.with_nan_for_missing(self._read_few_rows(source, unseen))
         table = read_table(source, self.names if self.has_names and is_frame(source) else None)
         return self.with_nan_for_missing(self.encode(table, unseen=unseen))
+
+    def _read_few_rows(self, frame: Any, unseen: UnseenCategories | None) -> np.ndarray:
+        """Encode a pandas frame as `encode` would, but take all its plain numbers in one call."""
+        present = column_names(frame)
+        names, places = self.matched(present), {name: place for place, name in enumerate(present)}
+        numeric = [at for at, feature in enumerate(self.features) if feature.kind is FeatureKind.NUMBER]
+        found, numbers = plain_numbers(frame, [places[names[at]] for at in numeric])
+        values, done = np.empty((len(numbers), len(names)), np.float32), [numeric[at] for at in found]
+        values[:, done] = columns.as_float32(numbers)
+        if others := sorted(set(range(len(names))).difference(done)):
+            table = read_frame(frame, [names[at] for at in others])
+            for at in others:
+                self.features[at].encode_into(values[:, at], table.columns[names[at]], unseen)
+        return values
 
     def with_nan_for_missing(self, values: Array | CsrMatrix) -> Array | CsrMatrix:
         """Return encoded rows with NaN in place of the number `missing`, as a copy if there is one."""
@@ -190,12 +218,8 @@ class Schema:
     def require_array(self, width: int) -> None:
         """Raise unless a numeric array of that width can stand for the features."""
         self._require_width(width)
-        others = [
-            feature.name
-            for feature in self.features
-            if feature.kind in (FeatureKind.CATEGORY, FeatureKind.DATE)
-        ]
-        if others:
+        kinds = (FeatureKind.CATEGORY, FeatureKind.DATE)
+        if others := [feature.name for feature in self.features if feature.kind in kinds]:
             raise DataError(
                 f"An array cannot stand for the categories or dates in {format_list(others)}. Pass a frame."
             )

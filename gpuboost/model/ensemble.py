@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from gpuboost.model.derived import DerivedFeatures
-from gpuboost.model.predict import dense_trees
+from gpuboost.model.predict import cpu_traverse, dense_trees, traverse
 from gpuboost.model.predict.batches import Encoded, library_of, shape_of
-from gpuboost.model.predict.traverse import PackedTrees, add_margins, find_leaves, pack
 from gpuboost.model.trees import LEAF, Trees
 from gpuboost.objectives import Objective, ObjectiveParams, objective_for
 from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of
@@ -104,15 +103,20 @@ class Ensemble:
         """Return `starting_margins` with the leaves of `rounds` added."""
         margins, values = self.starting_margins(values, base_margin), self.derived.appended_to(values)
         arguments = (self.trees_of(rounds), self.parallel_trees, margins)
-        if is_on_gpu(values) and self.outputs <= dense_trees.MAX_OUTPUTS and self._dense_trees:
+        if library_of(values) is np:
+            cpu_traverse.add_margins(values, self._cpu_trees, *arguments, threads)
+        elif is_on_gpu(values) and self.outputs <= dense_trees.MAX_OUTPUTS and self._dense_trees:
             dense_trees.add_margins(values, self._dense_trees, *arguments)
         else:
-            add_margins(values, self.packed, *arguments, threads)
+            traverse.add_margins(values, self.packed, *arguments)
         return margins
 
     def leaves(self, values: Encoded, rounds: range, threads: Threads) -> Array:
         """Return the node, numbered within its tree, that each row ends in, as int32 `[rows, trees]`."""
-        return find_leaves(self.derived.appended_to(values), self.packed, self.trees_of(rounds), threads)
+        values, trees = self.derived.appended_to(values), self.trees_of(rounds)
+        if library_of(values) is np:
+            return cpu_traverse.find_leaves(values, self._cpu_trees, trees, threads)
+        return traverse.find_leaves(values, self.packed, trees)
 
     def predictions(self, margins: Array, threads: Threads) -> Array:
         """Apply the objective's link to `margins` in place, and return them."""
@@ -128,8 +132,12 @@ class Ensemble:
         return self.objective.link.base_margin(self.base_score)[:, None]
 
     @cached_property
-    def packed(self) -> PackedTrees:
-        return pack(self.trees)
+    def packed(self) -> traverse.PackedTrees:
+        return traverse.pack(self.trees)
+
+    @cached_property
+    def _cpu_trees(self) -> cpu_traverse.CpuTrees:
+        return cpu_traverse.as_cpu_trees(self.trees)
 
     @cached_property
     def _dense_trees(self) -> dense_trees.DenseTrees | None:

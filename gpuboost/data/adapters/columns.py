@@ -23,6 +23,7 @@ _MAX_DECLARED = 4096  # Each unused category may be listed at every split in a m
 _MAX_ORDERED = 100_000  # Every partition's order is read in full, and compared with the others.
 _INT64_LIMIT = 2**63
 _ROWS_PER_LOOK_UP = 64  # Marking the codes of so many rows takes as long as looking up a value in Python.
+_MIN_LOOK_UPS = 64  # And starting to mark them as long as this many look-ups.
 _CACHED_ROWS = 1 << 17  # Their temporaries stay in a core's cache.
 
 
@@ -320,7 +321,7 @@ def look_up(column: Column, code_of: Callable[[Any], float]) -> Array:
     values, done = np.empty(len(column), np.float32), 0
     for chunk in _dictionary_chunks(column):
         # Each partition of a categorical has the dictionary of all, of which it may use little.
-        is_large = len(chunk.dictionary) > max(len(chunk) // _ROWS_PER_LOOK_UP, _MAX_DECLARED)
+        is_large = len(chunk.dictionary) > max(len(chunk) // _ROWS_PER_LOOK_UP, _MIN_LOOK_UPS)
         table = table_of_used(chunk) if is_large else table_for(chunk.dictionary)
         for positions in _positions(chunk):
             # The default mode would buffer `out`.

@@ -90,6 +90,7 @@ def is_frame(source: object) -> bool:
     if _is_array(source):
         return False
     checks = (
+        nw.dependencies.is_pandas_dataframe,  # The last would find it too, but slowly.
         nw.dependencies.is_cudf_dataframe,
         nw.dependencies.is_polars_lazyframe,
         nw.dependencies.is_into_dataframe,
@@ -255,14 +256,17 @@ def _names(frame: Any) -> dict[str, Any]:
     """Map each column's name as a string to its name in the frame."""
     if isinstance(frame, pa.Table | pa.RecordBatch):
         originals = names_without_index(frame.schema)
+    elif nw.dependencies.is_pandas_dataframe(frame):
+        originals = frame.columns.tolist()  # Many times faster than iterating.
     else:
         originals = list(
             frame.collect_schema() if nw.dependencies.is_polars_lazyframe(frame) else frame.columns
         )
-    repeated = [name for name, count in Counter(map(str, originals)).items() if count > 1]
-    if repeated:
+    names = {str(name): name for name in originals}
+    if len(names) < len(originals):
+        repeated = [name for name, count in Counter(map(str, originals)).items() if count > 1]
         raise DataError(f"More than one column is named {format_list(repeated)}. Rename or drop the copies.")
-    return {str(name): name for name in originals}
+    return names
 
 
 def _to_arrow(values: Any, name: str) -> pa.ChunkedArray:

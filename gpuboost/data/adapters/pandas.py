@@ -1,6 +1,7 @@
 """Converts pandas columns to Arrow, including those that Arrow would refuse or misread."""
 
 import datetime
+from collections.abc import Sequence
 from decimal import Decimal
 from numbers import Number
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 _TEMPORAL = {"dates": datetime.date, "durations": datetime.timedelta, "times of day": datetime.time}
+_PLAIN_NUMBERS = frozenset(map(np.dtype, "?bBhHiIlLqQefd"))
 
 
 def series_to_arrow(series: Any) -> pa.Array | pa.ChunkedArray:
@@ -21,12 +23,21 @@ def series_to_arrow(series: Any) -> pa.Array | pa.ChunkedArray:
         return pa.array(series.to_numpy(), from_pandas=False)
     if series.dtype.name != "category":
         return pa.array(series, from_pandas=True)
-    empty, codes = pa.array(series.iloc[:0], from_pandas=True), np.ascontiguousarray(series.array.codes)
+    empty, codes = pa.array(series.array[:0], from_pandas=True), np.ascontiguousarray(series.array.codes)
     has_nulls = codes.min(initial=0) < 0
     present = pa.py_buffer(np.packbits(codes >= 0, bitorder="little")) if has_nulls else None
     return pa.DictionaryArray.from_buffers(
         empty.type, len(codes), [present, pa.py_buffer(codes)], empty.dictionary
     )
+
+
+def plain_numbers(frame: Any, positions: Sequence[int]) -> tuple[list[int], np.ndarray]:
+    """Return which of those columns have one of NumPy's usual types of numbers, and these as float64."""
+    dtypes = frame.dtypes.tolist()
+    found = [number for number, position in enumerate(positions) if dtypes[position] in _PLAIN_NUMBERS]
+    chosen = [positions[number] for number in found]
+    is_whole = chosen == list(range(len(dtypes)))
+    return found, (frame if is_whole else frame.take(chosen, axis=1)).to_numpy(np.float64)
 
 
 def plain_series(series: Any) -> Any:
@@ -76,11 +87,11 @@ def _plain_objects(series: Any) -> Any:
         if len(types) > 1:
             return pd.to_datetime(series, utc=True in zoned)
     if types and all(issubclass(each, Number) for each in types) and not types & {complex, bool}:
-        return _plain_numbers(series.where(series.notna(), np.nan))
+        return _object_numbers(series.where(series.notna(), np.nan))
     return series
 
 
-def _plain_numbers(series: Any) -> Any:
+def _object_numbers(series: Any) -> Any:
     """Convert decimals of any width or infinite, integers of any size, and mixtures of them."""
     numbers = series.astype(np.float64)
     if 2**53 <= numbers.abs().max() < 1e38 and (numbers.dropna() % 1 == 0).all():

@@ -1,9 +1,5 @@
-"""Tree traversal, which takes each row to its leaf in each tree, and the packed trees that it reads.
+"""The packed trees that the prediction kernels read, and their traversal on a GPU by `traverse.cu`."""
 
-The CPU kernels are here, and the CUDA kernels in `traverse.cu`.
-"""
-
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +9,7 @@ from gpuboost.data.adapters.sparse import CsrMatrix
 from gpuboost.model.predict.batches import CsrRows, Encoded, library_of, shape_of
 from gpuboost.model.trees import LEAF, LOWEST_VALUE, MAX_CODES, Trees
 from gpuboost.runtime.arrays import Array
-from gpuboost.runtime.cpu.threads import Threads, kernel
+from gpuboost.runtime.cpu.threads import inlined
 from gpuboost.runtime.cuda.launch import Kernel, StridedMatrix, blocks_for
 
 # A node's four int32 words. The first is a leaf's value or a threshold, as bits, or where its set starts.
@@ -26,9 +22,6 @@ MISSING_LEFT, CATEGORICAL = 1 << FEATURE_BITS, 2 << FEATURE_BITS
 _SOURCE = Path(__file__).with_name("traverse.cu")
 _GPU_THREADS = 128
 _MAX_STAGED_BYTES = 48 * 1024
-_CPU_BATCH_ROWS = 256  # A batch's rows stay in cache while every tree visits them.
-_CPU_STEPS_PER_TREE = 16
-_CPU_SPARSE_BATCH_VALUES = 1 << 20  # In the dense buffer for a batch of sparse rows.
 
 
 class PackedTrees(NamedTuple):
@@ -65,24 +58,16 @@ def _bit_sets(trees: Trees, is_categorical: np.ndarray) -> tuple[np.ndarray, np.
 
 
 def add_margins(
-    values: Encoded, packed: PackedTrees, trees: range, parallel_trees: int, margins: Array, threads: Threads
+    values: Encoded, packed: PackedTrees, trees: range, parallel_trees: int, margins: Array
 ) -> None:
     """Add each row's leaf values to `margins`, which is `[outputs, rows]`. `trees` are whole rounds."""
-    arguments = (trees.start, trees.stop, parallel_trees, len(margins), margins)
-    if library_of(values) is np:
-        _run(_add_margins, values, len(trees), threads, packed, *arguments)
-    else:
-        _launch("add_margins", values, packed, *arguments)
+    _launch("add_margins", values, packed, trees.start, trees.stop, parallel_trees, len(margins), margins)
 
 
-def find_leaves(values: Encoded, packed: PackedTrees, trees: range, threads: Threads) -> Array:
+def find_leaves(values: Encoded, packed: PackedTrees, trees: range) -> Array:
     """Return the leaf that each row ends in, as int32 `[rows, trees]`."""
     leaves = library_of(values).empty((shape_of(values)[0], len(trees)), np.int32)
-    arguments = (trees.start, trees.stop, leaves)
-    if library_of(values) is np:
-        _run(_find_leaves, values, len(trees), threads, packed, *arguments)
-    else:
-        _launch("find_leaves", values, packed, *arguments)
+    _launch("find_leaves", values, packed, trees.start, trees.stop, leaves)
     return leaves
 
 
@@ -98,109 +83,7 @@ def _launch(name: str, values: Encoded, packed: PackedTrees, *arguments: Array |
     Kernel(name, _SOURCE)(blocks, _GPU_THREADS, *arguments, shared_bytes=staged_bytes if is_staged else 0)
 
 
-def _run(
-    function: Callable[..., None], values: Encoded, trees: int, threads: Threads, *arguments: Array
-) -> None:
-    (rows, features), steps = shape_of(values), trees * _CPU_STEPS_PER_TREE
-    if not isinstance(values, CsrMatrix):
-        threads.parallel_for(rows, steps, function, values, None, *arguments)
-        return
-    csr = CsrRows.of(values)
-
-    def run_sparse(begin: int, end: int) -> None:
-        batch_rows = max(min(_CPU_SPARSE_BATCH_VALUES // features, _CPU_BATCH_ROWS, end - begin), 1)
-        function(np.full((batch_rows, features), np.nan, np.float32, order="F"), csr, *arguments, begin, end)
-
-    threads.parallel_for(rows, steps, run_sparse)
-
-
-@kernel
-def _add_margins(
-    values: np.ndarray,
-    csr: CsrRows | None,
-    trees: PackedTrees,
-    first_tree: int,
-    end_tree: int,
-    parallel_trees: int,
-    outputs: int,
-    margins: np.ndarray,
-    begin: int,
-    end: int,
-) -> None:
-    positions, step = np.empty((2, _CPU_BATCH_ROWS), np.int64), max(min(len(values), _CPU_BATCH_ROWS), 1)
-    for batch in range(begin, end, step):
-        rows = _next_batch(values, csr, max(batch - step, begin), batch, min(batch + step, end))
-        for tree in range(first_tree, end_tree):
-            nodes, output = trees.nodes[trees.starts[tree] :], tree // parallel_trees % outputs
-            _traverse(rows, nodes, trees.sets, positions)
-            for row in range(len(rows)):
-                margins[output, batch + row] += np.int32(nodes[positions[0, row], PAYLOAD]).view(np.float32)
-
-
-@kernel
-def _find_leaves(
-    values: np.ndarray,
-    csr: CsrRows | None,
-    trees: PackedTrees,
-    first_tree: int,
-    end_tree: int,
-    leaves: np.ndarray,
-    begin: int,
-    end: int,
-) -> None:
-    positions, step = np.empty((2, _CPU_BATCH_ROWS), np.int64), max(min(len(values), _CPU_BATCH_ROWS), 1)
-    for batch in range(begin, end, step):
-        rows = _next_batch(values, csr, max(batch - step, begin), batch, min(batch + step, end))
-        for tree in range(first_tree, end_tree):
-            _traverse(rows, trees.nodes[trees.starts[tree] :], trees.sets, positions)
-            for row in range(len(rows)):
-                leaves[batch + row, tree - first_tree] = positions[0, row]
-
-
-@kernel
-def _next_batch(values: np.ndarray, csr: CsrRows | None, before: int, begin: int, end: int) -> np.ndarray:
-    """Return the rows from `begin` to `end` as a dense matrix.
-
-    For sparse rows, `values` is a buffer for one batch, and holds the one that began at `before`. Only the
-    positions of stored entries are touched, so a row's cost does not depend on its width.
-    """
-    if csr is None:
-        return values[begin:end]
-    for row in range(before, begin):
-        for entry in range(csr.indptr[row], csr.indptr[row + 1]):
-            values[row - before, csr.indices[entry]] = np.nan
-    for row in range(begin, end):
-        for entry in range(csr.indptr[row], csr.indptr[row + 1]):
-            values[row - begin, csr.indices[entry]] = csr.data[entry]
-    return values[: end - begin]
-
-
-@kernel
-def _traverse(rows: np.ndarray, nodes: np.ndarray, sets: np.ndarray, positions: np.ndarray) -> None:
-    """Put each row's leaf in `positions[0]`. `positions[1]` lists the rows that have not reached one yet.
-
-    All rows take a step before any takes the next, so the processor does not stall on one row's branches.
-    """
-    for row in range(len(rows)):
-        positions[0, row], positions[1, row] = 0, row
-    active = len(rows) if nodes[0, LEFT] != LEAF else 0
-    while active:
-        before, active = active, 0
-        for turn in range(before):
-            active_row = np.uint64(positions[1, turn])
-            node = np.uint64(positions[0, active_row])
-            payload, word = nodes[node, PAYLOAD], nodes[node, FEATURE]
-            value = rows[active_row, word & (MISSING_LEFT - 1)]
-            if word & CATEGORICAL:
-                is_left = category_goes_left(payload, word, value, sets)
-            else:
-                is_left = number_goes_left(payload, word, value)
-            child = np.uint32(nodes[node, RIGHT - is_left])
-            positions[0, active_row], positions[1, np.uint64(active)] = child, active_row
-            active += nodes[child, LEFT] != LEAF
-
-
-@kernel
+@inlined
 def number_goes_left(payload: int, word: int, value: np.float32) -> bool:
     """Test a numeric split without a branch. Minus infinity counts as `LOWEST_VALUE`."""
     threshold = np.int32(payload).view(np.float32)
@@ -208,7 +91,7 @@ def number_goes_left(payload: int, word: int, value: np.float32) -> bool:
     return bool(is_below | (value != value) & (word & MISSING_LEFT != 0))
 
 
-@kernel
+@inlined
 def category_goes_left(payload: int, word: int, value: np.float32, sets: np.ndarray) -> bool:
     """Test a categorical split. The categories in the node's set go right."""
     if not 0 <= value < MAX_CODES:

@@ -16,7 +16,7 @@ from gpuboost.data.schema import Feature, Schema
 from gpuboost.model.ensemble import Ensemble
 from gpuboost.model.model import predictor_of
 from gpuboost.model.model_data import ModelData
-from gpuboost.model.predict import batches, shap, traverse
+from gpuboost.model.predict import batches, cpu_traverse, shap
 from gpuboost.model.predict.predictor import OUTPUTS
 from gpuboost.model.predict.shap import contributions
 from gpuboost.model.trees import LEAF, LOWEST_VALUE, Trees
@@ -147,6 +147,21 @@ def test_leaves_and_margins_match_a_naive_traversal(features, device_name):
     np.testing.assert_array_equal(model.predict(rows, "margin", (1, 3), device=device_name), margins)
 
 
+@pytest.mark.parametrize("block_rows", [1, 16, 37, 1024])
+@pytest.mark.parametrize(
+    ("splits", "is_chain"), [([0, 1, 2, 5, 31, 200], False), ([7, 40], True)], ids=["bushy", "chains"]
+)
+def test_the_cpu_finds_the_same_leaves_in_blocks_of_any_size(splits, is_chain, block_rows, monkeypatch):
+    monkeypatch.setattr(cpu_traverse, "_MAX_BLOCK_ROWS", block_rows)
+    model, rows = random_model(12, splits * 3, is_chain), random_rows(120, 12)
+    trees = model._model_data.ensemble.trees
+    for row, node in enumerate(np.flatnonzero(trees.feature)[:60]):
+        rows[row, trees.feature[node]] = trees.threshold[node]
+    due = [[naive_leaf(trees, tree, row) for tree in range(len(trees))] for row in rows]
+    for laid_out in (rows, np.asfortranarray(rows)):
+        np.testing.assert_array_equal(model.predict(laid_out, "leaf"), due)
+
+
 @pytest.mark.parametrize(
     ("features", "splits", "is_chain", "rows"),
     [(4, [0, 1, 25, 25], False, 20), (3, [50], True, 20), (10, [45], True, 3)],
@@ -176,7 +191,7 @@ def test_contributions_add_up_to_the_margin_on_paths_of_many_features(device_nam
 
 @pytest.mark.parametrize("index_type", [np.int32, np.int64])
 def test_sparse_rows_give_the_bits_of_dense_ones(index_type, device_name, monkeypatch):
-    monkeypatch.setattr(traverse, "_CPU_SPARSE_BATCH_VALUES", 7 * 40)
+    monkeypatch.setattr(cpu_traverse, "_MAX_BLOCK_ROWS", 23)
     xp, rng = import_module("cupy" if device_name == "cuda" else "numpy"), np.random.default_rng(0)
     ensemble = random_model(40, [0, 9, 30] * 24, outputs=3, parallel=2)._model_data.ensemble
     dense = random_rows(900, 40).round(1)  # Zeros and NaN are stored too.

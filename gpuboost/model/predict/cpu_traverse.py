@@ -1,0 +1,297 @@
+"""Tree traversal on the CPU, which takes a block of rows through one tree after the other.
+
+1. The block's values are copied into columns in which a missing value compares as its split needs.
+2. Each split of a tree's top levels is tested on all rows, with vector instructions. A row that goes right
+   rules out the exits below the left child, and takes the first exit that remains. That is the method of
+   QuickScorer (Lucchese and others, 2015).
+3. From its exit each row walks on to its leaf. All rows take a step before any takes the next, and no
+   numeric step branches, so the processor works on many rows at once.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuboost.data.adapters.sparse import CsrMatrix
+from gpuboost.model.predict.batches import CsrRows, Encoded, shape_of
+from gpuboost.model.predict.traverse import (
+    CATEGORICAL,
+    FEATURE,
+    LEFT,
+    MISSING_LEFT,
+    PAYLOAD,
+    RIGHT,
+    category_goes_left,
+    pack,
+)
+from gpuboost.model.trees import LEAF, LOWEST_VALUE, Trees
+from gpuboost.runtime.cpu.intrinsics import count_trailing_zeros
+from gpuboost.runtime.cpu.threads import Threads, inlined, kernel, no_alloc_kernel, subroutine
+
+_TOP_LEVELS = 5  # Their exits fill a 32-bit mask. With a sixth, vectors are slower than walking.
+_MIN_VECTOR_ROWS = 16
+_LEVELS_BETWEEN_DROPS = 4  # Dropping the rows that are done costs about as much as a step.
+# Many rows repay fetching a deep tree, while a block's columns should stay in the cache.
+_MAX_BLOCK_ROWS, _MAX_BLOCK_VALUES = 1024, 1 << 20
+_LINE_VALUES = 16  # In a cache line.
+_STEPS_PER_TREE = 8
+
+
+class CpuTrees(NamedTuple):
+    """Trees like `PackedTrees`, whose splits name a block's columns, and whose leaves are their own children.
+
+    A row goes right if its value is at least the threshold. So a feature may have two columns: one in which
+    missing values stay NaN and go left, and one in which they become infinite and go right.
+    """
+
+    starts: np.ndarray  # int64 [trees + 1]
+    depths: np.ndarray  # int32 [trees]
+    nodes: np.ndarray  # int32 [nodes, 4]. Only a categorical split has flags beside its column.
+    floats: np.ndarray  # The same as float32, for thresholds and leaf values.
+    sets: np.ndarray
+    features: np.ndarray  # int64 [columns]
+    missing_values: np.ndarray  # float32 [columns]
+    # int64 [features, 2]: each feature's columns. For one that it lacks, the number of all columns.
+    columns: np.ndarray
+
+
+def as_cpu_trees(trees: Trees) -> CpuTrees:
+    """Convert trees to the layout that the CPU's kernels read."""
+    starts, nodes, sets = pack(trees)
+    is_leaf, is_categorical = trees.left == LEAF, trees.is_categorical
+    is_numeric = ~is_leaf & ~is_categorical
+    # A column's key is twice its feature, plus 1 if its missing values go right.
+    keys = np.where(is_leaf, 0, 2 * trees.feature + (is_numeric & ~trees.missing_left))
+    is_used = np.bincount(keys, minlength=(keys.max(initial=0) | 1) + 1) > 0
+    is_used[0] = True  # So that there is a column even without trees.
+    used, columns = np.flatnonzero(is_used), np.where(is_used, is_used.cumsum() - 1, is_used.sum())
+    flags = np.where(is_categorical, nodes[:, FEATURE] & (CATEGORICAL | MISSING_LEFT), 0)
+    nodes[:, FEATURE] = columns[keys] | flags
+    nodes[is_numeric & (trees.threshold <= LOWEST_VALUE), PAYLOAD] = np.float32(-np.inf).view(np.int32)
+    nodes[is_leaf, LEFT:] = (np.flatnonzero(is_leaf) - trees.roots[is_leaf])[:, None]
+    return CpuTrees(
+        starts=starts,
+        depths=_depths_of(starts, nodes),
+        nodes=nodes,
+        floats=nodes.view(np.float32),
+        sets=sets,
+        features=used // 2,
+        missing_values=np.where(used % 2, np.inf, np.nan).astype(np.float32),
+        columns=columns.reshape(-1, 2),
+    )
+
+
+@kernel
+def _depths_of(starts: np.ndarray, nodes: np.ndarray) -> np.ndarray:
+    """Return each tree's depth. Children come after their parents."""
+    depths, of_nodes = np.zeros(len(starts) - 1, np.int32), np.zeros(len(nodes), np.int32)
+    for tree in range(len(depths)):
+        root = starts[tree]
+        for node in range(root, starts[tree + 1]):
+            depths[tree] = max(depths[tree], of_nodes[node])
+            below = of_nodes[node] + 1
+            of_nodes[root + nodes[node, LEFT]] = of_nodes[root + nodes[node, RIGHT]] = below
+    return depths
+
+
+def add_margins(
+    values: Encoded,
+    trees: CpuTrees,
+    chosen: range,
+    parallel_trees: int,
+    margins: np.ndarray,
+    threads: Threads,
+) -> None:
+    """Add each row's leaf values to `margins`, which is `[outputs, rows]`. `chosen` are whole rounds."""
+    _run(values, trees, chosen, threads, parallel_trees, margins=margins)
+
+
+def find_leaves(values: Encoded, trees: CpuTrees, chosen: range, threads: Threads) -> np.ndarray:
+    """Return the leaf that each row ends in, as int32 `[rows, chosen trees]`."""
+    leaves = np.empty((shape_of(values)[0], len(chosen)), np.int32)
+    _run(values, trees, chosen, threads, leaves=leaves)
+    return leaves
+
+
+class _Scratch(NamedTuple):
+    """One thread's memory for a block of rows."""
+
+    block: np.ndarray  # float32 [columns + 1, at least the rows]
+    positions: np.ndarray  # uint32 [rows]: the node that each is in
+    spare: np.ndarray  # uint32 [rows]
+    top: np.ndarray  # uint32: the nodes of a tree's top levels, in heap order
+
+
+def _run(
+    values: Encoded,
+    trees: CpuTrees,
+    chosen: range,
+    threads: Threads,
+    parallel_trees: int = 1,
+    margins: np.ndarray | None = None,
+    leaves: np.ndarray | None = None,
+) -> None:
+    dense, csr = (None, CsrRows.of(values)) if isinstance(values, CsrMatrix) else (values, None)
+    bounds = chosen.start, chosen.stop
+    block_rows = max(min(_MAX_BLOCK_VALUES // len(trees.features), _MAX_BLOCK_ROWS), 1)
+
+    def run_range(begin: int, end: int) -> None:
+        step = max(min(block_rows, end - begin), 1)
+        scratch = _Scratch(
+            # Columns that lie a power of two apart would compete for the same places in the cache.
+            block=np.empty((len(trees.features) + 1, step + min(step // 4, _LINE_VALUES)), np.float32),
+            positions=np.empty(step, np.uint32),
+            spare=np.empty(step, np.uint32),
+            top=np.empty(2 << _TOP_LEVELS, np.uint32),
+        )
+        _traverse(dense, csr, trees, *bounds, parallel_trees, margins, leaves, scratch, begin, end)
+
+    threads.parallel_for(shape_of(values)[0], len(chosen) * _STEPS_PER_TREE, run_range)
+
+
+@no_alloc_kernel
+def _traverse(
+    dense: np.ndarray | None,
+    csr: CsrRows | None,
+    trees: CpuTrees,
+    first_tree: int,
+    end_tree: int,
+    parallel_trees: int,
+    margins: np.ndarray | None,
+    leaves: np.ndarray | None,
+    scratch: _Scratch,
+    begin: int,
+    end: int,
+) -> None:
+    block, positions, spare, top = scratch
+    for first in range(begin, end, len(positions)):
+        rows = min(len(positions), end - first)
+        if dense is not None:
+            _copy_dense(dense[first : first + rows], trees, block)
+        if csr is not None:
+            _copy_sparse(csr, max(first - len(positions), begin), first, first + rows, trees, block)
+        for tree in range(first_tree, end_tree):
+            root, depth = trees.starts[tree], trees.depths[tree]
+            nodes, floats = trees.nodes[root:], trees.floats[root:]
+            if rows < _MIN_VECTOR_ROWS:  # The processor then overlaps the trees instead.
+                for row in range(rows):
+                    node = np.uint32(0)
+                    while nodes[node, LEFT] != node:
+                        node = _child(block, nodes, floats, trees.sets, node, row)
+                    positions[row] = node
+            else:
+                levels = min(depth, _TOP_LEVELS)
+                reached = _pass_top(block, nodes, floats, levels, top, spare[:rows], positions)
+                _walk(block, nodes, floats, trees.sets, depth - reached, spare[:rows], positions)
+            if margins is not None:
+                own = margins[tree // parallel_trees % len(margins), first:]
+                for row in range(rows):
+                    own[row] += floats[positions[row], PAYLOAD]
+            if leaves is not None:
+                for row in range(rows):
+                    leaves[first + row, tree - first_tree] = positions[row]
+
+
+@subroutine
+def _copy_dense(values: np.ndarray, trees: CpuTrees, block: np.ndarray) -> None:
+    for first in range(0, len(values), _LINE_VALUES):  # Few enough rows to stay in the cache, however wide.
+        rows = values[first : first + _LINE_VALUES]
+        for column in range(len(trees.features)):
+            feature, missing = np.uint64(trees.features[column]), trees.missing_values[column]
+            target = block[column, first:]
+            for row in range(len(rows)):
+                value = rows[row, feature]
+                target[row] = value if value == value else missing
+
+
+@subroutine
+def _copy_sparse(csr: CsrRows, before: int, begin: int, end: int, trees: CpuTrees, block: np.ndarray) -> None:
+    """Replace the rows that began at `before`. Only stored entries are touched, so width costs nothing."""
+    if before == begin:
+        for column in range(len(trees.features)):
+            for row in range(end - begin):
+                block[column, row] = trees.missing_values[column]
+    for row in range(before, end):
+        place = row - (before if row < begin else begin)
+        for entry in range(csr.indptr[row], csr.indptr[row + 1]):
+            feature, value = csr.indices[entry], csr.data[entry] if row >= begin else np.float32(np.nan)
+            if feature < len(trees.columns):
+                block[trees.columns[feature, 0], place] = value
+                block[trees.columns[feature, 1], place] = value if value == value else np.inf
+
+
+@subroutine
+def _pass_top(
+    block: np.ndarray,
+    nodes: np.ndarray,
+    floats: np.ndarray,
+    levels: int,
+    top: np.ndarray,
+    exits: np.ndarray,
+    positions: np.ndarray,
+) -> int:
+    """Move the rows down `levels`, or to a leaf or a categorical split. Return the least depth of the latter.
+
+    A row's `exits` have a bit for each node of the last level that it may still reach.
+    """
+    reached, top[1] = levels, 0
+    for row in range(len(exits)):
+        exits[row] = 0xFFFFFFFF
+    for level in range(levels):
+        width = 1 << (levels - level - 1)  # The exits below each child.
+        for place in range(1 << level, 2 << level):
+            node = top[place]
+            top[2 * place] = top[2 * place + 1] = node
+            if nodes[node, FEATURE] & CATEGORICAL:
+                reached = min(reached, level)
+            elif nodes[node, LEFT] != node:
+                top[2 * place], top[2 * place + 1] = nodes[node, LEFT], nodes[node, RIGHT]
+                not_left = np.uint32(~(((1 << width) - 1) << 2 * width * (place - (1 << level))))
+                column, threshold = block[nodes[node, FEATURE]], floats[node, PAYLOAD]
+                for row in range(len(exits)):
+                    exits[row] &= not_left if column[row] >= threshold else np.uint32(0xFFFFFFFF)
+    last_level = top[1 << levels :]
+    for row in range(len(exits)):
+        positions[row] = last_level[count_trailing_zeros(exits[row])]
+    return reached
+
+
+@subroutine
+def _walk(
+    block: np.ndarray,
+    nodes: np.ndarray,
+    floats: np.ndarray,
+    sets: np.ndarray,
+    steps: int,
+    walking: np.ndarray,
+    positions: np.ndarray,
+) -> None:
+    """Move each row `steps` further down. `walking` is room to list those that may not be in a leaf yet."""
+    count = len(walking)
+    for row in range(count):
+        walking[row] = row
+    for step in range(steps):
+        if step and step % _LEVELS_BETWEEN_DROPS == 0:
+            before, count = count, 0
+            for turn in range(before):
+                listed = walking[np.uint64(count)] = walking[turn]
+                count += nodes[positions[listed], LEFT] != positions[listed]
+            if not count:
+                return
+        for turn in range(count):
+            listed = walking[turn]
+            positions[listed] = _child(block, nodes, floats, sets, positions[listed], listed)
+
+
+@inlined
+def _child(
+    block: np.ndarray, nodes: np.ndarray, floats: np.ndarray, sets: np.ndarray, node: np.uint32, row: int
+) -> np.uint32:
+    """Return where a row of the block goes from `node`."""
+    word = np.uint32(nodes[node, FEATURE])
+    if word & CATEGORICAL:
+        value = block[np.uint32(word & (MISSING_LEFT - 1)), row]
+        is_right = not category_goes_left(nodes[node, PAYLOAD], int(word), value, sets)
+    else:
+        is_right = block[word, row] >= floats[node, PAYLOAD]
+    return np.uint32(nodes[node, np.uint64(LEFT + is_right)])
