@@ -1,6 +1,8 @@
 """Times gpuboost beside its peers through the public API, and prints Markdown tables.
 
 trees       binning, a round, prediction and memory on one GPU, beside XGBoost and Falcata
+jobs        thirteen whole jobs with evaluation sets, categories and sampling, beside XGBoost
+prediction  deep and shallow trees, for many rows and for few, beside XGBoost
 calls       whole calls on dask-cuda workers, beside xgboost.dask, which listens on all interfaces
 first-job   the first call on new workers, with nothing compiled
 cpu         the CPU engine beside XGBoost's hist
@@ -14,10 +16,16 @@ import argparse
 import sys
 
 from benchmarks.shapes import SHAPES
-from benchmarks.speed import calls, cpu, projection, trees
+from benchmarks.speed import calls, cpu, jobs, prediction, projection, trees
 
 PARTS = {
     "trees": lambda options: trees.compare(options.shapes),
+    "jobs": lambda options: jobs.compare(
+        options.jobs, jobs.Run(options.device, options.scale, options.seeds)
+    ),
+    "prediction": lambda options: [
+        target for device in dict.fromkeys([options.device, "cpu"]) for target in prediction.compare(device)
+    ],
     "calls": lambda options: calls.compare(options.gpus),
     "first-job": lambda options: calls.time_first_job(options.gpus),
     "cpu": lambda options: cpu.compare(options.threads),
@@ -33,6 +41,10 @@ def main() -> None:
     )
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES), help="for trees")
+    parser.add_argument("--jobs", nargs="+", choices=jobs.JOBS, default=list(jobs.JOBS))
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="for jobs and prediction")
+    parser.add_argument("--scale", type=float, default=1, help="the part of their rows that the jobs take")
+    parser.add_argument("--seeds", type=int, default=1, help="how many draws of the data each job runs on")
     parser.add_argument("--gpus", type=int, default=1, help="how many of this host's GPUs the calls use")
     parser.add_argument("--threads", nargs="+", type=int, default=[2, 16], help="for cpu")
     options = parser.parse_args()

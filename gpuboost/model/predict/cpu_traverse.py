@@ -25,7 +25,6 @@ from gpuboost.model.predict.traverse import (
     pack,
 )
 from gpuboost.model.trees import LEAF, LOWEST_VALUE, Trees
-from gpuboost.runtime.cpu.intrinsics import count_trailing_zeros
 from gpuboost.runtime.cpu.threads import Threads, inlined, kernel, no_alloc_kernel, subroutine
 
 _TOP_LEVELS = 5  # Their exits fill a 32-bit mask. With a sixth, vectors are slower than walking.
@@ -252,8 +251,15 @@ def _pass_top(
                     exits[row] &= not_left if column[row] >= threshold else np.uint32(0xFFFFFFFF)
     last_level = top[1 << levels :]
     for row in range(len(exits)):
-        positions[row] = last_level[count_trailing_zeros(exits[row])]
+        positions[row] = last_level[_lowest_bit(exits[row])]
     return reached
+
+
+@inlined
+def _lowest_bit(bits: np.uint32) -> np.uint32:
+    """Return the position of the lowest set bit, which is the exponent of that bit alone as a float."""
+    alone = np.int64(bits) & -np.int64(bits)
+    return np.uint32((np.float32(alone).view(np.int32) >> 23) - 127)
 
 
 @subroutine

@@ -61,16 +61,6 @@ def count_bits(typing: Any, bits: Any) -> Any:
 
 
 @intrinsic
-def count_trailing_zeros(typing: Any, bits: Any) -> Any:
-    """Return the position of the lowest set bit in a uint32, which must have one."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.cttz(args[0], cgutils.true_bit)
-
-    return types.uint32(types.uint32), generate
-
-
-@intrinsic
 def count_at_most(typing: Any, array: Any, first: Any, value: Any) -> Any:
     """Count how many of `COMPARED` contiguous float32 elements, from `first` on, are at most `value`."""
 
