@@ -17,16 +17,18 @@ EXTRAS_lint = lint
 EXTRAS_docs = docs
 EXTRAS_packaging = packaging
 EXTRAS_benchmark = benchmark,$(or $(CUDA_EXTRA),$(error The benchmark needs an NVIDIA GPU))
+MARKS_test = not slow
+MARKS_test-slow = slow
 
-.PHONY: demo test test-fast lint docs dist test-dist benchmark
+.PHONY: demo test test-slow test-fast lint docs dist test-dist benchmark
 
 demo: $(VENV)/installed-demo
 	$(VENV)/bin/gpuboost demo
 
 # The tests start hundreds of processes, each of which would compile the modules again if it may not cache them.
-test: $(VENV)/installed-test
+test test-slow: $(VENV)/installed-test
 	$(VENV)/bin/python -m compileall -q gpuboost scheduler_plugins tests
-	PATH="$(abspath $(VENV))/bin:$$PATH" python -m pytest --numprocesses $(JOBS) --dist loadfile
+	PATH="$(abspath $(VENV))/bin:$$PATH" python -m pytest --numprocesses $(JOBS) --dist loadfile -m "$(MARKS_$@)"
 
 # A cross-section of the tests that starts no cluster.
 test-fast: $(VENV)/installed-test

@@ -17,6 +17,7 @@ from tests.cluster.loopback import UNSHARE, can_unshare, start_loopback
 from tests.clusters import start_cluster
 
 
+@pytest.mark.slow
 def test_xgboost_and_lightgbm_keep_to_the_reserved_workers():
     if not (find_spec("xgboost") and find_spec("lightgbm")):
         pytest.skip("needs xgboost and lightgbm")

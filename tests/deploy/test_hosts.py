@@ -24,6 +24,7 @@ def seen(tmp_path_factory):
     return json.loads((folder / "seen.json").read_text())
 
 
+@pytest.mark.slow
 def test_two_hosts_train_the_model_of_one_process(seen):
     assert seen["hosts"] == ["left", "right"]
     assert seen["rows"] == [[1000, 1000]] * 3

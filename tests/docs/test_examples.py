@@ -66,6 +66,7 @@ def write_libsvm_files(rows):
     Path("test.txt").write_text(text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", STANDALONE, ids=name_of)
 def test_the_first_examples_run_as_they_are_pasted(page, tmp_path):
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}

@@ -3,6 +3,7 @@ import pytest
 from tests.faults import chaos
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(480)  # It takes two minutes, and longer beside another busy test.
 def test_every_surviving_job_has_the_undisturbed_model_and_nothing_stays_reserved():
     harms = ("reload settings", "exhaust memory", "kill worker", "crash scheduler", "reboot host")

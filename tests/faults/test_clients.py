@@ -110,6 +110,7 @@ def test_a_client_that_wakes_resumes_its_job_and_its_requests_unless_they_were_c
     assert refusal.startswith("No workers were granted: it was cancelled")
 
 
+@pytest.mark.slow
 def test_a_client_that_holds_its_gil_and_a_slow_rank_outlast_the_connections_timeout(cluster, client):
     with user(cluster, gil_seconds=15) as busy:
         assert busy.communicate("\n")[0] == "3\n"
@@ -149,6 +150,7 @@ def short_timeline(client):
     client.run_on_scheduler(remember, usual)
 
 
+@pytest.mark.slow
 def test_jobs_leave_no_objects_threads_or_sockets_behind(client, short_timeline):
     def after(jobs):
         for _ in range(jobs):

@@ -71,6 +71,7 @@ def briefly(client, *args, **request):
         return held.workers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("signal", [SIGKILL, SIGTERM], ids=lambda signal: signal.name)
 def test_a_job_and_the_queue_behind_it_outlast_the_scheduler(cluster, client, latch, signal):
     async def cross_validate(name):

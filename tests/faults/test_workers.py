@@ -111,6 +111,7 @@ def test_a_reservation_goes_on_with_fewer_where_its_range_allows(client, latch, 
     assert (everything_in(model), model.report.workers) == (expected, before[1:])
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_is_restarted_but_one_that_holds_its_gil_is_waited_for(client, latch, expected):
     def freeze(client, victim):
         psutil.Process(pid_of(client, victim)).suspend()

@@ -109,6 +109,7 @@ def test_after_a_kill_of_the_scheduler_every_job_is_where_it_was(cluster, client
     assert command.logs().count("pid") == 1
 
 
+@pytest.mark.slow
 def test_an_orderly_shutdown_saves_the_checkpoint_and_other_data_starts_afresh(cluster, client, tmp_path):
     def on_changing_data(reservation, marker):
         labels = ROWS[1] + np.float32(marker.exists())

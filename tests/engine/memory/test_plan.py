@@ -86,6 +86,7 @@ PARAMS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("params", PARAMS, ids=lambda params: "-".join(params))
 def test_one_model_for_three_budgets_on_one_and_three_ranks(params):
     expected = train(params)

@@ -207,6 +207,7 @@ class RandomEvents:
             assert (start := self.policy.expected_start(id)) is None or start >= self.policy.now
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seeds", "with_operators"), [(150, False), (40, True)])
 def test_no_gpu_is_held_twice_no_grant_is_partial_no_limit_is_passed_and_all_that_fits_is_granted(
     seeds, with_operators
@@ -263,6 +264,7 @@ def busy_day(seed, users, **settings):
             )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "seeds"),
     [({}, 12), ({"teams": {"a": team(limit=9)}}, 12), ({"user_limits": limits(9)}, 3)],

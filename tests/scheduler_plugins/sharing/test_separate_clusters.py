@@ -201,6 +201,7 @@ with Client(address) as client:
 """
 
 
+@pytest.mark.slow
 def test_eight_client_processes_train_on_six_workers_and_no_two_hold_one():
     sizes = [1, 2, 3, 1, 2, 4, 1, 6]
     expected = gb.train(None, numeric_rows(2000, 4), params={"device": "cpu"}, num_boost_round=10).fingerprint
