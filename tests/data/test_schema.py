@@ -37,3 +37,16 @@ def test_a_few_rows_of_pandas_are_encoded_as_many_are(has_names, monkeypatch):
     monkeypatch.setattr("gpuboost.data.schema._FEW_ROWS", 0)
     np.testing.assert_array_equal(found, read(given))
     np.testing.assert_array_equal(found[:, 7], [1, np.nan, 0])
+
+
+def test_a_subclass_that_insists_on_its_columns_is_read():
+    class WithIds(pd.DataFrame):
+        @property
+        def _constructor(self):
+            return WithIds
+
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            assert "id" in self
+
+    assert Schema((Feature("x"),), True).read(WithIds({"id": ["a"], "x": [2.0]})).tolist() == [[2]]

@@ -256,7 +256,7 @@ def _names(frame: Any) -> dict[str, Any]:
     """Map each column's name as a string to its name in the frame."""
     if isinstance(frame, pa.Table | pa.RecordBatch):
         originals = names_without_index(frame.schema)
-    elif nw.dependencies.is_pandas_dataframe(frame):
+    elif nw.dependencies.is_pandas_dataframe(frame) and frame.columns.inferred_type == "string":
         originals = frame.columns.tolist()  # Many times faster than iterating.
     else:
         originals = list(

@@ -33,6 +33,9 @@ def series_to_arrow(series: Any) -> pa.Array | pa.ChunkedArray:
 
 def plain_numbers(frame: Any, positions: Sequence[int]) -> tuple[list[int], np.ndarray]:
     """Return which of those columns have one of NumPy's usual types of numbers, and these as float64."""
+    import pandas as pd
+
+    frame = frame if type(frame) is pd.DataFrame else pd.DataFrame(frame)  # A subclass may insist on columns.
     dtypes = frame.dtypes.tolist()
     found = [number for number, position in enumerate(positions) if dtypes[position] in _PLAIN_NUMBERS]
     chosen = [positions[number] for number in found]

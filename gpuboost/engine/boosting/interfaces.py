@@ -47,7 +47,7 @@ class MetricEvaluator(Protocol):
         """Evaluate the metric on the current margins. It is called after every round."""
 
     def keep(self) -> None:
-        """Set the result of `measure` aside, if possible without waiting. It is captured if that is."""
+        """Set the result aside, if possible without waiting. It is captured whenever `measure` is."""
 
     def collect(self) -> list[float]:
         """Return the values that were kept since the last call. They are the same on every rank."""

@@ -33,7 +33,7 @@ _LEVELS_BETWEEN_DROPS = 4  # Dropping the rows that are done costs about as much
 # Many rows repay fetching a deep tree, while a block's columns should stay in the cache.
 _MAX_BLOCK_ROWS, _MAX_BLOCK_VALUES = 1024, 1 << 20
 _LINE_VALUES = 16  # In a cache line.
-_STEPS_PER_TREE = 8
+_STEPS_PER_TREE, _NODES_PER_COLUMN = 8, 4
 
 
 class CpuTrees(NamedTuple):
@@ -115,7 +115,9 @@ def find_leaves(values: Encoded, trees: CpuTrees, chosen: range, threads: Thread
 class _Scratch(NamedTuple):
     """One thread's memory for a block of rows."""
 
-    block: np.ndarray  # float32 [columns + 1, at least the rows]
+    # float32 [columns + 1, at least the rows]. The last column takes sparse entries that no split reads.
+    block: np.ndarray
+    wanted: np.ndarray  # int64: the columns that must be filled
     positions: np.ndarray  # uint32 [rows]: the node that each is in
     spare: np.ndarray  # uint32 [rows]
     top: np.ndarray  # uint32: the nodes of a tree's top levels, in heap order
@@ -131,7 +133,7 @@ def _run(
     leaves: np.ndarray | None = None,
 ) -> None:
     dense, csr = (None, CsrRows.of(values)) if isinstance(values, CsrMatrix) else (values, None)
-    bounds = chosen.start, chosen.stop
+    bounds, wanted = (chosen.start, chosen.stop), _columns_read_by(trees, chosen)
     block_rows = max(min(_MAX_BLOCK_VALUES // len(trees.features), _MAX_BLOCK_ROWS), 1)
 
     def run_range(begin: int, end: int) -> None:
@@ -139,6 +141,7 @@ def _run(
         scratch = _Scratch(
             # Columns that lie a power of two apart would compete for the same places in the cache.
             block=np.empty((len(trees.features) + 1, step + min(step // 4, _LINE_VALUES)), np.float32),
+            wanted=wanted,
             positions=np.empty(step, np.uint32),
             spare=np.empty(step, np.uint32),
             top=np.empty(2 << _TOP_LEVELS, np.uint32),
@@ -146,6 +149,14 @@ def _run(
         _traverse(dense, csr, trees, *bounds, parallel_trees, margins, leaves, scratch, begin, end)
 
     threads.parallel_for(shape_of(values)[0], len(chosen) * _STEPS_PER_TREE, run_range)
+
+
+def _columns_read_by(trees: CpuTrees, chosen: range) -> np.ndarray:
+    """Return the columns that those trees read, or all if the trees have too many nodes to spare much."""
+    words = trees.nodes[trees.starts[chosen.start] : trees.starts[chosen.stop], FEATURE]
+    if len(words) > _NODES_PER_COLUMN * len(trees.features):
+        return np.arange(len(trees.features))
+    return np.flatnonzero(np.bincount(words & (MISSING_LEFT - 1)))
 
 
 @no_alloc_kernel
@@ -162,11 +173,11 @@ def _traverse(
     begin: int,
     end: int,
 ) -> None:
-    block, positions, spare, top = scratch
+    block, wanted, positions, spare, top = scratch
     for first in range(begin, end, len(positions)):
         rows = min(len(positions), end - first)
         if dense is not None:
-            _copy_dense(dense[first : first + rows], trees, block)
+            _copy_dense(dense[first : first + rows], trees, wanted, block)
         if csr is not None:
             _copy_sparse(csr, max(first - len(positions), begin), first, first + rows, trees, block)
         for tree in range(first_tree, end_tree):
@@ -192,10 +203,12 @@ def _traverse(
 
 
 @subroutine
-def _copy_dense(values: np.ndarray, trees: CpuTrees, block: np.ndarray) -> None:
-    for first in range(0, len(values), _LINE_VALUES):  # Few enough rows to stay in the cache, however wide.
-        rows = values[first : first + _LINE_VALUES]
-        for column in range(len(trees.features)):
+def _copy_dense(values: np.ndarray, trees: CpuTrees, wanted: np.ndarray, block: np.ndarray) -> None:
+    # Row-major values are copied a few rows at a time, which then stay in the cache however wide they are.
+    step = len(values) if values.strides[0] == values.itemsize else _LINE_VALUES
+    for first in range(0, len(values), step):
+        rows = values[first : first + step]
+        for column in wanted:
             feature, missing = np.uint64(trees.features[column]), trees.missing_values[column]
             target = block[column, first:]
             for row in range(len(rows)):
@@ -205,18 +218,24 @@ def _copy_dense(values: np.ndarray, trees: CpuTrees, block: np.ndarray) -> None:
 
 @subroutine
 def _copy_sparse(csr: CsrRows, before: int, begin: int, end: int, trees: CpuTrees, block: np.ndarray) -> None:
-    """Replace the rows that began at `before`. Only stored entries are touched, so width costs nothing."""
-    if before == begin:
+    """Replace the rows from `before` to `begin`. Only stored entries are touched, so width costs nothing."""
+    if before == begin:  # This is the first block.
         for column in range(len(trees.features)):
             for row in range(end - begin):
                 block[column, row] = trees.missing_values[column]
-    for row in range(before, end):
-        place = row - (before if row < begin else begin)
+    for row in range(before, begin):
         for entry in range(csr.indptr[row], csr.indptr[row + 1]):
-            feature, value = csr.indices[entry], csr.data[entry] if row >= begin else np.float32(np.nan)
-            if feature < len(trees.columns):
-                block[trees.columns[feature, 0], place] = value
-                block[trees.columns[feature, 1], place] = value if value == value else np.inf
+            _set_value(block, trees, row - before, csr.indices[entry], np.float32(np.nan))
+    for row in range(begin, end):
+        for entry in range(csr.indptr[row], csr.indptr[row + 1]):
+            _set_value(block, trees, row - begin, csr.indices[entry], csr.data[entry])
+
+
+@inlined
+def _set_value(block: np.ndarray, trees: CpuTrees, row: int, feature: int, value: np.float32) -> None:
+    if feature < len(trees.columns):
+        block[trees.columns[feature, 0], row] = value
+        block[trees.columns[feature, 1], row] = value if value == value else np.inf
 
 
 @subroutine
@@ -229,8 +248,9 @@ def _pass_top(
     exits: np.ndarray,
     positions: np.ndarray,
 ) -> int:
-    """Move the rows down `levels`, or to a leaf or a categorical split. Return the least depth of the latter.
+    """Move the rows down `levels`, or to a leaf or a categorical split above that.
 
+    It returns the least depth at which a row may still be at a split.
     A row's `exits` have a bit for each node of the last level that it may still reach.
     """
     reached, top[1] = levels, 0

@@ -160,6 +160,10 @@ def test_the_cpu_finds_the_same_leaves_in_blocks_of_any_size(splits, is_chain, b
     due = [[naive_leaf(trees, tree, row) for tree in range(len(trees))] for row in rows]
     for laid_out in (rows, np.asfortranarray(rows)):
         np.testing.assert_array_equal(model.predict(laid_out, "leaf"), due)
+    for tree in range(4):  # These read only some of the columns.
+        np.testing.assert_array_equal(
+            model.predict(rows, "leaf", (tree, tree + 1)).T, [np.transpose(due)[tree]]
+        )
 
 
 @pytest.mark.parametrize(
