@@ -89,7 +89,9 @@ def main() -> None:
     parser.add_argument("datasets", nargs="*", default=list(catboost))
     parser.add_argument("--no-tune", action="store_true")
     options, missed = parser.parse_args(), []
-    recipes = dict(zip(MAX_MEANS, [with_defaults, stopped_early, tuned][: 3 - options.no_tune], strict=False))
+    recipes = {"Defaults": with_defaults, "Stopped early": stopped_early}
+    if not options.no_tune:
+        recipes["`tune`"] = tuned
     compile_kernels(recipes)
 
     print(f"| Dataset | CatBoost's loss | {' | '.join(recipes)} | Last one's seconds | Its trees |")

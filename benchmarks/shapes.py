@@ -8,7 +8,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from benchmarks.real_data import read_split
 from gpuboost.runtime.arrays import to_host
 
 PARAMS = {"max_depth": 8, "max_bin": 256, "eta": 0.1, "device": "cuda"}
@@ -100,12 +102,10 @@ def make_normal_rows(shape: Shape, xp: Any) -> tuple[Any, Any]:
 
 def read_flights(copies: int) -> tuple[Any, np.ndarray, int]:
     """Copies of the training rows, and then the test rows; their labels; and where the test rows begin."""
-    import pandas as pd
-
-    rows = pd.read_parquet(os.path.join(os.environ["GPUBOOST_TEST_DATA"], "flights.parquet"))
-    is_test = rows.pop("is_test")
-    rows = pd.concat([*[rows[~is_test]] * copies, rows[is_test]], ignore_index=True)
-    return rows, rows.pop("target").to_numpy(np.float32), int((~is_test).sum()) * copies
+    data = read_split("flights")
+    rows = pd.concat([*[data.X] * copies, data.test_X], ignore_index=True)
+    label = np.concatenate([*[data.y] * copies, data.test_y], dtype=np.float32)
+    return rows, label, len(data.X) * copies
 
 
 def loss_of(margin: Any, truth: Any, objective: str) -> float:
