@@ -1,4 +1,4 @@
-"""The real datasets that GPUBOOST_TEST_DATA names the folder of. docs/contributing.md describes them."""
+"""Reads the real datasets from the folder in GPUBOOST_TEST_DATA. docs/contributing.md describes them."""
 
 import os
 import sys

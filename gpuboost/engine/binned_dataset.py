@@ -160,7 +160,8 @@ def bin_dataset(
     if backend.name == "cpu":
         columns = columns.staggered()
 
-    # Asking frees the blocks that finding the cuts has left cached, so that no small table pins a large one.
+    # Under a memory limit this also frees the pool's cached blocks. It must come before the tables are
+    # uploaded, or a small table could keep a large block in use.
     available = budget.device_bytes()
     needs = estimate_for_all(job, other_learners, raw, columns, backend.name, comm.size, available)
     tables = columns.tables(backend.upload)

@@ -29,7 +29,7 @@ class DatasetSpec:
     cache_key: str | None = None  # Names the inputs, if their bins are to stay on the workers.
     has_folds: bool = False
     fold_evals: tuple[str, ...] = ()  # Which of a fold's masks, "train" and "test", are evaluation sets.
-    wants_training_margins: bool = False  # Whether a search scores those of a fold's training rows.
+    wants_training_margins: bool = False  # Whether a search scores each fold's training rows too.
 
     @property
     def scores_training_rows(self) -> bool:

@@ -91,9 +91,9 @@ class Backend(Protocol):
         """
 
     def copy_in_turn(self, source: Array, target: Array, counters: Array) -> None:
-        """Copy a row between two int64 matrices, and add 1 to the int64 `counters`, which are all equal.
+        """Copy row `n` of one int64 matrix to row `n` of another, where `n` counts the earlier calls.
 
-        They say which row it is. A matrix that is too short for that uses its last.
+        Each of the int64 `counters` holds `n`, and is incremented. A matrix with fewer rows uses its last.
         """
 
     def new_staging_buffer(self, size: int, reads_disk: bool) -> StagingBuffer:

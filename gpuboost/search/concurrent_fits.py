@@ -17,7 +17,8 @@ from gpuboost.runtime.cuda.fraction import fraction_allocator
 # pays while the fits before it have fewer binned values than this.
 _VALUES_THAT_FILL_A_GPU = 1 << 29
 _MAX_FITS_ON_A_GPU = 2  # Their threads share one interpreter, so more gain little or lose.
-_SMALL_VALUES, _MAX_SMALL_FITS_ON_A_GPU = 1 << 24, 5  # Unless even the histograms are small kernels.
+# With this few binned values even the histograms leave most of a GPU idle, so more fits pay.
+_SMALL_VALUES, _MAX_SMALL_FITS_ON_A_GPU = 1 << 24, 5
 _ENOUGH_HISTOGRAM_BYTES = 1 << 31
 _POLL_SECONDS = 0.5  # A wait without a timeout would not hear Ctrl-C everywhere.
 

@@ -62,7 +62,10 @@ class TrialFailure:
 
 
 def run_trial(trial: Trial, context: TrainContext, setup_lock: AbstractContextManager[object]) -> TrialResult:
-    """Grow a trial's rounds. They are kept with the dataset, and not grown again after an interruption."""
+    """Grow a trial's rounds, and hold `setup_lock` while each trainer is made.
+
+    The rounds are kept with the dataset. After an interruption, only a trial with `max_seconds` starts anew.
+    """
     start, done = time.perf_counter(), context.dataset.trial_rounds.setdefault(trial.id, [])
     del done[min(context.comm.allgather(len(done))) :]
 
@@ -104,7 +107,10 @@ def _grow_to_stops(
 def _grow_in_stretches(
     trial: Trial, trainer: Trainer, context: TrainContext, done: list[GrownRounds], start: float
 ) -> tuple[Trainer, list[TrialSnapshot]]:
-    """Only after a stretch are the margins surely those of the rounds so far. The best are copied then."""
+    """Grow `STRETCH_ROUNDS` rounds at a time, and keep the rounds and margins up to the best such stretch.
+
+    Within a stretch a GPU may run ahead, so only at its end do the margins match the rounds so far.
+    """
     assert trial.max_seconds is not None
     by_round, by_stretch = trial.learner.early_stopping({}), trial.learner.early_stopping({})
     rounds = trial.stops[-1]

@@ -23,8 +23,8 @@ class TuneOptions:
     fixed_names: frozenset[str]  # The parameters that the caller gave.
     folds: Any  # A count, a splitter, or pairs of row numbers.
     effort: int
-    seconds: float  # Infinite if there is no limit, here and next.
-    max_trees: float
+    seconds: float  # Infinite without a time budget.
+    max_trees: float  # Infinite without a limit.
 
 
 def parse_options(

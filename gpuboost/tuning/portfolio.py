@@ -37,7 +37,7 @@ _CHOICES = (
 _IN_UNITS_OF_WEIGHT = ("min_child_weight", "reg_lambda")
 
 MAX_ROUNDS = 4096
-# A round grows a tree for each output. With many, a fit ends at this many trees, if it has had these rounds.
+# A round grows a tree for each output. So a fit is limited by its trees too, but never to under 512 rounds.
 _ENOUGH_TREES, _ENOUGH_ROUNDS = 16_384, 512
 _ETA, _MAX_ETA = 0.04, 0.3
 _ROWS_FOR_LARGER_STEPS = 100_000  # More rows bear larger steps, and would need very many small ones.

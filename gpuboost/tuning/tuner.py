@@ -77,7 +77,7 @@ class Tuner:
         return Model(model_data, report, self._result(candidates, weights, first.ensemble))
 
     def _try_settings(self) -> list[Candidate]:
-        """Fit the first setting with pairs of categories and without, and the others as was better."""
+        """Fit the first setting with and without pairs of categories, and the others in the better way."""
         settings, numbers = islice(self.portfolio.settings(), self.options.effort), count()
         end, first = self._in(_TIME_FOR_FOLDS), next(settings)
         variants = [first]

@@ -23,7 +23,7 @@ _MAX_DECLARED = 4096  # Each unused category may be listed at every split in a m
 _MAX_ORDERED = 100_000  # Every partition's order is read in full, and compared with the others.
 _INT64_LIMIT = 2**63
 _ROWS_PER_LOOK_UP = 64  # Marking the codes of so many rows takes as long as looking up a value in Python.
-_MIN_LOOK_UPS = 64  # And starting to mark them as long as this many look-ups.
+_MIN_LOOK_UPS = 64  # A dictionary with no more values than this is always looked up whole.
 _CACHED_ROWS = 1 << 17  # Their temporaries stay in a core's cache.
 
 

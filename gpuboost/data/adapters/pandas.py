@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 _TEMPORAL = {"dates": datetime.date, "durations": datetime.timedelta, "times of day": datetime.time}
-_PLAIN_NUMBERS = frozenset(map(np.dtype, "?bBhHiIlLqQefd"))
+_PLAIN_NUMBERS = frozenset(map(np.dtype, "?bBhHiIlLqQefd"))  # Booleans, integers, floats to 64 bits.
 
 
 def series_to_arrow(series: Any) -> pa.Array | pa.ChunkedArray:

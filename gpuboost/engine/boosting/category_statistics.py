@@ -197,7 +197,7 @@ class CategoryStatistics:
     def _binned_table(self, sources: Sources, pages: Sequence[_LearnedPage]) -> _BinnedTable:
         backend, xp, keys = self._backend, self._backend.xp, self._codes.keys.get(sources)
         cells: Callable[[], Iterable[_Cells]] = partial(self._learned_cells, sources, pages)
-        if len(self._folds) <= self._codes.chunk_rows:  # They fit in memory, so once is enough.
+        if len(self._folds) <= self._codes.chunk_rows:  # One chunk's cells fit in memory, and are reused.
             cells = list(cells()).copy
         occupied = OccupiedCells.of(self._sums(sources, cells(), None)[0], backend)
 

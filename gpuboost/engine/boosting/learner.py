@@ -63,6 +63,7 @@ class BoostingLearner(Learner):
         device: str,
         ranks: int,
     ) -> MemoryEstimate:
+        # Input number `len(spec.roles)`, if there is one, is the copy of the training rows that is scored.
         params, evaluated = self.params, {*spec.evals.values(), len(spec.roles)}
         if spec.fold_evals or self.validation_fraction:
             evaluated.add(0)

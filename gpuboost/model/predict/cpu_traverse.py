@@ -27,13 +27,14 @@ from gpuboost.model.predict.traverse import (
 from gpuboost.model.trees import LEAF, LOWEST_VALUE, Trees
 from gpuboost.runtime.cpu.threads import Threads, inlined, kernel, no_alloc_kernel, subroutine
 
-_TOP_LEVELS = 5  # Their exits fill a 32-bit mask. With a sixth, vectors are slower than walking.
+_TOP_LEVELS = 5  # Their 32 exits fill a uint32, and each further level would double the splits to test.
 _MIN_VECTOR_ROWS = 16
 _LEVELS_BETWEEN_DROPS = 4  # Dropping the rows that are done costs about as much as a step.
 # Many rows repay fetching a deep tree, while a block's columns should stay in the cache.
 _MAX_BLOCK_ROWS, _MAX_BLOCK_VALUES = 1024, 1 << 20
 _LINE_VALUES = 16  # In a cache line.
-_STEPS_PER_TREE, _NODES_PER_COLUMN = 8, 4
+_STEPS_PER_TREE = 8  # A row's work in one tree, for choosing the number of threads.
+_NODES_PER_COLUMN = 4  # Trees with more nodes than this for each column read most of the columns.
 
 
 class CpuTrees(NamedTuple):
@@ -50,7 +51,7 @@ class CpuTrees(NamedTuple):
     sets: np.ndarray
     features: np.ndarray  # int64 [columns]
     missing_values: np.ndarray  # float32 [columns]
-    # int64 [features, 2]: each feature's columns. For one that it lacks, the number of all columns.
+    # int64 [features, 2]: each feature's two columns. One that no split reads is the block's spare column.
     columns: np.ndarray
 
 
@@ -152,7 +153,7 @@ def _run(
 
 
 def _columns_read_by(trees: CpuTrees, chosen: range) -> np.ndarray:
-    """Return the columns that those trees read, or all if the trees have too many nodes to spare much."""
+    """Return the columns that those trees read, or all columns if the trees are likely to read most."""
     words = trees.nodes[trees.starts[chosen.start] : trees.starts[chosen.stop], FEATURE]
     if len(words) > _NODES_PER_COLUMN * len(trees.features):
         return np.arange(len(trees.features))
@@ -218,7 +219,10 @@ def _copy_dense(values: np.ndarray, trees: CpuTrees, wanted: np.ndarray, block: 
 
 @subroutine
 def _copy_sparse(csr: CsrRows, before: int, begin: int, end: int, trees: CpuTrees, block: np.ndarray) -> None:
-    """Replace the rows from `before` to `begin`. Only stored entries are touched, so width costs nothing."""
+    """Erase the previous block, which began at row `before`, and write the rows from `begin` to `end`.
+
+    After the first block only stored entries are touched, so a row's cost does not depend on its width.
+    """
     if before == begin:  # This is the first block.
         for column in range(len(trees.features)):
             for row in range(end - begin):
