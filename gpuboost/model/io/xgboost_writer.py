@@ -42,7 +42,7 @@ def to_typed_document(
 ) -> dict[str, Any]:
     """Return the document with NumPy arrays, for UBJSON, where XGBoost insists on each array's type.
 
-    The names of categories go in XGBoost's own field, which Treelite refuses, or else in the metadata.
+    With `xgboost_recodes` the names of categories also go in XGBoost's own field, which Treelite refuses.
     Without `restates` all derived features are extra columns, which is small and fast, but is not what
     `encode` gives.
     """
@@ -56,8 +56,8 @@ def to_typed_document(
     types = ["c" if f.kind == FeatureKind.CATEGORY or f.name in coded else "float" for f in schema.features]
     best = {"best_iteration": model_data.best_iteration, "best_score": model_data.best_score}
     categories = _categories(schema.features if xgboost_recodes else ())
-    if not xgboost_recodes:
-        metadata["categories"] = {f.name: f.categories for f in schema.features if f.categories}
+    # Always, since XGBoost 3.1 and 3.2 drop their own names when they slice a model.
+    metadata["categories"] = {f.name: f.categories for f in schema.features if f.categories}
     booster = _booster(ensemble, schema)
     # With an exponent, since XGBoost 3.0 and older misread a number of more than nine digits.
     base_scores = [f"{score:.8E}" for score in ensemble.base_score.tolist()]

@@ -128,6 +128,10 @@ def test_a_model_that_xgboost_changed_predicts_as_xgboost_does(change, schema, r
     label = np.random.default_rng(2).normal(size=len(encoded)) + 5 * (UNUSED_ROWS["shop"] == 7)
     data = xgb.DMatrix(encoded, label, enable_categorical=True)
     booster = change(saved(model, tmp_path / "model.ubj", xgboost_recodes=recodes), data)
+    if recodes and schema is WITH_UNUSED:  # A slice by XGBoost 3.2 has no names, and reads the file's codes.
+        for feature in (schema.features[CITY], schema.features[SHOP]):
+            names = feature.categories + feature.unused
+            encoded[feature.name] = encoded[feature.name].cat.set_categories(names)
     loaded, expected = gb.load(booster), booster.inplace_predict(encoded)
     assert loaded.feature_names == ["x", "city", "shop"]
     assert loaded.fingerprint != model.fingerprint
@@ -136,6 +140,16 @@ def test_a_model_that_xgboost_changed_predicts_as_xgboost_does(change, schema, r
     np.testing.assert_array_equal(
         gb.load(tmp_path / "again.json").predict(UNUSED_ROWS), loaded.predict(UNUSED_ROWS)
     )
+
+
+def test_categories_keep_their_names_if_xgboost_drops_its_own(tmp_path):
+    model, path = derived_model([]), tmp_path / "model.json"
+    model.save(path)
+    document = json.loads(path.read_text())
+    document["learner"]["gradient_booster"]["model"]["cats"]["enc"] = []
+    path.write_text(json.dumps(document))
+    rows = ROWS.astype({"shop": float})  # Without names, these ids would be taken for codes.
+    np.testing.assert_array_equal(gb.load(path).predict(rows), model.predict(ROWS))
 
 
 def test_only_a_set_that_was_changed_stays_a_set(tmp_path):
