@@ -274,6 +274,7 @@ _SETTINGS: dict[str, Reader] = {
     "least-run-time": _seconds(0),
     "preemption-grace": _seconds(0),
     "stop-grace": _seconds(0),
+    "resize-interval": _seconds(0),
     "lease": _seconds(2),
     "worker-timeout": _seconds(1),
     "health-interval": _seconds(0.05),

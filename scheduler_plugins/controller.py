@@ -156,8 +156,16 @@ class Controller:
         """Return the leases that have a rank on this worker."""
         inventory = self.cluster.inventory
         worker = inventory.workers.get(address)
-        allocations = inventory.allocations_on.get(worker.unit, ()) if worker else ()
+        allocations = inventory.occupants_of(worker.unit) if worker else ()
         return [self.leases[each.request.id] for each in allocations if worker in each.ranks]
+
+    def leases_occupying(self, address: str) -> list[LeaseState]:
+        """Return the leases that hold this worker's unit, or have yet to vacate it."""
+        inventory = self.cluster.inventory
+        worker = inventory.workers.get(address)
+        return (
+            [self.leases[each.request.id] for each in inventory.occupants_of(worker.unit)] if worker else []
+        )
 
     def is_silent(self, address: str) -> bool:
         """Whether the worker has missed its heartbeats for as long as a frozen one may."""
@@ -239,6 +247,10 @@ class Controller:
                 lease.notify_preemption(reason)
             case policy.Revoke(reason=reason, interruption=interruption):
                 lease.force(reason, interruption)
+            case policy.ResizeNotice():
+                lease.resizer.notify(decision)
+            case policy.Resize():
+                lease.resizer.resize(decision)
 
     def _set_timer(self) -> None:
         if self._timer:

@@ -23,6 +23,7 @@ from scheduler_plugins.monitoring import start_monitoring
 from scheduler_plugins.protocol import Message, Op, message
 from scheduler_plugins.reservations.handler import ReserveHandler
 from scheduler_plugins.reservations.idle import IdleMonitor
+from scheduler_plugins.reservations.runs import RunOptions
 from scheduler_plugins.reservations.stalls import CHECK_SECONDS, StallDetector
 from scheduler_plugins.workers.autoscaling import Autoscaler
 from scheduler_plugins.workers.liveness import LIVENESS_CHECK_SECONDS, LivenessMonitor
@@ -111,7 +112,7 @@ class ReservationPlugin(SchedulerPlugin):
         self._controller.registry.add(worker)
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
-        for lease in self._controller.leases_on(worker):
+        for lease in self._controller.leases_occupying(worker):
             lease.runs.worker_left(worker)
         self._controller.isolation.forget_worker(worker)
         self._controller.unreserved.forget_worker(worker)
@@ -166,13 +167,14 @@ class ReservationPlugin(SchedulerPlugin):
         await asyncio.shield(self._opening)
         return await self._admin.answer(comm, fields)
 
-    async def _run(self, comm: Comm, reservation: str, jobs: Message, resumes: bool) -> None:
+    async def _run(self, comm: Comm, reservation: str, jobs: Message, **options: Any) -> None:
         lease = self._controller.leases.get(reservation)
         payloads = list(jobs.pop("payloads"))  # Taken out, since Dask keeps a handler's arguments alive.
-        if lease is None or len(payloads) != len(lease.ranks):
+        run = RunOptions(**options)
+        if lease is None or (run.generation, len(payloads)) != (lease.resizer.generation, len(lease.ranks)):
             await comm.write(message(Op.LOST, reason="it is no longer held"))
         else:
-            await lease.runs.run(comm, payloads, resumes)
+            await lease.runs.run(comm, payloads, run)
 
     def _claim(self, reservation: str, keys: Collection[Key]) -> Message | None:
         """Claim the keys for the reservation. Return a task that they need and that can never run, if any."""

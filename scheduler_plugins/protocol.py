@@ -15,13 +15,20 @@ RESERVE, client to scheduler, for as long as the reservation lasts::
     -> version, client, request, task (the key of the one that asks, if any), and a `LeaseOwner`'s flags
     <- QUEUED(ticket), unless the answer is immediate
     <- WAITING(reason, seconds), any number, if the client wants its queue status
-    <- GRANTED(id, workers, gpus, gpu_memory, gpu_fraction, unlabelled_gpu, left_out, ticket)
-       |  REFUSED(reason)  |  EXPIRED(reason)
+    <- GRANTED(id, generation, workers, hosts, gpus, gpu_memory, gpu_fraction, least, most, elastic,
+               unlabelled_gpu, left_out, ticket)  |  REFUSED(reason)  |  EXPIRED(reason)
     <- NOTICE, if it is preempted; STALLED(stall), whenever what it waits for changes
     <- AMENDED(changes), at any time, if the `update` command changes fields of the request
     -> RELEASE
     <- RELEASED  |  LOST(reason, interruption, planned), at any time, even before the answer
     -> RENEW, only if LOST had an `interruption`; then it goes on from QUEUED
+
+While it holds a range, these may come in between, any number of times::
+
+    -> WISH(workers, across_hosts, resize_seconds), if it is elastic and would like another size
+    <- RESIZE_NOTICE(joining, leaving), whenever the pending resize changes
+    -> PAUSED(generation), once it is ready for that  |  TRIM(keep), to give workers back unasked
+    <- RESIZED(is_trim, and the fields of GRANTED), after either, or unasked if workers were recalled
 
 A client whose session broke may repeat the request on a new one, also to a restarted scheduler. Its opening
 then has `waited`, in seconds, and the last `ticket` that it got, if any (see `reservations.tickets`).
@@ -31,10 +38,10 @@ other exchanges about submitted jobs are in `scheduler_plugins.jobs.protocol`.
 
 RUN, client to scheduler, for one function call on every rank::
 
-    -> reservation, jobs (a payload for each rank), resumes
+    -> reservation, generation, jobs (a payload for each rank), resumes, stops_for_resize
     <- MESSAGE(payload) and WANT(rank, item), any number; the client answers WANT with GIVE(rank, payload)
     -> FINISH_EARLY, if the ranks may return early
-    <- DONE(results)  |  RAISED(rank, payload, text)  |  FAILED(reason)  |  LOST(reason)
+    <- DONE(results, stopped_for_resize)  |  RAISED(rank, payload, text)  |  FAILED(reason)  |  LOST(reason)
     -> STOP
 
 RANK, scheduler to worker, for one rank of one run::
@@ -57,7 +64,7 @@ from distributed.comm import Comm
 from scheduler_plugins.version import __version__
 
 # Raise the number with any change to a message. The release counts too: another may grow other trees.
-VERSION = f"{__version__} (protocol 12)"
+VERSION = f"{__version__} (protocol 13)"
 
 ID_LENGTH = 12  # Hexadecimal digits.
 
@@ -135,6 +142,7 @@ class Op(StrEnum):
     MESSAGE = "message"
     NOTICE = "notice"
     OPENED = "opened"
+    PAUSED = "paused"
     PEERS = "peers"
     PEER_RETURNED = "peer-returned"
     QUEUED = "queued"
@@ -143,11 +151,15 @@ class Op(StrEnum):
     RELEASE = "release"
     RELEASED = "released"
     RENEW = "renew"
+    RESIZED = "resized"
+    RESIZE_NOTICE = "resize-notice"
     RETURNED = "returned"
     STALLED = "stalled"
     STOP = "stop"
+    TRIM = "trim"
     WAITING = "waiting"
     WANT = "want"
+    WISH = "wish"
 
 
 @dataclass(frozen=True)
@@ -161,6 +173,7 @@ class RankSpec:
     gpu_fraction: float
     preempted: bool
     host_threads: list[int]  # Of each worker on its host, its own among them.
+    generation: int = 0  # How often the reservation's workers have changed.
 
 
 def message(op: Op, **fields: Any) -> Message:

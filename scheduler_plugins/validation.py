@@ -32,6 +32,7 @@ class RawRequest:
     team: Any = None
     priority: Any = 0
     preemptible: Any = False
+    elastic: Any = False
     time_limit: Any = None
     timeout: Any = None
     wait_for_workers: Any = None
@@ -66,6 +67,7 @@ def parse_request(id: str, raw: object, *, adaptive: bool = False) -> Request:
         ),
         count=math.ceil(minimum),
         extra=int(maximum - minimum),
+        elastic=_elastic(raw_request),
         fraction=fraction,
         user=text("user", raw_request.user),
         team="" if raw_request.team is None else text("team", raw_request.team),
@@ -105,6 +107,13 @@ def _size(raw_request: RawRequest, workers: tuple[str, ...]) -> tuple[Kind, floa
     if raw_request.n_workers is not None:
         return "cpu", *_range("n_workers", raw_request.n_workers)
     return ("any", len(workers), len(workers)) if workers else ("default", 1, 1)
+
+
+def _elastic(raw_request: RawRequest) -> bool:
+    elastic = _flag("elastic", raw_request.elastic, False)
+    if elastic and not any(isinstance(n, list | tuple) for n in (raw_request.n_gpus, raw_request.n_workers)):
+        raise InvalidRequest("elastic=True needs a range of workers, such as n_gpus=(1, 4).")
+    return elastic
 
 
 def _range(name: str, value: object) -> tuple[int, int]:

@@ -11,8 +11,10 @@ from 0. A *job* is a run with partitioned inputs. The scheduler's side is `sched
 
 from gpuboost.cluster.client.admin import status
 from gpuboost.cluster.client.async_api import awaitable
-from gpuboost.cluster.client.job import JobResult, RankGroup, reserve_for_job, run_job, run_rank_groups
+from gpuboost.cluster.client.grant import PendingResize, ResizePending
+from gpuboost.cluster.client.job import reserve_for_job, run_job, run_rank_groups
 from gpuboost.cluster.client.queue_status import WaitCallback, format_clock_time
+from gpuboost.cluster.client.rank_groups import JobResult, RankGroup
 from gpuboost.cluster.client.request import WorkerCount
 from gpuboost.cluster.client.reservation import (
     Reservation,
@@ -20,37 +22,46 @@ from gpuboost.cluster.client.reservation import (
     enclosing_reservation,
     gpu_fraction_of,
     holds_gpus,
+    hosts_of,
     min_gpu_memory_of,
     reporting_progress,
     reserve,
 )
+from gpuboost.cluster.client.resizing import elastic_range_of, pending_resize, trim, wishing
 from gpuboost.cluster.client.retry import RetryStats, run_with_retries
 from gpuboost.cluster.partitions.align import partitions_of
 from gpuboost.cluster.partitions.graph import Partitions, partitions_from_calls, partitions_from_values
 from gpuboost.cluster.worker.job import WorkerContext
+from scheduler_plugins.policy import SizeWish
 from scheduler_plugins.progress import ProgressUpdate, Stall
 
 __all__ = [
     "JobResult",
     "Partitions",
+    "PendingResize",
     "ProgressUpdate",
     "RankGroup",
     "Reservation",
+    "ResizePending",
     "RetryStats",
+    "SizeWish",
     "Stall",
     "WaitCallback",
     "WorkerContext",
     "WorkerCount",
     "awaitable",
     "capacities_of",
+    "elastic_range_of",
     "enclosing_reservation",
     "format_clock_time",
     "gpu_fraction_of",
     "holds_gpus",
+    "hosts_of",
     "min_gpu_memory_of",
     "partitions_from_calls",
     "partitions_from_values",
     "partitions_of",
+    "pending_resize",
     "reporting_progress",
     "reserve",
     "reserve_for_job",
@@ -58,4 +69,6 @@ __all__ = [
     "run_rank_groups",
     "run_with_retries",
     "status",
+    "trim",
+    "wishing",
 ]

@@ -119,7 +119,7 @@ class AdminCommands:
         names = {_stable_name(target, worker) for target, workers in found.items() for worker in workers}
         await self._set_drains({**self._inventory.drains, **dict.fromkeys(names, reason)})
         workers = {worker for workers in found.values() for worker in workers}
-        owners = {held.request.id for w in workers for held in self._inventory.allocations_on.get(w.unit, ())}
+        owners = {held.request.id for w in workers for held in self._inventory.occupants_of(w.unit)}
         return {"drained": sorted(worker.address for worker in workers), "still_held_by": sorted(owners)}
 
     async def _resume(self, caller: Caller, fields: Mapping[str, Any]) -> Message:

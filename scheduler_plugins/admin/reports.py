@@ -112,7 +112,7 @@ def _gpu(unit: Unit, controller: Controller, kept_for: Mapping[Unit, Request]) -
     member = controller.registry.members.get(workers[0].address)
     state, reason = _state_of_gpu(unit, controller, kept_for.get(unit))
     return {
-        **_gpu_fields(workers, inventory.allocations_on.get(unit, [])),
+        **_gpu_fields(workers, inventory.occupants_of(unit)),
         **vars(member.reading if member else GpuReading()),
         "state": state,
         "reason": reason,
@@ -151,7 +151,7 @@ def _state_of_gpu(unit: Unit, controller: Controller, kept_for: Request | None) 
     """Return the first state that applies, with its reason. `free` means that none does."""
     inventory = controller.cluster.inventory
     allocations, addresses = (
-        inventory.allocations_on.get(unit, []),
+        inventory.occupants_of(unit),
         [worker.address for worker in inventory.on[unit]],
     )
     if unavailability := inventory.unavailability_of(unit):
@@ -161,11 +161,17 @@ def _state_of_gpu(unit: Unit, controller: Controller, kept_for: Request | None) 
         if not allocations and (running := controller.unreserved.describe(addresses)):
             return "draining", "; ".join(filter(None, [reason, f"it is still running {running}"]))
         return "draining" if allocations else "drained", reason
-    if allocations and all(allocation.ended for allocation in allocations):
+    loan = inventory.loans.get(unit)
+    if (loan and loan.is_vacating) or (allocations and all(allocation.ended for allocation in allocations)):
         return "stopping", None
     if allocations:
         is_obstructed = any(unit in allocation.unbilled for allocation in allocations)
         running = controller.unreserved.describe(addresses) if is_obstructed else None
+        if loan and not running:
+            return (
+                "reserved",
+                "it is lent, and recalled" if loan.is_recalled else "it is lent to an elastic job",
+            )
         return "reserved", running and f"it is still running {running}"
     if running := controller.unreserved.describe(addresses):
         return "busy", f"it is running {running}"
@@ -190,6 +196,8 @@ def _running(
         **_request(allocation.request, gpus, len(allocation.ranks)),
         "workers": [worker.address for worker in allocation.ranks],
         "state": state_of(allocation),
+        "resizes": allocation.elasticity.resizes,
+        "resizing_to": _coming_size(allocation),
         "seconds": now - allocation.since,
         "deadline": allocation.deadline + to_calendar if allocation.deadline < inf else None,
         "progress": lease.progress.latest if lease else None,
@@ -199,6 +207,15 @@ def _running(
         if idleness and idleness.warned_of
         else None,
     }
+
+
+def _coming_size(allocation: Allocation) -> int | None:
+    joining, leaving = allocation.elasticity.notice
+    return (
+        len(allocation.ranks) + joining - len(leaving)
+        if (joining or leaving) and not allocation.ended
+        else None
+    )
 
 
 def _pending(pending: PendingRequest, explainer: Explainer, to_calendar: float) -> dict[str, Any]:
@@ -221,6 +238,7 @@ def _request(request: Request, gpus: int, workers: int) -> dict[str, Any]:
         "n_workers": workers - gpus,
         "priority": request.priority,
         "preemptible": request.preemptible,
+        "elastic": [request.count, request.count + request.extra] if request.elastic else None,
         "time_limit": request.time_limit if request.time_limit < inf else None,
     }
 
@@ -233,8 +251,8 @@ def usage_report(period: UsagePeriod, cluster: ClusterState, now: float) -> dict
         usages[team, None].append(usage)
     held: Counter[Account] = Counter()
     for allocation in cluster.allocations.values():
-        request = allocation.request
-        held.update({(request.team, None): allocation.gpus, (request.team, request.user): allocation.gpus})
+        request, gpus = allocation.request, allocation.occupied_gpus
+        held.update({(request.team, None): gpus, (request.team, request.user): gpus})
     settings = cluster.settings
     teams = {name: settings.team(name) for name in sorted({*settings.teams, *(team for team, _ in usages)})}
     all_weights = sum(team.weight for team in teams.values())
@@ -297,7 +315,7 @@ def _entry(controller: Controller, address: str) -> Message:
 def _current_work(controller: Controller, worker: Worker) -> str | None:
     """Describe what the worker, or another on its GPU, is doing."""
     inventory = controller.cluster.inventory
-    if allocations := inventory.allocations_on.get(worker.unit):
+    if allocations := inventory.occupants_of(worker.unit):
         return f"user {allocations[0].request.user!r} has reserved it"
     states = [controller.scheduler.workers.get(other.address) for other in inventory.on[worker.unit]]
     return "it is running tasks" if any(state and state.processing for state in states) else None

@@ -98,6 +98,8 @@ class SubmitHandler:
             del self._arriving[request.id]
 
     def _record_of(self, submission: Submission, request: Request, caller: Caller) -> JobRecord:
+        if request.elastic and submission.command:
+            raise InvalidRequest("A command cannot be elastic, as it has a process on each of its workers.")
         record = JobRecord(
             id=request.id,
             request=self._settled(submission.request, request),

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from scheduler_plugins import policy
@@ -11,7 +11,7 @@ from scheduler_plugins.controller import Controller
 from scheduler_plugins.monitoring.team_stats import EventCounters
 
 TOPIC = "gpuboost"
-ACTIONS = ("requested", "granted", "refused", "expired", "withdrawn", "preempted", "ended")
+ACTIONS = ("requested", "granted", "refused", "expired", "withdrawn", "preempted", "resized", "ended")
 
 _MAX_TIMELINE_ENTRIES = 1_000
 _MAX_TIMELINE_RANKS = 10_000  # In all of them.
@@ -19,7 +19,7 @@ _MAX_TIMELINE_RANKS = 10_000  # In all of them.
 
 @dataclass(slots=True)
 class TimelineEntry:
-    """The time for which one reservation had its workers."""
+    """The time for which one reservation had the same workers."""
 
     request: policy.Request
     ranks: tuple[policy.Worker, ...]
@@ -27,6 +27,7 @@ class TimelineEntry:
     end: float | None = None
     outcome: str | None = None
     was_preempted: bool = False
+    granted: float = 0.0  # Earlier than the start, after a resize.
 
 
 class EventLog:
@@ -56,6 +57,8 @@ class EventLog:
                 case policy.Preempt(id, reason):
                     self.present[id].was_preempted = True
                     self._log("preempted", self.present[id].request, reason=reason)
+                case policy.Resize(id):
+                    self._resize(self.present[id], entry, now)
                 case policy.Ended(id) if id in self._waiting:
                     self._leave_queue("withdrawn", id, self._why_it_ended(id), now)
                 case policy.Ended(id) if id in self.present:
@@ -69,11 +72,17 @@ class EventLog:
 
     def _grant(self, id: str, ranks: tuple[policy.Worker, ...], now: float) -> None:
         request, since = self._controller.cluster.allocations[id].request, self._waiting.pop(id)[1]
-        self.present[id] = TimelineEntry(request, ranks, now)
+        self.present[id] = TimelineEntry(request, ranks, now, granted=now)
         self.counters.of(request.team).count_wait(now - since)
-        gpus = gpu_count(request.fraction * policy.count_gpus(ranks))
-        workers = [worker.address for worker in ranks]
-        self._log("granted", request, seconds=now - since, n_gpus=gpus, workers=workers)
+        self._log("granted", request, seconds=now - since, **_size(request, ranks))
+
+    def _resize(self, item: TimelineEntry, resize: policy.Resize, now: float) -> None:
+        reason = f"it went from {len(item.ranks)} to {len(resize.ranks)} workers"
+        reason += ", by force" if resize.is_forced else ""
+        self.present[resize.id] = replace(item, ranks=resize.ranks, start=now)
+        item.outcome = reason
+        self._archive(item, now)
+        self._log("resized", item.request, reason=reason, **_size(item.request, resize.ranks))
 
     def _leave_queue(self, action: str, id: str, reason: str, now: float) -> None:
         request, since = self._waiting.pop(id)
@@ -81,7 +90,7 @@ class EventLog:
 
     def _end(self, item: TimelineEntry, now: float) -> None:
         item.outcome = self._why_it_ended(item.request.id)
-        self._log("ended", item.request, seconds=now - item.start, reason=item.outcome)
+        self._log("ended", item.request, seconds=now - item.granted, reason=item.outcome)
 
     def _why_it_ended(self, id: str) -> str:
         return self._controller.leases[id].ended.result()
@@ -100,3 +109,8 @@ class EventLog:
         self.counters.of(team).events[action] += 1
         who = {"id": request.id, "name": request.name, "user": request.user, "team": team}
         self._controller.scheduler.log_event(TOPIC, {"action": action, **who, **details})
+
+
+def _size(request: policy.Request, ranks: tuple[policy.Worker, ...]) -> dict[str, Any]:
+    gpus = gpu_count(request.fraction * policy.count_gpus(ranks))
+    return {"n_gpus": gpus, "workers": [worker.address for worker in ranks]}

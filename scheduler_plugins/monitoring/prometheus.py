@@ -89,7 +89,7 @@ def _of_teams(controller: Controller, counters: EventCounters) -> Iterator[Sampl
     now, idle = controller.now(), Counter[str]()
     for id, allocation in controller.cluster.allocations.items():
         if flagged_idleness(controller.leases.get(id), now):
-            idle[allocation.request.team] += allocation.gpus
+            idle[allocation.request.team] += allocation.occupied_gpus
     for team in team_statuses(controller.cluster, now):
         counters.of(team.team)  # So that its counters start from 0, and Prometheus sees their first rise.
         label = counters.label(team.team)

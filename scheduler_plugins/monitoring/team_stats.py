@@ -88,7 +88,7 @@ def team_statuses(cluster: ClusterState, now: float) -> list[TeamStatus]:
         )
     for allocation in cluster.allocations.values():
         status = teams[allocation.request.team]
-        status.held_gpus += allocation.gpus / WHOLE_GPU
+        status.held_gpus += allocation.occupied_gpus / WHOLE_GPU
         status.reservations[state_of(allocation)] += 1
     _count_waiting(cluster, teams, now)
     return list(teams.values())

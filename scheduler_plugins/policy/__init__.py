@@ -3,7 +3,8 @@
 It runs in the scheduler, as a state machine with no Dask, no I/O and no clock of its own. `Allocator.handle`
 takes events and returns decisions. After each event it calls `cycle.schedule`, whose steps are the scheduling
 rules. `fair_share`, `quotas`, `backfill`, `preemption`, `placement` and `deadlock` each hold one rule's
-logic. `explain` tells users why they wait, and `forecast` for how long.
+logic. `lending` then divides what is left among the elastic holders, and `loans` takes it back for a request.
+`explain` tells users why they wait, and `forecast` for how long.
 """
 
 from scheduler_plugins.policy.allocator import Allocator
@@ -20,13 +21,18 @@ from scheduler_plugins.policy.events import (
     Expire,
     Forgotten,
     Obstructed,
+    Paused,
     Preempt,
     Refuse,
     Remembered,
     Requested,
+    Resize,
+    ResizeNotice,
     Revoke,
     Tick,
+    Trimmed,
     Vacated,
+    Wished,
     WorkerJoined,
     WorkerLeft,
 )
@@ -41,6 +47,7 @@ from scheduler_plugins.policy.records import (
     Request,
     Selector,
     Settings,
+    SizeWish,
     Team,
     UserLimits,
     Worker,
@@ -67,18 +74,24 @@ __all__ = [
     "Interruption",
     "Kind",
     "Obstructed",
+    "Paused",
     "Preempt",
     "Refuse",
     "Remembered",
     "Request",
     "Requested",
+    "Resize",
+    "ResizeNotice",
     "Revoke",
     "Selector",
     "Settings",
+    "SizeWish",
     "Team",
     "Tick",
+    "Trimmed",
     "UserLimits",
     "Vacated",
+    "Wished",
     "Worker",
     "WorkerJoined",
     "WorkerLeft",

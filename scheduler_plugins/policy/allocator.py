@@ -20,12 +20,14 @@ from scheduler_plugins.policy.explain import (
     why_time_ran_out,
 )
 from scheduler_plugins.policy.forecast import MAX_FORECAST_REQUESTS
+from scheduler_plugins.policy.lending import Lender
 from scheduler_plugins.policy.placement import BusySeconds, Load
 from scheduler_plugins.policy.queue import PendingRequest, RequestClass
 from scheduler_plugins.policy.records import Allocation, Interruption, Request, Settings, Worker
 
 # A long queue's forecast costs as much as ten events, so requests that expire this close together share one.
 _FORECAST_SECONDS = 1.0
+_LENDER = ""  # The id of its timer, which no request has.
 
 
 class Timers:
@@ -69,6 +71,7 @@ class Allocator:
         self._clock = clock
         self._load, self._busy_seconds = load, busy_seconds
         self._timers = Timers()
+        self._lender = Lender(self.cluster, busy_seconds)
         self._explainer = Explainer(self.cluster, -inf)
 
     def handle(self, *events: e.Event) -> list[e.Decision]:
@@ -79,6 +82,8 @@ class Allocator:
         # After the cycle, so that a request with no time to wait still has its one chance.
         if removals := self._remove_overdue(now):
             decisions += [*removals, *self._schedule(now)]
+        decisions += self._lender.decide(now)
+        self._timers.set(_LENDER, self._lender.next_time())
         return decisions
 
     def next_deadline(self) -> float | None:
@@ -105,11 +110,20 @@ class Allocator:
             case e.Obstructed(id, addresses) if id in cluster.allocations:
                 workers = filter(None, map(cluster.inventory.workers.get, addresses))
                 cluster.set_unbilled(cluster.allocations[id], {worker.unit for worker in workers}, now)
+            case e.Wished(id, wish) if id in cluster.elastic:
+                request = cluster.elastic[id].request
+                size = min(max(wish.workers, request.count), request.count + request.extra)
+                cluster.elastic[id].elasticity.wish = replace(wish, workers=size)
+            case e.Paused(id) if id in cluster.elastic:
+                cluster.elastic[id].elasticity.has_paused = True
+            case e.Trimmed(id, keep) if id in cluster.allocations and not cluster.allocations[id].ended:
+                if cluster.trim(cluster.allocations[id], keep, now):
+                    return [e.Resize(id, cluster.allocations[id].ranks, is_trim=True)]
             case e.Ended(id) if id in cluster.allocations:
                 self._end(cluster.allocations[id], now)
             case e.Ended(id) if id in cluster.queue.pending:
                 self._withdraw(cluster.queue.pending[id])
-            case e.Vacated(id, addresses) if id in cluster.allocations and cluster.allocations[id].ended:
+            case e.Vacated(id, addresses) if id in cluster.allocations:
                 allocation = cluster.allocations[id]
                 cluster.vacate(allocation, set(addresses), now)
                 self._set_allocation_timer(allocation, now)
@@ -125,6 +139,7 @@ class Allocator:
         match event:
             case e.WorkerJoined(worker) if worker.address not in inventory.workers:
                 inventory.add(worker)
+                cluster.idle_since[worker.unit] = now
             case e.WorkerLeft(address, may_return, reason) if address in inventory.workers:
                 return self._lose(inventory.workers[address], reason if may_return else None, now)
             case e.Remembered(workers):
@@ -213,8 +228,9 @@ class Allocator:
     def _lose(self, worker: Worker, outage: str | None, now: float) -> list[e.Decision]:
         """Remove a worker and revoke its allocations. `outage` is why it is down, if it may return."""
         self.cluster.inventory.remove(worker, outage)
+        self.cluster.idle_since.pop(worker.unit, None)
         decisions: list[e.Decision] = []
-        for allocation in self.cluster.inventory.allocations_on.get(worker.unit, ()):
+        for allocation in self.cluster.inventory.occupants_of(worker.unit):
             if not allocation.ended and worker in allocation.ranks:
                 reason = f"worker {worker.address} (rank {allocation.ranks.index(worker)}) left the cluster"
                 decisions.append(self._revoke(allocation, reason, "fault", now))
@@ -257,7 +273,7 @@ class Allocator:
                     self._set_pending_timer(pending, now)
 
     def _schedule(self, now: float) -> list[e.Decision]:
-        self.cluster.kept = []
+        self.cluster.kept, self.cluster.claims = [], []
         if not self.cluster.queue.pending or self.cluster.is_saturated():
             return []
         decisions = schedule(self.cluster, now, self._load, self._busy_seconds)
@@ -274,7 +290,7 @@ class Allocator:
             pending.short_since = None
         elif pending.short_since is None:
             pending.short_since = now
-        times = [pending.since + request.timeout]
+        times = [pending.expires_at]
         if pending.short_since is not None:
             times.append(pending.short_since + REPLACEMENT_WAIT_SECONDS)
         if now < (place_ends := keeps_place_until(pending)):
@@ -288,7 +304,7 @@ class Allocator:
             times.append(allocation.ended_at + settings.stop_grace)
         if allocation.request.preemptible and now < allocation.since + settings.least_run_time:
             times.append(allocation.since + settings.least_run_time)
-        self._timers.set(allocation.request.id, min(times) if allocation.held else inf)
+        self._timers.set(allocation.request.id, min(times) if allocation.held or allocation.loans else inf)
 
     def _enforce_deadlines(self, now: float) -> list[e.Decision]:
         decisions: list[e.Decision] = []
@@ -318,7 +334,7 @@ class Allocator:
         decisions: list[e.Decision] = []
         for pending in filter(None, map(cluster.queue.pending.get, self._timers.due(now))):
             request = pending.request
-            if now >= pending.since + request.timeout:
+            if now >= pending.expires_at:
                 if not self._was_lately_forecast(pending, now):
                     self._explainer = explainer
                 decisions.append(e.Expire(request.id, self._explainer.why_expired(pending)))

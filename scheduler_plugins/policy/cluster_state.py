@@ -7,7 +7,18 @@ from math import inf
 from scheduler_plugins.policy.inventory import Inventory, WorkerPool
 from scheduler_plugins.policy.queue import PendingRequest, RequestClass, RequestQueue
 from scheduler_plugins.policy.quotas import QuotaUsage
-from scheduler_plugins.policy.records import WHOLE_GPU, Allocation, Request, Selector, Settings, Unit, Worker
+from scheduler_plugins.policy.records import (
+    WHOLE_GPU,
+    Allocation,
+    Loan,
+    Request,
+    Selector,
+    Settings,
+    SizeWish,
+    Unit,
+    Worker,
+    count_gpus,
+)
 from scheduler_plugins.policy.usage import UsageLedger
 
 # How long a job that lost a worker keeps its others, and a request waits for a retired one's replacement.
@@ -38,6 +49,11 @@ class ClusterState:
         self.terminating: dict[str, Allocation] = {}  # Those whose units will soon be free.
         # The units that the last cycle kept for each blocked request.
         self.kept: list[tuple[PendingRequest, Set[Unit]]] = []
+        self.claims: list[
+            tuple[PendingRequest, Set[Unit]]
+        ] = []  # Of those, the ones that are about to start.
+        self.elastic: dict[str, Allocation] = {}  # The running allocations that borrow workers.
+        self.idle_since: dict[Unit, float] = {}  # When each unit joined, or a request last had use for it.
 
     def refresh(self, now: float) -> None:
         """Recompute what depends on the workers or the settings, after either has changed."""
@@ -138,6 +154,18 @@ class ClusterState:
             quotas.change(allocation.request, allocation.gpus)
         return quotas
 
+    def quotas_after_claims(self) -> QuotaUsage:
+        """Return the quota usage with the requests that are about to start."""
+        quotas = self.quotas.copy()
+        for pending, _ in self.claims:
+            quotas.change(pending.request, pending.request_class.gpus)
+        return quotas
+
+    def spoken_for(self) -> set[Unit]:
+        """Return the units that are not to be lent, as a request is about to start or to resume on them."""
+        resuming = [units for pending, units in self.kept if not pending.request_class.servable]
+        return set().union(*resuming, *(units for _, units in self.claims))
+
     def start(self, pending: PendingRequest, ranks: tuple[Worker, ...], now: float) -> Allocation:
         """Allocate these workers to the request, and start charging for them."""
         request = pending.request
@@ -151,34 +179,100 @@ class ClusterState:
         self.reindex(allocation)
         return allocation
 
+    def start_elastic(self, allocation: Allocation, lent: Collection[Worker], now: float) -> None:
+        """Lend a new elastic allocation its first workers. It wishes for no others until it says so."""
+        self.elastic[allocation.request.id] = allocation
+        self._lend(allocation, lent, now)
+        allocation.elasticity.wish, allocation.elasticity.resized_at = SizeWish(len(allocation.ranks)), now
+
+    def resize(self, allocation: Allocation, now: float) -> None:
+        """Take the recalled workers out of an elastic allocation's ranks, or add the offered ones."""
+        state, recalled = allocation.elasticity, allocation.recalled()
+        if needed := [loan for loan in recalled if loan.is_needed]:
+            state.back_off(now - max(loan.since for loan in needed))
+        self._lend(allocation, state.offered, now)
+        self._step_down(allocation, recalled, now)
+        state.resizes += 1
+
+    def trim(self, allocation: Allocation, keep: Collection[str], now: float) -> bool:
+        """Take the workers with other addresses out of the ranks. Return False if none can go."""
+        request, state = allocation.request, allocation.elasticity
+        leaving = [worker for worker in allocation.ranks if worker.address not in keep]
+        size = len(allocation.ranks) - len(leaving)
+        essential = allocation.ranks[: request.count if request.elastic else 1]
+        if not leaving or size < request.count or any(worker in leaving for worker in essential):
+            return False
+        for worker in (each for each in leaving if each.unit in allocation.held):
+            self.quotas.change(request, -request.fraction * count_gpus([worker]))
+            self._free(allocation, worker, now)
+            # As a loan that is on its way back, it counts as free and is granted once it is vacated.
+            self.inventory.loans[worker.unit] = allocation.loans[worker.unit] = Loan(allocation, worker, now)
+        self._step_down(allocation, [allocation.loans[worker.unit] for worker in leaving], now)
+        state.wish = replace(state.wish, workers=size)
+        return True
+
+    def _step_down(self, allocation: Allocation, loans: Collection[Loan], now: float) -> None:
+        for loan in loans:
+            loan.begin_vacating()
+        leaving, state = {loan.worker.unit for loan in loans}, allocation.elasticity
+        allocation.ranks = tuple(worker for worker in allocation.ranks if worker.unit not in leaving)
+        state.offered, state.notice, state.resized_at = (), (0, ()), now
+
+    def _lend(self, allocation: Allocation, workers: Collection[Worker], now: float) -> None:
+        allocation.ranks += tuple(workers)
+        for worker in workers:
+            self.inventory.loans[worker.unit] = allocation.loans[worker.unit] = Loan(allocation, worker, now)
+        self.inventory.recount(worker.unit for worker in workers)
+        self.ledger.change(allocation.request, workers, 1, now)
+
     def reindex(self, allocation: Allocation) -> None:
         """Update the indexes after an allocation has been preempted, has ended, or has begun to linger."""
         id = allocation.request.id
         self.terminating.pop(id, None)
         self.preemptible.pop(id, None)
+        if allocation.ended:
+            self.elastic.pop(id, None)
+            for loan in allocation.loans.values():
+                loan.begin_vacating()
         if allocation.preemption_reason or (allocation.ended and not allocation.is_lingering):
             self.terminating[id] = allocation
-        elif allocation.request.preemptible and not allocation.revoked:
+        elif allocation.request.preemptible and allocation.held and not allocation.revoked:
             self.preemptible[id] = allocation
         self.inventory.recount(allocation.held)
 
     def set_unbilled(self, allocation: Allocation, units: Set[Unit], now: float) -> None:
         """Charge for all of the allocation's units but these."""
-        before, allocation.unbilled = allocation.unbilled, allocation.held.keys() & units
+        occupied = allocation.occupied
+        before, allocation.unbilled = allocation.unbilled, occupied.keys() & units
         for changed, sign in ((before - allocation.unbilled, 1), (allocation.unbilled - before, -1)):
-            self.ledger.change(allocation.request, [allocation.held[unit] for unit in changed], sign, now)
+            self.ledger.change(allocation.request, [occupied[unit] for unit in changed], sign, now)
 
     def vacate(self, allocation: Allocation, addresses: Collection[str], now: float) -> None:
-        """Free these workers of an ended allocation. The allocation goes with its last worker."""
+        """Free those of these workers that the allocation has lost. An ended one goes with its last."""
         request, before = allocation.request, allocation.gpus
-        freed = [worker for worker in allocation.held.values() if worker.address in addresses]
+        lost = [loan.worker for loan in allocation.loans.values() if loan.is_vacating]
+        lost += allocation.held.values() if allocation.ended else ()
+        freed = [worker for worker in lost if worker.address in addresses]
         if allocation.unbilled:
             self.set_unbilled(allocation, allocation.unbilled - {worker.unit for worker in freed}, now)
         for worker in freed:
-            allocation.give_up(worker)
-            self.inventory.vacate(allocation, worker.unit)
+            self._free(allocation, worker, now)
         self.quotas.change(request, allocation.gpus - before)
         self.ledger.change(request, freed, -1, now)
         if not allocation.held:
-            for index in (self.allocations, self.terminating, self.preemptible):
-                index.pop(request.id, None)
+            self.terminating.pop(request.id, None)
+            self.preemptible.pop(request.id, None)
+            if not allocation.loans:
+                del self.allocations[request.id]
+
+    def _free(self, allocation: Allocation, worker: Worker, now: float) -> None:
+        unit = worker.unit
+        if loan := allocation.loans.pop(unit, None):
+            del self.inventory.loans[unit]
+            self.inventory.recount([unit])
+        else:
+            allocation.give_up(worker)
+            self.inventory.vacate(allocation, unit)
+        # A worker that only passes from one elastic holder to another need not stand idle first.
+        if unit in self.inventory.on and (loan is None or loan.is_needed or allocation.ended):
+            self.idle_since[unit] = now

@@ -10,10 +10,11 @@ from scheduler_plugins.policy.cluster_state import ClusterState, keeps_place_unt
 from scheduler_plugins.policy.deadlock import BlockedCallers
 from scheduler_plugins.policy.events import Allocate, Decision, Preempt
 from scheduler_plugins.policy.fair_share import BackfillWindows, in_fair_share_order
+from scheduler_plugins.policy.loans import lent_gpus, loans_in_the_way, room_beside
 from scheduler_plugins.policy.placement import BusySeconds, Load, place, shortlist
 from scheduler_plugins.policy.preemption import ProjectedState, choose_victims, earliest_preemptions
 from scheduler_plugins.policy.queue import PendingRequest, RequestClass
-from scheduler_plugins.policy.records import WHOLE_GPU, Allocation, Unit
+from scheduler_plugins.policy.records import WHOLE_GPU, Allocation, Loan, Request, Unit, Worker
 
 # The backfill window that no time limit fits.
 _CLOSED = -1.0
@@ -37,6 +38,8 @@ def schedule(cluster: ClusterState, now: float, load: Load, busy_seconds: BusySe
         if cycle.skip_if_nothing_is_left(pending, free):
             continue
         offer = cycle.apply_quotas_and_backfill(pending, free)
+        if cycle.recall_loans_for(offer):
+            continue
         if cycle.start_if_it_fits(offer):
             continue
         if cycle.wait_behind_blocked_requests(offer):
@@ -65,7 +68,7 @@ class Offer:
     """What a request could have at its turn in the cycle."""
 
     pending: PendingRequest
-    free: Set[Unit]  # The units on which it fits, and that no earlier request has claimed.
+    free: Set[Unit]  # The units, lent or not, on which it fits, and that no earlier request has claimed.
     units: Set[Unit]  # Those, less the ones that the `binding` backfill reservations keep from it.
     binding: list[BackfillReservation]  # Those whose windows its time limit exceeds.
     # The blocked requests for which it must leave room under the caps: the limits, and others' quotas.
@@ -107,6 +110,8 @@ class Cycle:
         self._kept_units: set[Unit] = set()  # For blocked requests that have no backfill reservation.
         self._keeping_place: set[RequestClass] = set()
         self._started: list[PendingRequest] = []
+        # The elastic ones among those, each with the workers that it borrows if no later request takes them.
+        self._borrowing: list[tuple[Allocation, list[Worker]]] = []
         self._decisions: list[Decision] = []
 
     def in_fair_share_order(self) -> Iterator[PendingRequest]:
@@ -172,21 +177,42 @@ class Cycle:
             is_within_user_limit=not is_limited or self._quotas.under_user_limit(request.user, ahead) >= gpus,
         )
 
+    def recall_loans_for(self, offer: Offer) -> bool:
+        """If only loans keep the request from starting, recall them, and claim its units meanwhile."""
+        pending, cluster = offer.pending, self._cluster
+        if not (cluster.inventory.loans and offer.has_enough_units and offer.is_within_caps):
+            return False
+        if not (loans := loans_in_the_way(pending, offer.units, self._quotas, cluster, self._now)):
+            return False
+        for loan in loans:
+            loan.is_recalled = loan.is_needed = True
+            if not loan.is_vacating:
+                loan.deadline = min(loan.deadline, self._now + cluster.settings.preemption_grace)
+        pending.has_recalled = True
+        self._claim_units(pending, self._units_after(loans, offer))
+        return True
+
     def start_if_it_fits(self, offer: Offer) -> bool:
         """Place the request and allocate its workers, if the offer is enough."""
         if not (offer.has_enough_units and offer.is_within_caps):
             return False
         pending, cluster = offer.pending, self._cluster
         request, pool = pending.request, pending.request_class.pool
-        count, units = self._size_of_grant(offer), offer.units
+        units = offer.units - cluster.inventory.loans.keys() if cluster.inventory.loans else offer.units
+        count = self._size_of_grant(offer, len(units))
         if pool.kind == "gpu":
             count, units = shortlist(request, count, units, cluster.inventory, self._busy_seconds)
         ranks = place(request, count, units, pool, self._free, self._load)
-        allocation = cluster.start(pending, ranks, self._now)
+        if request.elastic:
+            own = place(request, request.count, {each.unit for each in ranks}, pool, self._free, self._load)
+            allocation = cluster.start(pending, own, self._now)
+            self._borrowing.append((allocation, [worker for worker in ranks if worker not in own]))
+        else:
+            allocation = cluster.start(pending, ranks, self._now)
+            self._decisions.append(Allocate(request.id, ranks))
         self._projected.hold(allocation)
         self._quotas.change(request, allocation.gpus)
         self._started.append(pending)
-        self._decisions.append(Allocate(request.id, ranks))
         self._record_backfill(allocation)
         return True
 
@@ -269,7 +295,30 @@ class Cycle:
         """Take the started requests off the queue, and return the cycle's decisions."""
         for pending in self._started:
             self._cluster.queue.remove(pending)
+        for allocation, workers in self._borrowing:
+            self._cluster.start_elastic(allocation, self._still_spare(allocation, workers), self._now)
+            self._decisions.append(Allocate(allocation.request.id, allocation.ranks))
         return self._decisions
+
+    def _still_spare(self, allocation: Allocation, workers: list[Worker]) -> list[Worker]:
+        """Return those of the workers that the whole queue has left, as far as the limits allow."""
+        loans, spoken_for = self._cluster.inventory.loans, self._cluster.spoken_for()
+        spare = [
+            w for w in workers if w.unit in self._free.whole and not (w.unit in loans or w.unit in spoken_for)
+        ]
+        room = self._room_beside_loans(allocation.request) if allocation.gpus else inf
+        return spare[: max(0, int(min(room, len(spare) * WHOLE_GPU))) // WHOLE_GPU]
+
+    def _room_beside_loans(self, request: Request) -> float:
+        return room_beside(lent_gpus(self._cluster.inventory.loans.values()), request, self._quotas)
+
+    def _units_after(self, loans: list[Loan], offer: Offer) -> list[Unit]:
+        """Return the units that the request will start on: the recalled ones, and idle ones near them."""
+        workers, hosts = offer.pending.request_class.pool.workers, {loan.worker.host for loan in loans}
+        recalled = [loan.worker.unit for loan in loans if loan.worker.unit in offer.units]
+        idle = offer.units - self._cluster.inventory.loans.keys()
+        nearest = sorted(idle, key=lambda unit: (workers[unit][0].host not in hosts, unit))
+        return [*recalled, *nearest][: offer.pending.request.count]
 
     @cached_property
     def _blocked_callers(self) -> BlockedCallers:
@@ -294,13 +343,16 @@ class Cycle:
         self._kept_units |= kept
         self._awaited_units |= usable
 
-    def _size_of_grant(self, offer: Offer) -> int:
-        """Return how many units the request takes. Only a range takes more than its minimum."""
+    def _size_of_grant(self, offer: Offer, idle: int) -> int:
+        """Return how many of the idle units the request takes. Only a range takes more than its minimum."""
         pending, quotas = offer.pending, self._cluster.quotas
         request, remaining_quota = pending.request, offer.remaining_quota
-        count = min(request.count + request.extra, len(offer.units))
+        count = min(request.count + request.extra, idle)
         if not request.extra or pending.request_class.pool.kind != "gpu":
             return count
+        if request.elastic:  # Loans count against the limits, but against no quota.
+            return int(min(count * WHOLE_GPU, self._room_beside_loans(request))) // WHOLE_GPU
+        remaining_quota = min(remaining_quota, self._room_beside_loans(request))
         # It went first for being within its team's quota, so it must stay within that while others wait.
         if quotas.is_within_quota(pending) and self._other_teams_wait(request.team):
             remaining_quota = min(remaining_quota, quotas.unused_quota(request.team))
@@ -341,10 +393,14 @@ class Cycle:
         else:
             idle = self._free.whole
             units = [*sorted(fitting & idle), *sorted(fitting - idle)][: request.count]
+        self._claim_units(pending, units)
+
+    def _claim_units(self, pending: PendingRequest, units: list[Unit]) -> None:
         self._projected.claim(pending, units)
         self._claimed_units.update(units)
         self._cluster.kept.append((pending, set(units)))
-        self._quotas.change(request, pending.request_class.gpus)
+        self._cluster.claims.append((pending, set(units)))
+        self._quotas.change(pending.request, pending.request_class.gpus)
 
     def _preempt(self, victim: Allocation, pending: PendingRequest) -> None:
         winner, cluster = pending.request, self._cluster

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from scheduler_plugins.policy.records import Interruption, Request, Settings, Worker
+from scheduler_plugins.policy.records import Interruption, Request, Settings, SizeWish, Worker
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,29 @@ class Obstructed:
 
 
 @dataclass(frozen=True)
+class Wished:
+    """An elastic holder would now like another size."""
+
+    id: str
+    wish: SizeWish
+
+
+@dataclass(frozen=True)
+class Paused:
+    """An elastic holder has stopped its ranks, and can be resized now."""
+
+    id: str
+
+
+@dataclass(frozen=True)
+class Trimmed:
+    """The holder of a range gives back all its workers but these."""
+
+    id: str
+    keep: Collection[str]  # Their addresses.
+
+
+@dataclass(frozen=True)
 class Ended:
     """The request was withdrawn, or the reservation is over."""
 
@@ -93,7 +116,7 @@ class Ended:
 
 @dataclass(frozen=True)
 class Vacated:
-    """No code of the ended reservation runs on these workers any more."""
+    """No code of the reservation runs any more on these workers, which it has lost by its end or a resize."""
 
     id: str
     addresses: Collection[str]
@@ -145,8 +168,29 @@ class Revoke:
     interruption: Interruption | None = None  # None if the job may not renew it.
 
 
+@dataclass(frozen=True)
+class ResizeNotice:
+    """Ask an elastic holder to pause for a resize. If no worker joins or leaves, the last notice is void."""
+
+    id: str
+    joining: int
+    leaving: tuple[str, ...]  # Their addresses.
+
+
+@dataclass(frozen=True)
+class Resize:
+    """Give a holder these workers from now on. Those that it loses must then be vacated."""
+
+    id: str
+    ranks: tuple[Worker, ...]
+    is_forced: bool = False  # It did not pause in time.
+    is_trim: bool = False  # It asked for this by `Trimmed`.
+
+
 ClusterChange: TypeAlias = (
     WorkerJoined | WorkerLeft | Remembered | Forgotten | Diagnosed | Drained | Configured
 )
-Event: TypeAlias = ClusterChange | Requested | Amended | Obstructed | Ended | Vacated | Tick
-Decision: TypeAlias = Allocate | Refuse | Expire | Preempt | Revoke
+Event: TypeAlias = (
+    ClusterChange | Requested | Amended | Obstructed | Wished | Paused | Trimmed | Ended | Vacated | Tick
+)
+Decision: TypeAlias = Allocate | Refuse | Expire | Preempt | Revoke | ResizeNotice | Resize

@@ -69,10 +69,12 @@ def obstacle_to(
         and (pending.request.interrupted_by == "fault" or not pending.request_class.servable)
         for unit in units
     }
-    free = len(unused - kept)
+    free, lent = len(unused - kept), len((unused - kept) & cluster.inventory.loans.keys())
     if free >= request.count and cluster.quotas.remaining_quota(request) < request_class.gpus:
         return "the free GPUs are kept for other teams' quotas, and lent only with preemptible=True"
-    parts = [f"{free} of {len(request_class.usable)} {_is(free)} free"]
+    parts = [f"{free - lent} of {len(request_class.usable)} {_is(free - lent)} free"]
+    if lent:
+        parts.append(f"elastic jobs give back up to {lent} as soon as it can start")
     if kept:
         parts.append(f"{len(kept)} {_is(len(kept))} kept for a job that lost a worker")
     if free >= request.count and request_class.gpus and user_limit < inf:
@@ -242,9 +244,15 @@ class Explainer:
         """The blocked request that has the first claim on each unit."""
         return {unit: pending.request for pending, units in reversed(self._cluster.kept) for unit in units}
 
+    @cached_property
+    def _recalling(self) -> set[PendingRequest]:
+        return {pending for pending, _ in self._cluster.claims if pending.has_recalled}
+
     def reason(self, pending: PendingRequest) -> str:
         """Say why this request waits."""
         request_class = pending.request_class
+        if pending in self._recalling:
+            return f"{_asked(pending.request, request_class)}; elastic jobs are stepping down for it"
         if request_class not in self._obstacles:
             self._obstacles[request_class] = obstacle_to(request_class, self._cluster, self._owners_of)
         return why_waiting(

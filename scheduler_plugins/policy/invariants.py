@@ -27,7 +27,12 @@ def check_invariants(cluster: ClusterState) -> None:
     assert +by_team == +cluster.quotas.held, "a team's GPUs are miscounted"
     if cluster.settings.limits_users_gpus:
         assert +by_user == cluster.quotas.held_by_user, "a user's GPUs are miscounted"
-    assert {*cluster.terminating, *cluster.preemptible} <= cluster.allocations.keys(), "an index is stale"
+    indexed = {*cluster.terminating, *cluster.preemptible, *cluster.elastic}
+    assert indexed <= cluster.allocations.keys(), "an index is stale"
+    loans = [each for allocation in cluster.allocations.values() for each in allocation.loans.items()]
+    assert len(loans) == len(inventory.loans), "a GPU is lent twice, or a loan is orphaned"
+    assert all(inventory.loans[unit] is loan for unit, loan in loans), "a loan is orphaned"
+    assert used.keys().isdisjoint(inventory.loans), "a GPU is both held and lent"
 
 
 def _check_allocation(allocation: Allocation, cluster: ClusterState) -> None:
@@ -35,13 +40,18 @@ def _check_allocation(allocation: Allocation, cluster: ClusterState) -> None:
     units = {worker.unit for worker in allocation.ranks}
     assert len(units) == len(allocation.ranks), "a grant has a GPU twice"
     assert request.count <= len(units) <= request.count + request.extra, "a grant is partial, or too large"
-    assert allocation.held, "an allocation has outlived its units"
+    assert allocation.occupied, "an allocation has outlived its units"
     assert allocation.held.keys() <= units, "a unit is held that was not granted"
     assert request.preemptible or not allocation.preemption_reason, (
         "a job that is not preemptible was preempted"
     )
     if not allocation.ended:
-        assert allocation.held.keys() == units, "a running reservation has lost a unit"
+        lent = {unit for unit, loan in allocation.loans.items() if not loan.is_vacating}
+        assert allocation.held.keys() | lent == units, "a running reservation has lost a unit"
+        assert request.elastic or not lent, "a job that is not elastic has borrowed"
+        if request.elastic:
+            least = allocation.ranks[: request.count]
+            assert tuple(allocation.held.values()) == least, "an elastic job does not hold just its least"
         assert all(worker.address in cluster.inventory.workers for worker in allocation.ranks), (
             "a rank has left"
         )

@@ -7,7 +7,16 @@ from functools import cached_property
 from itertools import count
 from math import inf
 
-from scheduler_plugins.policy.records import WHOLE_GPU, Allocation, Kind, Selector, Unit, Worker, count_gpus
+from scheduler_plugins.policy.records import (
+    WHOLE_GPU,
+    Allocation,
+    Kind,
+    Loan,
+    Selector,
+    Unit,
+    Worker,
+    count_gpus,
+)
 
 # Where hosts come and go under ever new names, the oldest outages are dropped.
 _MAX_OUTAGES = 10_000
@@ -163,7 +172,8 @@ class Inventory:
         self.workers: dict[str, Worker] = {}
         self.on: dict[Unit, list[Worker]] = {}
         self.allocations_on: dict[Unit, list[Allocation]] = {}
-        self.free = FreeCapacity()
+        self.loans: dict[Unit, Loan] = {}
+        self.free = FreeCapacity()  # Lent units count as free.
         self.free_at: dict[Unit, float] = {}  # When each unit's last allocation is expected to end.
         self.faults: dict[str, str] = {}  # By worker address.
         self.drains: Mapping[str, str] = {}
@@ -276,6 +286,10 @@ class Inventory:
             del self.allocations_on[unit]
         self.recount([unit])
 
+    def occupants_of(self, unit: Unit) -> list[Allocation]:
+        """Return the allocations that hold the unit, or the one that has borrowed it."""
+        return [self.loans[unit].holder] if unit in self.loans else self.allocations_on.get(unit, [])
+
     def recount(self, units: Iterable[Unit]) -> None:
         """Recompute the free capacity of these units, and when they are expected to be free."""
         for unit in units:
@@ -298,12 +312,10 @@ class Inventory:
         """
         changes: dict[str, str | None] = {}
         for unit in self._recounted:
-            allocations_on = self.allocations_on.get(unit)
+            occupants = self.occupants_of(unit)
             for worker in self.on.get(unit, ()):
                 is_closed = unit in self.drained or (self._cordons_gpus and worker.gpu)
-                changes[worker.address] = (
-                    allocations_on[0].request.id if allocations_on else "" if is_closed else None
-                )
+                changes[worker.address] = occupants[0].request.id if occupants else "" if is_closed else None
         self._recounted.clear()
         return changes
 

@@ -15,7 +15,7 @@ _DATA_WORTH_SCATTERING = 0.1
 _HOSTS_COMPARED = 16
 
 # A task that has run for less than this may well be about to end.
-_LONG_TASK_SECONDS = 1.0
+LONG_TASK_SECONDS = 1.0
 
 Load = Callable[[str], float]
 BusySeconds = Callable[[str, Request], float]
@@ -39,9 +39,9 @@ def shortlist(
         for worker in inventory.on[unit]:
             seconds = busy_seconds(worker.address, request)
             # A short task is no reason to move the job's data.
-            if seconds >= _LONG_TASK_SECONDS or (seconds and worker.address not in request.data_bytes):
+            if seconds >= LONG_TASK_SECONDS or (seconds and worker.address not in request.data_bytes):
                 busy[unit] = max(seconds, busy.get(unit, 0))
-    long_busy = [unit for unit, seconds in busy.items() if seconds >= _LONG_TASK_SECONDS]
+    long_busy = [unit for unit, seconds in busy.items() if seconds >= LONG_TASK_SECONDS]
     count = max(request.count, min(max_count, len(units) - len(long_busy)))
     idle = units - busy.keys() if busy else units
     return count, idle | set(nsmallest(count - len(idle), sorted(busy), key=busy.__getitem__))

@@ -13,6 +13,9 @@ from sortedcontainers import SortedList
 from scheduler_plugins.policy.inventory import WorkerPool
 from scheduler_plugins.policy.records import Allocation, Request, Unit
 
+# However short its timeout, a request that only lent workers keep from starting waits this long for them.
+_STEP_DOWN_SECONDS = 3.0
+
 
 class SizeClass:
     """A token for all requests that want the same units. It hashes much faster than their fields."""
@@ -50,6 +53,11 @@ class PendingRequest:
     arrival: int
     # When the cluster became too small for a request that it could once meet.
     short_since: float | None = None
+    has_recalled: bool = False  # Whether elastic holders have been told to step down for it.
+
+    @property
+    def expires_at(self) -> float:
+        return self.since + max(self.request.timeout, _STEP_DOWN_SECONDS if self.has_recalled else 0)
 
 
 Fifo: TypeAlias = dict[str, PendingRequest]  # By id, in order of arrival.

@@ -19,6 +19,10 @@ WHOLE_GPU = 1_000_000
 
 DEFAULT_TEAM = "default"
 
+# A loan has repaid its two resizes once it has lasted this long, and this many times as long as a resize.
+_REPAID_SECONDS, _REPAID_RESIZES = 60.0, 10
+_MAX_BACKOFF = 64
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -91,6 +95,7 @@ class Request:
     selector: Selector = Selector()
     count: int = 1  # The minimum number of units.
     extra: int = 0  # How many more it takes if they are there when it starts.
+    elastic: bool = False  # Whether those are only lent to it, and so come and go while it runs.
     fraction: int = WHOLE_GPU  # Of each unit, in millionths.
     user: str = ""
     team: str = ""  # Empty until the policy has settled it.
@@ -113,9 +118,59 @@ class Request:
         return not (self.was_accepted or self.interrupted_by)
 
 
+@dataclass(frozen=True)
+class SizeWish:
+    """The size that an elastic job would like to have now."""
+
+    workers: int
+    across_hosts: bool = True  # Otherwise it borrows only on the host of its rank 0.
+    resize_seconds: float = 0.0  # What a resize costs it.
+
+
+@dataclass(eq=False)
+class Loan:
+    """A worker that an elastic holder has beyond its least, until the holder's code has left it."""
+
+    holder: "Allocation"
+    worker: Worker
+    since: float
+    is_recalled: bool = False
+    is_needed: bool = False  # It was recalled for a request.
+    deadline: float = inf  # When it is taken by force.
+    is_vacating: bool = False  # Its worker is no longer a rank.
+
+    def begin_vacating(self) -> None:
+        self.is_recalled, self.is_vacating, self.deadline = True, True, inf
+
+
+@dataclass
+class Elasticity:
+    """What an elastic holder wishes for, what it has been told, and how long it must wait to grow."""
+
+    wish: SizeWish = SizeWish(0)
+    resized_at: float = -inf  # Or granted.
+    resizes: int = 0
+    backoff: int = 1
+    offered: tuple[Worker, ...] = ()  # They stay free until it has paused.
+    notice: tuple[int, tuple[str, ...]] = (0, ())  # How many it was told will join, and which will leave.
+    has_paused: bool = False
+
+    def patience(self, settings: "Settings") -> float:
+        """Return how long it must have kept its size, and a worker have been idle, before it grows."""
+        return max(settings.resize_interval, self.wish.resize_seconds) * self.backoff
+
+    def back_off(self, seconds_lent: float) -> None:
+        """Double its patience if requests needed a loan back too soon to repay it, or else reset it."""
+        is_repaid = seconds_lent >= max(_REPAID_SECONDS, _REPAID_RESIZES * self.wish.resize_seconds)
+        self.backoff = 1 if is_repaid else min(2 * self.backoff, _MAX_BACKOFF)
+
+
 @dataclass(eq=False)
 class Allocation:
-    """The workers that a request was granted, from the grant until the last of them is vacated."""
+    """The workers that a request was granted, from the grant until the last of them is vacated.
+
+    An elastic one holds only its first ranks. The others are its `loans`, which `held` and `gpus` leave out.
+    """
 
     request: Request
     ranks: tuple[Worker, ...]
@@ -130,6 +185,8 @@ class Allocation:
     grace_ends_at: float = inf  # When it is revoked, if it is being preempted.
     revoked: bool = False
     is_lingering: bool = False  # It has ended, but its code is taking long to leave.
+    loans: dict[Unit, Loan] = field(default_factory=dict)
+    elasticity: Elasticity = field(default_factory=Elasticity)
 
     def __post_init__(self) -> None:
         self.held = {worker.unit: worker for worker in self.ranks}
@@ -139,6 +196,24 @@ class Allocation:
         del self.held[worker.unit]
         if worker.gpu:
             self.gpus -= self.request.fraction
+
+    def recalled(self) -> list[Loan]:
+        """Return the loans that it has yet to step down from."""
+        return [loan for loan in self.loans.values() if loan.is_recalled and not loan.is_vacating]
+
+    def is_within_reach(self, worker: Worker) -> bool:
+        """Whether its wish lets it borrow on that worker's host."""
+        return self.elasticity.wish.across_hosts or worker.host == self.ranks[0].host
+
+    @property
+    def occupied(self) -> dict[Unit, Worker]:
+        """The units that it holds or has borrowed."""
+        return self.held | {unit: loan.worker for unit, loan in self.loans.items()}
+
+    @property
+    def occupied_gpus(self) -> int:
+        """The GPUs among those, in millionths."""
+        return self.gpus + WHOLE_GPU * count_gpus(loan.worker for loan in self.loans.values())
 
     @property
     def ended(self) -> bool:
@@ -195,6 +270,7 @@ class Settings:
     least_run_time: float = 60.0
     preemption_grace: float = 30.0
     stop_grace: float = 30.0
+    resize_interval: float = 2.0
     # Whether an unused quota is lent only to jobs that can be preempted.
     strict_quotas: bool = True
     require_reservation: bool = False  # Whether GPU workers run only the tasks of reservations.

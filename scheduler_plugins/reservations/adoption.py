@@ -8,6 +8,7 @@ from typing import Any
 from scheduler_plugins.controller import Controller
 from scheduler_plugins.multiplexing import MultiplexedStream
 from scheduler_plugins.protocol import Op, message
+from scheduler_plugins.reservations.lease import LeaseState
 from scheduler_plugins.validation import InvalidRequest
 
 
@@ -24,10 +25,10 @@ async def serve_adoption(stream: MultiplexedStream, controller: Controller, clie
     lease.owner = replace(lease.owner, client=client)
     controller.isolation.tenants[lease.id].client = client
     controller.unreserved.set_user(client, lease.request.user)
-    stream.send(lease.answer.result())
+    stream.send(lease.resizer.announce())
     lease.on_stall = lambda stall: stream.send(message(Op.STALLED, stall=stall and asdict(stall)))
     lease.preemption_notice.add_done_callback(lambda _: stream.send(message(Op.NOTICE)))
-    release = asyncio.create_task(_until_released(stream))
+    release = asyncio.create_task(_until_released(stream, lease))
     outcomes: list[asyncio.Future[Any]] = [lease.ended, release]
     await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
     release.cancel()
@@ -37,6 +38,6 @@ async def serve_adoption(stream: MultiplexedStream, controller: Controller, clie
         stream.send(message(Op.RELEASED))
 
 
-async def _until_released(stream: MultiplexedStream) -> None:
+async def _until_released(stream: MultiplexedStream, lease: LeaseState) -> None:
     with suppress(OSError):
-        await stream.read()
+        await lease.resizer.serve(stream)

@@ -267,7 +267,10 @@ class _ReserveExchange:
         await lease.wait_for_evictions(
             self._asked_at + max(lease.request.timeout, least) - self._controller.now()
         )
-        self._peer.send(lease.answer.result() | ({"ticket": self._ticket_for(lease)} if lease.ranks else {}))
+        if lease.ranks:
+            self._peer.send(lease.resizer.announce() | {"ticket": self._ticket_for(lease)})
+        else:
+            self._peer.send(lease.answer.result())
         lease.on_stall = self._send_stall
         return bool(lease.ranks)
 
@@ -330,9 +333,9 @@ class _ReserveExchange:
         return asks_again
 
     async def _end_on_client_message(self, lease: LeaseState) -> str | None:
-        """End the lease when its client sends a message or closes the stream. Return the message's type."""
+        """End the lease when its client releases it, renews it or hangs up. Return the message's type."""
         try:
-            client_op = (await self._peer.read())["op"]
+            client_op = (await lease.resizer.serve(self._peer))["op"]
         except Exception:
             lease.end("its client hung up")
             return None

@@ -151,6 +151,14 @@ class Isolation:
             teardown.force(loss, seceded=True)
         return teardown
 
+    def resize(self, reservation: str, workers: tuple[str, ...]) -> None:
+        """Give a tenant other workers. The former ones hand back those of its tasks that have not started."""
+        tenant = self.tenants[reservation]
+        former, tenant.workers = tenant.used.difference(workers), workers
+        tenant.used -= former
+        for address in former:
+            self.cordon.evict(address)
+
     def move(self, owners: Mapping[str, str | None]) -> None:
         """Cordon these workers for these reservations, or open those that map to None.
 

@@ -1,8 +1,9 @@
 """One request's life in the scheduler: its grant, its end, and the return of its workers."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from math import inf
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from scheduler_plugins.policy import WHOLE_GPU, Ended, Interruption, Request, Va
 from scheduler_plugins.progress import ProgressEstimator, Stall
 from scheduler_plugins.protocol import Message, Op, message
 from scheduler_plugins.reservations.isolation import TaskTeardown, Tenant
+from scheduler_plugins.reservations.resizing import Resizer
 from scheduler_plugins.reservations.runs import RunManager
 
 if TYPE_CHECKING:
@@ -72,12 +74,14 @@ class LeaseState:
         self.on_amended: Callable[[Message], None] = lambda changes: None
         self.idleness: Idleness | None = None
         self.runs = RunManager(self, controller)
+        self.resizer = Resizer(self, controller)
         self._controller = controller
         self._teardown: TaskTeardown | None = None
         # By worker, a task that ends when the reservation's code has left it.
         self._clearing: dict[str, asyncio.Task[None]] | None = None
         self._keeping: asyncio.TimerHandle | None = None  # Set while the workers are kept for a renewal.
         self._unreported: set[str] = set()  # The workers that the policy does not yet know to be vacated.
+        self._leaving: set[str] = set()  # Those that a resize has taken away, until they are vacated.
 
     @property
     def would_be_lost(self) -> bool:
@@ -98,11 +102,27 @@ class LeaseState:
         """Start the reservation on these workers, and answer the client."""
         self.ranks = ranks
         workers = tuple(worker.address for worker in ranks)
-        self.runs.begin(workers)
+        self.runs.set_workers(workers)
         self._unreported = set(workers)
         self._controller.isolation.tenants[self.id] = Tenant(self.owner.client, workers, self.owner.captures)
-        self._controller.unreserved.watch(self)
-        self.answer.set_result(self._granted(workers))
+        self._controller.unreserved.watch(self, ranks)
+        self.answer.set_result(self.describe_grant(Op.GRANTED))
+
+    def move_to(self, ranks: tuple[Worker, ...]) -> None:
+        """Go on with these workers, and clear the others."""
+        controller, earlier, self.ranks = self._controller, self.ranks, ranks
+        workers = tuple(worker.address for worker in ranks)
+        leaving = [worker for worker in earlier if worker not in ranks]
+        self.runs.set_workers(workers)
+        self._unreported = set(workers)
+        controller.isolation.resize(self.id, workers)
+        controller.unreserved.stop_watching(self, leaving)
+        controller.unreserved.watch(self, [worker for worker in ranks if worker not in earlier])
+        if addresses := {worker.address for worker in leaving}:
+            self._leaving |= addresses
+            self.closing_workers -= addresses
+            clearing = {address: self.runs.clear_former(address) for address in addresses}
+            spawn(_as_they_clear(clearing.values(), partial(self._report_leaving, clearing)))
 
     async def wait_for_evictions(self, max_seconds: float = _EVICTION_SECONDS) -> None:
         """Wait a while for the granted workers to drop the others' tasks that they have not started."""
@@ -190,14 +210,20 @@ class LeaseState:
         if self._controller.leases.get(self.id) is self:  # A repeated request may have taken the id since.
             del self._controller.leases[self.id]
 
-    def _granted(self, workers: tuple[str, ...]) -> Message:
+    def describe_grant(self, op: Op) -> Message:
+        """Return the message that tells the client of its present workers."""
         gpus = all(worker.gpu for worker in self.ranks)
         fell_back = not gpus and self.request.selector.kind == "default"
         everyone = self._controller.cluster.inventory.workers.values()
         return message(
-            Op.GRANTED,
+            op,
             id=self.id,
-            workers=workers,
+            generation=self.resizer.generation,
+            workers=[worker.address for worker in self.ranks],
+            hosts=[worker.host for worker in self.ranks],
+            least=self.request.count,
+            most=self.request.count + self.request.extra,
+            elastic=self.request.elastic,
             gpus=gpus,
             gpu_memory=[worker.gpu.memory if worker.gpu else None for worker in self.ranks],
             gpu_fraction=self.request.fraction / WHOLE_GPU,
@@ -211,16 +237,18 @@ class LeaseState:
             self._teardown = self._controller.isolation.dismiss(self.id, loss)
             self._clearing = self.runs.clear(self._teardown)
             if self._clearing:
-                spawn(self._report_as_they_clear(set(self._clearing.values())))
+                spawn(_as_they_clear(self._clearing.values(), self._report))
             else:
                 self._report()
         return self._clearing
 
-    async def _report_as_they_clear(self, clearing: set[asyncio.Task[None]]) -> None:
-        _, clearing = await asyncio.wait(clearing, timeout=_TOGETHER_SECONDS)
-        self._report()
-        while clearing:
-            _, clearing = await asyncio.wait(clearing, return_when=asyncio.FIRST_COMPLETED)
+    def _report_leaving(self, clearing: dict[str, asyncio.Task[None]]) -> None:
+        """Tell the policy which of these former workers have been vacated, and drop them from `clearing`."""
+        if clear := {address for address, task in clearing.items() if task.done()}:
+            for address in clear:
+                del clearing[address]
+            self._leaving -= clear
+            self._controller.dispatch(Vacated(self.id, clear))
             self._report()
 
     def _report(self) -> None:
@@ -231,5 +259,13 @@ class LeaseState:
         if clear := self._unreported - busy:
             self._unreported -= clear
             self._controller.dispatch(Vacated(self.id, clear))
-        if not busy and not self.vacated.done():
+        if not (busy or self._leaving or self.vacated.done()):
             self.vacated.set_result(None)
+
+
+async def _as_they_clear(tasks: Iterable[asyncio.Task[None]], report: Callable[[], None]) -> None:
+    _, clearing = await asyncio.wait(set(tasks), timeout=_TOGETHER_SECONDS)
+    report()
+    while clearing:
+        _, clearing = await asyncio.wait(clearing, return_when=asyncio.FIRST_COMPLETED)
+        report()

@@ -5,7 +5,7 @@ import logging
 import secrets
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from distributed.comm import Comm, get_address_host
@@ -32,6 +32,15 @@ _CAUSE_SECONDS = 2.0
 _ERROR_DELIVERY_SECONDS = 1.0
 
 
+@dataclass(frozen=True)
+class RunOptions:
+    """What a client says about a run when it starts it."""
+
+    generation: int  # Of the reservation's workers, as the client knows them.
+    resumes: bool  # Whether it restarts after a fault.
+    stops_for_resize: bool  # Whether its ranks return early when they are asked to.
+
+
 class GangRun:
     """One run on all ranks.
 
@@ -44,14 +53,15 @@ class GangRun:
         workers: Sequence[str],
         fraction: float,
         pool: ConnectionPool,
-        *,
-        resumes: bool,
+        options: RunOptions,
     ) -> None:
-        self.resumes = resumes
+        self.options = options
+        self.has_reported = False  # Whether a rank has sent its client a message.
         self.is_decided = False
         self.stopped = asyncio.Event()
         self.ranks: dict[str, asyncio.Task[None]] = {}  # Each ends once its rank has left that worker.
         self.with_sticky_error: set[str] = set()  # The workers whose CUDA context their rank broke.
+        self._stopped_for_resize = False
         self._reservation = reservation
         self._workers = workers
         self._fraction = fraction
@@ -86,6 +96,7 @@ class GangRun:
                 gpu_fraction=self._fraction,
                 preempted=preempted,
                 host_threads=host_threads(address),
+                generation=self.options.generation,
             )
             self._post(
                 rank, {"op": protocol.RANK, "reply": False, "spec": asdict(spec), "job": {"payload": job}}
@@ -113,6 +124,11 @@ class GangRun:
 
     def notify_preemption(self) -> None:
         self._post_to_all(message(Op.NOTICE))
+
+    def stop_for_resize(self) -> None:
+        if self.options.stops_for_resize and not self._stopped_for_resize:
+            self._stopped_for_resize = True
+            self._post_to_all(message(Op.FINISH_EARLY))
 
     def fail(self, op: Op, reason: str) -> None:
         self._finish(message(op, reason=reason), reason)
@@ -167,6 +183,7 @@ class GangRun:
             return
         match msg["op"]:
             case Op.MESSAGE | Op.WANT:
+                self.has_reported |= msg["op"] == Op.MESSAGE
                 self._for_client.put_nowait({**msg, "rank": rank})
             case Op.LISTENING:
                 self._exchange_addresses(rank, msg["address"])
@@ -179,7 +196,9 @@ class GangRun:
                 self._record(rank, msg)
             case Op.ABORTED:
                 self._stop(msg["reason"])
-                if not self.resumes:  # Else a silent rank is waited for, as its worker may prove dead.
+                if (
+                    not self.options.resumes
+                ):  # Else a silent rank is waited for, as its worker may prove dead.
                     loop = asyncio.get_running_loop()
                     loop.call_later(_CAUSE_SECONDS, self.fail, Op.FAILED, msg["reason"])
                 self._record(rank, msg)
@@ -199,7 +218,8 @@ class GangRun:
         elif any(ending["calls"] != endings[0]["calls"] for ending in endings):
             self.fail(Op.FAILED, "the ranks made different numbers of collective calls")
         else:
-            self._finish(message(Op.DONE, results=[ending["payload"] for ending in endings]), None)
+            results = [ending["payload"] for ending in endings]
+            self._finish(message(Op.DONE, results=results, stopped_for_resize=self._stopped_for_resize), None)
         self._endings.clear()
 
 
@@ -222,6 +242,8 @@ class RunManager:
         self._rank_exits: dict[str, asyncio.Task[None]] = {}  # Of the last run's ranks, by worker.
         self._processes: dict[str, asyncio.Task[None]] = {}  # Of a submitted job, by worker.
         self._gone: dict[str, asyncio.Event] = {}
+        self._workers: Sequence[str] = ()
+        self._unsettled: set[GangRun] = set()  # Started, and their clients have yet to confirm the outcome.
 
     @property
     def is_running(self) -> bool:
@@ -230,10 +252,20 @@ class RunManager:
     @property
     def resumes(self) -> bool:
         """Whether a run is under way that restarts after a fault."""
-        return self._gang is not None and self._gang.resumes
+        return self._gang is not None and self._gang.options.resumes
 
-    def begin(self, workers: Sequence[str]) -> None:
-        self._gone = {address: asyncio.Event() for address in workers}
+    @property
+    def has_work_to_lose(self) -> bool:
+        """Whether aborting would cost results. A run that can stop for a resize has none while it loads."""
+        return any(
+            gang.has_reported or gang.is_decided or not gang.options.stops_for_resize
+            for gang in self._unsettled
+        )
+
+    def set_workers(self, workers: Sequence[str]) -> None:
+        """Start all later runs on these workers."""
+        self._gone |= {address: asyncio.Event() for address in workers if address not in self._workers}
+        self._workers = workers
 
     def worker_left(self, address: str) -> None:
         if address in self._gone:
@@ -249,6 +281,10 @@ class RunManager:
         if self._gang:
             self._gang.notify_preemption()
 
+    def stop_for_resize(self) -> None:
+        if self._gang:
+            self._gang.stop_for_resize()
+
     def stop(self, reason: str) -> None:
         if self._gang:
             self._gang.fail(Op.LOST, reason)
@@ -256,23 +292,31 @@ class RunManager:
     def clear(self, teardown: TaskTeardown | None) -> dict[str, asyncio.Task[None]]:
         """Return a task for each worker that ran anything, which ends once none of that code is left."""
         used = {*self._rank_exits, *self._processes, *(teardown.workers if teardown else ())}
-        return {address: spawn(self._clear(address, teardown)) for address in used}
+        return {at: spawn(self._clear(at, teardown)) for at in used.intersection(self._workers)}
+
+    def clear_former(self, address: str) -> asyncio.Task[None]:
+        """Return a task that ends once no rank and no cache is left on a worker that a resize takes away."""
+        return spawn(self._clear_ranks(address, self._rank_exits.get(address)))
 
     async def ranks_left(self, workers: Iterable[str]) -> None:
         if exits := [self._rank_exits[address] for address in workers if address in self._rank_exits]:
             await asyncio.wait(exits)
 
-    async def run(self, client: Comm, jobs: list[Any], resumes: bool) -> None:
+    async def run(self, client: Comm, jobs: list[Any], options: RunOptions) -> None:
         """Serve one RUN exchange."""
         lease = self._lease
-        resumes = resumes or lease.owner.requeues_on_preemption  # A submitted job's client does not know.
+        # A submitted job's client does not know.
+        resumes = options.resumes or lease.owner.requeues_on_preemption
         disable_tcp_user_timeout(client)
         fraction = lease.request.fraction / WHOLE_GPU
-        gang = GangRun(lease.id, list(self._gone), fraction, self._controller.scheduler.rpc, resumes=resumes)
+        pool = self._controller.scheduler.rpc
+        gang = GangRun(lease.id, self._workers, fraction, pool, replace(options, resumes=resumes))
         listening = asyncio.create_task(gang.listen_to(client))
         await self._run_lock.acquire()
         if lease.ended.done():
             gang.fail(Op.LOST, lease.ended.result())
+        elif options.generation != lease.resizer.generation:
+            gang.fail(Op.LOST, "it was resized")
         if not gang.is_decided:
             self._gang = gang
             self.started += 1
@@ -285,11 +329,17 @@ class RunManager:
                 lambda reason: lease.end(reason, "fault"),
                 on_sticky_error,
             )
-            self._rank_exits = {at: spawn(self._await_rank_exit(gang, at, listening)) for at in self._gone}
+            self._rank_exits = {at: spawn(self._await_rank_exit(gang, at, listening)) for at in self._workers}
+            self._unsettled.add(gang)
         jobs.clear()  # They may hold rows.
         spawn(self._unlock_after_exits())
-        await gang.report_to(client)
-        await listening
+        try:
+            lease.resizer.check()
+            await gang.report_to(client)
+            await listening
+        finally:
+            self._unsettled.discard(gang)
+        lease.resizer.check()
 
     def _host_threads(self, address: str) -> list[int]:
         scheduler = self._controller.scheduler
@@ -320,14 +370,15 @@ class RunManager:
         if address in self._processes:
             steps.append(asyncio.wait([self._processes[address]]))
         if address in self._rank_exits:
-            steps.append(self._clear_ranks(address))
+            steps.append(self._clear_ranks(address, self._rank_exits[address]))
         if teardown and address in teardown.workers:
             steps.append(self._clear_tasks(teardown, address))
         await asyncio.gather(*steps)
 
-    async def _clear_ranks(self, address: str) -> None:
-        await self._rank_exits[address]
-        await self._wait_or_restart(asyncio.create_task(self._forget_on(address)), address)
+    async def _clear_ranks(self, address: str, exit: asyncio.Task[None] | None) -> None:
+        if exit:
+            await exit
+            await self._wait_or_restart(asyncio.create_task(self._forget_on(address)), address)
 
     async def _clear_tasks(self, teardown: TaskTeardown, address: str) -> None:
         await teardown.finished(address)
@@ -338,7 +389,8 @@ class RunManager:
         while True:
             try:
                 forget = getattr(self._controller.scheduler.rpc(address), protocol.FORGET)
-                await forget(reservation=self._lease.id, may_resume=self._lease.interruption == "fault")
+                may_resume = self._lease.interruption == "fault" and address in self._workers
+                await forget(reservation=self._lease.id, may_resume=may_resume)
                 return
             except Exception:  # If it is dead, Dask is about to say so.
                 await asyncio.sleep(1)

@@ -101,15 +101,15 @@ class StallDetector:
 
     async def _ask_ranks(self, lease: LeaseState, last: _LastProgress) -> None:
         """Ask the ranks where they are, and name one that is not itself waiting for the others."""
-        rpc = self._controller.scheduler.rpc
-        questions = [getattr(rpc(rank.address), protocol.WHERE)(reservation=lease.id) for rank in lease.ranks]
+        rpc, ranks = self._controller.scheduler.rpc, lease.ranks
+        questions = [getattr(rpc(rank.address), protocol.WHERE)(reservation=lease.id) for rank in ranks]
         answers = await asyncio.gather(
             *(asyncio.wait_for(question, _ANSWER_SECONDS) for question in questions), return_exceptions=True
         )
         places = {rank: answer for rank, answer in enumerate(answers) if isinstance(answer, dict)}
         if places:
             rank = min(places, key=lambda rank: places[rank]["waits_for_peers"])
-            where = f"on worker {lease.ranks[rank].address}, which is in {places[rank]['place']:.200}"
+            where = f"on worker {ranks[rank].address}, which is in {places[rank]['place']:.200}"
             last.ranks = Stall(printable(f"it waits for rank {rank}, {where}"))
         elif not any(answers):
             last.ranks = Stall("it waits for its client, as no rank is running")

@@ -1,7 +1,7 @@
 """Ordinary Dask tasks on workers that can be reserved."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from dask.typing import Key
 from distributed.scheduler import TaskState
 
-from scheduler_plugins.dask_internals import clients_behind, count_abandoned, warn_client
-from scheduler_plugins.policy import Obstructed, Request
+from scheduler_plugins.dask_internals import clients_behind, count_abandoned, next_run_id, warn_client
+from scheduler_plugins.policy import Obstructed, Request, Worker
 from scheduler_plugins.protocol import certified_user
 from scheduler_plugins.validation import printable
 
@@ -83,17 +83,21 @@ class UnreservedTasks:
                 return printable(f"unreserved {noun}{of_whom} ({', '.join(kinds[:3]):.100})")
         return "a cancelled task that has not stopped" if any(map(count_abandoned, states)) else None
 
-    def watch(self, lease: "LeaseState") -> None:
-        """From a grant on, follow the tasks that others had already started on its GPUs."""
-        inventory = self._controller.cluster.inventory
-        first_run = self._controller.isolation.tenants[lease.id].first_run
-        for worker in (each for rank in lease.ranks for each in inventory.on.get(rank.unit, ())):
+    def watch(self, lease: "LeaseState", ranks: Iterable[Worker]) -> None:
+        """Follow the tasks that others had already started on the GPUs of these new ranks."""
+        first_run = next_run_id()
+        for worker in self._on_units_of(ranks):
             key = lease.id, worker.address
             watching = self._watching[key] = asyncio.create_task(
                 self._watch(lease, worker.address, first_run)
             )
             watching.add_done_callback(partial(self._on_watched, key))
             lease.ended.add_done_callback(partial(_cancel, watching))
+
+    def stop_watching(self, lease: "LeaseState", ranks: Iterable[Worker]) -> None:
+        for worker in self._on_units_of(ranks):
+            if watching := self._watching.get((lease.id, worker.address)):
+                watching.cancel()
 
     def warn_of_stranded_tasks(self) -> None:
         """Warn clients whose tasks need a GPU worker under `require-reservation`, and would wait silently."""
@@ -138,7 +142,12 @@ class UnreservedTasks:
             self._set_obstructed(lease, address, False)
 
     def _on_watched(self, key: tuple[str, str], watching: asyncio.Task[None]) -> None:
-        del self._watching[key]
+        if self._watching.get(key) is watching:
+            del self._watching[key]
+
+    def _on_units_of(self, ranks: Iterable[Worker]) -> list[Worker]:
+        on_unit = self._controller.cluster.inventory.on
+        return [worker for rank in ranks for worker in on_unit.get(rank.unit, ())]
 
     def _set_obstructed(self, lease: "LeaseState", address: str, is_obstructed: bool) -> None:
         if is_obstructed != (address in lease.obstructed):

@@ -70,7 +70,7 @@ class Autoscaler:
             return workers
         cluster = self._controller.cluster
         inventory = cluster.inventory
-        needed = set(inventory.allocations_on)
+        needed = {*inventory.allocations_on, *inventory.loans}
         for request_class in cluster.queue.waiting_classes():
             if request_class.gpus <= max(0, cluster.quotas.under_limit(request_class.example.team)):
                 needed |= request_class.usable
@@ -93,7 +93,7 @@ class Autoscaler:
         finally:
             self._is_counting = False
         inventory, awaited = self._controller.cluster.inventory, _awaited(self._controller.cluster)
-        units = set(inventory.allocations_on)
+        units = {*inventory.allocations_on, *inventory.loans}
         if not units and not awaited:
             return for_tasks
         if awaited:  # Those that are out of service would otherwise pass for the ones that are awaited.
@@ -168,8 +168,10 @@ def _awaited(cluster: ClusterState) -> int:
     """Count the workers that waiting requests want, as far as their teams' limits allow."""
     gpus: Counter[str] = Counter()
     others = 0
+    # One for which elastic jobs are stepping down will have started before any new worker can.
+    served = Counter(pending.request_class for pending, _ in cluster.claims if pending.has_recalled)
     for request_class in cluster.queue.waiting_classes():
-        request, waiting = request_class.example, len(request_class.time_limits)
+        request, waiting = request_class.example, len(request_class.time_limits) - served[request_class]
         gpus[request.team] += request_class.gpus * waiting
         others += (request.count - request_class.gpus // request.fraction) * waiting
     allowed = sum(min(wanted, max(0, cluster.quotas.under_limit(team))) for team, wanted in gpus.items())

@@ -7,7 +7,7 @@ from distributed import fire_and_forget, worker_client
 from distributed.client import FutureCancelledError
 
 from gpuboost import ReservationLost, ReservationTimeout, reserve, status
-from gpuboost.cluster.client.lease import GrantedWorkers
+from gpuboost.cluster.client.grant import GrantedWorkers
 from tests.cluster.helpers import assert_cancelled, force, is_known, places, where
 from tests.clusters import eventually
 

@@ -2,14 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from gpuboost.cluster.client.connection import RunChannel
-from gpuboost.cluster.client.lease import GrantedWorkers
+from gpuboost.cluster.client.grant import GrantedWorkers
 from gpuboost.cluster.serialize import Payload, pack, unpack, unpack_error
 from gpuboost.errors import GPUBoostError, ReservationError
 from scheduler_plugins import protocol
 from scheduler_plugins.protocol import Message, Op, message
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """What the ranks of a run returned."""
+
+    results: list[Any]  # In rank order.
+    stopped_for_resize: bool  # Whether they were asked to return early for one.
 
 
 def launch(
@@ -17,16 +26,18 @@ def launch(
     jobs: Sequence[Payload],
     on_message: Callable[[Any], object] | None = None,
     supply: Callable[[Any], Any] | None = None,
-) -> list[Any]:
-    """Call each job on its rank, and return the results in rank order.
+    *,
+    stops_for_resize: bool = False,
+) -> RunResult:
+    """Call each job on its rank.
 
     `on_message` gets what the ranks send, and asks them to stop by returning `True`. `supply` answers their
     requests for values. Both run in the calling thread.
     """
     channel, clean = RunChannel(grant.client, grant.run_slots), False
     try:
-        run = {"reservation": grant.id, "resumes": grant.resumes}
-        grant.wait_on(channel.open(protocol.RUN, **run, jobs={"payloads": list(jobs)}))
+        run = {"generation": grant.generation, "resumes": grant.resumes, "stops_for_resize": stops_for_resize}
+        grant.wait_on(channel.open(protocol.RUN, reservation=grant.id, **run, jobs={"payloads": list(jobs)}))
         while (received := grant.wait_on(channel.read()))["op"] in (Op.MESSAGE, Op.WANT):
             if received["op"] == Op.WANT and supply:
                 reply = message(Op.GIVE, rank=received["rank"], payload=pack(supply(received["item"])))
@@ -43,9 +54,9 @@ def launch(
     return _results(received, grant)
 
 
-def _results(outcome: Message, grant: GrantedWorkers) -> list[Any]:
+def _results(outcome: Message, grant: GrantedWorkers) -> RunResult:
     if outcome["op"] == Op.DONE:
-        return [unpack(payload) for payload in outcome["results"]]
+        return RunResult([unpack(payload) for payload in outcome["results"]], outcome["stopped_for_resize"])
     if outcome["op"] == Op.FAILED:
         raise GPUBoostError(f"The run on reservation {grant.id} failed: {outcome['reason']}.")
     error = unpack_error(outcome["payload"], outcome["text"])

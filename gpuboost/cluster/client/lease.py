@@ -1,18 +1,18 @@
 """The client's side of the RESERVE exchange: waiting for workers, holding them, and renewing after a fault.
 
 A `ClientLease` lasts as long as its reservation. Each time that the scheduler grants it workers, at first and
-after every renewal, it gets a new `GrantedWorkers`. If its stream breaks while it waits or runs a job that
-resumes, it repeats its request on a new one.
+after every renewal or resize, it gets a new `GrantedWorkers`. If its stream breaks while it waits or runs a
+job that resumes, it repeats its request on a new one.
 """
 
 import asyncio
 import math
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from distributed import Client
 
@@ -25,6 +25,7 @@ from gpuboost.cluster.client.connection import (
     keep_reconnecting,
     wait_on,
 )
+from gpuboost.cluster.client.grant import DISCONNECTED, GrantedWorkers
 from gpuboost.cluster.client.queue_status import (
     SILENT_SCHEDULER,
     QueueStatusReporter,
@@ -37,133 +38,14 @@ from gpuboost.errors import ReservationError, ReservationLost, ReservationTimeou
 from scheduler_plugins import protocol
 from scheduler_plugins.dask_internals import is_connected
 from scheduler_plugins.multiplexing import MultiplexedStream, Multiplexer
-from scheduler_plugins.policy import Interruption
+from scheduler_plugins.policy import Interruption, SizeWish
 from scheduler_plugins.policy.cluster_state import REPLACEMENT_WAIT_SECONDS
 from scheduler_plugins.progress import ProgressUpdate, Stall
 from scheduler_plugins.protocol import Message, Op, message
 
-T = TypeVar("T")
-
-DISCONNECTED = "the connection to the scheduler closed"
-# The scheduler starts one run at a time, so further threads need no connection while they wait.
-_MAX_OPEN_RUNS = 8
 _RELEASE_SECONDS = 10.0
 # The scheduler says why a timeout ran out. The client waits this much longer for that before it gives up.
 _ANSWER_SECONDS = 3.0
-
-
-class GrantedWorkers:
-    """One grant of workers to a lease, which lasts until it is released or lost."""
-
-    def __init__(
-        self,
-        answer: Message,
-        client: Client,
-        stream: MultiplexedStream,
-        survivable: list[tuple[Interruption, ...]],
-        on_amended: Callable[[Message], None],
-    ) -> None:
-        """Call this on the client's event loop. `survivable` has an entry for each job that can resume."""
-        self.client = client
-        self.id: str = answer["id"]
-        self.workers: tuple[str, ...] = tuple(answer["workers"])
-        self.has_gpus: bool = answer["gpus"]
-        self.gpu_memory: tuple[int | None, ...] = tuple(answer["gpu_memory"])  # Where it is known.
-        self.gpu_fraction: float = answer["gpu_fraction"]  # 1, unless it is a fraction of one GPU.
-        self.has_unlabelled_gpu: bool = answer["unlabelled_gpu"]
-        self.left_out_warning: str | None = answer["left_out"]  # About workers that can never be granted.
-        self.preempted = False
-        self.released = False
-        self.interruption: Interruption | None = None  # What ended it, if it can be renewed.
-        self.interruption_was_planned = False  # The job cannot have caused it, as it can a worker's death.
-        self.stall: Stall | None = None
-        self.run_slots = asyncio.Semaphore(_MAX_OPEN_RUNS)
-        self._stream, self._survivable, self._on_amended = stream, survivable, on_amended
-        self.final_message = asyncio.create_task(self._read_until_ended())
-
-    @property
-    def is_held(self) -> bool:
-        return not self.released and not self.final_message.done()
-
-    @property
-    def resumes(self) -> bool:
-        """Whether a job on these workers would resume after an interruption."""
-        return bool(self._survivable)
-
-    @property
-    def reason(self) -> str:
-        """Why the grant has ended."""
-        if self.final_message.cancelled():  # With its client's event loop.
-            return DISCONNECTED
-        return self.final_message.result().get("reason", "it was released")
-
-    def raise_if_over(self) -> None:
-        """Raise `ReservationError` if the workers were released or lost."""
-        if self.released:
-            raise ReservationError(f"Reservation {self.id} was released. Reserve again.")
-        if self.client.status == "closed":
-            raise self._lost("its client closed")
-        if self.final_message.done():
-            raise self._lost(self.reason)
-
-    def wait_on(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """Run a coroutine on the client's event loop. Raises `ReservationLost` if the grant ends first."""
-        try:
-            self.raise_if_over()
-        except ReservationError:
-            coroutine.close()
-            raise
-        try:
-            return wait_on(self.client, self._while_held(coroutine))
-        except OSError as error:
-            raise self._lost(DISCONNECTED) from error
-
-    async def ended(self) -> ReservationLost:
-        """Wait for the grant to end, and return the error that says why."""
-        await asyncio.shield(self.final_message)
-        return self._lost(self.reason)
-
-    def _lost(self, reason: str) -> ReservationLost:
-        return ReservationLost(f"Reservation {self.id} has ended: {reason}. Reserve again.")
-
-    async def _read_until_ended(self) -> Message:
-        try:
-            while (received := await self._stream.read())["op"] in (Op.NOTICE, Op.STALLED, Op.AMENDED):
-                if received["op"] == Op.NOTICE:
-                    self.preempted = True
-                elif received["op"] == Op.AMENDED:
-                    self._on_amended(received["changes"])
-                else:
-                    self.stall = received["stall"] and Stall(**received["stall"])
-        except OSError:
-            received = self._disconnection()
-        if any(received.get("interruption") in interruptions for interruptions in self._survivable):
-            self.interruption, self.interruption_was_planned = received["interruption"], received["planned"]
-        else:
-            self._stream.close()
-        self.stall = None
-        return received
-
-    def _disconnection(self) -> Message:
-        """Return what stands in for the scheduler's last message, if the stream breaks before that."""
-        if self.client.status in ("closing", "closed"):
-            return message(Op.LOST, reason="its client closed")
-        interruption = "preemption" if self.preempted else "fault"
-        return message(Op.LOST, reason=DISCONNECTED, interruption=interruption, planned=True)
-
-    async def _while_held(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        work = asyncio.create_task(coroutine)
-        try:
-            await asyncio.wait([work, self.final_message], return_when=asyncio.FIRST_COMPLETED)
-            if work.done():
-                try:
-                    return work.result()
-                except OSError:
-                    if not self.final_message.done():  # Another connection to the scheduler broke first.
-                        self._stream.close()
-            raise await self.ended()
-        finally:
-            work.cancel()
 
 
 @dataclass(frozen=True, eq=False)
@@ -188,6 +70,9 @@ class ClientLease:
         self.grant: GrantedWorkers
         self.is_abandoned = False
         self.progress_sources: list[ProgressSource] = []  # Only the first, the outermost job's, is reported.
+        self.wish_sources: list[Callable[[], SizeWish | None]] = []  # Only the last is asked.
+        self.resizes = 0  # Over all its grants, and without trims.
+        self._pins: dict[int, GrantedWorkers] = {}  # By thread.
         self._stream: MultiplexedStream | None = None
         self._is_closed, self._is_adopted = False, is_adopted
         self._survivable = [survives] if survives and not is_adopted else []
@@ -200,6 +85,27 @@ class ClientLease:
         self._timeout = math.inf
         self._queue_status: QueueStatusReporter | None = None
         self._reported: dict[str, Message | None] = {}
+
+    @property
+    def visible_grant(self) -> GrantedWorkers:
+        """The grant that this thread is to use: the newest, unless it has pinned one."""
+        return self._pins.get(threading.get_ident()) or self.grant
+
+    @contextmanager
+    def pinned(self) -> Iterator[None]:
+        """Hide resizes from this thread in this block, so that all it reads is about the same workers."""
+        thread = threading.get_ident()
+        is_outermost, self._pins[thread] = thread not in self._pins, self.grant
+        try:
+            yield
+        finally:
+            if is_outermost:
+                del self._pins[thread]
+
+    def repin(self, grant: GrantedWorkers) -> None:
+        """Let this thread see a later grant, if it has pinned one."""
+        if threading.get_ident() in self._pins:
+            self._pins[threading.get_ident()] = grant
 
     @property
     def is_over(self) -> bool:
@@ -228,6 +134,8 @@ class ClientLease:
             queue_status.repeat(outage)
         if not hasattr(self, "grant"):
             return {}
+        for wish in filter(None, (source() for source in self.wish_sources[-1:])):
+            self.grant.wish_for(wish)
         progress_sources = self.progress_sources[:1]
         on_stall = progress_sources[0].on_stall if progress_sources else log_stall
         on_stall(Stall(outage, is_blocked=True) if outage else self.grant.stall)
@@ -297,11 +205,11 @@ class ClientLease:
         grant = self.grant
         if grant.released:
             return
-        was_held, grant.released = grant.is_held, True
+        was_held, grant.released = grant.is_held or grant.successor is not None, True
         try:
             if was_held:
                 with suppress(OSError, SchedulerTimeout):  # Closing the stream releases them too.
-                    wait_on(self.client, self._release(grant), time.monotonic() + _RELEASE_SECONDS)
+                    wait_on(self.client, self._release(), time.monotonic() + _RELEASE_SECONDS)
         finally:
             call_on_loop(self.client, self._close)
 
@@ -369,19 +277,25 @@ class ClientLease:
                 case Op.GRANTED if self._is_adopted or not _is_interrupted(self._stream):
                     self._queue_status, self._granted_on = None, self._stream
                     self.grant = GrantedWorkers(
-                        received, self.client, self._stream, self._survivable, self._amend
+                        received, self.client, self._stream, self._survivable, self._amend, self._on_resized
                     )
                     return received
                 case Op.REFUSED | Op.EXPIRED | Op.LOST:
                     return received
 
+    def _on_resized(self, grant: GrantedWorkers, resized: Message) -> None:
+        self.grant = grant
+        self.resizes += not resized["is_trim"]
+
     def _amend(self, changes: Message) -> None:
         """Keep a change of the request, which a restarted scheduler learns of only from its repetition."""
         self._fields = self._fields | {"request": self._fields["request"] | changes}
 
-    async def _release(self, grant: GrantedWorkers) -> None:
+    async def _release(self) -> None:
+        self.grant.released = True  # It may have been resized just now.
         self._send(Op.RELEASE)
-        await asyncio.wait([grant.final_message])
+        while not self.grant.final_message.done():
+            await asyncio.wait([self.grant.final_message])
 
     def _send(self, op: Op) -> None:
         assert self._stream is not None

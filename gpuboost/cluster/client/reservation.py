@@ -14,12 +14,16 @@ from distributed import Client
 from gpuboost.cluster.client import scope
 from gpuboost.cluster.client.async_api import AwaitableContext, awaitable, is_asynchronous, run_in_thread
 from gpuboost.cluster.client.connection import require_running
+from gpuboost.cluster.client.grant import GrantedWorkers
 from gpuboost.cluster.client.launch import launch
 from gpuboost.cluster.client.lease import ClientLease, ProgressSource
 from gpuboost.cluster.client.queue_status import StallCallback, WaitCallback, log_stall, log_wait
+from gpuboost.cluster.client.rank_groups import RankGroup, launch_groups
 from gpuboost.cluster.client.request import WorkerCount, build_request
 from gpuboost.cluster.client.staging import persist_balanced
+from gpuboost.cluster.partitions.user_data import open_partitions
 from gpuboost.cluster.serialize import pack
+from gpuboost.cluster.worker.job import call_with_partitions
 from gpuboost.cluster.worker.rank import call_with_comm
 from scheduler_plugins.dask_internals import current_task, is_shared_by_tasks, leave_thread_pool
 from scheduler_plugins.progress import ProgressUpdate
@@ -55,7 +59,7 @@ class Reservation:
     @property
     def workers(self) -> list[str]:
         """The workers' addresses, in rank order."""
-        return list(self._lease.grant.workers)
+        return list(self._lease.visible_grant.workers)
 
     @property
     def preempted(self) -> bool:
@@ -63,7 +67,7 @@ class Reservation:
         return self._lease.grant.preempted
 
     @awaitable
-    def run(self, fn: Callable[..., T], *args: Any) -> list[T]:
+    def run(self, fn: Callable[..., T], *args: Any, data: Any = None) -> list[T]:
         """Call `fn(comm, *args)` on every worker at once, and return the results in rank order.
 
         `comm` joins the ranks. It has the attributes `rank`, `size` and `preempted`, and the methods
@@ -71,9 +75,23 @@ class Reservation:
 
         If a rank raises, the others are aborted and its exception is raised here. While `fn` runs, the
         environment has the variables that `torch.distributed` starts from.
+
+        With `data`, the call is `fn(comm, partitions, *args)`. `partitions` is a list of that rank's own, in
+        the data's order, placed as `train` places them; it may be empty. `data` is a Dask collection, a
+        frame, an array, a tuple of those with the same rows, or a path. A tuple's partitions are tuples, and
+        those of Parquet and CSV files are pandas frames.
         """
-        grant = self._lease.grant
-        return launch(grant, [pack(partial(call_with_comm, fn, args))] * len(grant.workers))
+        grant = self._lease.visible_grant
+        if data is None:
+            return launch(grant, [pack(partial(call_with_comm, fn, args))] * len(grant.workers)).results
+        grant.raise_if_over()
+        call, capacities = (
+            partial(call_with_partitions, fn, args, isinstance(data, tuple)),
+            _capacities(grant, None),
+        )
+        return launch_groups(
+            grant, [RankGroup(call, [open_partitions(data, capacities)], capacities)]
+        ).results
 
     @awaitable
     def persist(self, collection: T) -> T:
@@ -242,19 +260,28 @@ def holds_gpus(reservation: Reservation) -> bool:
     return lease_of(reservation).grant.has_gpus
 
 
+def hosts_of(reservation: Reservation) -> list[str]:
+    """Return each rank's host."""
+    return list(grant_of(reservation).hosts)
+
+
 def capacities_of(reservation: Reservation, memory_limit: int | None) -> list[int]:
     """Return the weights by which rows are divided among the ranks: the memory of each one's GPU.
 
     They are equal unless every GPU's memory is known.
     """
-    memories = lease_of(reservation).grant.gpu_memory
+    return _capacities(grant_of(reservation), memory_limit)
+
+
+def _capacities(grant: GrantedWorkers, memory_limit: int | None) -> list[int]:
+    memories = grant.gpu_memory
     known = [min(memory, memory_limit or memory) for memory in memories if memory]
     return known if len(known) == len(memories) else [1] * len(memories)
 
 
 def min_gpu_memory_of(reservation: Reservation) -> int | None:
     """Return the smallest amount of GPU memory that any rank may use, in bytes, if that is known."""
-    grant = lease_of(reservation).grant
+    grant = grant_of(reservation)
     return int(min(filter(None, grant.gpu_memory), default=0) * grant.gpu_fraction) or None
 
 
@@ -277,6 +304,11 @@ def reporting_progress(
         yield
     finally:
         progress_sources.remove(source)
+
+
+def grant_of(reservation: Reservation) -> GrantedWorkers:
+    """Return the reservation's workers as this thread sees them. It is private to this package."""
+    return lease_of(reservation).visible_grant
 
 
 def lease_of(reservation: Reservation) -> ClientLease:

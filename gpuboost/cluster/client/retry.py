@@ -1,4 +1,4 @@
-"""Retrying a job after it has lost workers, data or the scheduler."""
+"""Going on with a job after it has lost workers, data or the scheduler, or has been resized."""
 
 import logging
 import time
@@ -9,6 +9,8 @@ from typing import TypeVar
 
 import dask.config
 
+from gpuboost.cluster.client.grant import ResizePending
+from gpuboost.cluster.client.lease import ClientLease
 from gpuboost.cluster.client.queue_status import WaitCallback
 from gpuboost.cluster.client.reservation import Reservation, lease_of
 from gpuboost.cluster.worker.job import PartitionLost
@@ -31,6 +33,7 @@ class RetryStats:
     restarts: int = 0
     faults: int = 0  # The restarts that the job may itself have caused, by killing a worker.
     seconds_waited: float = 0.0  # In the queue, for the restarts.
+    resizes: int = 0  # Of its elastic reservation. They are no restarts.
 
 
 def run_with_retries(
@@ -41,18 +44,18 @@ def run_with_retries(
     stats: RetryStats | None = None,
 ) -> T:
     """Call `work` until it returns, again after each loss of workers, a partition or the scheduler, and after
-    each preemption that requeues the job.
+    each preemption that requeues the job, and each resize.
 
     `progress` returns how far the job has come, so that repeated faults without progress can end it. If
     `stats` is given, the counts are added to it.
     """
     lease, stats, faults = lease_of(reservation), stats or RetryStats(), _FaultCounter(progress)
-    with lease.surviving("fault"):
+    with lease.surviving("fault"), lease.pinned():
         while True:
-            grant = lease.grant
             try:
-                return work(stats)
+                return _through_resizes(lease, work, stats)
             except ReservationLost as error:
+                grant = lease.visible_grant
                 if grant.interruption is None or lease.is_abandoned or grant.released:
                     raise
                 if grant.interruption == "fault" and grant.interruption_was_planned:
@@ -64,10 +67,26 @@ def run_with_retries(
             except PartitionLost as error:
                 faults.count(error)
             stats.restarts += 1
-            if grant.interruption:
+            if (grant := lease.visible_grant).interruption:
                 start = time.perf_counter()
                 lease.renew(grant, on_wait)
                 stats.seconds_waited += time.perf_counter() - start
+
+
+def _through_resizes(lease: ClientLease, work: Callable[[RetryStats], T], stats: RetryStats) -> T:
+    """Call `work` on the newest workers, and again whenever it has stopped or was stopped for a resize."""
+    while True:
+        lease.repin(grant := lease.grant)
+        stats.resizes = lease.resizes
+        try:
+            if grant.pending_resize:
+                grant.pause()
+            return work(stats)
+        except ResizePending:
+            pass
+        except ReservationLost:
+            if lease.visible_grant.successor is None:
+                raise
 
 
 def max_restarts() -> int:

@@ -20,7 +20,8 @@ from dask.utils import key_split
 from distributed import Client, Future
 
 from gpuboost.cluster.client import scope
-from gpuboost.cluster.client.lease import ClientLease, GrantedWorkers
+from gpuboost.cluster.client.grant import GrantedWorkers
+from gpuboost.cluster.client.lease import ClientLease
 from gpuboost.cluster.partitions.graph import PartitionGraph, Partitions, identity
 from gpuboost.cluster.partitions.placement import KeyLocation
 from gpuboost.errors import DataError, ReservationError

@@ -40,6 +40,7 @@ class WorkerAgent:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._nccl: dict[str, CountingNcclCommunicator] = {}  # By reservation, since NCCL is slow to start.
+        self._generations: dict[str, int] = {}  # Of the workers that each of those joins.
         self._ranks: dict[str, Rank] = {}
         self._caches = WorkerCaches()
 
@@ -47,7 +48,7 @@ class WorkerAgent:
         """Run one rank, and relay its messages: the worker's side of the RANK exchange."""
         id = spec["reservation"]
         cache = await self._caches.open(id)
-        nccl = self._nccl.setdefault(id, CountingNcclCommunicator())
+        nccl = self._nccl_for(id, spec["generation"])
         try:
             rank = Rank(self._worker, RankSpec(**spec), nccl, cache)
             rank.start(job)
@@ -84,12 +85,20 @@ class WorkerAgent:
     async def forget(self, reservation: str, may_resume: bool = False) -> None:
         """Stop the reservation's rank, and free its NCCL communicator and its cache."""
         reason = "the reservation has ended"
+        self._generations.pop(reservation, None)
         if nccl := self._nccl.pop(reservation, None):
             nccl.abort(reason)
         if rank := self._ranks.get(reservation):
             rank.stop(reason)
             await rank.exited.wait()
         await self._caches.forget(reservation, may_resume)
+
+    def _nccl_for(self, reservation: str, generation: int) -> CountingNcclCommunicator:
+        """Return the reservation's NCCL communicator, which is a new one after a resize."""
+        if self._generations.get(reservation) != generation and (stale := self._nccl.pop(reservation, None)):
+            stale.abort("the reservation was resized")
+        self._generations[reservation] = generation
+        return self._nccl.setdefault(reservation, CountingNcclCommunicator())
 
 
 class HealthHandler:

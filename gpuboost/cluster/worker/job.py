@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from dask.typing import Key
-from distributed import Worker
+from distributed import Worker, get_worker
 from distributed.utils_comm import gather_from_workers
 
 from gpuboost.cluster.partitions.graph import PartitionComputer, PartitionTask
-from gpuboost.cluster.worker.rank import Rank
+from gpuboost.cluster.worker.rank import Rank, torch_environment
 from gpuboost.collective import Communicator
 from gpuboost.errors import GPUBoostError
 from gpuboost.runtime.worker_cache import WorkerCache
@@ -87,6 +87,15 @@ class RankJob:
             idle_cores=max(rank.idle_cores, 0),
         )
         return self.fn(context), fetcher.bytes_moved
+
+
+def call_with_partitions(
+    fn: Callable[..., Any], args: Sequence[Any], as_tuples: bool, context: WorkerContext
+) -> Any:
+    """Call `fn(comm, partitions, *args)` for `Reservation.run`. The input's partitions are tuples."""
+    partitions = [tuple(blocks) if as_tuples else blocks[0] for _, blocks in context.inputs[0]]
+    with torch_environment(context.comm, get_worker()):
+        return fn(context.comm, partitions, *args)
 
 
 def _partitions(

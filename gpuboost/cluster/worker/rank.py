@@ -10,7 +10,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -226,10 +226,14 @@ def _own_interface(worker: Worker) -> str:
 
 def call_with_comm(fn: Callable[..., T], args: Sequence[Any], rank: Rank) -> T:
     """Call `fn(comm, *args)` for `Reservation.run`, with the environment variables of `torch.distributed`."""
-    comm = rank.comm
-    host, port = comm.broadcast(free_port(host_of(rank.worker)) if comm.rank == 0 else None, 0)
-    with _environment_layer(torch_variables(comm.rank, comm.size, host, port)):
-        return fn(comm, *args)
+    with torch_environment(rank.comm, rank.worker):
+        return fn(rank.comm, *args)
+
+
+def torch_environment(comm: Communicator, worker: Worker) -> AbstractContextManager[None]:
+    """Return a context that sets the variables of `torch.distributed`. Every rank must call this."""
+    host, port = comm.broadcast(free_port(host_of(worker)) if comm.rank == 0 else None, 0)
+    return _environment_layer(torch_variables(comm.rank, comm.size, host, port))
 
 
 def torch_variables(rank: int, size: int, host: str, port: int) -> dict[str, str]:

@@ -140,7 +140,7 @@ function roomFor(span, lane, fractions) {
 }
 
 function drawSpan(pen, span, boxes, scale, view, rows) {
-  const deadline = view.runningById.get(span.id)?.deadline;
+  const deadline = !span.end && view.runningById.get(span.id)?.deadline;
   const left = scale.x(span.start);
   const right = Math.max(left + 1, scale.x(span.end ?? view.time) - (span.end ? 1 : 0));
   const limit = deadline ? scale.x(deadline) : right;

@@ -15,7 +15,8 @@ from gpuboost.cluster import RetryStats, partitions_of, run_job, run_with_retrie
 from gpuboost.cluster.client import session
 from gpuboost.cluster.client.admin import ask_scheduler
 from gpuboost.cluster.client.connection import keep_reconnecting, wait_for_reconnection
-from gpuboost.cluster.client.lease import ClientLease, GrantedWorkers
+from gpuboost.cluster.client.grant import GrantedWorkers
+from gpuboost.cluster.client.lease import ClientLease
 from gpuboost.cluster.client.request import build_request
 from gpuboost.cluster.client.reservation import ReservationOptions, acquire_reservation, lease_of
 from scheduler_plugins.dask_internals import reconnection

@@ -1,0 +1,210 @@
+"""Lending: dividing the workers that no request needs among the elastic holders, and resizing those."""
+
+from collections import Counter
+from collections.abc import Iterator
+from heapq import heapify, heappop, heapreplace
+from math import inf
+
+from scheduler_plugins.policy.cluster_state import ClusterState
+from scheduler_plugins.policy.events import Decision, Resize, ResizeNotice
+from scheduler_plugins.policy.loans import Shares, caps_of, lent_gpus, room_beside
+from scheduler_plugins.policy.placement import LONG_TASK_SECONDS, BusySeconds
+from scheduler_plugins.policy.records import WHOLE_GPU, Allocation, Loan, Unit, Worker
+
+# A plan costs as much as many events, so it is made at most this often.
+_PLAN_SECONDS = 0.25
+# Ordinary tasks end, and usage scores drift, without any event.
+_REPLAN_SECONDS = 10.0
+
+
+class Lender:
+    """Runs after each scheduling cycle, so that it only ever lends what the queue has left."""
+
+    def __init__(self, cluster: ClusterState, busy_seconds: BusySeconds) -> None:
+        self._cluster, self._busy_seconds = cluster, busy_seconds
+        self._planned_at, self._next_plan = -inf, inf
+
+    def decide(self, now: float) -> list[Decision]:
+        """Resize the holders that have paused or are overdue, and tell the others what is coming."""
+        holders = list(self._cluster.elastic.values())
+        if not holders:
+            return []
+        if now >= self._planned_at + _PLAN_SECONDS or any(each.elasticity.has_paused for each in holders):
+            self._planned_at, self._next_plan = now, _Plan(self._cluster, now, self._busy_seconds).make()
+        else:
+            self._next_plan = self._planned_at + _PLAN_SECONDS
+        return [decision for holder in holders for decision in self._decide_for(holder, now)]
+
+    def next_time(self) -> float:
+        """Return the time at which `decide` is next needed, if no event comes first."""
+        if not self._cluster.elastic:
+            return inf
+        return min([self._next_plan, *(loan.deadline for loan in self._cluster.inventory.loans.values())])
+
+    def _decide_for(self, holder: Allocation, now: float) -> Iterator[Decision]:
+        state, recalled = holder.elasticity, holder.recalled()
+        if recalled:
+            state.offered = ()
+        is_overdue = any(now >= loan.deadline for loan in recalled)
+        has_paused, state.has_paused = state.has_paused, False
+        if (recalled or state.offered) and (has_paused or is_overdue):
+            self._cluster.resize(holder, now)
+            self._next_plan = min(self._next_plan, now + _PLAN_SECONDS)
+            yield Resize(holder.request.id, holder.ranks, is_forced=not has_paused)
+        elif (
+            notice := (len(state.offered), tuple(loan.worker.address for loan in recalled))
+        ) != state.notice:
+            state.notice = notice
+            yield ResizeNotice(holder.request.id, *notice)
+
+
+class _Plan:
+    """One division of the spare units by fair share. It recalls loans, and sets each holder's offer.
+
+    Spare units are the idle ones, and those on their way back that no request has claimed. Counting the
+    latter keeps a second plan from recalling more for the same holder.
+    """
+
+    def __init__(self, cluster: ClusterState, now: float, busy_seconds: BusySeconds) -> None:
+        self._cluster, self._now, self._busy_seconds = cluster, now, busy_seconds
+        self._holders = [each for each in cluster.elastic.values() if not each.preemption_reason]
+        for holder in cluster.elastic.values():
+            holder.elasticity.offered = ()
+            self._recall_unwanted(holder)
+        self._shares, self._quotas = Shares(cluster, now), cluster.quotas_after_claims()
+        in_use = {unit for unit, loan in cluster.inventory.loans.items() if not loan.is_recalled}
+        self._spare = cluster.inventory.free.whole - in_use - cluster.spoken_for()
+        self._candidates: dict[Allocation, Iterator[Worker]] = {}
+        self._planned: dict[Allocation, list[Worker]] = {}
+        self._donors: list[Allocation] | None = None  # The worst claim first.
+
+    def make(self) -> float:
+        """Return the time at which a new plan may come out differently."""
+        if not (hungry := [holder for holder in self._holders if self._wants_more(holder)]):
+            return inf
+        self._divide(hungry)
+        lent = lent_gpus(self._cluster.inventory.loans.values())
+        times = [self._now + _REPLAN_SECONDS, *map(self._settled_at, self._holders)]
+        for holder, workers in self._planned.items():
+            self._offer(holder, workers, lent)
+            times += [self._ready_at(holder, worker.unit) for worker in workers]
+        return min(time for time in times if time > self._now)
+
+    def _recall_unwanted(self, holder: Allocation) -> None:
+        """Recall what the holder no longer wishes for, and what an operator has drained."""
+        wish, drained = holder.elasticity.wish, self._cluster.inventory.drained
+        room = wish.workers - len(holder.held)
+        for unit, loan in holder.loans.items():
+            if room <= 0 or unit in drained or not holder.is_within_reach(loan.worker):
+                loan.is_recalled = True
+            room -= not loan.is_recalled
+
+    def _wants_more(self, holder: Allocation) -> bool:
+        gpu = holder.ranks[0].gpu  # NCCL cannot join a MIG instance to another GPU.
+        return self._shares.sizes[holder] < holder.elasticity.wish.workers and not (gpu and gpu.is_mig)
+
+    def _divide(self, hungry: list[Allocation]) -> None:
+        """Give one worker after another to the holder that then has the best claim."""
+        heap = [(self._shares.standing(holder, 1), order, holder) for order, holder in enumerate(hungry)]
+        heapify(heap)
+        while heap:
+            earlier, order, holder = heap[0]
+            # A gain by another holder of its team may have changed its standing.
+            if self._shares.standing(holder, 1) == earlier:
+                if not (self._wants_more(holder) and (self._take_spare(holder) or self._take_lent(holder))):
+                    heappop(heap)
+                    continue
+                self._donors = None
+            heapreplace(heap, (self._shares.standing(holder, 1), order, holder))
+
+    def _take_spare(self, holder: Allocation) -> bool:
+        if not self._spare or (holder.gpus and self._shares.room(holder.request, self._quotas) < WHOLE_GPU):
+            return False
+        if holder not in self._candidates:
+            self._candidates[holder] = self._spare_workers_for(holder)
+        if (worker := next(self._candidates[holder], None)) is None:
+            return False
+        self._spare.remove(worker.unit)
+        self._shares.move(holder, 1)
+        self._planned.setdefault(holder, []).append(worker)
+        return True
+
+    def _spare_workers_for(self, holder: Allocation) -> Iterator[Worker]:
+        """Yield the spare workers that it can use: on its hosts, of its model and linked to it first."""
+        inventory, hosts = self._cluster.inventory, {worker.host for worker in holder.ranks}
+        gpus = [worker.gpu for worker in holder.ranks if worker.gpu]
+        models, uuids = {gpu.model for gpu in gpus}, {gpu.uuid for gpu in gpus}
+        workers = [worker for unit in self._spare if (worker := self._worker_for(holder, unit))]
+        on_host = Counter(worker.host for worker in workers)
+
+        def preference(worker: Worker) -> tuple[object, ...]:
+            gpu = worker.gpu
+            likeness = (gpu.model not in models, -len(gpu.peers & uuids)) if gpu else ()
+            is_later = self._ready_at(holder, worker.unit) > self._now
+            return (
+                worker.host not in hosts,
+                *likeness,
+                -on_host[worker.host],
+                worker.host,
+                is_later,
+                worker.unit,
+            )
+
+        for worker in sorted(workers, key=preference):
+            busy = (self._busy_seconds(each.address, holder.request) for each in inventory.on[worker.unit])
+            if worker.unit in self._spare and max(busy) < LONG_TASK_SECONDS:
+                yield worker
+
+    def _worker_for(self, holder: Allocation, unit: Unit) -> Worker | None:
+        pool = self._cluster.pool_for(holder.request)
+        if unit not in pool.usable:
+            return None
+        worker = pool.workers[unit][0]
+        return worker if holder.is_within_reach(worker) and not (worker.gpu and worker.gpu.is_mig) else None
+
+    def _take_lent(self, holder: Allocation) -> bool:
+        """Recall a loan for it from a holder whose claim would still be no better afterwards."""
+        shares = self._shares
+        if self._now < self._settled_at(holder):
+            return False
+        if self._donors is None:
+            settled = (each for each in self._holders if each.loans and self._now >= self._settled_at(each))
+            self._donors = sorted(settled, key=shares.standing, reverse=True)
+        for donor in self._donors:
+            if shares.standing(donor) <= shares.standing(holder):
+                break
+            if loan := self._loan_for(holder, donor):
+                shares.move(donor, -1)
+                shares.move(holder, 1)
+                has_room = not holder.gpus or shares.room(holder.request, self._quotas) >= 0
+                if has_room and shares.standing(holder) <= shares.standing(donor):
+                    loan.is_recalled = True
+                    return True
+                shares.move(holder, -1)
+                shares.move(donor, 1)
+        return False
+
+    def _loan_for(self, holder: Allocation, donor: Allocation) -> Loan | None:
+        loans = (loan for loan in reversed(donor.loans.values()) if not loan.is_recalled)
+        return next((loan for loan in loans if self._worker_for(holder, loan.worker.unit)), None)
+
+    def _offer(self, holder: Allocation, workers: list[Worker], lent: Counter[tuple[str, str]]) -> None:
+        """Offer those of its planned workers that are ready, and that fit its limits even now."""
+        if any(loan.is_recalled for loan in holder.loans.values()):
+            return
+        ready = [worker for worker in workers if self._now >= self._ready_at(holder, worker.unit)]
+        if holder.gpus:
+            room = min(room_beside(lent, holder.request, self._quotas), len(ready) * WHOLE_GPU)
+            ready = ready[: max(0, int(room)) // WHOLE_GPU]
+            lent.update(dict.fromkeys(caps_of(holder.request), len(ready) * WHOLE_GPU))
+        holder.elasticity.offered = tuple(ready)
+
+    def _settled_at(self, holder: Allocation) -> float:
+        return holder.elasticity.resized_at + holder.elasticity.patience(self._cluster.settings)
+
+    def _ready_at(self, holder: Allocation, unit: Unit) -> float:
+        """Return the time from which the holder may have the unit: both have then been left alone a while."""
+        if unit in self._cluster.inventory.loans:
+            return inf
+        since = max(holder.elasticity.resized_at, self._cluster.idle_since.get(unit, -inf))
+        return since + holder.elasticity.patience(self._cluster.settings)
