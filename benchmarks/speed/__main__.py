@@ -6,7 +6,7 @@ prediction  deep and shallow trees, for many rows and for few, beside XGBoost
 calls       whole calls on dask-cuda workers, beside xgboost.dask, which listens on all interfaces
 first-job   the first call on new workers, with nothing compiled
 cpu         the CPU engine beside XGBoost's hist
-projection  a tree on 2 to 256 GPUs, from the times of one and the counted traffic
+projection  a tree on 2 to 256 GPUs, as the cost model projects it; this part needs no GPU
 
 Each system has a process of its own, and each time is a median of three. It exits with 1 if a target is
 missed. The flights are read from the folder that GPUBOOST_TEST_DATA names, and are left out without it.

@@ -52,7 +52,7 @@ class Workload:
         is_weighted: bool = False,
         has_classes: bool = False,
     ) -> Self:
-        """Describe a job. Without `bins`, every feature is taken to fill `max_bin`, as a continuous one does."""
+        """Describe a job. Without `bins`, every feature is taken to fill `max_bin`."""
         rows, features = max(rows, 1), max(features, 1)
         bins = bins or features * min(params.max_bin, math.ceil(rows * density) + 1)
         size = cls(rows, max(features, bins // BINS), bins, depth=params.max_depth or 0, density=density)

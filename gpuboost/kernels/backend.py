@@ -18,6 +18,7 @@ from gpuboost.kernels.forest_structs import (
     Statistics,
 )
 from gpuboost.kernels.layouts import BinColumnTables, Bins, DenseBins, DenseLayout, SparseBins
+from gpuboost.kernels.message_structs import BinFormat, SentBins
 from gpuboost.kernels.ranking_structs import (
     GroupLayout,
     LambdaSums,
@@ -258,8 +259,20 @@ class Backend(Protocol):
     ) -> None:
         """Split each node that has a split key, and create the next level, of at most `max_pairs`."""
 
-    def pack_shards(self, full: Array, first_bins: Array, packed: Array) -> None:
-        """Copy `[slots, bins, 2]` to `[shards, slots, bins of the widest shard, 2]`, padded with zeros."""
+    # Messages between ranks
+
+    def list_sent_bins(self, needed: Array, sent: SentBins) -> None:
+        """Fill `sent` from uint8 `[levels, features]`, which says what each level may split on."""
+
+    def pack_histograms(
+        self, histograms: Array, sent: SentBins, length: int, bin_format: BinFormat, message: Array
+    ) -> None:
+        """Pack the first `length` listed bins of `[slots, bins, 2]` into int64 `[shards, slots, words]`."""
+
+    def unpack_histograms(
+        self, shard: Array, sent: SentBins, length: int, bin_format: BinFormat, histograms: Array
+    ) -> None:
+        """Write this rank's shard of a message, `[slots, words]`, to its bins. Other bins are left alone."""
 
     def pick_best_splits(self, gathered: Array, best_split_keys: Array, best_splits: Array) -> None:
         """Give each node the split with the highest key. A row of `gathered` has one rank's two arrays."""

@@ -188,10 +188,9 @@ class TreeFixture:
             data = replace(data, total_rows=sum(comm.allgather(len(values))))
         (self.page,) = data.bins
         clock = RoundState(device.upload(np.array([key])), device.upload(np.array([self.params.eta])))
-        objective, scaling = (
-            objective_for("reg:squarederror", self.params.loss),
-            GradientScaling(1.0, is_wide),
-        )
+        # The objective computes nothing here, but squared error would promise hessians of 1.
+        objective = objective_for(self.params.objective or "reg:pseudohubererror", self.params.loss)
+        scaling = GradientScaling(1.0, is_wide)
         pool_bytes = TreeBudget(pool_bytes, 1 << 28, True)
         inputs = GrowerInputs(
             data, bin_columns.schema, bin_columns, tables, pool_bytes, self.params, objective, scaling, clock

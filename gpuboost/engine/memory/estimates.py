@@ -11,7 +11,7 @@ from gpuboost.data.schema import Schema
 from gpuboost.engine.boosting.params import BoostingParams
 from gpuboost.engine.task import LearningTask
 from gpuboost.engine.tree.histogram_pool import full_level, min_pool_bytes, pool_bytes_for
-from gpuboost.engine.tree.reduce_scatter import plan_feature_shards
+from gpuboost.engine.tree.message_plan import estimate_message_memory
 from gpuboost.kernels.structs import CANDIDATE, MASK_WORDS, NODE, SPLIT_CONDITION
 from gpuboost.objectives import Metric
 from gpuboost.objectives.objectives import BaseScoreMethod, Task
@@ -164,7 +164,7 @@ def estimate_tree_memory(
         full_level(columns, level, pairs[level], level + 1 != params.max_depth)
         for level in range(max(depth - 3, 0), depth)
     ]
-    shards = plan_feature_shards(columns, params.max_depth, total_rows, ranks, params.max_leaves)
+    messages = estimate_message_memory(columns, params, total_rows, ranks)
 
     nodes = min(2 * sum(pairs), 2 * (SPECULATION * params.max_leaves or total_rows))
     parts = columns.max_per_categorical
@@ -176,7 +176,7 @@ def estimate_tree_memory(
     partitioner = _PARTITIONER_NODE_BYTES * min(nodes, total_rows // 8 + 1)
     return TreeMemory(
         min_histogram_bytes=min_pool_bytes(columns),
-        max_histogram_bytes=max(pool_bytes_for(last_levels), shards.bytes if shards else 0),
+        max_histogram_bytes=pool_bytes_for(last_levels) + messages,
         tree_bytes=max(3 * tree, pending) + candidates,
         page_overhead_bytes=_PAGE_OVERHEAD_BYTES[device] + partitioner,
     )

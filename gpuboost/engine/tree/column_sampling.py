@@ -15,6 +15,8 @@ from gpuboost.kernels.layouts import BinColumnTables
 from gpuboost.kernels.structs import AllowedFeatures, RandomStream, Tree
 from gpuboost.runtime.arrays import Array
 
+_MAX_LEVELS_AHEAD = 16  # Deeper trees have most of their nodes well above their last level.
+
 
 class ColumnSampler:
     """Applies `colsample_bytree`, `colsample_bylevel`, `colsample_bynode` and interaction constraints."""
@@ -27,13 +29,19 @@ class ColumnSampler:
         params: BoostingParams,
         backend: Backend,
         key: Array,
+        draws_ahead: bool = False,
     ) -> None:
-        """`pairs` are the pairs of categorical features in use. They count as features after the schema's."""
+        """`pairs` are the pairs of categorical features in use. They count as features after the schema's.
+
+        With `draws_ahead`, all levels are sampled at the root, so that `needed` can tell them apart.
+        """
         inputs, self._width = len(schema.features), int(bin_columns.feature[-1]) + 1
         self._backend, self._key, self._count = backend, key, inputs + len(pairs)
         self._by_tree = _fraction_of(self._count, params.colsample_bytree)
         self._by_level = _fraction_of(self._by_tree, params.colsample_bylevel)
         self._by_node = _fraction_of(self._by_level, params.colsample_bynode)
+        self._levels_ahead = _levels_ahead(self._count, params) if draws_ahead else 0
+        self.varies_by_tree = self._by_tree < self._count or self._levels_ahead > 0
 
         def padded(by_feature: np.ndarray) -> Array:
             table = np.zeros((*by_feature.shape[:-1], self._width), by_feature.dtype)
@@ -45,6 +53,10 @@ class ColumnSampler:
         self._groups = padded(groups) if len(groups) else None
         self._all, in_tree, self._in_level = padded(np.ones((3, 1, self._count), np.uint8))
         self._in_nodes = self._all[:0]
+        # uint8 [levels, features]: the features that each level may split on, or one row for all levels.
+        self.needed = (
+            backend.zeros((self._levels_ahead, self._width), np.uint8) if self._levels_ahead else in_tree
+        )
         categorical_columns = np.flatnonzero(bin_columns.first_category == 0).astype(np.int32)
         categories = np.zeros(inputs, np.int32)
         for feature in bin_columns.feature[categorical_columns]:
@@ -71,7 +83,11 @@ class ColumnSampler:
         allowed, nodes = self._features.in_node, self._in_nodes[: 2 * pairs]
         if self._by_tree < self._count and not depth:
             self._keep(self._by_tree, self._all, allowed, "tree", number)
-        if self._by_level < self._by_tree:
+        if self._levels_ahead:
+            for level in () if depth else range(self._levels_ahead):
+                self._keep(self._by_level, allowed, self.needed[level : level + 1], "level", number, level)
+            allowed = self.needed[depth : depth + 1]
+        elif self._by_level < self._by_tree:
             allowed = self._keep(self._by_level, allowed, self._in_level, "level", number, depth)
         if self._by_node < self._by_level:
             allowed = self._keep(self._by_node, allowed, nodes, "node", number, depth)
@@ -85,6 +101,22 @@ class ColumnSampler:
     def _keep(self, count: int, offered: Array, kept: Array, *purpose: int | str) -> Array:
         self._backend.sample_features(offered[0], count, RandomStream(self._key, hashed(*purpose)), kept)
         return kept
+
+
+def max_needed_features(count: int, params: BoostingParams) -> list[int]:
+    """Return, for each row of `ColumnSampler.needed`, the most features that it and the later rows can hold.
+
+    A level must sum the features of the levels below it too, since those subtract from its histograms.
+    """
+    by_tree = _fraction_of(count, params.colsample_bytree)
+    by_level = _fraction_of(by_tree, params.colsample_bylevel)
+    return [min(left * by_level, by_tree) for left in range(_levels_ahead(count, params), 0, -1)] or [by_tree]
+
+
+def _levels_ahead(count: int, params: BoostingParams) -> int:
+    by_tree = _fraction_of(count, params.colsample_bytree)
+    differ = _fraction_of(by_tree, params.colsample_bylevel) < by_tree
+    return params.max_depth if differ and params.max_depth <= _MAX_LEVELS_AHEAD else 0
 
 
 def _fraction_of(count: int, fraction: float) -> int:

@@ -51,6 +51,7 @@ class TreeGrower(Protocol):
 def make_grower(inputs: GrowerInputs, trees: int, backend: Backend, comm: Communicator) -> TreeGrower:
     """Choose a grower for `trees` a round. The choice depends on sizes alone, so all ranks agree."""
     depth, leaves, budget = inputs.params.max_depth, inputs.params.max_leaves, inputs.budget
+    levels = LevelBuilder(inputs, backend, comm)
     if (
         backend.is_async
         and budget.is_resident
@@ -59,11 +60,11 @@ def make_grower(inputs: GrowerInputs, trees: int, backend: Backend, comm: Commun
     ):
         plan = _StaticTreePlan(inputs, trees)
         if (
-            plan.histogram_bytes <= min(budget.histogram_bytes, _MAX_STATIC_HISTOGRAM_BYTES)
+            plan.histogram_bytes <= min(levels.pool.max_bytes, _MAX_STATIC_HISTOGRAM_BYTES)
             and plan.max_pending_rounds > 0
         ):
-            return StaticGrower(plan, LevelBuilder(inputs, backend, comm), backend)
-    return DynamicGrower(inputs, LevelBuilder(inputs, backend, comm), backend)
+            return StaticGrower(plan, levels, backend)
+    return DynamicGrower(inputs, levels, backend)
 
 
 class _TreeLayout:

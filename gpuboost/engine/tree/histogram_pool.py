@@ -46,6 +46,11 @@ def min_pool_bytes(bin_columns: BinColumns) -> int:
     return int(np.diff(_pair_bytes_before(bin_columns)[batch_boundaries(bin_columns)]).max())
 
 
+def all_columns_bytes(bin_columns: BinColumns) -> int:
+    """Return the bytes of one sibling pair with all columns. With so many, no batch lacks a column."""
+    return int(_pair_bytes_before(bin_columns)[-1])
+
+
 class HistogramPool:
     """One buffer for histograms. Levels use its two ends in turn, so the parents' histograms are still there.
 
@@ -53,17 +58,14 @@ class HistogramPool:
     """
 
     def __init__(self, bin_columns: BinColumns, max_bytes: int, backend: Backend) -> None:
-        self._bin_columns, self._max_bytes, self._backend = (
-            bin_columns,
-            max_bytes - max_bytes % HISTOGRAM_BIN_BYTES,
-            backend,
-        )
+        self._bin_columns, self._backend = bin_columns, backend
+        self.max_bytes = max_bytes - max_bytes % HISTOGRAM_BIN_BYTES
         self._words = backend.xp.empty(0, np.int64)
         self._above: Level | None = None  # If its histograms were kept.
 
     def reserve(self, size: int) -> None:
         """Grow the buffer to `size` bytes, within the limit. Growing discards its contents."""
-        if (size := min(size, self._max_bytes)) > self._words.nbytes:
+        if (size := min(size, self.max_bytes)) > self._words.nbytes:
             self._words, self._above = self._backend.xp.empty(0, np.int64), None
             self._words = self._backend.xp.empty(size // 8, np.int64)
 

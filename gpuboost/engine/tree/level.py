@@ -3,8 +3,8 @@
 1. Sample the columns, and apply the interaction constraints.
 2. Partition the rows by the previous level's splits, and build the histograms. For `min_child_samples`, count
    the rows too.
-3. Sum the histograms over the ranks, by an all-reduce or a reduce-scatter.
-4. Evaluate the splits.
+3. Sum the histograms over the ranks.
+4. Evaluate the splits. If each rank evaluates a shard of the features, share the best.
 5. Apply the best splits, which creates the next level.
 """
 
@@ -24,11 +24,13 @@ from gpuboost.engine.boosting.quantize import GradientScaling
 from gpuboost.engine.folds import RowSubset
 from gpuboost.engine.memory.plan import TreeBudget
 from gpuboost.engine.random import hashed
+from gpuboost.engine.tree.bin_format import choose_bin_format
 from gpuboost.engine.tree.column_sampling import ColumnSampler
 from gpuboost.engine.tree.compaction import Compactor
+from gpuboost.engine.tree.exchange import HistogramExchange
 from gpuboost.engine.tree.gradient_noise import GradientNoise
-from gpuboost.engine.tree.histogram_pool import HistogramPool
-from gpuboost.engine.tree.reduce_scatter import FeatureShards, plan_feature_shards
+from gpuboost.engine.tree.histogram_pool import HistogramPool, all_columns_bytes
+from gpuboost.engine.tree.message_plan import HistogramSizes, plan_messages
 from gpuboost.engine.tree.row_counts import RowCounter
 from gpuboost.engine.tree.row_sampling import make_row_sampler
 from gpuboost.kernels.backend import Backend
@@ -80,23 +82,24 @@ class LevelBuilder:
 
     def __init__(self, inputs: GrowerInputs, backend: Backend, comm: Communicator) -> None:
         params, data, budget = inputs.params, inputs.data, inputs.budget
-        plan = plan_feature_shards(
-            inputs.bin_columns, params.max_depth, data.total_rows, comm.size, params.max_leaves
-        )
-        self._shards = None
-        if plan and plan.bytes <= budget.histogram_bytes:
-            self._shards = FeatureShards(plan, backend, comm)
-            self.pool = HistogramPool(inputs.bin_columns, plan.pool_bytes, backend)
-            self.pool.reserve(plan.pool_bytes)
-        else:
-            self.pool = HistogramPool(inputs.bin_columns, budget.histogram_bytes, backend)
         self._inputs, self._backend, self._comm = inputs, backend, comm
         self._counter = _row_counter(inputs, backend)
         count_bits = self._counter.bits if self._counter else 0
         self._params = _split_params(params, inputs.objective, inputs.scaling, count_bits)
+        self._exchange = _make_exchange(inputs, bool(self._counter), backend, comm)
+        message_bytes = self._exchange.bytes if self._exchange else 0
+        self.pool = HistogramPool(inputs.bin_columns, budget.histogram_bytes - message_bytes, backend)
         self._column_sampler = ColumnSampler(
-            inputs.schema, inputs.bin_columns, inputs.category_pairs, params, backend, inputs.round_state.key
+            inputs.schema,
+            inputs.bin_columns,
+            inputs.category_pairs,
+            params,
+            backend,
+            inputs.round_state.key,
+            draws_ahead=bool(self._exchange),
         )
+        if self._exchange and not self._column_sampler.varies_by_tree:
+            self._exchange.choose_features(self._column_sampler.needed)
         self._row_sampler = make_row_sampler(
             data, inputs.subset, params, backend, comm, inputs.scaling.has_wide_sums
         )
@@ -142,16 +145,19 @@ class LevelBuilder:
         """Find the best split of each node of a level, in batches if its histograms do not fit at once."""
         self.reserve(pairs)
         features = self._column_sampler.choose(tree, self._number, depth, pairs, self._inputs.tables)
-        if self._shards:
-            shard = self._shards.local_level(depth, pairs, is_last)
-            return self._evaluate_shard(tree, shard, features, self._shards)
+        exchange = self._exchange
+        if exchange and not depth and self._column_sampler.varies_by_tree:
+            exchange.choose_features(self._column_sampler.needed)
+        owned, is_sharded = (exchange.owned(features), exchange.is_sharded) if exchange else (features, False)
         batches = self.pool.batches(depth, pairs, is_last)
-        best_splits = self._no_best_splits if len(batches) == 1 else self._best_splits_for(pairs)
+        best_splits = self._best_splits_for(pairs) if is_sharded or len(batches) > 1 else self._no_best_splits
         for batch in batches:
             buffers, must_partition = self._buffers_for(batch, best_splits), depth > 0 and batch is batches[0]
             self._partition_and_build_histograms(tree, batch, features, buffers, must_partition)
-            self._allreduce_histograms(tree, batch, buffers)
-            self._backend.evaluate_splits(tree, batch, self._inputs.tables, features, buffers, self._params)
+            self._sum_over_ranks(tree, batch, buffers)
+            self._backend.evaluate_splits(tree, batch, self._inputs.tables, owned, buffers, self._params)
+        if exchange and is_sharded:
+            exchange.share_best_splits(2 * pairs, buffers)
         return EvaluatedLevel(batch, features, buffers)
 
     def apply_splits(self, tree: Tree, evaluated: EvaluatedLevel, max_pairs: int) -> None:
@@ -169,24 +175,6 @@ class LevelBuilder:
         ):
             self._backend.add_leaves(bins, partitioner if is_partitioned else None, tree, margin)
 
-    def _evaluate_shard(
-        self, tree: Tree, level: Level, features: AllowedFeatures, shards: FeatureShards
-    ) -> EvaluatedLevel:
-        """Evaluate this rank's shard of the columns, and agree on the best splits with the other ranks."""
-        buffers = self._buffers_for(level, self._best_splits_for(level.pairs))
-        full, full_buffers = shards.full(level, buffers)
-        self._partition_and_build_histograms(
-            tree, full, features, full_buffers, must_partition=level.depth > 0
-        )
-        if level.depth:
-            shards.reduce(level, buffers)
-        else:  # Every rank needs the root's sum, which only the first column is sure to have.
-            self._allreduce_histograms(tree, full, full_buffers)
-            shards.take_root(buffers)
-        self._backend.evaluate_splits(tree, level, self._inputs.tables, features, buffers, self._params)
-        shards.gather_best_splits(level, buffers)
-        return EvaluatedLevel(level, features, buffers)
-
     def _buffers_for(self, level: Level, best_splits: Array) -> SplitBuffers:
         histograms, parents, candidates = self.pool.enter(level)
         return SplitBuffers(
@@ -200,9 +188,12 @@ class LevelBuilder:
             noise=self._noise.value,
         )
 
-    def _allreduce_histograms(self, tree: Tree, level: Level, buffers: SplitBuffers) -> None:
+    def _sum_over_ranks(self, tree: Tree, level: Level, buffers: SplitBuffers) -> None:
         """Sum the built histograms over the ranks. The first histogram of a tree also gives its root."""
-        self._comm.reduce_in_place(buffers.histograms[: level.built])
+        if self._exchange:
+            self._exchange.sum_histograms(buffers.histograms[: level.built], level.depth)
+        else:
+            self._comm.reduce_in_place(buffers.histograms[: level.built])
         if not level.depth and not level.first_column:
             self._backend.make_root(tree, self._inputs.tables, buffers, self._params)
 
@@ -240,6 +231,42 @@ class LevelBuilder:
                 (2 * pairs, self._inputs.bin_columns.max_per_categorical), CANDIDATE
             )
         return self._best_splits
+
+
+def _make_exchange(
+    inputs: GrowerInputs, counts_rows: bool, backend: Backend, comm: Communicator
+) -> HistogramExchange | None:
+    """Return None for one rank, or if memory is so short that histograms must be summed where they lie."""
+    if comm.size == 1:
+        return None
+    columns, budget, data = inputs.bin_columns, inputs.budget.histogram_bytes, inputs.data
+    sizes = HistogramSizes.of(
+        columns, inputs.params, data.total_rows, len(inputs.schema.features) + len(inputs.category_pairs)
+    )
+    bin_format = choose_bin_format(
+        (inputs.subset.data if inputs.subset else data).total_rows,
+        inputs.scaling,
+        comm.size,
+        has_unit_hessians=all(comm.allgather(_has_unit_hessians(inputs))),
+        counts_rows=counts_rows,
+    )
+    plan = plan_messages(sizes, bin_format, comm.size)
+    nodes = plan.nodes_within(budget // 3)  # A level's histograms and their parents' take twice as much.
+    if plan.buffer_bytes(nodes) + all_columns_bytes(columns) > budget:
+        return None
+    return HistogramExchange(plan, nodes, columns, backend, comm)
+
+
+def _has_unit_hessians(inputs: GrowerInputs) -> bool:
+    """Whether each of this rank's rows has a hessian of exactly 1."""
+    params, objective = inputs.params, inputs.objective
+    return (
+        objective.name == "reg:squarederror"
+        and not callable(params.objective)
+        and objective.settings.scale_pos_weight == 1
+        and (params.subsample == 1 or params.sampling_method == "uniform")
+        and all(page.weight is None for page in inputs.data.pages)
+    )
 
 
 def _row_counter(inputs: GrowerInputs, backend: Backend) -> RowCounter | None:

@@ -59,13 +59,18 @@ class RowCounter:
         hessians <<= self.bits
 
 
+def largest_sum(total_rows: int, scaling: GradientScaling) -> int:
+    """Return a bound on any sum of gradients or of hessians, in fixed point."""
+    # What `choose_units` lets all rows add up to, with a unit each for rounding up and for rounding error.
+    if scaling.has_wide_sums:
+        return 2**WIDE_BITS + 2 * total_rows
+    return math.ceil(total_rows * scaling.copies_per_row) * (2**TYPICAL_BITS + 2)
+
+
 def dropped_bits(total_rows: int, scaling: GradientScaling) -> int:
     """Return how many bits coarser the hessians' fixed point must be. It depends only on global sizes."""
-    # What `choose_units` lets all rows add up to, with a unit each for rounding up and for rounding error.
-    narrow = math.ceil(total_rows * scaling.copies_per_row) * (2**TYPICAL_BITS + 2)
-    largest = 2**WIDE_BITS + 2 * total_rows if scaling.has_wide_sums else narrow
     room = 2 ** (_SUM_BITS - total_rows.bit_length()) - total_rows - 1
-    return (largest // room).bit_length()
+    return (largest_sum(total_rows, scaling) // room).bit_length()
 
 
 def _is_counted(hessian: Array) -> Array:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import partial
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +23,7 @@ from gpuboost.kernels.cpu import (
 )
 from gpuboost.kernels.cpu.forest import CpuForestKernels
 from gpuboost.kernels.cpu.histogram_codegen import RowAdders
+from gpuboost.kernels.cpu.messages import CpuMessageKernels
 from gpuboost.kernels.cpu.ranking import CpuRankingKernels
 from gpuboost.kernels.exact_sum import LIMBS
 from gpuboost.kernels.layouts import BINS, BinColumnTables, Bins, DenseBins, DenseLayout, SparseBins
@@ -81,7 +81,7 @@ class CpuRowPartitioner(NamedTuple):
     sampled: np.ndarray  # bool [rows]; empty if all are.
 
 
-class CpuBackend(CpuForestKernels, CpuRankingKernels):
+class CpuBackend(CpuForestKernels, CpuMessageKernels, CpuRankingKernels):
     """The `Backend` for NumPy arrays. That protocol documents its methods."""
 
     name = "cpu"
@@ -332,17 +332,6 @@ class CpuBackend(CpuForestKernels, CpuRankingKernels):
         self.threads.spin_for(
             level.built, level.total_bins, histogram.fill_missing, first_bin, buffers.histograms
         )
-
-    def pack_shards(self, full: Array, first_bins: Array, packed: Array) -> None:
-        for shard, (first, end) in zip(packed, pairwise(first_bins), strict=True):
-            shard[:, : end - first], shard[:, end - first :] = full[:, first:end], 0
-
-    def pick_best_splits(self, gathered: Array, best_split_keys: Array, best_splits: Array) -> None:
-        split_keys, offered = np.hsplit(gathered, [len(best_splits)])
-        best_split_keys[:] = split_keys.max(axis=0)
-        best_splits[:] = offered.reshape(-1, *best_splits.shape)[
-            split_keys.argmax(axis=0), np.arange(len(best_splits))
-        ]
 
     def make_root(
         self, tree: Tree, bin_columns: BinColumnTables, buffers: SplitBuffers, params: SplitParams

@@ -21,6 +21,7 @@ from gpuboost.kernels.cuda.feature_groups import (
     feature_groups_of,
 )
 from gpuboost.kernels.cuda.forest import CudaForestKernels
+from gpuboost.kernels.cuda.messages import CudaMessageKernels
 from gpuboost.kernels.cuda.ranking import CudaRankingKernels
 from gpuboost.kernels.exact_sum import LIMBS
 from gpuboost.kernels.layouts import BinColumnTables, Bins, DenseBins, SparseBins
@@ -57,8 +58,6 @@ _TAKE_ROWS = Kernel("take_rows", _HERE / "folds.cu")
 _SELECT_FOLD_ROWS = Kernel("select_fold_rows", _HERE / "folds.cu")
 _SAMPLE_FEATURES = Kernel("sample_features", _HERE / "column_sampling.cu")
 _FORBID_INTERACTIONS = Kernel("forbid_interactions", _HERE / "column_sampling.cu")
-_PACK_SHARDS = Kernel("pack_shards", _HERE / "reduce_scatter.cu")
-_PICK_BEST_SPLITS = Kernel("pick_best_splits", _HERE / "reduce_scatter.cu")
 _MAKE_ROOT = Kernel("make_root", _HERE / "apply_splits.cu")
 _EVALUATE_NUMERIC_SPLITS = Kernel("evaluate_numeric_splits", _HERE / "evaluate_splits.cu")
 _EVALUATE_CATEGORICAL_SPLITS = Kernel("evaluate_categorical_splits", _HERE / "categorical_splits.cu")
@@ -93,7 +92,7 @@ class CudaRowPartitioner(NamedTuple):
     sampled: Array | None
 
 
-class CudaBackend(CudaForestKernels, CudaRankingKernels):
+class CudaBackend(CudaForestKernels, CudaMessageKernels, CudaRankingKernels):
     """The `Backend` for CuPy arrays. That protocol documents its methods."""
 
     name = "cuda"
@@ -273,22 +272,6 @@ class CudaBackend(CudaForestKernels, CudaRankingKernels):
 
     build_histograms = staticmethod(histogram.build_histograms)
     fill_missing = staticmethod(histogram.fill_missing)
-
-    def pack_shards(self, full: Array, first_bins: Array, packed: Array) -> None:
-        shards, slots, n_bins, _ = packed.shape
-        grid = shards * slots, blocks_for(n_bins, 4 * _THREADS)
-        _PACK_SHARDS(grid, _THREADS, full, slots, full.shape[1], first_bins, packed, n_bins)
-
-    def pick_best_splits(self, gathered: Array, best_split_keys: Array, best_splits: Array) -> None:
-        _PICK_BEST_SPLITS(
-            blocks_for(len(best_splits), _WARP),
-            _WARP,
-            gathered,
-            len(gathered),
-            *best_splits.shape,
-            best_split_keys,
-            best_splits,
-        )
 
     def make_root(
         self, tree: Tree, bin_columns: BinColumnTables, buffers: SplitBuffers, params: SplitParams
