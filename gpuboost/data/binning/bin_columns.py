@@ -62,10 +62,14 @@ class BinColumns:
         return np.flatnonzero(self.model_feature >= self.inputs)
 
     @property
+    def features_in_sets(self) -> np.ndarray:
+        """The features that have categorical columns."""
+        return self.feature[self.first_category == 0]
+
+    @property
     def has_sets_beside_statistics(self) -> bool:
         """Whether any feature has both categorical columns and statistics."""
-        in_sets = self.feature[self.first_category == 0]
-        return bool(np.isin(in_sets, self.feature[self.statistic_columns]).any())
+        return bool(np.isin(self.features_in_sets, self.feature[self.statistic_columns]).any())
 
     @property
     def max_per_categorical(self) -> int:

@@ -15,9 +15,11 @@ from gpuboost.data.binning.category_codes import FOLDS
 from gpuboost.kernels.backend import Backend
 from gpuboost.runtime.arrays import Array
 
-# Statistics that predict no better than chance get few cuts, and so few chances to fit noise. They keep some,
-# since the feature may still matter together with others.
+# Statistics that predict no better than chance get few cuts, and so few chances to fit noise. The feature may
+# still matter together with others, so they get none only if it has sets to show that.
 _FEW_CUTS, _MIN_STANDARD_ERRORS = 6, 3.0
+# A model's file holds the means, and that of a single row would be its label. So fewer rows have none.
+MIN_ROWS = 2
 _SUM_BITS = 32
 _OTHER_FOLDS = (FOLDS - 1) / FOLDS
 _MIN_FLOAT32, _MAX_FLOAT32 = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
@@ -41,16 +43,16 @@ class OccupiedCells:
     rows: Array
     entry_rows: Array  # int64 [entries]
     total_rows: int
+    has_sets: bool  # Whether the table's feature can be split by sets too.
     backend: Backend
 
     @classmethod
-    def of(cls, counts: Array, backend: Backend) -> "OccupiedCells":
+    def of(cls, counts: Array, has_sets: bool, backend: Backend) -> "OccupiedCells":
         """Find them among the int64 `[entries, FOLDS]` counts of rows."""
         entry, fold = backend.xp.nonzero(counts)
         entry_rows = counts.sum(axis=1)
-        return cls(
-            entry, fold, counts[entry, fold], entry_rows, int(backend.download(entry_rows.sum())), backend
-        )
+        total_rows = int(backend.download(entry_rows.sum()))
+        return cls(entry, fold, counts[entry, fold], entry_rows, total_rows, has_sets, backend)
 
     def mean(self, sums: Array, scale: float, smoothing: float) -> Statistic:
         """Return the Newton steps from int64 `[2, entries, FOLDS]` sums of gradient pairs, times `scale`."""
@@ -61,8 +63,9 @@ class OccupiedCells:
         def residuals(of: Array) -> Array:
             return overall * of[1].astype(np.float64) - of[0].astype(np.float64)
 
-        def steps(of: Array, damping: float) -> Array:
-            return residuals(of) / xp.maximum(of[1].astype(np.float64) + damping, 1.0)
+        def steps(of: Array, rows: Array, damping: float) -> Array:
+            step = residuals(of) / xp.maximum(of[1].astype(np.float64) + damping, 1.0)
+            return xp.where(rows < MIN_ROWS, 0.0, step)
 
         def scaled(of: Array) -> Array:
             means = xp.clip(of * scale, -_MAX_FLOAT32 / 2, _MAX_FLOAT32 / 2)
@@ -70,10 +73,8 @@ class OccupiedCells:
             return xp.where(xp.abs(means) < _MIN_FLOAT32, 0.0, means).astype(np.float32)
 
         # With less damping, a mean from fewer rows is shrunk as far as that from all.
-        out_of_fold, of_entries = (
-            steps(totals[:, self.entry] - own, damping * _OTHER_FOLDS),
-            scaled(steps(totals, damping)),
-        )
+        out_of_fold = steps(totals[:, self.entry] - own, self._other_rows, damping * _OTHER_FOLDS)
+        of_entries = scaled(steps(totals, self.entry_rows, damping))
         is_informative = self._predicts(out_of_fold, residuals(own), xp.maximum(own[1], 1).astype(np.float64))
         # Between the entries' own means, so that no cut parts an entry's folds if it has many rows.
         cuts = self._cuts(of_entries, self.entry_rows, is_informative)
@@ -81,9 +82,14 @@ class OccupiedCells:
 
     def count(self, is_informative: bool) -> Statistic:
         """Return the numbers of rows. Those from the other folds are scaled up, as if from all."""
-        of_cells = ((self.entry_rows[self.entry] - self.rows) / _OTHER_FOLDS).astype(np.float32)
+        of_cells = (self._other_rows / _OTHER_FOLDS).astype(np.float32)
         cuts = self._cuts(of_cells, self.rows, is_informative)
         return Statistic(self.entry_rows.astype(np.float32), of_cells, cuts, is_informative)
+
+    @property
+    def _other_rows(self) -> Array:
+        """For each cell, its entry's rows in the other folds."""
+        return self.entry_rows[self.entry] - self.rows
 
     def _predicts(self, steps: Array, residuals: Array, hessians: Array) -> bool:
         """Test whether the cells' steps from the other folds agree with their own residuals beyond chance."""
@@ -101,6 +107,8 @@ class OccupiedCells:
 
         Half of them divide the rows evenly, and half the range, which sets rare but extreme values apart.
         """
+        if self.has_sets and not is_informative:
+            return np.empty(0, np.float32)
         backend, count = self.backend, (STATISTIC_CUTS if is_informative else _FEW_CUTS) // 2
         xp, numbers, order = backend.xp, backend.xp.arange(1, count + 1), backend.xp.argsort(values)
         ordered = values.take(order).astype(np.float64)

@@ -199,7 +199,8 @@ class CategoryStatistics:
         cells: Callable[[], Iterable[_Cells]] = partial(self._learned_cells, sources, pages)
         if len(self._folds) <= self._codes.chunk_rows:  # One chunk's cells fit in memory, and are reused.
             cells = list(cells()).copy
-        occupied = OccupiedCells.of(self._sums(sources, cells(), None)[0], backend)
+        has_sets = len(sources) == 1 and sources[0] in self._context.dataset.bin_columns.features_in_sets
+        occupied = OccupiedCells.of(self._sums(sources, cells(), None)[0], has_sets, backend)
 
         def statistics() -> Iterator[Statistic]:
             is_any_informative = False

@@ -48,8 +48,20 @@ def test_for_squared_error_the_statistics_are_the_smoothed_mean_label_and_the_co
     shop = pd.Categorical(rows.shop, data.schema.features[1].categories).codes + 1
     residual = rows.amount - np.average(rows.amount, weights=rows.weight)
     total, weight = (np.bincount(shop, one, 301) for one in (residual * rows.weight, rows.weight))
-    np.testing.assert_allclose(shops.values[0], total / (weight + 3 * rows.weight.mean()), atol=1e-5)
-    np.testing.assert_array_equal(shops.values[1], np.bincount(shop, minlength=301))
+    count = np.bincount(shop, minlength=301)
+    means = np.where(count > 1, total / (weight + 3 * rows.weight.mean()), 0)
+    np.testing.assert_allclose(shops.values[0], means, atol=1e-5)
+    np.testing.assert_array_equal(shops.values[1], count)
+
+
+def test_the_statistics_do_not_show_the_label_of_a_category_or_a_pair_with_one_row(device_name):
+    rows = ROWS.assign(shop=ROWS.shop.mask(ROWS.index < 500, "person " + ROWS.index.astype(str)))
+    model = train(dataset(rows), category_pairs=[["shop", "item"]], device=device_name)
+    shops, _, pairs = model_data_of(model).ensemble.derived.tables
+    for means, counts in (shops.values, pairs.values):
+        assert (counts == 1).sum() >= 500
+        assert not means[counts == 1].any()
+        assert means[counts == 2].all()
 
 
 @pytest.mark.parametrize(
@@ -126,16 +138,17 @@ def coded(rows, levels, seed):
 
 
 @pytest.mark.parametrize(
-    ("rows", "levels", "effect"),
+    ("rows", "levels", "effect", "max_ratio"),
     [
-        (5000, 50, lambda codes, x: 3 * x * (-1) ** codes),
-        (30_000, 600, lambda codes, x: 3 * x * (-1) ** codes),
-        (3000, 30, lambda codes, x: 10.0 * codes),
-        (50_000, 2000, lambda codes, x: 100.0 * (codes == 7)),
+        (5000, 50, lambda codes, x: 3 * x * (-1) ** codes, 1.05),
+        # The penalty that keeps sets from fitting noise also slows them here, as the manual says.
+        (30_000, 600, lambda codes, x: 3 * x * (-1) ** codes, 1.15),
+        (3000, 30, lambda codes, x: 10.0 * codes, 1.05),
+        (50_000, 2000, lambda codes, x: 100.0 * (codes == 7), 1.05),
     ],
     ids=["interaction", "interaction in several columns", "far apart", "one outlier among thousands"],
 )
-def test_effects_that_plain_sets_find_are_found(rows, levels, effect, device_name):
+def test_effects_that_plain_sets_find_are_found(rows, levels, effect, max_ratio, device_name):
     (X, codes, noise), (test, test_codes, test_noise) = (coded(rows, levels, seed) for seed in (0, 1))
     data, truth = (X, effect(codes, X.x) + noise), effect(test_codes, test.x) + test_noise
     found, on_cpu, plain = (
@@ -145,8 +158,7 @@ def test_effects_that_plain_sets_find_are_found(rows, levels, effect, device_nam
     assert found.fingerprint == on_cpu.fingerprint
     error, plain_error = (root_mean_squared_error(truth, one.predict(test)) for one in (found, plain))
     assert error < 0.5 * truth.std()
-    # With 50 rows for each of 600 levels and no other effect, unpenalized sets are a fifth better.
-    assert error < 1.05 * plain_error or levels == 600
+    assert error < max_ratio * plain_error
 
 
 @pytest.mark.parametrize("objective", ["binary:hinge", "reg:absoluteerror", "count:poisson", "survival:cox"])
@@ -235,6 +247,12 @@ def test_going_on_with_other_rows_and_new_categories_keeps_the_earlier_predictio
     assert error_of(later, rows) < error_of(first, rows)
 
 
+def test_going_on_with_the_earlier_rows_and_more_is_nearly_as_good_as_training_afresh():
+    first = train(dataset(ROWS[:2200]), 30, eta=0.1)
+    later, afresh = train(rounds=30, init_model=first, eta=0.1), train(rounds=60, eta=0.1)
+    assert error_of(later) < min(error_of(first), 1.03 * error_of(afresh))
+
+
 def test_xgboost_predicts_the_same_from_the_users_own_categories(tmp_path):
     xgb = pytest.importorskip("xgboost")
     model, rows = (
@@ -256,7 +274,7 @@ def test_more_categories_than_sets_can_take_are_learned():
 
 
 def test_with_many_classes_the_most_frequent_get_a_mean():
-    label = np.minimum(np.arange(3000) % 50, 39)  # The last class is by far the most frequent.
+    label = np.minimum(pd.factorize(ROWS.shop)[0] % 50, 39)  # The last class is by far the most frequent.
     model = train(
         dataset(ROWS.assign(kind=pd.Categorical(label)), "kind"), 1, max_depth=1, boost_from_average=True
     )
