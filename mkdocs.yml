@@ -20,6 +20,7 @@ nav:
       - guide/jobs.md
       - guide/faults.md
       - guide/from-xgboost.md
+      - guide/from-lightgbm.md
   - Operator guide:
       - operating/deploying.md
       - operating/security.md

@@ -14,12 +14,10 @@ X = np.arange(40.0).reshape(20, 2)
 @pytest.mark.parametrize(
     ("name", "hint"),
     [
-        ("lambda_l1", "use reg_alpha"),
-        ("lamda_l1", "use reg_alpha"),
-        ("lambda_l2", "use reg_lambda"),
-        ("min_data_per_leaf", "use min_child_samples"),
+        ("l2_leaf_reg", "use reg_lambda"),
+        ("lamda_l1", "Did you mean 'lambda_l1'"),
+        ("cat_smooth", "use category_smoothing"),
         ("is_unbalance", "use class_weight='balanced'"),
-        ("subsample_freq", "subsample alone"),
         ("max_dept", "Did you mean 'max_depth'"),
         ("colour", "The parameters are"),
     ],

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpuboost.engine.boosting.constraints import check_interaction_constraints, check_monotone_constraints
-from gpuboost.engine.boosting.params import BoostingParams
+from gpuboost.engine.boosting.params import BoostingParams, given_names
 from gpuboost.engine.tree_batches import slice_trees
 from gpuboost.errors import DataError
 from gpuboost.model.ensemble import Ensemble
@@ -24,7 +24,7 @@ def inherit(initial: ModelData, params: BoostingParams, given: Mapping[str, Any]
     if initial.sums_probabilities:
         raise DataError("init_model is a forest of classes. Boosting cannot add to its probabilities.")
     ensemble, classes = initial.ensemble, initial.classes or ()
-    named = {name for name, value in given.items() if value is not None}
+    named = given_names(given)
     is_multiclass = ensemble.objective.task == Task.MULTICLASS
     fixed: dict[str, Any] = {"num_parallel_tree": ensemble.parallel_trees}
     if not callable(params.objective):

@@ -1,7 +1,7 @@
-"""The parameters of gradient boosting, under XGBoost's names, aliases and defaults."""
+"""The parameters of gradient boosting, with XGBoost's names and defaults. LightGBM's names are translated."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpuboost.data.ingest.labels import MAX_CLASSES
+from gpuboost.engine.boosting import lightgbm_names
 from gpuboost.engine.boosting.constraints import (
     InteractionConstraints,
     MonotoneConstraints,
@@ -212,8 +213,7 @@ def parse_params(given: Mapping[str, Any] | None, rounds: int = 0) -> BoostingPa
     if not isinstance(given, Mapping | None):
         raise DataError(f"params must be a dict; got a {type(given).__name__}.")
     values: dict[str, Any] = {}
-    for spelling, value in (given or {}).items():
-        name = _ALIASES.get(spelling, spelling)
+    for name, value, spelling in _settings(given):
         if name not in _CHECKS:
             _require_harmless(name, value)
         elif value is not None:
@@ -228,7 +228,12 @@ def parse_params(given: Mapping[str, Any] | None, rounds: int = 0) -> BoostingPa
 
 def given_names(given: Mapping[str, Any] | None) -> set[str]:
     """Return the fields of `BoostingParams` that a user's parameters set, under any of their names."""
-    return {_ALIASES.get(name, name) for name, value in (given or {}).items() if value is not None}
+    return {setting.name for setting in _settings(given) if setting.value is not None}
+
+
+def _settings(given: Mapping[str, Any] | None) -> Iterator[lightgbm_names.Setting]:
+    for setting in lightgbm_names.translated(given or {}):
+        yield setting._replace(name=_ALIASES.get(setting.name, setting.name))
 
 
 def _scheduled(eta: Any, rounds: int) -> Any:
@@ -248,7 +253,7 @@ def _require_harmless(name: str, value: Any) -> None:
     elif name in _ARGUMENTS_OF_TRAIN:
         raise DataError(f"{name} does not belong in params. Pass `{_ARGUMENTS_OF_TRAIN[name]}=` to train.")
     elif name not in _WITHOUT_EFFECT:
-        known = [*_CHECKS, *_ALIASES, *_FIXED, *_WITHOUT_EFFECT]
+        known = [*_CHECKS, *_ALIASES, *_FIXED, *_WITHOUT_EFFECT, *lightgbm_names.KNOWN]
         raise unknown_parameter_error(
             name, known, BOOSTING_EQUIVALENTS, f"The parameters are {', '.join(_CHECKS)}."
         )

@@ -44,7 +44,7 @@ def test_settings_that_describe_what_we_do_are_accepted():
     ("given", "message"),
     [
         ({"max_dept": 3}, "Did you mean 'max_depth'"),
-        ({"max_depth": -1}, "from 0 to"),
+        ({"max_depth": -2}, "from 0 to"),
         ({"max_depth": 2.5}, "must be an integer"),
         ({"eta": float("nan")}, "finite"),
         ({"lambda": -1}, "lambda must be a finite number of at least 0"),
