@@ -1,5 +1,6 @@
 """The options that name a cluster, and the clients that the commands open from them."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -15,13 +16,28 @@ F = TypeVar("F", bound=Callable[..., Any])
 _CLOSING_SECONDS = 5.0
 
 
-def cluster_options(command: F) -> F:
-    """Add `--scheduler`, `--gpus` and `--timeout` to a command."""
+class GpuCount(click.ParamType):
+    """A number of GPUs, a range such as 1-4, or "auto"."""
+
+    name = "COUNT|MIN-MAX|auto"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not isinstance(value, str) or value == "auto":
+            return value
+        if found := re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", value):
+            least, most = int(found[1]), int(found[2] or found[1])
+            if 1 <= least <= most:
+                return (least, most) if found[2] else least
+        return self.fail(f"{value!r} is not a number from 1, a range such as 1-4, or auto.", param, ctx)
+
+
+def cluster_options(command: F, gpus: click.ParamType | None = None) -> F:
+    """Add `--scheduler`, `--gpus` and `--timeout` to a command. By default `--gpus` takes only a number."""
     for option in (
         click.option(
             "--timeout", metavar="DURATION", help="Give up waiting for workers after, say, 30s or 5m."
         ),
-        click.option("--gpus", type=click.IntRange(min=1), help="How many GPUs to use."),
+        click.option("--gpus", type=gpus or click.IntRange(min=1), help="How many GPUs to use."),
         click.option(
             "--scheduler", metavar="ADDRESS", help="A Dask scheduler. Without one, work in this process."
         ),
@@ -55,12 +71,13 @@ def request_options(command: F) -> F:
 
 @contextmanager
 def optional_client(
-    scheduler: str | None, gpus: int | None, request: Mapping[str, Any]
+    scheduler: str | None, gpus: Any, request: Mapping[str, Any]
 ) -> Iterator["Client | None"]:
     """Yield a client, or None without `--scheduler`. In that case options that need a cluster are refused."""
     if scheduler is None:
-        if request or (gpus or 1) > 1:
-            option = next(iter(request), f"gpus {gpus}").replace("_", "-")
+        if request or gpus not in (None, 1, "auto"):
+            count = "-".join(map(str, gpus)) if isinstance(gpus, tuple) else gpus
+            option = next(iter(request), f"gpus {count}").replace("_", "-")
             raise click.UsageError(f"--{option} needs --scheduler.")
         yield None
         return

@@ -90,6 +90,11 @@ def describe_training(model: "Model") -> str:
         f"Trained {model.num_boosted_rounds:,} rounds on {sum(report.rows_per_worker):,} rows "
         f"with {place} in {sum(report.seconds.values()):.1f} s."
     ]
+    if report.sizing:
+        lines.append(report.sizing)
+    if report.resizes:
+        times = "once" if report.resizes == 1 else f"{report.resizes} times"
+        lines.append(f"The number of workers changed {times}.")
     for name, metrics in model.history.items():
         lines += [
             f"{name} {metric}: {values[model.num_boosted_rounds - 1]:.5g}"

@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 import click
 
-from gpuboost.cli.options import F, cluster_options, optional_client, request_options, scheduler_client
+from gpuboost.cli.options import (
+    F,
+    GpuCount,
+    cluster_options,
+    optional_client,
+    request_options,
+    scheduler_client,
+)
 from gpuboost.cli.outputs import check_model_output, is_among, print_training, refuse_to_overwrite, save_model
 
 if TYPE_CHECKING:
@@ -87,7 +94,12 @@ def placement_options(command: F) -> F:
     detach = click.option(
         "--detach", is_flag=True, help="Leave it to the cluster as a job, and print the job's id."
     )
-    return cluster_options(request_options(detach(after(command))))
+    elastic = click.option(
+        "--elastic",
+        is_flag=True,
+        help="With a range of GPUs or auto: grow into idle ones, and give them back.",
+    )
+    return cluster_options(elastic(request_options(detach(after(command)))), GpuCount())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,10 +115,10 @@ class TrainingOptions:
     encoding: str | None
     params: dict[str, Any]
     scheduler: str | None
-    gpus: int | None
+    gpus: int | tuple[int, int] | str | None
     detach: bool
     after: tuple[str, ...]
-    request: dict[str, Any]  # Keywords of `reserve`.
+    request: dict[str, Any]  # Keywords of `reserve`, and `elastic`.
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
@@ -139,6 +151,8 @@ def run_or_submit(
 
     if options.after and not options.detach:
         raise click.UsageError("--after needs --detach.")
+    if options.request.get("elastic") and not isinstance(options.gpus, tuple | str):
+        raise click.UsageError("--elastic needs a range of GPUs, such as --gpus 1-4, or --gpus auto.")
     data = options.dataset(options.file, options.features)
     arguments = {"data": data, "n_gpus": options.gpus, "params": options.params, **own, **options.request}
     if options.detach:

@@ -10,6 +10,7 @@ from gpuboost.engine.binned_dataset import BinnedDataset
 from gpuboost.engine.context import open_context
 from gpuboost.engine.dataset_cache import open_dataset, open_job_budget
 from gpuboost.engine.job import Job, RankResult, TrainingRank
+from gpuboost.engine.job_size import JobSize, RanksReady
 from gpuboost.engine.learner import Trainer
 from gpuboost.engine.load import load
 from gpuboost.engine.tree_batches import TreeBatchSender
@@ -20,11 +21,20 @@ _NO_SECONDS = {"loading": 0.0, "binning": 0.0, "training": 0.0}
 
 
 def fit(job: Job, rank: TrainingRank) -> RankResult:
-    """Run one attempt at `job`. Rank 0 sends the driver a `TreeBatch` about ten times a second at most."""
+    """Run one attempt at `job`. Rank 0 sends the driver a `TreeBatch` about ten times a second at most.
+
+    If the driver stops it early, `rank.ask` says whether that is only a pause.
+    """
     with open_job_budget(job, rank) as budget:
         if job.resumption and not job.resumption.earlier:
             return _check_data(job, rank, budget)
-        with open_dataset(job, rank, budget) as dataset:
+        reports_size = job.reports_size and rank.comm.rank == 0
+        memory = budget.device_bytes() if reports_size else 0
+        with open_dataset(job, rank, budget, must_fit=job.must_fit) as dataset:
+            if reports_size:
+                size = JobSize.of(job, dataset)
+                fewest = size.fewest_ranks(rank.device, memory, rank.comm.size - 1)
+                rank.send(RanksReady(size.workload, fewest, rank.threads_for(job)))
             start = time.perf_counter()
             result = _train(job, rank, dataset, budget)
         # Freeing the graphs and the buffers is part of the cost of training.
@@ -36,12 +46,12 @@ def _train(job: Job, rank: TrainingRank, dataset: BinnedDataset, budget: MemoryB
         job, rank, dataset, partial(dataset.spare_bytes, budget), rank.threads_for(job)
     ) as context:
         trainer = job.learner.trainer(context)
-        sender = _grow(job, rank, trainer)
+        sender, is_paused = _grow(job, rank, trainer)
         if job.learner.needs_raw_rows:  # `finish` is then a long pass, which any later attempt repeats.
             sender.send()
         # Otherwise the last rounds wait for its checks, so that no checkpoint looks complete without them.
         last_batch = sender.take()
-        extras = trainer.finish()
+        extras = () if is_paused else trainer.finish()
     return RankResult(
         last_batch=last_batch if rank.comm.rank == 0 else None,
         extras=extras,
@@ -50,11 +60,12 @@ def _train(job: Job, rank: TrainingRank, dataset: BinnedDataset, budget: MemoryB
         pages=dataset.plan.pages,
         warnings=dataset.raw.warnings_for(context.task),
         bytes_moved=dataset.bytes_moved + trainer.bytes_moved,
+        is_paused=is_paused,
     )
 
 
-def _grow(job: Job, rank: TrainingRank, trainer: Trainer) -> TreeBatchSender:
-    """Grow rounds until the last one, early stopping, or the driver's request to stop."""
+def _grow(job: Job, rank: TrainingRank, trainer: Trainer) -> tuple[TreeBatchSender, bool]:
+    """Grow rounds until the last one, early stopping, or the driver's request to stop. Say if it pauses."""
     earlier, is_stopped = job.earlier_rounds, False
     numbers = range(earlier.rounds.stop if earlier else 0, job.learner.rounds)
     early_stopping = job.learner.early_stopping(earlier.history if earlier else {})
@@ -71,13 +82,15 @@ def _grow(job: Job, rank: TrainingRank, trainer: Trainer) -> TreeBatchSender:
         for grown in trainer.grow(numbers, meanwhile=talk_to_driver):
             sender.add(grown)
             early_stopping.add(grown.metrics)
-            if early_stopping.should_stop or is_stopped:
+            if early_stopping.should_stop:
                 break
+            if is_stopped and grown.rounds.stop < numbers.stop:
+                return sender, rank.comm.broadcast(bool(rank.ask()) if rank.comm.rank == 0 else None)
     except BaseException:
         with suppress(Exception):  # The first error says more.
             sender.send()
         raise
-    return sender
+    return sender, False
 
 
 def _check_data(job: Job, rank: TrainingRank, budget: MemoryBudget) -> RankResult:

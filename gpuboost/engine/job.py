@@ -53,6 +53,8 @@ class Job:
     _: KW_ONLY
     resumption: Resumption | None = None
     is_stoppable: bool = False  # Whether the driver may ask for an early end.
+    must_fit: bool = False  # Whether to raise `DatasetTooLarge` rather than use external memory.
+    reports_size: bool = False  # Whether rank 0 sends `RanksReady` before the first round.
 
     @property
     def earlier_rounds(self) -> TreeBatch | None:
@@ -99,3 +101,4 @@ class RankResult:
     pages: dict[str, int]  # The bytes of bins, by where they were kept.
     warnings: tuple[str, ...]  # For the caller's process to raise.
     bytes_moved: int  # To this rank.
+    is_paused: bool = False  # Whether it stopped for a resize, and left the final checks to a later attempt.

@@ -166,8 +166,8 @@ class RandomForestRegressor(ModelRegressor, BaseForest):
     client : distributed.Client or Reservation, optional
         Where to train. Without it, data in memory is trained on in this process, and Dask input with the
         enclosing reservation or else the current client. Clones share it, and a pickle leaves it behind.
-    n_gpus, n_workers : optional
-        How many GPUs or workers to reserve, as in `train`.
+    n_gpus, n_workers, elastic : optional
+        How many GPUs or workers to reserve, and whether that may change, as in `train`.
     request : dict, optional
         Further keywords of `reserve`, such as `{"team": "vision", "timeout": "5m"}`.
     criterion : {"squared_error", "friedman_mse", "poisson"}, default "squared_error"

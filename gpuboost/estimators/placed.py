@@ -10,12 +10,12 @@ import dask
 from distributed import Client, get_client
 from sklearn.base import BaseEstimator
 
-from gpuboost.cluster import Reservation, WorkerCount, enclosing_reservation
+from gpuboost.cluster import Reservation, enclosing_reservation
 from gpuboost.cluster.client.async_api import is_asynchronous
 from gpuboost.cluster.client.submitted import current_job
 from gpuboost.data import Dataset
 from gpuboost.errors import ReservationError
-from gpuboost.training.executor import ExecutorSpec
+from gpuboost.training.executor_spec import ExecutorSpec, JobWorkers
 
 
 def _current_client() -> Client | None:
@@ -72,26 +72,28 @@ class ClusterEstimator(BaseEstimator):
     """
 
     client: Client | Reservation | LeftBehind | None = None
-    n_gpus: WorkerCount | float | None = None
-    n_workers: WorkerCount | None = None
+    n_gpus: JobWorkers | float | None = None
+    n_workers: JobWorkers | None = None
+    elastic: bool = False
     request: Mapping[str, Any] | None = None
 
     def _placement(self, data: Dataset) -> dict[str, Any]:
         """Return the keywords of `train` that say where to train on `data`."""
         client = self.client.find_again() if isinstance(self.client, LeftBehind) else self.client
         if client is None and dask.is_dask_collection(data.source):
-            asks_for_workers = bool(self.n_gpus or self.n_workers or self.request)
+            asks_for_workers = bool(self.n_gpus or self.n_workers or self.elastic or self.request)
             client = (None if asks_for_workers else enclosing_reservation()) or _current_client()
         if is_asynchronous(client):
             raise TypeError("An estimator needs a blocking client. With this one, use `await train(...)`.")
         if not isinstance(self.request, Mapping | None):
             raise TypeError(f"request must be a dict of `reserve`'s keywords; got {self.request!r}.")
-        return {"client": client, "n_gpus": self.n_gpus, "n_workers": self.n_workers, **(self.request or {})}
+        size = {"n_gpus": self.n_gpus, "n_workers": self.n_workers, "elastic": self.elastic}
+        return {"client": client, **size, **(self.request or {})}
 
     def _executor_spec(self, called: Callable[..., Any], data: Dataset) -> ExecutorSpec:
         request = self._placement(data)
-        client, n_gpus, n_workers = map(request.pop, ("client", "n_gpus", "n_workers"))
-        return ExecutorSpec.for_call(called, client, n_gpus, n_workers, request)
+        client, n_gpus, n_workers, elastic = map(request.pop, ("client", "n_gpus", "n_workers", "elastic"))
+        return ExecutorSpec.for_call(called, client, n_gpus, n_workers, elastic, request)
 
     def __sklearn_clone__(self) -> Self:
         without_client = copy.copy(self)

@@ -141,7 +141,7 @@ class TunedRegressor(ModelRegressor, BaseTuned):
         As in `tune`.
     random_state : int or a NumPy generator, optional
         The seed of the folds, the settings and the fits. Without it, they have the seed in `params`.
-    client, n_gpus, n_workers, request : optional
+    client, n_gpus, n_workers, elastic, request : optional
         Where to train, as for `BoostingRegressor`.
 
     Attributes

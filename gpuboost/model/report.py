@@ -10,7 +10,7 @@ class Report:
     Attributes
     ----------
     workers : list of str
-        The workers' addresses, in rank order. It is empty if the model was trained in the caller's process.
+        The workers' addresses at the end, in rank order. It is empty without a cluster.
     rows_per_worker : list of int
         The number of training rows on each rank.
     bytes_moved : int
@@ -23,6 +23,10 @@ class Report:
         How often the job started again after an interruption.
     pages : dict of str to int
         The bytes of binned rows that were kept on "device", "host" and "disk", summed over the ranks.
+    resizes : int
+        How often an elastic job changed its number of workers. These are not among the `restarts`.
+    sizing : str or None
+        With `n_gpus="auto"` or `n_workers="auto"`: how many workers were chosen, and why.
     """
 
     workers: list[str]
@@ -32,3 +36,6 @@ class Report:
     seconds: dict[str, float]
     restarts: int = 0
     pages: dict[str, int] = field(default_factory=dict)
+    # An old pickle lacks these, and finds their defaults in the class.
+    resizes: int = 0
+    sizing: str | None = None

@@ -3,16 +3,14 @@
 import logging
 import math
 import secrets
-from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count, pairwise
-from threading import Lock
+from itertools import count
 from typing import Any
 
-from gpuboost.cluster import Reservation
+from gpuboost.cluster import Reservation, SizeWish, elastic_range_of, pending_resize, wishing
 from gpuboost.cluster.serialize import picklable_error
 from gpuboost.cluster.worker.job import PartitionLost
 from gpuboost.data.diagnostics import warn
@@ -24,10 +22,13 @@ from gpuboost.engine.model_header import DatasetChecksums
 from gpuboost.errors import DataError, GPUBoostError, ReservationError, TrainingError
 from gpuboost.model.report import Report
 from gpuboost.search.trial import Trial, TrialFailure, TrialResult
+from gpuboost.search.trial_queue import TrialQueue, divide, regroup
 from gpuboost.search.worker import DataSummary, GroupReady, TrialSet, run_trials
-from gpuboost.training.executor import Executor, ExecutorSpec, WorkerGroup
+from gpuboost.training.executor import Executor, WorkerGroup
+from gpuboost.training.executor_spec import ExecutorSpec
 from gpuboost.training.inputs import Datasets
 from gpuboost.training.progress import Progress, showing_progress
+from gpuboost.training.size_choice import Demand
 from gpuboost.training.train import DatasetOfClasses
 from gpuboost.validation import integer
 
@@ -36,14 +37,15 @@ logger = logging.getLogger("gpuboost")
 OnResult = Callable[[Trial, TrialResult | Exception], None]
 
 _MAX_FITS_AT_ONCE = 256
-_MAX_WORKER_DEATHS = 3  # Under one trial, before that trial is taken for their cause.
-_MAX_COSTED_DEPTH = 12  # Deeper trees take about as long.
 
 
 @dataclass(frozen=True, kw_only=True)
 class SearchOptions:
     """How a search uses its workers."""
 
+    # For choosing their number: about how many fits there will be, and a typical one.
+    fits: int
+    learner: Learner
     fits_at_once: int | None = None
     workers_per_fit: int | None = None
     keep_data: bool = False
@@ -77,9 +79,10 @@ def open_search(
         fold_evals=options.fold_evals,
         wants_training_margins=options.wants_training_margins,
     )
+    demand = Demand(Job(options.learner, spec), options.fits, options.workers_per_fit)
     with (
         showing_progress(options.progress, 0, options.progress_unit) as progress,
-        executor_spec.open(inputs, options.device, progress) as executor,
+        executor_spec.open(inputs, demand, options.device, progress) as executor,
     ):
         try:
             yield SearchCoordinator(executor, spec, inputs.cells, options, progress)
@@ -104,6 +107,8 @@ class SearchCoordinator:
         self._faults_seen = self._finished_trials = self._rounds = self._bytes_moved = 0
         self._checksums: dict[Hashable, DatasetChecksums | None] = {}  # By binning key.
         self._warned: set[str] = set()
+        self._groups: list[WorkerGroup] = []
+        self._is_pausing = False  # For a resize, until the run ends.
         self._ready: dict[WorkerGroup, GroupReady] = {}
         self._seconds = {"loading": 0.0, "binning": 0.0}
         self._binning_key: Hashable = None  # Of the dataset that the workers hold.
@@ -153,11 +158,13 @@ class SearchCoordinator:
         return Report(
             workers=[worker for group in groups for worker in group if worker],
             rows_per_worker=[rows for one in ready for rows in one.rows_by_rank],
-            bytes_moved=self._bytes_moved,
+            bytes_moved=self.executor.bytes_moved + self._bytes_moved,
             device=self.executor.device,
             seconds={"reserving": retries.seconds_waited, **self._seconds, "training": training_seconds},
             restarts=retries.restarts,
             pages={tier: sum(one.pages[tier] for one in ready) for tier in ready[0].pages},
+            resizes=retries.resizes,
+            sizing=self.executor.sizing,
         )
 
     def _with_retries(self, work: Callable[[], None]) -> None:
@@ -174,7 +181,7 @@ class SearchCoordinator:
             binned_for, finished_before = waiting[0].learner.for_binning(), self._finished_trials
             try:
                 self._run_on_workers(trial_set, binned_for)
-            except (ReservationError, PartitionLost):
+            except (ReservationError, PartitionLost, DatasetTooLarge):
                 raise
             except Exception as error:
                 is_stuck = self._finished_trials == finished_before
@@ -188,26 +195,57 @@ class SearchCoordinator:
         """Run on ever larger groups, until the bins fit in their memory or one group has all the workers."""
         self._binning_key, job = binned_for.binning_key, Job(binned_for, self.spec)
         while True:
-            groups = _divide(self.executor.workers, self._min_group_size(binned_for))
+            workers, size = self.executor.workers, self._min_group_size(binned_for)
+            groups = (
+                regroup(workers, self._groups, size) if self.executor.is_elastic else divide(workers, size)
+            )
+            has_all_workers = len(groups[0]) == len(workers)
+            may_enlarge = self.executor.may_enlarge or not has_all_workers
             trial_set = replace(
                 trial_set,
-                must_fit=len(groups) > 1 and not self._options.workers_per_fit,
+                must_fit=may_enlarge and not self._options.workers_per_fit,
                 trials_per_group=math.ceil(len(self._queue.unfinished) / len(groups)),
             )
             self._queue.begin_run(groups)
-            self._ready = {}
+            self._groups, self._ready, self._is_pausing = groups, {}, False
             if not self._rounds:
                 self._progress.set_phase("loading")
             function = partial(_run_trials_remotely if self.executor.reservation else run_trials, trial_set)
             try:
-                done = self.executor.run(
-                    function, job, groups=groups, on_message=self._receive, on_query=self._queue.take
-                )
+                with self._wishing(size):
+                    self.executor.run(
+                        function, job, groups=groups, on_message=self._receive, on_query=self._take
+                    )
+                return
             except DatasetTooLarge as error:
                 self._group_size = math.ceil(min(map(len, groups)) * error.args[0])
-            else:
-                self._bytes_moved += done.bytes_moved
-                return
+                if has_all_workers:
+                    raise
+
+    def _take(self, group: WorkerGroup) -> int | None:
+        """Hand out no more trials once a resize waits, so that the run ends with the present fits."""
+        reservation = self.executor.reservation
+        self._is_pausing |= bool(reservation and pending_resize(reservation))
+        return None if self._is_pausing else self._queue.take(group)
+
+    def _wishing(self, group_size: int) -> AbstractContextManager[None]:
+        """Have an elastic search ask for whole further groups, as far as the waiting trials repay them."""
+        reservation = self.executor.reservation
+        if not (reservation and (allowed := elastic_range_of(reservation))):
+            return nullcontext()
+        held, groups, used = len(reservation.workers), len(self._groups), sum(map(len, self._groups))
+        most = groups + (allowed[1] - used) // group_size
+
+        def wish() -> SizeWish | None:
+            if self._is_pausing or len(ready := list(self._ready.values())) < groups:
+                return None
+            loading, at_once = sum(self._seconds.values()), min(one.max_fits_at_once for one in ready)
+            more = self._queue.groups_that_pay(groups, most, at_once, loading) - groups
+            return SizeWish(
+                max(held, used + more * group_size), across_hosts=True, resize_seconds=round(loading)
+            )
+
+        return wishing(reservation, wish)
 
     def _min_group_size(self, learner: Learner) -> int:
         """A value's bin takes a byte at least, so smaller groups need not even be tried."""
@@ -254,64 +292,6 @@ class SearchCoordinator:
             for id in self._queue.count_deaths(self.executor.workers):
                 advice = "It may use too much memory: see the workers' logs."
                 self._finish(id, TrainingError(f"Worker after worker died while it ran this fit. {advice}"))
-
-
-class TrialQueue:
-    """The unfinished trials. One that has begun waits for the group that holds its rounds, if any does."""
-
-    def __init__(self) -> None:
-        self.unfinished: dict[int, Trial] = {}
-        self._waiting: list[int] = []
-        self._running: set[int] = set()
-        self._groups: dict[int, WorkerGroup] = {}
-        self._deaths: Counter[int] = Counter()
-        self._lock = Lock()
-
-    @property
-    def has_running(self) -> bool:
-        return bool(self._running)
-
-    def reset(self, trials: Sequence[Trial]) -> None:
-        """Queue these trials, the longest first, so that the workers finish together."""
-        self.unfinished = {trial.id: trial for trial in sorted(trials, key=_cost, reverse=True)}
-
-    def begin_run(self, groups: Collection[WorkerGroup]) -> None:
-        self._groups = {id: group for id, group in self._groups.items() if group in groups}
-        self._waiting, self._running = sorted(self.unfinished, key=lambda id: id not in self._groups), set()
-
-    def take(self, group: WorkerGroup) -> int | None:
-        """Return the id of the group's next trial, or None if none is left for it."""
-        with self._lock:
-            for id in self._waiting:
-                if self._groups.setdefault(id, group) == group:
-                    self._waiting.remove(id)
-                    self._running.add(id)
-                    return id
-        return None
-
-    def group_of(self, id: int) -> WorkerGroup:
-        return self._groups[id]
-
-    def finish(self, id: int) -> Trial | None:
-        """Remove a trial and return it, or None if it had finished before."""
-        self._running.discard(id)
-        return self.unfinished.pop(id, None)
-
-    def count_deaths(self, alive: Collection[str]) -> list[int]:
-        """Count a death for each running trial that has lost a worker. Return those with too many."""
-        lost = [id for id in self._running if not set(self._groups[id]) <= set(alive)]
-        self._deaths.update(lost)
-        return [id for id in lost if self._deaths[id] >= _MAX_WORKER_DEATHS]
-
-
-def _cost(trial: Trial) -> int:
-    return trial.stops[-1] * min(trial.learner.params.max_depth or _MAX_COSTED_DEPTH, _MAX_COSTED_DEPTH)
-
-
-def _divide(workers: Sequence[str], min_size: int) -> list[WorkerGroup]:
-    """Make as many groups as there can be. Workers that are left over make some of them larger."""
-    groups = max(len(workers) // min_size, 1)
-    return [tuple(workers[a:b]) for a, b in pairwise(len(workers) * i // groups for i in range(groups + 1))]
 
 
 def _run_trials_remotely(trial_set: TrialSet, job: Job, rank: TrainingRank) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from distributed import Client
 
-from gpuboost.cluster import Reservation, WorkerCount, awaitable
+from gpuboost.cluster import Reservation, awaitable
 from gpuboost.engine.boosting.learner import BoostingLearner
 from gpuboost.engine.boosting.params import parse_params
 from gpuboost.engine.early_stopping import EarlyStopping, metrics_at
@@ -17,9 +17,9 @@ from gpuboost.errors import DataError
 from gpuboost.model.model_data import History
 from gpuboost.search.coordinator import SearchCoordinator, SearchOptions, open_search
 from gpuboost.search.groups import read_groups
-from gpuboost.search.splits import even_folds, given_folds
+from gpuboost.search.splits import count_folds, even_folds, given_folds
 from gpuboost.search.trial import Trial, TrialResult
-from gpuboost.training.executor import ExecutorSpec
+from gpuboost.training.executor_spec import ExecutorSpec, JobWorkers
 from gpuboost.training.inputs import resolve_datasets
 from gpuboost.validation import boolean, integer
 
@@ -35,9 +35,10 @@ _GROWTH = 1.25
 def cv(
     client: Client | Reservation | None,
     data: Any,
-    n_gpus: WorkerCount | float | None = None,
+    n_gpus: JobWorkers | float | None = None,
     *,
-    n_workers: WorkerCount | None = None,
+    n_workers: JobWorkers | None = None,
+    elastic: bool = False,
     label: Any = None,
     params: Mapping[str, Any] | None = None,
     num_boost_round: int = 100,
@@ -86,7 +87,7 @@ def cv(
     workers_per_fit
         How many workers share one copy of the data. By default, as few as can hold it.
     """
-    executor_spec = ExecutorSpec.for_call(cv, client, n_gpus, n_workers, request)
+    executor_spec = ExecutorSpec.for_call(cv, client, n_gpus, n_workers, elastic, request)
     rounds = integer(1)("num_boost_round", num_boost_round)
     parsed = parse_params(params, rounds)
     if metrics:
@@ -101,7 +102,10 @@ def cv(
     )
     patience = early_stopping_rounds and integer(1)("early_stopping_rounds", early_stopping_rounds)
     maximize = None if maximize is None else boolean("maximize", maximize)
+    learner, early_stopping = BoostingLearner(parsed, rounds), EarlyStopping(patience or None, maximize, {})
     options = SearchOptions(
+        fits=count_folds(folds, even[0]),
+        learner=replace(learner, early_stopping_rounds=patience or None),
         fits_at_once=fits_at_once,
         workers_per_fit=workers_per_fit,
         keep_data=executor_spec.check_keep_data(keep_data),
@@ -109,7 +113,6 @@ def cv(
         progress=progress,
         device=parsed.device,
     )
-    learner, early_stopping = BoostingLearner(parsed, rounds), EarlyStopping(patience or None, maximize, {})
     datasets, numbers = read_groups(resolve_datasets(data, label, None), groups)
     with open_search(executor_spec, datasets, options) as coordinator:
         summary = coordinator.summarize(learner)

@@ -1,6 +1,6 @@
 """Makes folds: from scratch, or from the row numbers that a splitter gives."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,12 @@ def _mask(given: np.ndarray, rows: int, name: str) -> RowMask:
     if (mask := RowMask.of(is_chosen)).rows < len(given):
         raise DataError(f"{name} name a row twice, which a mask cannot hold. Use weights in place of copies.")
     return mask
+
+
+def count_folds(folds: Any, default: int) -> int:
+    """Return how many folds a count, a splitter or a list stands for, if that shows without the data."""
+    count = len(folds) if isinstance(folds, Sized) else getattr(folds, "n_splits", folds)
+    return count if isinstance(count, int) and count > 0 else default
 
 
 def given_folds(folds: Any, data: DataSummary, groups: np.ndarray | None = None) -> list[Fold]:

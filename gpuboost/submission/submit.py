@@ -75,6 +75,7 @@ def submit(
         A folder to send along. The job runs in a copy of it, and can import its modules.
     **kwargs
         The keywords of `reserve`, such as `n_gpus` and `name`, go to the queue. The rest go to `fn`.
+        `"auto"` and `elastic=True` work only for `train`, `train_forest`, `cv` and `tune`.
 
     Returns
     -------
@@ -92,13 +93,21 @@ def submit(
         )
     function: Callable[..., Any] | str = fn
     paths: list[str] = []
+    training = None
     if (getattr(fn, "__module__", None) or "").startswith("gpuboost."):
         from gpuboost.submission.training_calls import as_training_call  # It loads the whole engine.
 
         if training := as_training_call(fn, args, kwargs):
             function, args, kwargs, paths = training.function, (), training.kwargs, training.paths
     rest = {name: value for name, value in kwargs.items() if name not in _REQUEST_KEYWORDS}
-    request = _request_from({name: value for name, value in kwargs.items() if name in _REQUEST_KEYWORDS})
+    keywords = {name: value for name, value in kwargs.items() if name in _REQUEST_KEYWORDS}
+    if training:
+        keywords, rest = training.sized(client, keywords, rest)
+    elif any(isinstance(keywords.get(name), str) for name in ("n_gpus", "n_workers")):
+        raise ReservationError(
+            'Only train, train_forest, cv and tune can be submitted with "auto". Give this job a number.'
+        )
+    request = _request_from(keywords)
     _require_callable_with(fn, args, rest)
     settings = {name: value for name in _INHERITED_SETTINGS if (value := dask.config.get(name, None))}
     with SpooledTemporaryFile(CHUNK_BYTES) as call:

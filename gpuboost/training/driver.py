@@ -3,27 +3,32 @@
 import logging
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
-from gpuboost.cluster import JobResult
+from gpuboost.cluster import JobResult, ResizePending
 from gpuboost.cluster.client.submitted import current_job
 from gpuboost.data.diagnostics import warn
 from gpuboost.engine.boosting.divergence import LossDiverged
 from gpuboost.engine.early_stopping import metrics_at
 from gpuboost.engine.fit import fit
 from gpuboost.engine.job import RankResult
+from gpuboost.engine.job_size import RanksReady
 from gpuboost.engine.tree_batches import RanksDisagree, TreeBatch
 from gpuboost.errors import GPUBoostError, TrainingError
 from gpuboost.model import Model
 from gpuboost.model.report import Report
 from gpuboost.training.callbacks import Callback, asks_to_stop
 from gpuboost.training.checkpoint.checkpointer import CheckpointMismatch, checkpointing
-from gpuboost.training.executor import Executor, ExecutorSpec
+from gpuboost.training.executor import Executor
+from gpuboost.training.executor_spec import ExecutorSpec
 from gpuboost.training.inputs import Inputs
 from gpuboost.training.progress import Progress, showing_progress
 from gpuboost.training.signals import DeferredTermination
+from gpuboost.training.size_choice import Demand
+from gpuboost.training.size_watch import SizeWatch
 from gpuboost.training.state import TrainingState
 
 logger = logging.getLogger("gpuboost")
@@ -70,8 +75,9 @@ def _drive(
         showing_progress(progress, learner.rounds, learner.round_name) as display,
     ):
         driver.raise_callback_error()  # From a round of the checkpoint.
-        with executor_spec.open(inputs, learner.params.device, display) as executor:
-            return driver.run(executor, display)
+        with executor_spec.open(inputs, Demand(state.job), learner.params.device, display) as executor:
+            watch = SizeWatch(learner, inputs, executor.device, is_size_given=not executor_spec.is_auto)
+            return driver.run(executor, display, watch)
 
 
 class Driver:
@@ -80,12 +86,12 @@ class Driver:
     def __init__(self, state: TrainingState, callbacks: Sequence[Callback] = ()) -> None:
         self._state, self._callbacks = state, callbacks
         self._callback_error: Exception | None = None
+        self._returned: list[Sequence[RankResult]] = []  # By attempt. Only a resize lets several return.
 
-    def run(self, executor: Executor, progress: Progress) -> Model:
-        """Return the finished model, after as many attempts as faults and preemptions make necessary."""
-        return executor.with_retries(
-            lambda: self._run_until_stopped(executor, progress), lambda: self._state.rounds
-        )
+    def run(self, executor: Executor, progress: Progress, watch: SizeWatch) -> Model:
+        """Return the finished model, after as many attempts as faults, preemptions and resizes take."""
+        attempt = partial(self._attempt, executor, progress, watch)
+        return executor.with_retries(lambda: self._run_until_stopped(attempt), lambda: self._state.rounds)
 
     def add_rounds(self, batch: TreeBatch) -> None:
         """Show each round to the callbacks, and keep the rounds up to the one at which they stop the job."""
@@ -100,11 +106,11 @@ class Driver:
         if self._callback_error is not None:
             raise self._callback_error
 
-    def _run_until_stopped(self, executor: Executor, progress: Progress) -> Model:
+    def _run_until_stopped(self, attempt: Callable[[], Model]) -> Model:
         """Run an attempt. An error in rounds that a callback has dropped must not change the outcome."""
         was_stopped = self._state.is_stopped
         try:
-            model = self._attempt(executor, progress)
+            model = attempt()
         except Exception as error:
             if not self._is_moot(error, was_stopped):
                 raise
@@ -113,7 +119,7 @@ class Driver:
             model = None
         self.raise_callback_error()
         # After a moot error all rounds are there. One more attempt grows nothing, but gives the report.
-        return model or self._attempt(executor, progress)
+        return model or attempt()
 
     def _is_moot(self, error: Exception, was_stopped: bool) -> bool:
         """Whether a callback had ended the job before the ranks ran into `error`."""
@@ -123,23 +129,42 @@ class Driver:
             return False
         return isinstance(error, TrainingError) and not isinstance(error, RanksDisagree)
 
-    def _attempt(self, executor: Executor, progress: Progress) -> Model:
+    def _attempt(self, executor: Executor, progress: Progress, watch: SizeWatch) -> Model:
         state = self._state
 
-        def receive(batch: TreeBatch | None) -> bool:
+        def receive(batch: TreeBatch | RanksReady | None) -> bool:
+            if isinstance(batch, RanksReady):
+                watch.on_ready(batch)
+                return False
             if batch:
+                watch.on_rounds(batch.rounds.stop)
                 self.add_rounds(batch)
             progress.update(state.rounds, state.last_metrics)
             return state.is_stopped
 
         progress.set_phase("loading")
-        done = executor.run(fit, state.remaining_job(), on_message=lambda group, batch: receive(batch))
+        with watch.watching(executor.reservation) as is_watched:
+            job = replace(
+                state.remaining_job(),
+                is_stoppable=state.job.is_stoppable or executor.is_elastic,
+                must_fit=executor.may_enlarge,
+                reports_size=is_watched,
+            )
+            done = executor.run(
+                fit,
+                job,
+                on_message=lambda group, message: receive(message),
+                on_query=lambda group: not state.is_stopped,  # Whether a stop is only a pause.
+            )
         start, first = time.perf_counter(), done.results[0]
         receive(first.last_batch)
+        self._returned.append(done.results)
+        if first.is_paused and not state.is_stopped:
+            raise ResizePending("The job has paused for a resize.")
         for message in first.warnings:
             warn(message)
         state.extras = [extra for rank in done.results for extra in rank.extras]
-        report = _report(executor, done)
+        report = _report(executor, done, self._returned)
         model = state.model(report)
         report.seconds["training"] += time.perf_counter() - start
         return model
@@ -157,17 +182,22 @@ class Driver:
         return None
 
 
-def _report(executor: Executor, done: JobResult) -> Report:
-    ranks: Sequence[RankResult] = done.results
-    seconds = {phase: max(rank.seconds[phase] for rank in ranks) for phase in ranks[0].seconds}
+def _report(executor: Executor, done: JobResult, attempts: Sequence[Sequence[RankResult]]) -> Report:
+    ranks = attempts[-1]
+    seconds = {
+        phase: sum(max(rank.seconds[phase] for rank in attempt) for attempt in attempts)
+        for phase in ranks[0].seconds
+    }
     return Report(
         workers=done.workers,
         rows_per_worker=[rank.rows for rank in ranks],
-        bytes_moved=done.bytes_moved + sum(rank.bytes_moved for rank in ranks),
+        bytes_moved=executor.bytes_moved + sum(rank.bytes_moved for attempt in attempts for rank in attempt),
         device=executor.device,
         seconds={"reserving": executor.retries.seconds_waited, **seconds},
         restarts=executor.retries.restarts,
         pages={tier: sum(rank.pages[tier] for rank in ranks) for tier in ranks[0].pages},
+        resizes=executor.retries.resizes,
+        sizing=executor.sizing,
     )
 
 

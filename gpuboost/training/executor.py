@@ -1,19 +1,14 @@
 """Executors, which run a function on every rank of a job: in this process, or on reserved workers."""
 
-import inspect
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from difflib import get_close_matches
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
-from numbers import Integral
+from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
-
-from distributed import Client
 
 from gpuboost.cluster import (
     JobResult,
@@ -21,36 +16,32 @@ from gpuboost.cluster import (
     Reservation,
     RetryStats,
     WorkerContext,
-    WorkerCount,
     capacities_of,
+    elastic_range_of,
     gpu_fraction_of,
-    holds_gpus,
     min_gpu_memory_of,
-    reserve,
-    reserve_for_job,
     run_job,
     run_rank_groups,
     run_with_retries,
 )
 from gpuboost.collective import Communicator, SingleRank
 from gpuboost.data.diagnostics import warn
+from gpuboost.engine.binned_dataset import DatasetTooLarge
 from gpuboost.engine.job import Job, TrainingRank
 from gpuboost.errors import ReservationError, TrainingError
 from gpuboost.runtime.cpu.threads import available_cores
 from gpuboost.runtime.cuda.launch import why_no_gpu
 from gpuboost.runtime.worker_cache import WorkerCache
+from gpuboost.training.auto_size import AutoSize
 from gpuboost.training.inputs import Inputs
 from gpuboost.training.process_limits import open_process_limits
 from gpuboost.training.progress import Progress
-from gpuboost.validation import boolean
 
 T = TypeVar("T")
 WorkerGroup: TypeAlias = tuple[str, ...]  # The addresses of workers that share one copy of the data.
 RankFunction: TypeAlias = Callable[[Job, TrainingRank], Any]
 OnMessage: TypeAlias = Callable[[WorkerGroup, Any], object]
 OnQuery: TypeAlias = Callable[[WorkerGroup], Any]
-
-_MAX_EXPECTED_RANKS = 4096
 
 
 class Executor(ABC):
@@ -59,6 +50,8 @@ class Executor(ABC):
     device: str
     retries: RetryStats  # The restarts so far, and the time spent waiting for workers.
     reservation: Reservation | None = None
+    sizing: str | None = None  # How "auto" chose the workers.
+    bytes_moved = 0  # Between workers, to give the ranks their partitions, in all runs that have returned.
 
     @property
     @abstractmethod
@@ -69,6 +62,15 @@ class Executor(ABC):
     def gpu_memory(self) -> int | None:
         """The memory of each worker's GPU in bytes, where the scheduler knows it."""
         return None
+
+    @property
+    def may_enlarge(self) -> bool:
+        """Whether `with_retries` answers `DatasetTooLarge` with more workers."""
+        return False
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.reservation is not None and elastic_range_of(self.reservation) is not None
 
     @abstractmethod
     def run(
@@ -83,12 +85,12 @@ class Executor(ABC):
         """Call `function(job, rank)` on every rank. By default all workers form one group.
 
         The callbacks answer `rank.send` and `rank.ask`. If `on_message` returns True, the ranks are asked
-        to stop.
+        to stop, as they are for a resize. Workers that are in none of the `groups` stay idle.
         """
 
     @abstractmethod
     def with_retries(self, work: Callable[[], T], progress: Callable[[], int]) -> T:
-        """Call `work`, and again after each lost worker or preemption while `progress` keeps rising."""
+        """Call `work`, and again after each resize, and each interruption while `progress` keeps rising."""
 
     @abstractmethod
     def clear_cache(self) -> None:
@@ -141,15 +143,21 @@ class LocalExecutor(Executor):
     def clear_cache(self) -> None:
         self._cache.clear()
 
+    close = clear_cache
+
 
 class ClusterExecutor(Executor):
     """Runs a rank on each worker of a reservation."""
 
     reservation: Reservation
 
-    def __init__(self, reservation: Reservation, inputs: Inputs, device: str, progress: Progress) -> None:
-        self.reservation, self.device = reservation, device
-        self.retries, self._progress = RetryStats(), progress
+    def __init__(
+        self, reservation: Reservation, inputs: Inputs, device: str, progress: Progress, auto: AutoSize | None
+    ) -> None:
+        self.reservation, self.device, self._progress, self._auto = reservation, device, progress, auto
+        self.retries = auto.retries if auto else RetryStats()
+        if auto:
+            self.sizing, self.bytes_moved = auto.sizing, auto.sampler.bytes_moved
         self._split_for = cache(inputs.split_for)
         progress.report_to(reservation)
 
@@ -161,6 +169,10 @@ class ClusterExecutor(Executor):
     def gpu_memory(self) -> int | None:
         return min_gpu_memory_of(self.reservation) if self.device == "cuda" else None
 
+    @property
+    def may_enlarge(self) -> bool:
+        return self._auto is not None and self._auto.may_enlarge
+
     def run(
         self,
         function: RankFunction,
@@ -170,22 +182,50 @@ class ClusterExecutor(Executor):
         on_query: OnQuery = lambda group: None,
         groups: Sequence[WorkerGroup] | None = None,
     ) -> JobResult:
-        capacities = iter(capacities_of(self.reservation, job.learner.params.memory_limit))
-        rank_groups = [
-            self._rank_group(function, job, group, [next(capacities) for _ in group])
-            for group in groups or [tuple(self.workers)]
-        ]
-        return run_rank_groups(
-            self.reservation, rank_groups, on_message=lambda sent: on_message(*sent), on_query=on_query
+        workers = tuple(self.workers)
+        capacity = dict(
+            zip(workers, capacities_of(self.reservation, job.learner.params.memory_limit), strict=True)
         )
+        group_of = {worker: group for group in groups or [workers] for worker in group}
+        rank_groups = []
+        for group, members in groupby(workers, group_of.get):
+            capacities = [capacity[worker] for worker in members]
+            rank_groups.append(
+                self._rank_group(function, job, group, capacities)
+                if group
+                else RankGroup(_idle, [], capacities)
+            )
+        done = run_rank_groups(
+            self.reservation,
+            rank_groups,
+            on_message=lambda sent: on_message(*sent),
+            on_query=on_query,
+            stops_for_resize=True,
+        )
+        self.bytes_moved += done.bytes_moved
+        return done
 
     def with_retries(self, work: Callable[[], T], progress: Callable[[], int]) -> T:
-        return run_with_retries(
-            self.reservation, lambda retries: work(), progress, self._progress.on_wait, self.retries
-        )
+        while True:
+            try:
+                return run_with_retries(
+                    self.reservation, lambda retries: work(), progress, self._progress.on_wait, self.retries
+                )
+            except DatasetTooLarge as error:
+                if self._auto is None:
+                    raise
+                factor = error.args[0]
+            self._enlarge(self._auto, factor)
 
     def clear_cache(self) -> None:
         run_job(self.reservation, _clear_cache, [])
+
+    def _enlarge(self, auto: AutoSize, factor: float) -> None:
+        start = time.perf_counter()
+        auto.enlarge(factor)
+        self.reservation, self.sizing = auto.reservation, auto.sizing
+        self.retries.seconds_waited += time.perf_counter() - start
+        self._progress.report_to(self.reservation)
 
     def _rank_group(
         self, function: RankFunction, job: Job, group: WorkerGroup, capacities: Sequence[int]
@@ -222,94 +262,12 @@ def _run_on_worker(
         return function(job, rank)
 
 
+def _idle(context: WorkerContext) -> None:
+    pass
+
+
 def _clear_cache(context: WorkerContext) -> None:
     context.cache.clear()
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExecutorSpec:
-    """Where a caller has asked a job to run: the arguments that `train` shares with `reserve`."""
-
-    client: Client | Reservation | None
-    n_gpus: WorkerCount | float | None
-    n_workers: WorkerCount | None
-    request: Mapping[str, Any]  # The other keywords of `reserve`.
-
-    @classmethod
-    def for_call(
-        cls, called: Callable[..., Any], client: Any, n_gpus: Any, n_workers: Any, request: Mapping[str, Any]
-    ) -> "ExecutorSpec":
-        """Check a public function's arguments. Errors name the function that was `called`."""
-        if not isinstance(client, Client | Reservation | None):
-            raise TypeError(f"client must be a Client, a Reservation or None; got a {type(client).__name__}.")
-        require_known_keywords(called, request)
-        if not isinstance(client, Client) and (request or (client and (n_gpus or n_workers))):
-            unused = next(iter(request), "n_gpus" if n_gpus else "n_workers")
-            raise ReservationError(
-                f"{called.__name__} got `{unused}=`, which it cannot use here: "
-                "it reserves only through a Client."
-            )
-        return cls(client=client, n_gpus=n_gpus, n_workers=n_workers, request=request)
-
-    @contextmanager
-    def open(self, inputs: Inputs, device: str | None, progress: Progress) -> Iterator[Executor]:
-        """Open the executor. With a `Client`, that reserves workers near the data until the block ends."""
-        with ExitStack() as cleanup:
-            if self.client is None:
-                local = LocalExecutor(inputs, device_in_process(device, self.n_gpus, self.n_workers))
-                cleanup.callback(local.clear_cache)
-                yield local
-                return
-            start, waited, reservation = time.perf_counter(), 0.0, self.client
-            if isinstance(reservation, Client):
-                reservation = cleanup.enter_context(self._reserve(reservation, inputs, progress))
-                waited = time.perf_counter() - start
-            device = device_on_workers(device, holds_gpus(reservation))
-            executor = ClusterExecutor(reservation, inputs, device, progress)
-            executor.retries.seconds_waited = waited
-            yield executor
-
-    def check_keep_data(self, keep_data: Any) -> bool:
-        """Return the argument `keep_data`, or raise if there are no workers that would keep it."""
-        if boolean("keep_data", keep_data) and not isinstance(self.client, Reservation):
-            raise ReservationError(
-                "keep_data needs workers that stay. Call this with the Reservation that `reserve` returns."
-            )
-        return bool(keep_data)
-
-    @property
-    def expected_ranks(self) -> int:
-        """A hint for partitioning the data. The scheduler judges the request itself."""
-        if isinstance(self.client, Reservation):
-            return len(self.client.workers)
-        named, count = self.request.get("workers"), self.n_gpus or self.n_workers
-        count = count[-1] if isinstance(count, list | tuple) and count else count
-        count = count or (len(named) if isinstance(named, list | tuple | set) else 1)
-        is_gang = isinstance(count, Integral) and int(count) > 1 and self.client
-        return min(int(count), _MAX_EXPECTED_RANKS) if is_gang else 1
-
-    def _reserve(self, client: Client, inputs: Inputs, progress: Progress) -> Reservation:
-        progress.set_phase("waiting for workers")
-        return reserve_for_job(
-            client,
-            self.n_gpus,
-            self.n_workers,
-            near=inputs.partitions,
-            resumes=True,
-            on_wait=progress.on_wait,
-            **self.request,
-        )
-
-
-def require_known_keywords(called: Callable[..., Any], request: Mapping[str, Any]) -> None:
-    """Raise for a keyword that neither the function nor `reserve` takes."""
-    if not request:
-        return
-    known = [*inspect.signature(called).parameters, *inspect.signature(reserve).parameters]
-    for name in request:
-        if name not in known:
-            hints = [f" Did you mean {nearest!r}?" for nearest in get_close_matches(name, known, 1, 0.75)]
-            raise TypeError(f"{called.__name__} takes no keyword {name!r}.{''.join(hints)}")
 
 
 def device_on_workers(asked: str | None, holds_gpus: bool) -> str:

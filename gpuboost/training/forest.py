@@ -6,7 +6,7 @@ from typing import Any
 
 from distributed import Client
 
-from gpuboost.cluster import Reservation, WorkerCount, awaitable
+from gpuboost.cluster import Reservation, awaitable
 from gpuboost.data.diagnostics import warn
 from gpuboost.engine.forest.learner import ForestLearner
 from gpuboost.engine.forest.out_of_bag import OutOfBagPredictions
@@ -15,7 +15,7 @@ from gpuboost.engine.job import DatasetSpec, Job
 from gpuboost.errors import DataError
 from gpuboost.model import Model
 from gpuboost.training.driver import run_training
-from gpuboost.training.executor import ExecutorSpec
+from gpuboost.training.executor_spec import ExecutorSpec, JobWorkers
 from gpuboost.training.inputs import resolve_datasets
 from gpuboost.training.state import TrainingState
 
@@ -24,9 +24,10 @@ from gpuboost.training.state import TrainingState
 def train_forest(
     client: Client | Reservation | None,
     data: Any,
-    n_gpus: WorkerCount | float | None = None,
+    n_gpus: JobWorkers | float | None = None,
     *,
-    n_workers: WorkerCount | None = None,
+    n_workers: JobWorkers | None = None,
+    elastic: bool = False,
     label: Any = None,
     params: Mapping[str, Any] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
@@ -43,7 +44,7 @@ def train_forest(
     params
         The parameters of scikit-learn's random forests, such as `n_estimators`.
     """
-    executor_spec = ExecutorSpec.for_call(train_forest, client, n_gpus, n_workers, request)
+    executor_spec = ExecutorSpec.for_call(train_forest, client, n_gpus, n_workers, elastic, request)
     return grow_forest(executor_spec, data, label, params, checkpoint, progress)[0]
 
 

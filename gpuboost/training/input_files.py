@@ -18,10 +18,13 @@ from gpuboost.data.binning.bin_columns import MAX_BIN_COLUMNS
 from gpuboost.data.io.libsvm import LibsvmField, LibsvmSplit, LibsvmTable, libsvm_files, open_libsvm
 from gpuboost.data.io.splits import FileSplit
 from gpuboost.data.roles import ROLE_NAMES, ColumnRoles, expand_group_sizes, require_aligned
+from gpuboost.engine.job_size import DataShape
 from gpuboost.errors import DataError
 from gpuboost.runtime.storage import redact
 
 S = TypeVar("S", bound=FileSplit)
+
+_ENTRY_BYTES = 8  # Of a sparse matrix: a value and its column.
 
 
 def shard_bounds(rows: int, capacities: Sequence[int]) -> list[tuple[int, int]]:
@@ -79,6 +82,12 @@ def with_libsvm_training_width(dataset: Dataset, min_width: int) -> Dataset:
             "into fewer."
         )
     return replace(dataset, source=replace(table, width=max(table.width, min_width)))
+
+
+def libsvm_shape(table: LibsvmTable) -> DataShape:
+    """Return the files' shape. Their density is judged by the memory that their rows would take."""
+    entries = sum(group.nbytes for _, groups in table.files for group in groups) / _ENTRY_BYTES
+    return DataShape(table.rows, table.width, min(entries / max(table.rows * table.width, 1), 1.0))
 
 
 def check_libsvm_arrays(roles: ColumnRoles, arrays: list[Any]) -> list[Any]:

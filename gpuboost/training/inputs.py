@@ -8,7 +8,7 @@ That is the first of the four forms in `gpuboost.data`, and the only one on the 
 import hashlib
 import os
 import pickle
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
@@ -45,12 +45,14 @@ from gpuboost.data.roles import (
     with_base_margin,
 )
 from gpuboost.data.schema import Schema
+from gpuboost.engine.job_size import DataShape
 from gpuboost.errors import DataError
 from gpuboost.runtime.cpu.threads import Threads, available_cores
 from gpuboost.runtime.storage import storage_errors
 from gpuboost.training.input_files import (
     check_libsvm_arrays,
     libsvm_partitions,
+    libsvm_shape,
     open_if_libsvm,
     shard_bounds,
     shard_splits,
@@ -58,6 +60,7 @@ from gpuboost.training.input_files import (
 )
 
 _HASH_CHUNK_BYTES = 1 << 24
+_UNKNOWN_SHAPE = DataShape(rows=None, features=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,14 +71,14 @@ class Source:
     partitions: Partitions
     # Splits the same rows again, by the ranks' capacities. Dask's partitions stay as they are.
     resplit: "Callable[[Sequence[int]], Source] | None" = None
-    cells: int = 0  # Rows times features, if the features are dense and both are known.
+    shape: DataShape = _UNKNOWN_SHAPE
     is_in_memory: bool = False  # Whether this process holds the rows.
 
     def split_for(self, capacities: Sequence[int]) -> "Source":
         """Return the same rows, assigned to ranks in proportion to their capacities."""
         if self.resplit is None or len(capacities) <= 1:
             return self
-        return replace(self.resplit(capacities), cells=self.cells, is_in_memory=self.is_in_memory)
+        return replace(self.resplit(capacities), shape=self.shape, is_in_memory=self.is_in_memory)
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,18 @@ class Inputs:
 
     @property
     def cells(self) -> int:
-        return sum(source.cells for source in self.sources)
+        """Rows times features, summed over the sources that are dense and whose rows are known."""
+        return sum((shape.rows or 0) * shape.features for shape in self.shapes if shape.density == 1)
+
+    @property
+    def shapes(self) -> list[DataShape]:
+        return [source.shape for source in self.sources]
+
+    @property
+    def max_ranks(self) -> int | None:
+        """How many ranks can have training rows, if Dask's partitions limit that."""
+        training = self.sources[0]
+        return None if training.resplit else len(training.partitions)
 
     @property
     def is_in_memory(self) -> bool:
@@ -231,12 +245,11 @@ def open_source(dataset: Dataset, ranks: int, for_evaluation: bool = False) -> S
         return _open_files(dataset, roles, ranks, for_evaluation)
     if isinstance(source, LibsvmTable):
         splits, others = list(source.splits(ranks)), check_libsvm_arrays(roles, arrays)[1:]
-        return _from_splits(roles, splits, lambda own: partitions_from_values(libsvm_partitions(own, others)))
+        rows = _from_splits(roles, splits, lambda own: partitions_from_values(libsvm_partitions(own, others)))
+        return replace(rows, shape=libsvm_shape(source))
     if dask.is_dask_collection(source):
         return _open_dask(roles, arrays)
-    return replace(
-        _open_in_memory(roles, arrays, ranks), cells=_count_cells(source, roles), is_in_memory=True
-    )
+    return replace(_open_in_memory(roles, arrays, ranks), shape=_shape_of(source, roles), is_in_memory=True)
 
 
 def _open_files(dataset: Dataset, roles: ColumnRoles, ranks: int, for_evaluation: bool) -> Source:
@@ -253,7 +266,7 @@ def _open_files(dataset: Dataset, roles: ColumnRoles, ranks: int, for_evaluation
     match_columns(roles.named_columns, table.names)
     source = _from_splits(replace(roles, date_orders=table.date_orders), table.splits, _unread_partitions)
     rows = sum(split.row_range.rows for split in table.splits)
-    return replace(source, cells=rows * _count_features(len(table.names), roles))
+    return replace(source, shape=DataShape(rows, _count_features(len(table.names), roles)))
 
 
 def _open_dask(roles: ColumnRoles, arrays: list[Any]) -> Source:
@@ -271,7 +284,7 @@ def _open_dask(roles: ColumnRoles, arrays: list[Any]) -> Source:
     else:
         needed = roles.needed_columns
         partitions = partitions_of(select_columns(source, needed) if needed else source, *others)
-    return Source(roles=roles, partitions=partitions, cells=_count_cells(source, roles))
+    return Source(roles=roles, partitions=partitions, shape=_shape_of(source, roles))
 
 
 def _open_in_memory(roles: ColumnRoles, arrays: list[Any], ranks: int) -> Source:
@@ -348,10 +361,18 @@ def _hint(role: str) -> str:
     return " It holds each row's query id, not the sizes of the groups." if role == "group" else ""
 
 
-def _count_cells(source: Any, roles: ColumnRoles) -> int:
-    shape: Any = () if is_sparse(getattr(source, "_meta", source)) else getattr(source, "shape", ())
-    is_known = len(shape) == 2 and all(isinstance(size, int) for size in shape)
-    return shape[0] * _count_features(shape[1], roles) if is_known else 0
+def _shape_of(source: Any, roles: ColumnRoles) -> DataShape:
+    """Return what is known without computing. Of a sparse Dask array, not even the rows say much."""
+    shape: Any = getattr(source, "shape", ())
+    if isinstance(source, list) and source and isinstance(source[0], Sized):
+        shape = len(source), len(source[0])
+    if len(shape) != 2 or not isinstance(shape[1], int):
+        return _UNKNOWN_SHAPE
+    features = _count_features(shape[1], roles)
+    if is_sparse(source):
+        return DataShape(shape[0], features, source.nnz / max(shape[0] * shape[1], 1))
+    is_known = isinstance(shape[0], int) and not is_sparse(getattr(source, "_meta", None))
+    return DataShape(shape[0] if is_known else None, features)
 
 
 def _count_features(columns: int, roles: ColumnRoles) -> int:

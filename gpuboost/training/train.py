@@ -6,7 +6,7 @@ from typing import Any
 
 from distributed import Client
 
-from gpuboost.cluster import Reservation, WorkerCount, awaitable
+from gpuboost.cluster import Reservation, awaitable
 from gpuboost.data import Dataset
 from gpuboost.engine.boosting.init_model import inherit, initial_model
 from gpuboost.engine.boosting.learner import BoostingLearner
@@ -17,7 +17,7 @@ from gpuboost.errors import DataError
 from gpuboost.model import Model
 from gpuboost.training.callbacks import Callback, check_callbacks
 from gpuboost.training.driver import run_training
-from gpuboost.training.executor import ExecutorSpec
+from gpuboost.training.executor_spec import ExecutorSpec, JobWorkers
 from gpuboost.training.inputs import resolve_datasets
 from gpuboost.training.state import TrainingState
 from gpuboost.validation import boolean, integer, number
@@ -40,9 +40,10 @@ class DatasetOfClasses(Dataset):
 def train(
     client: Client | Reservation | None,
     data: Any,
-    n_gpus: WorkerCount | float | None = None,
+    n_gpus: JobWorkers | float | None = None,
     *,
-    n_workers: WorkerCount | None = None,
+    n_workers: JobWorkers | None = None,
+    elastic: bool = False,
     label: Any = None,
     params: Mapping[str, Any] | None = None,
     num_boost_round: int = 100,
@@ -69,7 +70,11 @@ def train(
         A frame or a Parquet or CSV path, with `label`; a LIBSVM path; a pair `(X, y)`; or a `Dataset`.
     n_gpus, n_workers
         How many GPU workers, or how many CPU workers. With neither: one GPU if there is any, else one
-        CPU worker. As in `reserve`, also a range `(min, max)`, or a fraction of one GPU.
+        CPU worker. As in `reserve`, also a range `(min, max)`, or a fraction of one GPU. With `"auto"`, as
+        many as hold the data and add speed; `model.report.sizing` says why.
+    elastic
+        With a range or `"auto"`: whether the job grows into idle workers where that pays, and gives them
+        back when others need them. The model is the same.
     label
         The column to learn, in `data` and in `evals`; or a list of them.
     params
@@ -108,7 +113,7 @@ def train(
     """
     for name in request.keys() & _XGBOOST_EQUIVALENTS:
         raise TypeError(f"train takes no keyword {name!r}. Use {_XGBOOST_EQUIVALENTS[name]}.")
-    executor_spec = ExecutorSpec.for_call(train, client, n_gpus, n_workers, request)
+    executor_spec = ExecutorSpec.for_call(train, client, n_gpus, n_workers, elastic, request)
     initial = None if init_model is None else initial_model(init_model)
     datasets = resolve_datasets(data, label, evals, initial.schema if initial else None)
     rounds = integer(0)("num_boost_round", num_boost_round)

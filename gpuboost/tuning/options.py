@@ -9,6 +9,7 @@ from typing import Any
 from gpuboost.engine.boosting.learner import BoostingLearner
 from gpuboost.engine.boosting.params import given_names, parse_params
 from gpuboost.errors import DataError
+from gpuboost.search.splits import count_folds
 from gpuboost.tuning.portfolio import MAX_ROUNDS
 from gpuboost.validation import boolean, duration, integer
 
@@ -25,6 +26,16 @@ class TuneOptions:
     effort: int
     seconds: float  # Infinite without a time budget.
     max_trees: float  # Infinite without a limit.
+
+    @property
+    def fits(self) -> int:
+        """About how many fits it takes."""
+        return self.effort * count_folds(self.folds, _DEFAULT_FOLDS)
+
+    @property
+    def stopping_learner(self) -> BoostingLearner:
+        """The learner with early stopping, as in the fits on folds."""
+        return replace(self.learner, early_stopping_rounds=1)
 
 
 def parse_options(

@@ -2,13 +2,12 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from distributed import Client
 
-from gpuboost.cluster import Reservation, WorkerCount, awaitable
+from gpuboost.cluster import Reservation, awaitable
 from gpuboost.cluster.client.submitted import current_job
 from gpuboost.engine.folds import Fold
 from gpuboost.model import Model
@@ -16,7 +15,7 @@ from gpuboost.search.coordinator import SearchOptions, open_search
 from gpuboost.search.groups import read_groups
 from gpuboost.search.splits import even_folds, given_folds
 from gpuboost.search.worker import DataSummary
-from gpuboost.training.executor import ExecutorSpec
+from gpuboost.training.executor_spec import ExecutorSpec, JobWorkers
 from gpuboost.training.inputs import resolve_datasets
 from gpuboost.tuning.options import TuneOptions, parse_options
 from gpuboost.tuning.portfolio import Portfolio
@@ -29,9 +28,10 @@ from gpuboost.tuning.tuner import Tuner
 def tune(
     client: Client | Reservation | None,
     data: Any,
-    n_gpus: WorkerCount | float | None = None,
+    n_gpus: JobWorkers | float | None = None,
     *,
-    n_workers: WorkerCount | None = None,
+    n_workers: JobWorkers | None = None,
+    elastic: bool = False,
     label: Any = None,
     params: Mapping[str, Any] | None = None,
     metric: Any = None,
@@ -78,7 +78,7 @@ def tune(
     Model
         The blend, with a `leaderboard` and `oof_predictions`.
     """
-    executor_spec = ExecutorSpec.for_call(tune, client, n_gpus, n_workers, request)
+    executor_spec = ExecutorSpec.for_call(tune, client, n_gpus, n_workers, elastic, request)
     options = parse_options(
         params=params,
         metric=metric,
@@ -89,6 +89,8 @@ def tune(
         max_trees=max_trees,
     )
     search_options = SearchOptions(
+        fits=options.fits,
+        learner=options.stopping_learner,
         fits_at_once=fits_at_once,
         workers_per_fit=workers_per_fit,
         fold_evals=("test",),
@@ -104,7 +106,7 @@ def tune(
     ):
         deadline = time.monotonic() + options.seconds
         # With early stopping, a metric that it cannot watch is refused now.
-        summary = coordinator.summarize(replace(options.learner, early_stopping_rounds=1))
+        summary = coordinator.summarize(options.stopping_learner)
         made = _make_folds(options, summary, group_numbers)
         with open_scorer(summary, made, options.learner.maximize) as scorer:
             return Tuner(

@@ -20,7 +20,7 @@ from sklearn.exceptions import FitFailedWarning
 
 import gpuboost as gb
 from gpuboost.engine.binned_dataset import BinnedDataset
-from gpuboost.search import coordinator
+from gpuboost.search import trial_queue
 from tests.clusters import eventually, start_cluster
 from tests.search.samples import AMOUNT, GRADE, QUERY, X, fingerprint, logged, scores_of
 
@@ -242,7 +242,7 @@ def test_a_candidate_that_kills_its_workers_is_given_up(client, monkeypatch):
     def deadly(label, margin):
         os.kill(os.getpid(), signal.SIGKILL)
 
-    monkeypatch.setattr(coordinator, "_MAX_WORKER_DEATHS", 2)
+    monkeypatch.setattr(trial_queue, "_MAX_WORKER_DEATHS", 2)
     estimator = gb.BoostingRegressor(client=client, n_workers=1, n_estimators=2)
     split = [(np.arange(600), np.arange(600, 900))]
     with pytest.warns(FitFailedWarning, match="Worker after worker died"):

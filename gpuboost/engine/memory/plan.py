@@ -12,7 +12,7 @@ from functools import cached_property
 from gpuboost.collective import Communicator
 from gpuboost.data.binning.external_memory import PagePlacement, StorageTier
 from gpuboost.data.ingest.blocks import EncodedRows
-from gpuboost.engine.memory.estimates import RowMemory, TreeMemory
+from gpuboost.engine.memory.estimates import MemoryEstimate, RowMemory, TreeMemory
 from gpuboost.engine.memory.layouts import LayoutChooser, LayoutOption, LayoutOptions
 from gpuboost.engine.tree.compaction import plan_compaction
 from gpuboost.errors import TrainingError
@@ -179,9 +179,8 @@ class MemoryPlanner:
 
     def _divide(self, available: int) -> _Division | None:
         """Return None if the job cannot run in `available` bytes."""
-        trees = min(self._trees.tree_bytes, available // _TREES_DIVISOR)
-        threads = available // _THREADS_DIVISOR if self._is_cpu else 0
-        free = int(available * _USABLE_FRACTION) - _RESERVED_BYTES - trees - threads - self._unmappable
+        trees, rest = _set_aside(available, self._trees, self._is_cpu)
+        free = rest - self._unmappable
         beside_rows = free - self._mappable
         division = self._resident(beside_rows, trees) or self._paged(beside_rows, trees)
         if self._is_cpu and self._mappable > free // 2 and self._is_cramped(division):
@@ -195,7 +194,7 @@ class MemoryPlanner:
         temporary = sum(one.temporary_bytes for one in self._datasets)
         for layouts in self._layouts_by_speed():
             left = free - temporary - sum(one.size for one in layouts)
-            if left >= self._histogram_bytes(free // 4):
+            if left >= _resident_histogram_bytes(self._trees, free):
                 histograms = min(max_histograms, left)
                 return _Division(layouts=layouts, histograms=histograms, trees=trees, left=left - histograms)
         return None
@@ -209,14 +208,14 @@ class MemoryPlanner:
     def _paged(self, free: int, trees: int) -> _Division | None:
         """Histograms come before resident pages: each histogram batch of a level reads all others again."""
         layouts = [one.layouts.smallest for one in self._datasets]
-        for histograms in (self._histogram_bytes(free // 2), self._histogram_bytes(free // 8)):
+        for histograms in (
+            _histogram_bytes(self._trees, free // 2),
+            _histogram_bytes(self._trees, free // 8),
+        ):
             page, left = self._page_bytes(free - histograms)
             if left >= 0:
                 return _Division(layouts=layouts, histograms=histograms, trees=trees, left=left, page=page)
         return None
-
-    def _histogram_bytes(self, offered: int) -> int:
-        return max(self._trees.min_histogram_bytes, min(self._trees.max_histogram_bytes, offered))
 
     def _is_cramped(self, division: _Division | None) -> bool:
         """Whether the rows leave so little that mapping them pays, though it keeps the disk writing."""
@@ -283,6 +282,30 @@ class MemoryPlanner:
             f"with {rows:,} rows, and {format_bytes(max(available, 0), math.floor)} is available.{cause} "
             f"Use more workers, or raise {self._budget.limited_by}."
         )
+
+
+def is_resident(needs: MemoryEstimate, rows: Sequence[int], bins: int, available: int, device: str) -> bool:
+    """Whether a plan would keep `bins` bytes on the device, beside that many rows of each dataset."""
+    free = _set_aside(available, needs.trees, device == "cpu")[1]
+    free -= sum(one.mappable_bytes + one.unmappable_bytes for one in needs.rows)
+    temporary = sum(one.temporary_row_bytes * count for one, count in zip(needs.rows, rows, strict=True))
+    return free - temporary - bins >= _resident_histogram_bytes(needs.trees, free)
+
+
+def _set_aside(available: int, trees: TreeMemory, is_cpu: bool) -> tuple[int, int]:
+    """Return the bytes for trees, and those that are left for rows, histograms and bins."""
+    for_trees = min(trees.tree_bytes, available // _TREES_DIVISOR)
+    for_threads = available // _THREADS_DIVISOR if is_cpu else 0
+    return for_trees, int(available * _USABLE_FRACTION) - _RESERVED_BYTES - for_trees - for_threads
+
+
+def _resident_histogram_bytes(trees: TreeMemory, free: int) -> int:
+    """With less than this for histograms, the bins are paged instead."""
+    return _histogram_bytes(trees, free // 4)
+
+
+def _histogram_bytes(trees: TreeMemory, offered: int) -> int:
+    return max(trees.min_histogram_bytes, min(trees.max_histogram_bytes, offered))
 
 
 def _promote(tiers: list[StorageTier], sizes: Sequence[int], tier: StorageTier, free: int) -> int:

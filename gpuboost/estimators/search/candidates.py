@@ -121,7 +121,8 @@ class CandidateEvaluator:
             {name: getattr(estimator, name) for name in CLUSTER_PARAMS},
         )
         if self.coordinator.executor.reservation:
-            estimator.set_params(**dict.fromkeys(own) | {"client": self.coordinator.executor.reservation})
+            there = {"client": self.coordinator.executor.reservation, "elastic": False}
+            estimator.set_params(**dict.fromkeys(own) | there)
         return estimator.fit(data.source, data.label, data.weight).set_params(**own)
 
     def _plan(

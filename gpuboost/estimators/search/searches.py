@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from sklearn.base import clone, is_classifier
 from sklearn.model_selection import GroupKFold, ParameterGrid, ParameterSampler, check_cv
 from sklearn.utils import Tags, get_tags
 
+from gpuboost.engine.boosting.learner import BoostingLearner
 from gpuboost.engine.boosting.params import parse_params
 from gpuboost.engine.folds import Fold
 from gpuboost.engine.learner import Learner
@@ -60,7 +61,7 @@ class _Search(model_selection._search.BaseSearchCV):
         watches_eval_set = any(_watches_eval_set(own | one) for one in settings)
         search_data = read_search_data(self.estimator, X, y, params, scoring.needs_models, watches_eval_set)
         folds = self._folds(search_data, groups)
-        with self._open_search(search_data) as coordinator:
+        with self._open_search(search_data, settings, len(folds)) as coordinator:
             parts = ("test", "train") if self.return_train_score else ("test",)
             evaluator = CandidateEvaluator(
                 coordinator=coordinator,
@@ -132,10 +133,14 @@ class _Search(model_selection._search.BaseSearchCV):
             groups = search_data.queries
         return folds_from(splitter.split(X, search_data.truth, groups=groups), rows)
 
-    def _open_search(self, search_data: SearchData) -> AbstractContextManager[SearchCoordinator]:
+    def _open_search(
+        self, search_data: SearchData, settings: list[dict[str, Any]], folds: int
+    ) -> AbstractContextManager[SearchCoordinator]:
         executor_spec = self.estimator._executor_spec(type(self), search_data.datasets.all[0])
         default_progress = False if executor_spec.client is None else None
         options = SearchOptions(
+            fits=len(settings) * folds,
+            learner=self._typical_learner(settings if executor_spec.is_auto else []),
             fits_at_once=self.fits_at_once,
             workers_per_fit=self.workers_per_fit,
             wants_training_margins=bool(self.return_train_score),
@@ -143,6 +148,13 @@ class _Search(model_selection._search.BaseSearchCV):
             device=parse_params({"device": self.estimator.device}).device,
         )
         return open_search(executor_spec, search_data.datasets, options)
+
+    def _typical_learner(self, settings: list[dict[str, Any]]) -> Learner:
+        """Return the first valid candidate's, from the middle on. An invalid one will fail in its turn."""
+        for params in settings[len(settings) // 2 :] + settings:
+            with suppress(Exception):
+                return clone(self.estimator).set_params(**clone(params, safe=False))._learner()
+        return BoostingLearner(parse_params(None), 1)
 
     def _candidate(
         self, params: dict[str, Any], coordinator: SearchCoordinator, fraction: float = 1.0
