@@ -10,7 +10,9 @@ nav:
       - guide/data.md
       - guide/categories.md
       - guide/large-data.md
+      - guide/sizing.md
       - guide/models.md
+      - guide/serving.md
       - guide/ranking.md
       - guide/forests.md
       - guide/estimators.md

@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     "scheduler_plugins",
     "gpuboost.errors",
+    "gpuboost.extras",
     "gpuboost.validation",
     "gpuboost.runtime",
     "gpuboost.collective",
@@ -54,14 +55,19 @@ HEAVY = {
     "cuda",
     "cupy",
     "dask",
+    "deltalake",
     "distributed",
     "nccl",
     "numba",
     "numpy",
+    "onnx",
     "pandas",
+    "pyiceberg",
     "pynvml",
     "rich",
+    "shap",
     "sklearn",
+    "xgboost",
 }
 HELP = """
 from gpuboost.cli import main

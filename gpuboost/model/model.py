@@ -4,13 +4,14 @@ Users' pickles name `gpuboost.model.model.Model`, so the class must stay in this
 """
 
 import os
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gpuboost.errors import DataError
+from gpuboost.extras import import_extra
 from gpuboost.model import inspection, plotting
 from gpuboost.model.inspection import to_html
 from gpuboost.model.io.files import from_bytes, model_data_of, to_ubjson, write_model
@@ -116,16 +117,17 @@ class Model:
         *,
         base_margin: Any = None,
         device: str | None = None,
+        strict_shape: bool = False,
     ) -> Any:
         """Predict for new rows.
 
         Parameters
         ----------
-        X : frame, 2-D array, sparse matrix or Dask collection
+        X : frame, 2-D array, sparse matrix, Dask collection, dict or list of dicts
             The rows. A frame's columns are matched by name, and its other columns are ignored. An array's are
-            matched by position, so a model with categorical or date features takes only frames. A category
-            that training did not see counts as missing.
-        output : {"value", "class", "margin", "leaf", "contributions"}, default "value"
+            matched by position, so it cannot stand for categorical or date features. A dict is one row, or
+            holds a list for each column. A category that training did not see counts as missing.
+        output : {"value", "class", "margin", "leaf", "contributions", "interactions"}, default "value"
             What to return. For a model with one output, the axis `outputs` is left out.
 
             - "value": what XGBoost's `Booster.predict` gives, of shape `[rows, outputs]`. For a classifier
@@ -139,6 +141,8 @@ class Model:
             - "contributions": exact TreeSHAP values in the order of `feature_names`, and then the bias, of
               shape `[rows, outputs, features + 1]`. They add up to the margin. What a statistic of
               categories contributes goes to its feature, or half to each of a pair.
+            - "interactions": SHAP interaction values, of shape `[rows, outputs, features + 1, features + 1]`.
+              Along either of the last axes they add up to the contributions.
         iteration_range : tuple of (int, int), optional
             The first round to use and the one after the last, where an end of 0 stands for the model's end.
             By default, all rounds up to the best one.
@@ -148,6 +152,9 @@ class Model:
             default. If training was given values, this is required, and 0 gives the trees' part alone.
         device : {"cpu", "cuda"}, optional
             Where to compute; by default, where the rows are. It does not change the result or its type.
+        strict_shape : bool, default False
+            Whether to keep the axis `outputs` whatever the model, as XGBoost's keyword does. Leaves then have
+            the shape `[rows, rounds, outputs, parallel trees]`.
 
         Returns
         -------
@@ -162,7 +169,7 @@ class Model:
         GPUBoostError
             If `device` is "cuda" and no GPU can be used.
         """
-        predictor = predictor_of(self, output, iteration_range, device)
+        predictor = replace(predictor_of(self, output, iteration_range, device), strict_shape=strict_shape)
         base_margin = predictor.base_margin_for(base_margin)
         if _is_lazy(X):
             from gpuboost.model.predict.dask import predict_lazily
@@ -298,6 +305,51 @@ class Model:
             If the path has another suffix, or cannot be written.
         """
         write_model(self._model_data, path, xgboost_recodes)
+
+    def get_booster(self) -> Any:
+        """Return a copy of the model as XGBoost's `Booster`, for tools that take one. This needs xgboost.
+
+        Returns
+        -------
+        xgboost.Booster
+            The same trees. It predicts the same from the rows that `encode` returns.
+        """
+        xgboost = import_extra("xgboost", "get_booster")
+        return xgboost.Booster(model_file=bytearray(to_ubjson(self._model_data)))
+
+    def explainer(self, device: str | None = None) -> Any:
+        """Return a `shap.TreeExplainer` for the model, which takes the rows that `predict` takes.
+
+        It needs the `shap` extra.
+
+        Parameters
+        ----------
+        device : {"cpu", "cuda"}, optional
+            Where to compute; by default, where the rows are.
+
+        Returns
+        -------
+        shap.TreeExplainer
+            It explains the margin. Calling it gives an `Explanation`, which all of shap's plots take.
+        """
+        import_extra("shap", "explainer")
+        from gpuboost.model.explainer import Explainer
+
+        return Explainer(predictor_of(self, "contributions", device=device))
+
+    def to_onnx(self) -> Any:
+        """Convert the model to ONNX. This needs the `onnx` extra.
+
+        Returns
+        -------
+        onnx.ModelProto
+            A graph with an input for each feature, or a single input `X` if training had an array. Its
+            outputs "value", "margin" and, for a classifier, "class" are those of `predict`.
+        """
+        import_extra("onnx", "to_onnx")
+        from gpuboost.model.io.onnx_writer import to_onnx
+
+        return to_onnx(self._model_data)
 
     def __getstate__(self) -> dict[str, Any]:
         """Return plain values and the model's versioned file, which later releases can unpickle."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from gpuboost.data.adapters.columns import FeatureKind
 from gpuboost.errors import DataError
+from gpuboost.extras import import_extra
 from gpuboost.model.inspection import categories_at, importance
 from gpuboost.model.model_data import ModelData
 from gpuboost.model.trees import LEAF, LOWEST_VALUE
@@ -202,10 +203,7 @@ def _axes_for(ax: Any, width: float, height: float) -> Any:
     """Return `ax`, or else the axes of a new figure of that many inches."""
     if ax is not None:
         return ax
-    try:
-        from matplotlib import pyplot
-    except ImportError as error:
-        raise ImportError("Plots need matplotlib. Run `pip install matplotlib`.") from error
+    pyplot = import_extra("matplotlib.pyplot", "Plotting", "plot")
     return pyplot.subplots(figsize=(width, height), layout="constrained")[1]
 
 

@@ -17,6 +17,7 @@ from tests.docs.pages import DOCS, PAGES, README, ROOT, examples_in, name_of
 
 GPUS = 2
 STANDALONE = [README, DOCS / "index.md"]
+SERVING = DOCS / "guide" / "serving.md"
 NOT_ON_THE_SCHEDULER = ("numba", "cupy", "cuda")
 ADVICE = f"The cluster has {GPUS} GPU workers. An example may assume only what docs/guide/index.md defines."
 
@@ -33,6 +34,8 @@ def cluster():
 @pytest.fixture
 def client(cluster, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     # The workers are labelled, but have no device.
     monkeypatch.setattr(device_on_workers, "__code__", (lambda asked, holds_gpus: "cpu").__code__)
     with cluster.client(default=True) as client:
@@ -76,7 +79,9 @@ def test_the_first_examples_run_as_they_are_pasted(page, tmp_path):
         subprocess.run([sys.executable, "example.py"], cwd=tmp_path, env=environment, check=True)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if examples_in(p) and p not in STANDALONE], ids=name_of)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if examples_in(p) and p not in (*STANDALONE, SERVING)], ids=name_of
+)
 def test_the_examples_run(page, cluster, client):
     for library in ("optuna", "xgboost"):
         pytest.importorskip(library)
@@ -92,6 +97,22 @@ def test_the_examples_run(page, cluster, client):
         for opened in names.values():
             if isinstance(opened, Client) and opened is not client:
                 opened.close()
+
+
+def test_the_serving_recipes_log_every_round_and_predict_as_the_model_does(cluster, client):
+    names, examples = guide_setup(client), examples_in(SERVING)
+    for example in examples[:-1]:
+        run(SERVING, example, names, cluster.address)
+    assert names["probabilities"] == pytest.approx(names["model"].predict(names["record"]), abs=1e-6)
+
+    run(SERVING, examples[-1], names, cluster.address)
+    model, rows = names["model"], names["dated"]
+    assert {"carrier", "day"} <= model.importance().keys()
+    assert names["served"].predict(rows).tolist() == model.predict(rows).tolist()
+    logged = names["mlflow"].MlflowClient().get_metric_history(names["run"].info.run_id, "validation-logloss")
+    assert [(one.step, one.value) for one in logged] == list(
+        enumerate(model.history["validation"]["logloss"])
+    )
 
 
 def test_training_and_predicting_need_neither_numba_nor_cupy_in_the_scheduler(client):

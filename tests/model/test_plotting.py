@@ -67,8 +67,8 @@ def test_without_axes_a_plot_makes_its_own(model):
 
 
 def test_without_matplotlib_a_plot_says_what_to_install(model, monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(ImportError, match="pip install matplotlib"):
+    monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
+    with pytest.raises(ImportError, match=r"needs matplotlib.*pip install .*plot"):
         model.plot_importance()
 
 

@@ -141,7 +141,7 @@ def read_frame(source: Any, names: Sequence[str] | None = None, pool: ColumnPool
     }
 
     def read(name: str) -> Column:
-        return from_cudf(series[name]) if is_cudf else _to_arrow(series[name], name)
+        return from_cudf(series[name]) if is_cudf else to_arrow(series[name], name)
 
     return Frame(dict(zip(chosen, pool.map(read, chosen, len(frame), is_cudf), strict=True)), len(frame))
 
@@ -158,9 +158,9 @@ def read_vector(source: Any, role: str) -> Vector:
     if nw.dependencies.is_cudf_series(source):
         return from_cudf(source)
     if nw.dependencies.is_into_series(source):
-        return _to_arrow(nw.from_native(source, series_only=True), role)
+        return to_arrow(nw.from_native(source, series_only=True), role)
     if isinstance(source, pa.Array) or hasattr(source, "categories"):  # As an array, it would lose its type.
-        return _to_arrow(source, role)
+        return to_arrow(source, role)
     array = as_dense_array(source)
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
@@ -172,7 +172,7 @@ def read_vector(source: Any, role: str) -> Vector:
         return read_vector(pd.Series(array, dtype=object), role)
     if array.dtype.kind in "biuf":
         return array
-    return _to_arrow(source if isinstance(source, list | tuple) else array, role)
+    return to_arrow(source if isinstance(source, list | tuple) else array, role)
 
 
 def read_vectors(source: Any, role: str) -> dict[str, Vector]:
@@ -269,7 +269,8 @@ def _names(frame: Any) -> dict[str, Any]:
     return names
 
 
-def _to_arrow(values: Any, name: str) -> pa.ChunkedArray:
+def to_arrow(values: Any, name: str) -> pa.ChunkedArray:
+    """Read the values of the column `name`."""
     try:
         column = (
             _series_to_arrow(values) if isinstance(values, nw.Series) else pa.array(values, from_pandas=True)

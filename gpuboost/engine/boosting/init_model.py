@@ -59,7 +59,7 @@ def inherit(initial: ModelData, params: BoostingParams, given: Mapping[str, Any]
 
 def initial_model(given: Any) -> ModelData:
     """Return the model to add rounds to, without any that its own predictions leave out."""
-    contents = model_data_of(getattr(given, "_model", given))
+    contents = model_data_of(given)
     ensemble = contents.ensemble
     trees = slice_trees(ensemble.trees, 0, contents.default_rounds * ensemble.trees_per_round)
     return replace(contents, ensemble=replace(ensemble, trees=trees))

@@ -80,7 +80,8 @@ def from_bytes(data: bytes, name: str) -> ModelData:
 
 
 def model_data_of(source: Any) -> ModelData:
-    """Return the data of a `Model`, a model file, an `xgboost.Booster` or a fitted XGBoost estimator."""
+    """Return the data of a `Model`, a model file, an `xgboost.Booster` or a fitted estimator."""
+    source = getattr(source, "_model", source)  # Our estimators have `get_booster` too, but need no XGBoost.
     if isinstance(source, str | os.PathLike):
         return read_model(source)
     if isinstance(model_data := getattr(source, "_model_data", None), ModelData):

@@ -82,7 +82,7 @@ def _predict_for_array(array: Any, predictor: Predictor, shared: Any, base_margi
     is_chunked = not isinstance(base_margin, Real | None)
     margins = _aligned_with_array(base_margin, array) if is_chunked else base_margin
     _check(predictor, _no_rows(array), _no_rows(margins) if is_chunked else margins)
-    new_axes = dict(zip("ab", predictor.row_shape, strict=False))
+    new_axes = dict(zip("abc", predictor.row_shape, strict=False))
     like = np.empty(0) if predictor.dtype == object else _no_rows(array)  # A GPU cannot hold text.
     return da.blockwise(
         _predict_block,

@@ -19,6 +19,7 @@ from gpuboost.data.adapters.frames import (
     row_count,
     slice_rows,
 )
+from gpuboost.data.adapters.records import are_records, records_as_table
 from gpuboost.data.adapters.sparse import CsrMatrix, checked_csr, is_sparse, read_sparse
 from gpuboost.data.categories import UnseenCategories
 from gpuboost.data.diagnostics import format_list
@@ -45,6 +46,8 @@ def sliceable(source: Any, schema: Schema, non_features: Sequence[str]) -> Any:
     """
     if is_sparse(source) and source.ndim == 2:
         return checked_csr(source)
+    if are_records(source):
+        return records_as_table(source, [*schema.names, *non_features])
     if is_frame(source):
         wanted = {*schema.names, *non_features}
         is_narrowed = schema.has_names and wanted <= set(column_names(source))
@@ -210,6 +213,7 @@ def encode(source: Any, schema: Schema, extra: ExtraColumns) -> Any:
     """Return the rows as the trees see them, in a form that XGBoost takes. See `Model.encode`."""
     if is_sparse(source):
         return _encode_sparse(checked_csr(source), schema)
+    source = records_as_table(source, schema.names) if are_records(source) else source
     values = schema.read(source)
     values = namespace_of(values).maximum(values, LOWEST_VALUE)
     if not is_frame(source):  # Then there are no categories, and so no extra columns.

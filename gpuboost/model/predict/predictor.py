@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib import import_module
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -30,9 +31,10 @@ from gpuboost.model.predict.inputs import (
 from gpuboost.runtime.arrays import Array, namespace_of, to_host
 from gpuboost.runtime.cpu.threads import Threads
 from gpuboost.runtime.cuda.launch import why_no_gpu
-from gpuboost.validation import one_of
+from gpuboost.validation import boolean, one_of
 
-OUTPUTS = ("value", "class", "margin", "leaf", "contributions")
+OUTPUTS = ("value", "class", "margin", "leaf", "contributions", "interactions")
+_FEATURE_AXES = {"contributions": 1, "interactions": 2}  # Each has the features, and then the bias.
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,8 +45,10 @@ class Predictor:
     output: str
     rounds: range
     device: str | None = None  # None for wherever the rows are.
+    strict_shape: bool = False  # Whether axes of length 1 stay.
 
     def __post_init__(self) -> None:
+        boolean("strict_shape", self.strict_shape)
         one_of(*OUTPUTS)("output", self.output)
         if self.device is not None:
             one_of("cpu", "cuda")("device", self.device)
@@ -61,9 +65,11 @@ class Predictor:
         """The shape of one row's result."""
         ensemble = self.model_data.ensemble
         if self.output == "leaf":
-            return (len(ensemble.trees_of(self.rounds)),)
-        outputs = (ensemble.outputs,) if ensemble.outputs > 1 and not self._picks_one_class else ()
-        return (*outputs, len(self.schema.features) + 1) if self.output == "contributions" else outputs
+            by_round = (len(self.rounds), ensemble.outputs, ensemble.parallel_trees)
+            return by_round if self.strict_shape else (math.prod(by_round),)
+        count = 1 if self._picks_one_class else ensemble.outputs
+        outputs = (count,) if count > 1 or self.strict_shape else ()
+        return (*outputs, *[len(self.schema.features) + 1] * self._feature_axes)
 
     @property
     def dtype(self) -> np.dtype:
@@ -82,13 +88,14 @@ class Predictor:
         ensemble, outputs = self.model_data.ensemble, self.model_data.output_labels
         if self.output == "leaf":
             return tuple(ensemble.trees_of(self.rounds))
-        if self.output != "contributions":
-            return outputs if self.row_shape else None
+        if not self._feature_axes:
+            return None if not self.row_shape else (0,) if self._picks_one_class else outputs
         bias = "bias"
         while bias in self.schema.names:
             bias += "_"
-        names = (*self.schema.names, bias)
-        return names if len(outputs) == 1 else tuple(f"{each}:{name}" for each in outputs for name in names)
+        axes = [outputs] if len(outputs) > 1 else []
+        axes += [(*self.schema.names, bias)] * self._feature_axes
+        return tuple(":".join(map(str, labels)) for labels in product(*axes))
 
     def base_margin_for(self, given: Any) -> Any:
         """Return the base margin that was `given`, or else the columns that training took it from."""
@@ -159,6 +166,8 @@ class Predictor:
             work = self.row_bytes
         elif self.output == "contributions":
             work = self.row_bytes + (12 + 4 * ensemble.outputs) * len(ensemble.narrowed[0])
+        elif self.output == "interactions":
+            work = 2 * self.row_bytes + 4 * ensemble.outputs * (len(ensemble.narrowed[0]) + 4) ** 2
         else:
             work = 12 * ensemble.outputs + 4 * ensemble.objective.link.scratch_rows + 16
         return work + ensemble.derived.row_bytes
@@ -166,18 +175,23 @@ class Predictor:
     @property
     def _ensemble(self) -> Ensemble:
         """Contributions depend on which splits share a feature, so they take the form that XGBoost sees."""
-        is_explained = self.output == "contributions"
-        return self.model_data.stored_form.ensemble if is_explained else self.model_data.ensemble
+        return self.model_data.stored_form.ensemble if self._feature_axes else self.model_data.ensemble
+
+    @property
+    def _feature_axes(self) -> int:
+        return _FEATURE_AXES.get(self.output, 0)
 
     def from_encoded(self, values: Encoded, threads: int, base_margin: Array | None = None) -> Array:
         """Predict for rows that are already encoded, on the device where they are."""
         ensemble, pool = self._ensemble, Threads(threads)
         if self.output == "leaf":
-            return ensemble.leaves(values, self.rounds, pool)
-        if self.output == "contributions":
+            results = ensemble.leaves(values, self.rounds, pool)
+        elif self._feature_axes:
+            from gpuboost.model.predict.interactions import interactions
             from gpuboost.model.predict.shap import contributions
 
-            results = contributions(ensemble, values, self.rounds, pool, base_margin)
+            explain = contributions if self.output == "contributions" else interactions
+            results = explain(ensemble, values, self.rounds, pool, base_margin)
         else:
             results = self._from_margins(ensemble.margins(values, self.rounds, pool, base_margin), pool).T
         return namespace_of(results).ascontiguousarray(results).reshape(shape_of(values)[0], *self.row_shape)

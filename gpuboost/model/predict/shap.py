@@ -71,48 +71,75 @@ class Traversal(NamedTuple):
     levels: int  # Level 0 included.
 
 
+class Condition(NamedTuple):
+    """A feature that is taken out of the game, as always known or as never known."""
+
+    feature: int
+    is_known: bool
+
+
 def contributions(
     ensemble: Ensemble, values: Encoded, rounds: range, threads: Threads, base_margin: Array | None
 ) -> Array:
     """Return the SHAP values as float32 `[rows, outputs, features + 1]`.
 
-    The last column is the expected margin, so each row sums to its margin. A derived feature's value is
-    shared equally among its sources.
+    The last column is the expected margin, so each row sums to its margin.
     """
     xp, (rows, features) = library_of(values), shape_of(values)
-    results = xp.zeros((rows, ensemble.outputs, features + 1), np.float32)
-    if rows:
-        used, narrow = ensemble.narrowed  # Of wide rows, most features get nothing.
-        columns = dense_columns(ensemble.derived.appended_to(values), used)
-        found = _of_dense_rows(narrow, columns, rounds, threads, base_margin)
-        inputs, sources = int(used.searchsorted(features)), ensemble.derived.sources
-        results[:, :, xp.asarray(used[:inputs])] = found[:, :, :inputs]
-        results[:, :, features] = found[:, :, -1]
-        # One at a time, so that both devices add in the same order.
-        for column, feature in enumerate(used[inputs:].tolist(), inputs):
-            owners = sources[feature - features]
-            share = found[:, :, column] * np.float32(1 / len(owners))
-            for source in owners:
-                results[:, :, source] += share
+    if not rows:
+        return xp.zeros((0, ensemble.outputs, features + 1), np.float32)
+    narrow, columns = narrowed(ensemble, values)
+    trees = np.array(ensemble.trees_of(rounds), np.int64)
+    found = of_dense_rows(narrow, columns, trees, threads, narrow.starting_margins(columns, base_margin))
+    return by_input(found, ensemble, features)
+
+
+def narrowed(ensemble: Ensemble, values: Encoded) -> tuple[Ensemble, Array]:
+    """Return the model and the dense rows of only the features that it uses. Wide rows have few of those."""
+    used, narrow = ensemble.narrowed
+    columns = dense_columns(ensemble.derived.appended_to(values), used)
+    # A warp reads one feature of 32 rows.
+    return narrow, namespace_of(columns).asfortranarray(columns) if is_on_gpu(columns) else columns
+
+
+def by_input(found: Array, ensemble: Ensemble, features: int) -> Array:
+    """Widen the last axis from the used features and the bias to all inputs and the bias.
+
+    A derived feature's value is shared equally among its sources.
+    """
+    xp, used, sources = namespace_of(found), ensemble.narrowed[0], ensemble.derived.sources
+    results, inputs = (
+        xp.zeros((*found.shape[:-1], features + 1), np.float32),
+        int(used.searchsorted(features)),
+    )
+    results[..., xp.asarray(used[:inputs])] = found[..., :inputs]
+    results[..., features] = found[..., -1]
+    # One at a time, so that both devices add in the same order.
+    for column, feature in enumerate(used[inputs:].tolist(), inputs):
+        owners = sources[feature - features]
+        share = found[..., column] * np.float32(1 / len(owners))
+        for source in owners:
+            results[..., source] += share
     return results
 
 
-def _of_dense_rows(
-    ensemble: Ensemble, values: Array, rounds: range, threads: Threads, base_margin: Array | None
+def of_dense_rows(
+    ensemble: Ensemble,
+    values: Array,
+    chosen: np.ndarray,
+    threads: Threads,
+    start: Array | None = None,
+    condition: Condition | None = None,
 ) -> Array:
+    """Return the SHAP values of the `chosen` trees. The bias includes the `[outputs, rows]` of `start`."""
     xp, (rows, features) = namespace_of(values), values.shape
     results = xp.zeros((rows, ensemble.outputs, features + 1), np.float32)
-    results[:, :, features] = ensemble.starting_margins(values, base_margin).T
-    packed, chosen = (
-        PackedTrees(*map(xp.asarray, ensemble.packed)),
-        np.array(ensemble.trees_of(rounds), np.int64),
-    )
-    if is_on_gpu(values):
-        values = xp.asfortranarray(values)  # A warp reads one feature of 32 rows.
-    output_of = ensemble.output_of_trees[chosen]
+    if start is not None:
+        results[:, :, features] = start.T
+    packed, output_of = PackedTrees(*map(xp.asarray, ensemble.packed)), ensemble.output_of_trees[chosen]
     for output in range(ensemble.outputs):
-        mean = 0.0
-        for traversal, trees_mean in plan_traversals(ensemble.trees, chosen[output_of == output], features):
+        mean, of_output = 0.0, chosen[output_of == output]
+        for traversal, trees_mean in plan_traversals(ensemble.trees, of_output, features, condition):
             mean += trees_mean
             if is_on_gpu(values):
                 _add_on_gpu(values, packed, traversal, results, output)
@@ -126,7 +153,9 @@ def _of_dense_rows(
 # The work that does not depend on the row.
 
 
-def plan_traversals(trees: Trees, chosen: np.ndarray, features: int) -> Iterator[tuple[Traversal, float]]:
+def plan_traversals(
+    trees: Trees, chosen: np.ndarray, features: int, condition: Condition | None = None
+) -> Iterator[tuple[Traversal, float]]:
     """Yield traversals that cover the `chosen` trees, each with the sum of its trees' mean values."""
     sizes = np.diff(trees.starts) // 2  # The splits, unless some were pruned.
     for group in np.split(chosen, np.flatnonzero(np.diff(np.cumsum(sizes[chosen]) // _MAX_SPLITS)) + 1):
@@ -134,14 +163,22 @@ def plan_traversals(trees: Trees, chosen: np.ndarray, features: int) -> Iterator
         steps, edges = np.empty((3 * max_splits, 4), np.int32), np.empty((max_splits, 2, 3))
         nodes = (trees.left, trees.right, trees.feature, trees.cover, trees.value)
         splits, levels, width, mean = _lay_out(trees.starts[group], *nodes, features, steps, edges)
-        passes = -(-width // (2 * POINTS))
+        steps, passes = steps[: 3 * splits], -(-width // (2 * POINTS))
         tables = np.empty((passes, splits, 2, 2, 3, POINTS), np.float32)
         if splits:
             _fill_tables(edges, *_quadrature(passes), tables)
-        yield (
-            Traversal(steps=steps[: 3 * splits], tables=tables, splits=splits, passes=passes, levels=levels),
-            mean,
-        )
+        if condition:
+            split_features = trees.feature[steps[steps[:, PLACE] & 3 == DOWN, NODE]]
+            _condition(np.flatnonzero(split_features == condition.feature), condition.is_known, edges, tables)
+        yield Traversal(steps=steps, tables=tables, splits=splits, passes=passes, levels=levels), mean
+
+
+def _condition(splits: np.ndarray, is_known: bool, edges: np.ndarray, tables: np.ndarray) -> None:
+    """Give those splits no credit, and o_j for f_j if their feature is known, or else z_j."""
+    fraction, scale = edges[splits, :, 0, None], edges[splits, :, 2, None]
+    follows = np.arange(3) == np.array([[WENT_LEFT], [WENT_RIGHT]])  # By child and state.
+    tables[:, splits, FACTOR] = (scale * (follows if is_known else fraction))[..., None]
+    tables[:, splits, CREDIT] = 0
 
 
 @cache

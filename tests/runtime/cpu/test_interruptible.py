@@ -69,7 +69,7 @@ def test_a_single_rank_that_is_aborted_stops_within_a_kernel(comm, monkeypatch, 
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(frames, "_to_arrow"), (infer_schema, "_examine"), (schema.Feature, "encode")]
+    ("owner", "name"), [(frames, "to_arrow"), (infer_schema, "_examine"), (schema.Feature, "encode")]
 )
 def test_a_rank_that_is_aborted_while_it_reads_a_frame_stops_at_the_next_column(
     comm, monkeypatch, owner, name
