@@ -12,8 +12,6 @@ from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of
 
 T = TypeVar("T")
 
-_HOST_CHUNK_BYTES = 1 << 22  # What travels is copied several times, outside any budget.
-
 
 class Communicator:
     """Collectives over the ranks of one reservation.
@@ -98,13 +96,10 @@ class Communicator:
     def reduce_scatter(self, parts: Array, total: Array) -> None:
         """Set `total` to the sum of every rank's `parts[self.rank]`. Otherwise as `reduce_in_place`."""
         self.raise_if_aborted()
-        if not isinstance(parts, np.ndarray):
+        if isinstance(parts, np.ndarray):
+            self._transport.reduce_scatter(parts, total)
+        else:
             self._nccl.reduce_scatter(parts, total, self._transport)
-            return
-        step = max(_HOST_CHUNK_BYTES // (self.size * total.itemsize), 1)
-        for begin in range(0, total.size, step):
-            chunks = list(parts.reshape(self.size, -1)[:, begin : begin + step])
-            np.sum(self._transport.exchange(chunks), axis=0, out=total.reshape(-1)[begin : begin + step])
 
     def gather_in_place(self, parts: Array) -> None:
         """Fill in each other rank's `parts[rank]`. Otherwise as `reduce_in_place`."""

@@ -15,14 +15,12 @@ from distributed.protocol import to_serialize
 from distributed.protocol.pickle import dumps
 from distributed.security import Security
 
-from gpuboost.collective.transport import REDUCTIONS, Aborted, CallCounter
+from gpuboost.collective.transport import REDUCTIONS, SMALL_BYTES, Aborted, CallCounter
 from gpuboost.errors import GPUBoostError
 from scheduler_plugins.dask_internals import disable_tcp_user_timeout
 
 T = TypeVar("T")
 
-# Up to this many bytes received, one exchange of whole arrays beats two exchanges of slices.
-_SMALL_BYTES = 256 * 1024
 # Large arrays are reduced a chunk at a time, which bounds the buffers and keeps them in cache.
 _CHUNK_BYTES = 4 * 1024 * 1024
 # Above this a payload travels as a frame of its own, which is slower to set up but is not copied.
@@ -64,11 +62,15 @@ class HostTransport:
     def reduce_in_place(self, array: np.ndarray, op: str) -> None:
         call = f"allreduce({array.dtype}{list(array.shape)}, {op!r})"
         flat = array.reshape(-1)
-        if array.nbytes * (self.size - 1) <= _SMALL_BYTES:
+        if array.nbytes * (self.size - 1) <= SMALL_BYTES:
             parts = self._collective(self._gather(call, flat.tobytes()))
             _reduce_in_rank_order([np.frombuffer(part, flat.dtype) for part in parts], op, out=flat)
         else:
             self._collective(self._reduce_large(call, flat, op))
+
+    def reduce_scatter(self, parts: np.ndarray, total: np.ndarray) -> None:
+        call = f"reduce_scatter({parts.dtype}{list(parts.shape)})"
+        self._collective(self._scatter_sums(call, parts.reshape(self.size, -1), total.reshape(-1)))
 
     def allgather(self, item: T) -> list[T]:
         return [pickle.loads(part) for part in self._collective(self._gather("allgather", dumps(item)))]
@@ -212,16 +214,27 @@ class HostTransport:
         for start in range(0, flat.size, step):
             await self._reduce_slices(np.array_split(flat[start : start + step], self.size), op)
 
-    async def _reduce_slices(self, slices: list[np.ndarray], op: str) -> None:
-        """Reduce-scatter, then all-gather: each rank reduces one slice and hands the result round."""
-        mine = slices[self.rank]
-        parts = {self.rank: mine}
+    async def _scatter_sums(self, call: str, parts: np.ndarray, total: np.ndarray) -> None:
+        await self._gather(call, b"")
+        step = _CHUNK_BYTES // total.itemsize
+        for start in range(0, total.size, step):
+            by_rank = await self._swap_slices(list(parts[:, start : start + step]))
+            _reduce_in_rank_order(by_rank, "sum", out=total[start : start + step])
+
+    async def _swap_slices(self, slices: list[np.ndarray]) -> list[np.ndarray]:
+        """Send each rank its slice, and return every rank's slice for this one."""
+        received = list(slices)
         for distance in range(1, self.size):
             incoming = await self._send_receive(distance, _raw(slices[self.rank - distance]))
-            parts[(self.rank + distance) % self.size] = np.frombuffer(incoming, mine.dtype)
+            received[(self.rank + distance) % self.size] = np.frombuffer(incoming, slices[0].dtype)
+        return received
+
+    async def _reduce_slices(self, slices: list[np.ndarray], op: str) -> None:
+        """Reduce-scatter, then all-gather: each rank reduces one slice and hands the result round."""
+        mine, parts = slices[self.rank], await self._swap_slices(slices)
         if self.rank > 1:  # It would be overwritten before its turn.
             parts[self.rank] = mine.copy()
-        _reduce_in_rank_order([parts[rank] for rank in range(self.size)], op, out=mine)
+        _reduce_in_rank_order(parts, op, out=mine)
         for distance in range(1, self.size):
             incoming = await self._send_receive(distance, _raw(mine))
             slices[(self.rank + distance) % self.size][:] = np.frombuffer(incoming, mine.dtype)

@@ -10,9 +10,10 @@ from types import ModuleType
 import numpy as np
 
 from gpuboost.collective.communicator import Communicator
+from gpuboost.collective.transport import SMALL_BYTES
 
 # Large enough to hide the latency of a fast link of each kind.
-_HOST_PROBE_BYTES, _GPU_PROBE_BYTES = 1 << 22, 1 << 25
+_HOST_PROBE_BYTES, _GPU_PROBE_BYTES = 1 << 23, 1 << 25
 _SAMPLES = 5
 
 
@@ -23,9 +24,24 @@ class Link:
     latency: float  # Seconds, for each doubling of the ranks.
     bytes_per_second: float  # Out of each rank.
 
-    def seconds(self, size: float, ranks: int) -> float:
-        """Return the time to all-reduce `size` bytes."""
-        return self.latency * math.log2(ranks) + _sent_bytes(size, ranks) / self.bytes_per_second
+    def all_reduce(self, size: float, ranks: int, on_host: bool) -> float:
+        """Return the seconds to all-reduce `size` bytes. The host sends a small array whole to all ranks."""
+        if on_host and size * (ranks - 1) <= SMALL_BYTES:
+            return self.all_gather(size * ranks, ranks)
+        return self._in_slices(size, ranks, on_host, passes=2)
+
+    def reduce_scatter(self, size: float, ranks: int, on_host: bool) -> float:
+        """Return the seconds to scatter the sums of `size` bytes."""
+        return self._in_slices(size, ranks, on_host, passes=1)
+
+    def all_gather(self, size: float, ranks: int) -> float:
+        """Return the seconds to gather `size` bytes in all."""
+        return self.latency * math.log2(ranks) + size * (ranks - 1) / ranks / self.bytes_per_second
+
+    def _in_slices(self, size: float, ranks: int, on_host: bool, passes: int) -> float:
+        """In each pass, the host waits for one peer after another."""
+        turns = passes * (ranks - 1) if on_host else 0
+        return self.latency * turns + self.all_gather(passes * size, ranks)
 
 
 def measure_link(comm: Communicator, xp: ModuleType = np) -> Link:
@@ -42,7 +58,10 @@ def measure_link(comm: Communicator, xp: ModuleType = np) -> Link:
     small = _time_allreduce(comm, xp.zeros(1, np.int64), wait, calls=4 if on_host else 32)
     large = _time_allreduce(comm, xp.zeros(size // 8, np.int64), wait, calls=1)
     small, large = comm.allreduce(np.array([small, large]), "max").tolist()
-    return Link(small / math.log2(comm.size), _sent_bytes(size, comm.size) / max(large - small, large / 2))
+    latency = small / math.log2(comm.size)
+    waiting = Link(latency, math.inf).all_reduce(size, comm.size, on_host)
+    sent = Link(0, 1).all_reduce(size, comm.size, on_host)
+    return Link(latency, sent / max(large - waiting, large / 4))  # Noise may make `waiting` the larger.
 
 
 def _time_allreduce(comm: Communicator, array: np.ndarray, wait: Callable[[], None], calls: int) -> float:
@@ -54,7 +73,3 @@ def _time_allreduce(comm: Communicator, array: np.ndarray, wait: Callable[[], No
         wait()
         times.append((time.perf_counter() - start) / calls)
     return statistics.median(times[1:])
-
-
-def _sent_bytes(size: float, ranks: int) -> float:
-    return 2 * size * (ranks - 1) / ranks

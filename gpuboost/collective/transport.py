@@ -10,6 +10,8 @@ from gpuboost.errors import GPUBoostError
 T = TypeVar("T")
 
 REDUCTIONS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
+# Up to this many bytes received, one exchange of whole arrays beats two exchanges of slices.
+SMALL_BYTES = 256 * 1024
 
 
 class Aborted(GPUBoostError):
@@ -24,6 +26,9 @@ class Transport(Protocol):
 
     def reduce_in_place(self, array: np.ndarray, op: str) -> None:
         """Replace a C-contiguous array by its reduction over all ranks, the same bits on each."""
+
+    def reduce_scatter(self, parts: np.ndarray, total: np.ndarray) -> None:
+        """Set `total` to the sum of every rank's `parts[self.rank]`. Both are C-contiguous."""
 
     def allgather(self, item: T) -> list[T]: ...
 
@@ -43,6 +48,9 @@ class SingleRank:
 
     def reduce_in_place(self, array: np.ndarray, op: str) -> None:
         pass
+
+    def reduce_scatter(self, parts: np.ndarray, total: np.ndarray) -> None:
+        total[...] = parts[0]
 
     def allgather(self, item: T) -> list[T]:
         return [item]

@@ -10,14 +10,24 @@ from typing import NamedTuple, Self
 
 from gpuboost.collective.link import Link
 from gpuboost.engine.boosting.params import BoostingParams
+from gpuboost.engine.boosting.quantize import GradientScaling
 from gpuboost.engine.forest.params import ForestParams
 from gpuboost.engine.params import CommonParams
+from gpuboost.engine.tree.bin_format import choose_bin_format
+from gpuboost.engine.tree.column_sampling import MAX_LEVELS_AHEAD
+from gpuboost.engine.tree.histogram_pool import MAX_STATIC_DEPTH
+from gpuboost.engine.tree.message_plan import HistogramSizes, MessagePlan, plan_messages
+from gpuboost.kernels.exact_sum import LIMBS
+from gpuboost.kernels.forest_structs import BIN_WORDS
 from gpuboost.kernels.layouts import BINS
+from gpuboost.kernels.structs import CANDIDATE, HISTOGRAM_BIN_BYTES
 
 # The choice minimizes time * workers ** this, so twice the workers must be 11% faster.
 _PRICE_OF_WORKERS = 0.15
 _LIGHTER_SHARE = 0.35  # Of a node's rows, in the child whose histogram is built.
 _ROWS_IN_A_NODE = 8  # Deep levels have about one node for this many rows.
+_CACHED_BINS = 8192  # In a larger histogram, adding a value takes a CPU longer with each doubling.
+_ROUND_COLLECTIVES = 3  # Small ones: for the fixed point, a checksum, and whether to stop.
 _THREAD_SCALING = 0.85  # Sixteen threads are about ten times as fast as one.
 
 
@@ -35,7 +45,7 @@ class Workload:
     row_share: float = 1.0  # Of the rows, that a tree learns from.
     tree_share: float = 1.0  # Of the columns, that a tree samples; or a forest's node.
     level_share: float = 1.0  # Of those, that a level samples.
-    counts_rows: bool = False  # Whether every hessian is 1, which makes histograms smaller to send.
+    has_unit_hessians: bool = False  # Whether every hessian is 1, which makes histograms smaller to send.
     forest_statistics: int = 0  # The sums in a bin of a forest's histogram; 0 for boosting.
     is_replicated: bool = False  # Whether each worker has all rows, and grows trees of its own.
 
@@ -64,7 +74,7 @@ class Workload:
                 row_share=params.subsample,
                 tree_share=params.colsample_bytree,
                 level_share=params.colsample_bylevel,
-                counts_rows=params.objective == "reg:squarederror" and not is_weighted,
+                has_unit_hessians=params.objective == "reg:squarederror" and not is_weighted,
             )
         if isinstance(params, ForestParams):
             draws = params.max_samples / rows if isinstance(params.max_samples, int) else params.max_samples
@@ -86,18 +96,27 @@ class Workload:
         depth = self.depth or 2 * math.ceil(math.log2(2 * widest))  # Unlimited trees are far from balanced.
         return [min(2.0**level, widest) for level in range(min(depth, 64))]
 
+    def filled_bins(self, nodes: float) -> float:
+        """Estimate the bins of a level that hold any rows, over all its nodes and columns."""
+        values = self.rows * self.row_share * self.columns * self.density
+        return -nodes * self.bins * math.expm1(-values / (nodes * self.bins))
+
 
 class Work(NamedTuple):
     """The things that a worker does for a tree: how many of each, or the seconds that one takes."""
 
-    levels: float
-    nodes: float
-    rows: float  # Gradients are computed, and margins updated.
-    routed_rows: float
-    summed_rows: float
-    summed_values: float
-    stored_bins: float  # They are cleared, or found by subtraction.
-    searched_bins: float
+    levels: float = 0
+    waits: float = 0  # For the device, at each level of a tree whose size is not known ahead.
+    nodes: float = 0
+    rows: float = 0  # Gradients are computed, and margins updated.
+    routed_rows: float = 0
+    summed_rows: float = 0
+    summed_values: float = 0
+    uncached_values: float = 0  # `summed_values` times the doublings by which a histogram exceeds the cache.
+    cleared_bins: float = 0
+    scanned_bins: float = 0
+    searched_bins: float = 0  # Those that hold any rows.
+    packed_bins: float = 0  # Or unpacked.
 
 
 @dataclass(frozen=True)
@@ -106,7 +125,7 @@ class Device:
 
     boosting: Work
     forest: Work
-    packed_bin: float  # Seconds to put a bin into a message and take it out.
+    unsampled_value: float  # What a boosted tree pays for a column that it leaves out, as a share.
     loaded_value: float  # Seconds to read a value from Parquet and bin it.
     start: float  # Seconds before any job's first round.
     connect: float  # And more, for several workers.
@@ -117,30 +136,54 @@ class Device:
         speedup = 1 if self.is_gpu else max(threads, 1) ** _THREAD_SCALING
 
         def shared(seconds: Work) -> Work:
-            return Work(*seconds[:2], *(one / speedup for one in seconds[2:]))
+            return Work(*seconds[:3], *(one / speedup for one in seconds[3:]))
 
         return replace(
             self,
             boosting=shared(self.boosting),
             forest=shared(self.forest),
-            packed_bin=self.packed_bin / speedup,
             loaded_value=self.loaded_value / speedup,
         )
 
 
+# Fitted to one H100's times in docs/performance.md. Packing is taken to run at the speed of its memory.
 GPU = Device(
-    boosting=Work(35e-6, 0.3e-6, 16e-12, 4.3e-12, 13e-12, 0.72e-12, 2e-12, 6e-12),
-    forest=Work(500e-6, 0.05e-6, 50e-12, 20e-12, 20e-12, 15e-12, 0, 10e-12),
-    packed_bin=20e-12,
+    boosting=Work(
+        levels=40e-6,
+        waits=300e-6,
+        nodes=0.27e-6,
+        rows=16e-12,
+        routed_rows=4.3e-12,
+        summed_rows=13e-12,
+        summed_values=0.72e-12,
+        cleared_bins=1e-12,
+        scanned_bins=8e-12,
+        packed_bins=10e-12,
+    ),
+    forest=Work(levels=600e-6, nodes=20e-9, routed_rows=40e-12, summed_values=5e-12, searched_bins=10e-12),
+    unsampled_value=0.85,
     loaded_value=2e-9,
     start=0.04,
-    connect=1.0,
+    connect=1.0,  # Assumed, for starting NCCL.
     is_gpu=True,
 )
+# Fitted to one thread of an EPYC (Zen 3), on one worker.
 CPU = Device(
-    boosting=Work(200e-6, 3e-6, 15e-9, 6e-9, 8e-9, 1.2e-9, 1.5e-9, 6e-9),
-    forest=Work(1e-3, 1e-6, 30e-9, 10e-9, 10e-9, 6e-9, 0, 10e-9),
-    packed_bin=4e-9,
+    boosting=Work(
+        levels=300e-6,
+        nodes=2e-6,
+        rows=5e-9,
+        routed_rows=7e-9,
+        summed_rows=8.4e-9,
+        summed_values=0.8e-9,
+        uncached_values=0.36e-9,
+        cleared_bins=1e-9,
+        scanned_bins=1.5e-9,
+        searched_bins=5.5e-9,
+        packed_bins=2.4e-9,
+    ),
+    forest=Work(levels=50e-6, nodes=0.4e-6, routed_rows=13e-9, summed_values=24e-9, searched_bins=1.3e-9),
+    unsampled_value=0.6,
     loaded_value=20e-9,
     start=0.04,
     connect=0.02,
@@ -148,7 +191,7 @@ CPU = Device(
 )
 
 # Assumed, for use until a link has been measured.
-NVLINK, NETWORK, HOST_NETWORK = Link(8e-6, 350e9), Link(25e-6, 11e9), Link(300e-6, 0.5e9)
+NVLINK, NETWORK, HOST_NETWORK = Link(8e-6, 350e9), Link(25e-6, 11e9), Link(300e-6, 1e9)
 
 
 @dataclass(frozen=True)
@@ -161,22 +204,58 @@ class CostModel:
 
     def round_seconds(self, workers: int) -> float:
         """Return the time of a boosting round, or of one tree of a forest."""
-        job = self.workload
+        job, device = self.workload, self.device
         if job.is_replicated and workers > 1:
             return self.round_seconds(1) / workers
-        seconds = self.device.forest if job.forest_statistics else self.device.boosting
-        own = sum(count * each for count, each in zip(work_of(job, workers), seconds, strict=True))
+        seconds = device.forest if job.forest_statistics else device.boosting
+        own = sum(count * each for count, each in zip(self.work(workers), seconds, strict=True))
         return job.trees * (own + self.exchange_seconds(workers))
+
+    def work(self, workers: int) -> Work:
+        """Count what one of the workers does for a tree."""
+        job, nodes, rows = self.workload, self.workload.nodes_by_level(), self.workload.rows / workers
+        if job.forest_statistics:  # No histogram is found by subtraction, and every worker searches all.
+            passes, columns, shards, packed = float(len(nodes)), job.tree_share, 1, 0.0
+        else:
+            passes, plan = 1 + _LIGHTER_SHARE * (len(nodes) - 1), self._message_plan(workers)
+            columns = job.tree_share + (1 - job.tree_share) * self.device.unsampled_value
+            lengths = sum(_built(count) * plan.length(depth) for depth, count in enumerate(nodes))
+            shards, packed = plan.shards, lengths * (plan.shards + 1) if workers > 1 else 0
+        values = rows * job.row_share * passes * job.columns * job.density * columns
+        return Work(
+            levels=len(nodes),
+            waits=len(nodes) if job.leaves or not 0 < job.depth <= MAX_STATIC_DEPTH else 0,
+            nodes=sum(nodes),
+            rows=rows,
+            routed_rows=rows * len(nodes),
+            summed_rows=rows * job.row_share * passes,
+            summed_values=values,
+            uncached_values=values * max(math.log2(job.bins * job.tree_share / _CACHED_BINS), 0),
+            cleared_bins=sum(map(_built, nodes)) * job.bins,
+            scanned_bins=sum(nodes) * job.bins * job.tree_share / shards,
+            searched_bins=sum(map(job.filled_bins, nodes)) * job.tree_share * job.level_share / shards,
+            packed_bins=packed,
+        )
 
     def exchange_seconds(self, workers: int) -> float:
         """Return the time that one tree spends in collectives."""
-        if workers == 1:
+        if workers == 1 or self.workload.is_replicated:
             return 0.0
-        job = self.workload
-        return sum(
-            self.link.seconds(max(nodes / 2, 1) * job.bins * job.tree_share * 16, workers)
-            for nodes in job.nodes_by_level()
-        )
+        if self.workload.forest_statistics:
+            return self._forest_exchange(workers)
+        job, plan, link = self.workload, self._message_plan(workers), self.link
+        seconds = _ROUND_COLLECTIVES * self._all_reduce(2 * LIMBS * 8, workers) / job.trees
+        if not plan.holds_first_column:
+            seconds += self._all_reduce(BINS * HISTOGRAM_BIN_BYTES, workers)
+        for depth, nodes in enumerate(map(_built, job.nodes_by_level())):
+            if plan.shards == 1:
+                seconds += self._all_reduce(nodes * plan.node_bytes(depth), workers)
+            else:
+                seconds += link.reduce_scatter(
+                    nodes * plan.node_bytes(depth), workers, not self.device.is_gpu
+                )
+                seconds += link.all_gather(nodes * plan.gathered_bytes, workers)
+        return seconds
 
     def load_seconds(self, workers: int) -> float:
         """Return the time from having the workers to the first round, which a resized job spends again."""
@@ -207,22 +286,42 @@ class CostModel:
 
         return min(range(workers, max(workers, most) + 1), key=price)
 
+    def _all_reduce(self, size: float, workers: int) -> float:
+        return self.link.all_reduce(size, workers, on_host=not self.device.is_gpu)
 
-def work_of(job: Workload, workers: int) -> Work:
-    """Count what one of the workers does for a tree."""
-    nodes, rows = job.nodes_by_level(), job.rows / workers
-    learned, bins = rows * job.row_share, job.bins * job.tree_share
-    values = job.columns * job.tree_share * job.density
-    # A node's rows fill only so many bins of each column.
-    filled = sum(min(count * bins, job.rows * job.row_share * values) for count in nodes)
-    summed = learned * (len(nodes) if job.forest_statistics else 1 + _LIGHTER_SHARE * (len(nodes) - 1))
-    return Work(
-        levels=len(nodes),
-        nodes=sum(nodes),
-        rows=rows,
-        routed_rows=rows * len(nodes),
-        summed_rows=summed,
-        summed_values=summed * values,
-        stored_bins=sum(nodes) * bins,
-        searched_bins=filled * job.level_share,
-    )
+    def _forest_exchange(self, workers: int) -> float:
+        """A level agrees on the bins that hold any rows, in a few all-reduces of bits, and sums those."""
+        job, seconds = self.workload, 0.0
+        for nodes in job.nodes_by_level():
+            occupied = nodes * job.columns * job.tree_share * BIN_WORDS * 8
+            sums = job.filled_bins(nodes) * job.tree_share * job.forest_statistics * 8
+            seconds += workers.bit_length() * self._all_reduce(occupied, workers) + self._all_reduce(
+                sums, workers
+            )
+        return seconds
+
+    def _message_plan(self, workers: int) -> MessagePlan:
+        """Plan a boosted tree's messages as the engine does, for columns of equal size."""
+        job = self.workload
+        levels_left = range(job.depth, 0, -1) if job.level_share < 1 and job.depth <= MAX_LEVELS_AHEAD else ()
+        # A GPU sends the most that those levels could sample, and a CPU what they do.
+        shares = [
+            min(left * job.level_share, 1) if self.device.is_gpu else 1 - (1 - job.level_share) ** left
+            for left in levels_left
+        ]
+        sizes = HistogramSizes(
+            total_bins=job.bins,
+            largest_feature=math.ceil(job.bins / job.columns),
+            needed_bins=tuple(math.ceil(job.bins * job.tree_share * share) for share in shares or [1]),
+            max_pairs=math.ceil(_built(job.nodes_by_level()[-1])),
+            candidate_bytes=8 + CANDIDATE.itemsize,
+        )
+        bin_format = choose_bin_format(
+            job.rows, GradientScaling(), workers, has_unit_hessians=job.has_unit_hessians
+        )
+        return plan_messages(sizes, bin_format, workers)
+
+
+def _built(nodes: float) -> float:
+    """Return how many of a boosted level's histograms are summed from rows, and sent."""
+    return max(nodes / 2, 1)

@@ -15,7 +15,7 @@ from gpuboost.kernels.layouts import BinColumnTables
 from gpuboost.kernels.structs import AllowedFeatures, RandomStream, Tree
 from gpuboost.runtime.arrays import Array
 
-_MAX_LEVELS_AHEAD = 16  # Deeper trees have most of their nodes well above their last level.
+MAX_LEVELS_AHEAD = 16  # Deeper trees have most of their nodes well above their last level.
 
 
 class ColumnSampler:
@@ -116,7 +116,7 @@ def max_needed_features(count: int, params: BoostingParams) -> list[int]:
 def _levels_ahead(count: int, params: BoostingParams) -> int:
     by_tree = _fraction_of(count, params.colsample_bytree)
     differ = _fraction_of(by_tree, params.colsample_bylevel) < by_tree
-    return params.max_depth if differ and params.max_depth <= _MAX_LEVELS_AHEAD else 0
+    return params.max_depth if differ and params.max_depth <= MAX_LEVELS_AHEAD else 0
 
 
 def _fraction_of(count: int, fraction: float) -> int:
