@@ -1,14 +1,12 @@
-"""Prepares files for training: divides their splits among the ranks, and opens LIBSVM files as a data set.
+"""Opens LIBSVM files as a data set for training.
 
 It runs on the client. LIBSVM files hold their own labels, and perhaps weights and query ids.
 """
 
 import os
-from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import dask
 
@@ -16,35 +14,12 @@ from gpuboost.data import Dataset
 from gpuboost.data.adapters.frames import slice_rows
 from gpuboost.data.binning.bin_columns import MAX_BIN_COLUMNS
 from gpuboost.data.io.libsvm import LibsvmField, LibsvmSplit, LibsvmTable, libsvm_files, open_libsvm
-from gpuboost.data.io.splits import FileSplit
 from gpuboost.data.roles import ROLE_NAMES, ColumnRoles, expand_group_sizes, require_aligned
 from gpuboost.engine.job_size import DataShape
 from gpuboost.errors import DataError
 from gpuboost.runtime.storage import redact
 
-S = TypeVar("S", bound=FileSplit)
-
 _ENTRY_BYTES = 8  # Of a sparse matrix: a value and its column.
-
-
-def shard_bounds(rows: int, capacities: Sequence[int]) -> list[tuple[int, int]]:
-    """Return each rank's first row and the row after its last, in proportion to the capacities."""
-    total = sum(capacities)
-    return list(pairwise(rows * before // total for before in accumulate(capacities, initial=0)))
-
-
-def shard_splits(splits: Sequence[S], capacities: Sequence[int]) -> tuple[list[S], list[int]]:
-    """Return the same rows in splits that each lie within one rank's shard, and each split's rank."""
-    edges: list[int] = list(accumulate((split.rows for split in splits), initial=0))
-    if not edges[-1]:
-        return list(splits), [0] * len(splits)
-    ends: list[int] = [end for _, end in shard_bounds(edges[-1], capacities)]
-    sharded, ranks = [], []
-    for begin, end in pairwise(sorted({*edges, *ends})):
-        index = bisect_right(edges, begin) - 1
-        sharded.append(splits[index].slice(begin - edges[index], end - edges[index]))
-        ranks.append(bisect_right(ends, begin))
-    return sharded, ranks
 
 
 def open_if_libsvm(data: Any) -> Any:

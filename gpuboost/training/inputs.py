@@ -18,6 +18,7 @@ import dask
 from dask.tokenize import tokenize
 
 from gpuboost.cluster import Partitions, partitions_from_calls, partitions_from_values, partitions_of
+from gpuboost.cluster.partitions.shards import shard_bounds, shard_splits
 from gpuboost.data import Dataset
 from gpuboost.data.adapters.frames import (
     collect_lazy,
@@ -54,8 +55,6 @@ from gpuboost.training.input_files import (
     libsvm_partitions,
     libsvm_shape,
     open_if_libsvm,
-    shard_bounds,
-    shard_splits,
     with_libsvm_training_width,
 )
 

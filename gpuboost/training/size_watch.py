@@ -36,7 +36,7 @@ class SizeWatch:
         self.wish: SizeWish | None = None
         self._learner, self._inputs, self._device, self._may_warn = learner, inputs, device, is_size_given
         self._round_times: dict[int, float] = {}
-        self._ceiling = inputs.max_ranks  # Sizes above it have proved too slow, or would have no rows.
+        self._ceiling: int | None = None  # Sizes above it have proved too slow.
         self._links: Links | None = None
         self._ready: RanksReady | None = None
         self._per_host = 0
@@ -142,8 +142,9 @@ class SizeWatch:
         seconds = round(cost.load_seconds(now), 0)
         if fewer:
             self._ceiling = fewer  # Or it might grow again, to a size that only looks better.
-        most = min(most, self._ceiling or most, now + _MAX_GROWTH)
-        size = min(cost.choose_growth(left, now, most), most)
+        most = min(most, self._inputs.max_ranks or most, now + _MAX_GROWTH)
+        size = cost.choose_growth(left, now, min(most, self._ceiling or most))
+        size = min(size, self._ceiling or size)
         pays_across = size > now and replace(cost, per_host=1).choose_growth(left, now, size) == size
         return SizeWish(size, self._across_hosts or size > cost.per_host or pays_across, seconds)
 

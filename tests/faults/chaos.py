@@ -1,7 +1,7 @@
 """Real clients train on real workers, which are killed, frozen, rebooted and paused for memory at random.
 
 Clients are killed and frozen too, bad settings are reloaded, and the scheduler is killed, also as it writes.
-Some of the jobs are attached calls, and the others are submitted.
+Some of the jobs are attached calls, and the others are submitted. Some are elastic, and so are resized.
 
     python -m tests.faults.chaos --jobs 200 --submitted 0.5 --seed 1
 
@@ -36,10 +36,11 @@ import gpuboost as gb
 from gpuboost.cluster.client.admin import ask_scheduler
 from tests.clusters import eventually, start_cluster
 from tests.samples import mixed_frame, with_label
+from tests.training.sizing.resizing import make_rows_costly
 
 FRAME = with_label(mixed_frame(4000), "price").drop(columns="shop")  # Parquet would make it a number.
 OPTIONS = {"label": "price", "params": {"device": "cpu", "max_depth": 5}, "num_boost_round": 60}
-SETTINGS = {"LEASE": "12s", "WORKER_TIMEOUT": "3s", "LEAST_RUN_TIME": "1s"}
+SETTINGS = {"LEASE": "12s", "WORKER_TIMEOUT": "3s", "LEAST_RUN_TIME": "1s", "RESIZE_INTERVAL": "0s"}
 # A client frozen briefly must lose nothing. One frozen for good stands for a closed laptop.
 HARMS = {
     "kill worker": 5,
@@ -54,6 +55,7 @@ HARMS = {
     "kill scheduler": 1,
     "crash scheduler": 2,
 }
+ELASTIC_SHARE = 0.4
 PAUSE_SECONDS = 1.0
 MEMORY_LIMIT = 2**33
 RULES = "gpuboost: {teams: {barred: {limit: 0}}}"
@@ -67,6 +69,7 @@ def be_a_client(address, folder, seed, submitted):
     lasting = list(sources)
     sources["persisted"] = lambda: client.persist(dd.read_parquet(path).repartition(npartitions=3))
     dask.config.set({"gpuboost.checkpoint-interval": "0.2s"})
+    make_rows_costly(setattr)  # Or no job this small would ask to grow.
     with Client(address) as client, open(f"{folder}/client-{seed}.jsonl", "w", buffering=1) as log:
         while not Path(folder, "enough").exists():
             request = {
@@ -75,6 +78,8 @@ def be_a_client(address, folder, seed, submitted):
                 "priority": rng.choice([0, 0, 1]),
                 "preemptible": rng.random() < 0.5,
             }
+            if rng.random() < ELASTIC_SHARE:
+                request |= {"n_gpus": rng.choice([(1, 2), (1, 3), (2, 3), "auto"]), "elastic": True}
             is_submitted = rng.random() < submitted
             source, began = rng.choice(lasting if is_submitted else list(sources)), time.time()
             try:
@@ -85,7 +90,8 @@ def be_a_client(address, folder, seed, submitted):
                     model = job.result()
                 else:
                     model = gb.train(client, sources[source](), **request, **OPTIONS)
-                outcome = {"fingerprint": model.fingerprint, "restarts": model.report.restarts}
+                counts = {"restarts": model.report.restarts, "resizes": model.report.resizes}
+                outcome = {"fingerprint": model.fingerprint, **counts}
             except Exception as error:
                 outcome = {"error": repr(error), "persisted": source == "persisted" and (began, time.time())}
                 time.sleep(PAUSE_SECONDS)
@@ -345,8 +351,8 @@ def run(
         wrong += [line for line in cluster.log().splitlines() if "/scheduler_plugins/" in line][:20]
         if wrong and (keep := os.environ.get("GPUBOOST_CHAOS_LOG")):
             Path(keep).write_text(cluster.log())
-    restarts = sum(outcome.get("restarts", 0) for outcome in outcomes)
-    return wrong, {"jobs": len(outcomes), "restarts": restarts, **stored, **chaos.harms}
+    counts = {name: sum(outcome.get(name, 0) for outcome in outcomes) for name in ("restarts", "resizes")}
+    return wrong, {"jobs": len(outcomes), **counts, **stored, **chaos.harms}
 
 
 def _leftovers(dask_scheduler):

@@ -10,5 +10,5 @@ def test_every_surviving_job_has_the_undisturbed_model_and_nothing_stays_reserve
     options = {"workers": 3, "clients": 2, "jobs_between_harms": 2, "reboot_seconds": 0}
     wrong, summary = chaos.run(jobs=18, seed=1, first_harms=harms, **options)
     assert wrong == []
-    happened = ("restarts", "submitted", "reload settings", "crash scheduler", "reboot host")
+    happened = ("restarts", "resizes", "submitted", "reload settings", "crash scheduler", "reboot host")
     assert min(summary[name] for name in happened) > 0

@@ -3,8 +3,8 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
+from gpuboost.cluster.partitions.shards import shard_splits
 from gpuboost.data.io import open_table
-from gpuboost.training.input_files import shard_splits
 
 
 def write(folder, sizes, suffix):

@@ -24,7 +24,7 @@ def set_link(client, link, device="cpu"):
 def make_rows_costly(setattr):
     """Have this process's cost model take a few rows for much work, so that more workers seem to pay."""
     for name in ("CPU", "GPU"):
-        work = Work(*[0.0] * len(Work._fields))._replace(rows=1e-3)
+        work = Work(rows=1e-3)
         setattr(costs, name, replace(getattr(costs, name), boosting=work, forest=work))
 
 

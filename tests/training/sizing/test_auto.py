@@ -21,7 +21,7 @@ from tests.training.sizing.resizing import ENDLESS, FAST, SLOW, make_rows_costly
 
 X, Y = numeric_rows(2400, 6)
 FRAME = pd.DataFrame(X).add_prefix("x").assign(y=Y)
-LARGE = numeric_rows(120_000, 20)
+LARGE = numeric_rows(50_000, 100)
 OPTIONS = {"params": {"max_depth": 3, "device": "cpu"}, "num_boost_round": 4}
 
 
@@ -46,6 +46,8 @@ def test_a_small_job_takes_one_worker_and_measures_nothing(client, grants):
     assert model.report.sizing.startswith("Chose 1 CPU worker. About 2,400 rows of 6 features")
     assert model.fingerprint == gb.train(None, (X, Y), **OPTIONS).fingerprint
     assert pickle.loads(pickle.dumps(model)).report == model.report
+    forest = gb.train_forest(client, (X, Y), n_workers="auto", params={"n_estimators": 1, "max_depth": 2})
+    assert forest.report.sizing.startswith("Chose 1 CPU worker.")
 
 
 @pytest.mark.parametrize(("link", "workers"), [(FAST, 3), (SLOW, 1)])
@@ -61,10 +63,7 @@ def test_the_first_job_measures_the_link_for_all_clients(client, other, costly):
     assert len(gb.train(client, (X, Y), n_workers="auto", **OPTIONS).report.workers) == 3
     note = read_note(other, "cpu link within a host")
     assert 1e5 < costs.Links(other, "cpu").measured(across_hosts=False).bytes_per_second < 1e12
-    assert (
-        "measured at"
-        in gb.train_forest(other, (X, Y), n_workers="auto", params={"n_estimators": 2}).report.sizing
-    )
+    assert "measured at" in gb.train(other, (X, Y), n_workers="auto", **OPTIONS).report.sizing
     assert read_note(other, "cpu link within a host") == note
 
 
@@ -92,27 +91,27 @@ def test_it_starts_on_what_is_free_rather_than_wait_for_speed(client, other, cos
 
 
 def train_within(client, memory_limit, workers="auto", **request):
-    params = {"max_depth": 3, "memory_limit": memory_limit}
+    params = {"max_depth": 1, "memory_limit": memory_limit}
     return gb.train(client, LARGE, n_workers=workers, params=params, num_boost_round=1, **request).report
 
 
 def test_it_takes_the_fewest_workers_that_do_not_page(client, grants):
-    report = train_within(client, "4.5MB")
+    report = train_within(client, "6MB")
     assert (grants, report.pages["disk"]) == ([2], 0)
-    assert train_within(client, "4.5MB", workers=1).pages["disk"] > 0
+    assert train_within(client, "6MB", workers=1).pages["disk"] > 0
 
 
 def test_it_takes_more_if_loading_shows_that_the_estimate_was_too_low(client, grants, monkeypatch):
     monkeypatch.setattr(JobSize, "fewest_ranks", lambda *_: 1)
-    report = train_within(client, "5MB")
+    report = train_within(client, "6MB")
     assert (grants, report.pages["disk"], report.restarts) == ([1, 2], 0, 0)
-    params = {"max_depth": 3, "memory_limit": "7MB"}
+    params = {"max_depth": 1, "memory_limit": "8MB"}
     assert len(gb.cv(client, LARGE, n_workers="auto", params=params, num_boost_round=1, nfold=2)) == 1
     assert grants[2] == 1 < grants[-1]
 
 
 def test_data_that_needs_more_workers_than_the_job_may_have_is_paged(client):
-    report = train_within(client, "2MB")
+    report = train_within(client, "3MB")
     assert (len(report.workers), report.pages["disk"] > 0) == (3, True)
     assert "may not have that many" in report.sizing
 
