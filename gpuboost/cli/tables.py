@@ -142,6 +142,14 @@ def _size(row: Row) -> str:
     return " + ".join(f"{count} {kind}" for kind, count in counts.items() if count)
 
 
+def _size_and_range(row: Row) -> str:
+    if not row["elastic"]:
+        return _size(row)
+    coming = f", going to {row['resizing_to']}" if row.get("resizing_to") else ""
+    resizes = f", resized {row['resizes']}x" if row.get("resizes") else ""
+    return f"{_size(row)} (elastic {row['elastic'][0]}-{row['elastic'][1]}{resizes}{coming})"
+
+
 def _priority(row: Row) -> str:
     return f"{row['priority']}, preemptible" if row["preemptible"] else str(row["priority"])
 
@@ -169,7 +177,7 @@ _REQUEST: Columns = {
     "Name": "name",
     "User": "user",
     "Team": "team",
-    "Size": _size,
+    "Size": _size_and_range,
     "Priority": _priority,
 }
 RUNNING: Columns = {
@@ -188,6 +196,7 @@ PENDING: Columns = {
 }
 HELD: Columns = {
     **_REQUEST,
+    "Size": _size,
     "Priority": "priority",
     "Submitted": lambda row: _clock(row["submitted"]),
     "Reason": "reason",

@@ -127,6 +127,7 @@ class SnapshotCache:
                 "end": item.end and round(item.end + to_calendar, 2),
                 "outcome": item.outcome,
                 "was_preempted": item.was_preempted,
+                "was_resized": item.was_resized,
             }
 
         spans = [describe(item) for item in (*event_log.past, *event_log.present.values())]

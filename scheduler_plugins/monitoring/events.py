@@ -27,6 +27,7 @@ class TimelineEntry:
     end: float | None = None
     outcome: str | None = None
     was_preempted: bool = False
+    was_resized: bool = False  # If so, another entry follows it.
     granted: float = 0.0  # Earlier than the start, after a resize.
 
 
@@ -80,7 +81,7 @@ class EventLog:
         reason = f"it went from {len(item.ranks)} to {len(resize.ranks)} workers"
         reason += ", by force" if resize.is_forced else ""
         self.present[resize.id] = replace(item, ranks=resize.ranks, start=now)
-        item.outcome = reason
+        item.outcome, item.was_resized = reason, True
         self._archive(item, now)
         self._log("resized", item.request, reason=reason, **_size(item.request, resize.ranks))
 

@@ -297,8 +297,9 @@ class Cycle:
             self._cluster.queue.remove(pending)
         for allocation, workers in self._borrowing:
             self._cluster.start_elastic(allocation, self._still_spare(allocation, workers), self._now)
-            self._decisions.append(Allocate(allocation.request.id, allocation.ranks))
-        return self._decisions
+        # These come first, since a later request of this cycle may have preempted one.
+        grants = [Allocate(allocation.request.id, allocation.ranks) for allocation, _ in self._borrowing]
+        return [*grants, *self._decisions]
 
     def _still_spare(self, allocation: Allocation, workers: list[Worker]) -> list[Worker]:
         """Return those of the workers that the whole queue has left, as far as the limits allow."""

@@ -4,17 +4,18 @@ from collections import Counter
 from collections.abc import Iterator
 from heapq import heapify, heappop, heapreplace
 from math import inf
+from operator import itemgetter
 
 from scheduler_plugins.policy.cluster_state import ClusterState
 from scheduler_plugins.policy.events import Decision, Resize, ResizeNotice
-from scheduler_plugins.policy.loans import Shares, caps_of, lent_gpus, room_beside
+from scheduler_plugins.policy.loans import Cap, Shares, Standing, caps_of, lent_gpus, room_beside
 from scheduler_plugins.policy.placement import LONG_TASK_SECONDS, BusySeconds
 from scheduler_plugins.policy.records import WHOLE_GPU, Allocation, Loan, Unit, Worker
 
 # A plan costs as much as many events, so it is made at most this often.
 _PLAN_SECONDS = 0.25
-# Ordinary tasks end, and usage scores drift, without any event.
-_REPLAN_SECONDS = 10.0
+# The policy is not told when an ordinary task ends, so it looks again at a busy worker after this long.
+_BUSY_SECONDS = 5.0
 
 
 class Lender:
@@ -75,8 +76,9 @@ class _Plan:
         in_use = {unit for unit, loan in cluster.inventory.loans.items() if not loan.is_recalled}
         self._spare = cluster.inventory.free.whole - in_use - cluster.spoken_for()
         self._candidates: dict[Allocation, Iterator[Worker]] = {}
+        self._has_met_busy_worker = False
         self._planned: dict[Allocation, list[Worker]] = {}
-        self._donors: list[Allocation] | None = None  # The worst claim first.
+        self._donors: list[tuple[Standing, Allocation]] | None = None  # The worst claim first.
 
     def make(self) -> float:
         """Return the time at which a new plan may come out differently."""
@@ -84,7 +86,10 @@ class _Plan:
             return inf
         self._divide(hungry)
         lent = lent_gpus(self._cluster.inventory.loans.values())
-        times = [self._now + _REPLAN_SECONDS, *map(self._settled_at, self._holders)]
+        times = [
+            self._now + _BUSY_SECONDS if self._has_met_busy_worker else inf,
+            *map(self._settled_at, self._holders),
+        ]
         for holder, workers in self._planned.items():
             self._offer(holder, workers, lent)
             times += [self._ready_at(holder, worker.unit) for worker in workers]
@@ -101,21 +106,22 @@ class _Plan:
 
     def _wants_more(self, holder: Allocation) -> bool:
         gpu = holder.ranks[0].gpu  # NCCL cannot join a MIG instance to another GPU.
-        return self._shares.sizes[holder] < holder.elasticity.wish.workers and not (gpu and gpu.is_mig)
+        size = len(holder.held) + self._shares.borrowed[holder]
+        return size < holder.elasticity.wish.workers and not (gpu and gpu.is_mig)
 
     def _divide(self, hungry: list[Allocation]) -> None:
         """Give one worker after another to the holder that then has the best claim."""
-        heap = [(self._shares.standing(holder, 1), order, holder) for order, holder in enumerate(hungry)]
+        heap = [(self._shares.turn(holder, 1), order, holder) for order, holder in enumerate(hungry)]
         heapify(heap)
         while heap:
             earlier, order, holder = heap[0]
             # A gain by another holder of its team may have changed its standing.
-            if self._shares.standing(holder, 1) == earlier:
+            if self._shares.turn(holder, 1) == earlier:
                 if not (self._wants_more(holder) and (self._take_spare(holder) or self._take_lent(holder))):
                     heappop(heap)
                     continue
                 self._donors = None
-            heapreplace(heap, (self._shares.standing(holder, 1), order, holder))
+            heapreplace(heap, (self._shares.turn(holder, 1), order, holder))
 
     def _take_spare(self, holder: Allocation) -> bool:
         if not self._spare or (holder.gpus and self._shares.room(holder.request, self._quotas) < WHOLE_GPU):
@@ -152,7 +158,9 @@ class _Plan:
 
         for worker in sorted(workers, key=preference):
             busy = (self._busy_seconds(each.address, holder.request) for each in inventory.on[worker.unit])
-            if worker.unit in self._spare and max(busy) < LONG_TASK_SECONDS:
+            if max(busy) >= LONG_TASK_SECONDS:
+                self._has_met_busy_worker = True
+            elif worker.unit in self._spare:
                 yield worker
 
     def _worker_for(self, holder: Allocation, unit: Unit) -> Worker | None:
@@ -163,32 +171,36 @@ class _Plan:
         return worker if holder.is_within_reach(worker) and not (worker.gpu and worker.gpu.is_mig) else None
 
     def _take_lent(self, holder: Allocation) -> bool:
-        """Recall a loan for it from a holder whose claim would still be no better afterwards."""
-        shares = self._shares
+        """Recall a loan for it, if its claim to that worker is better than that of the job that has it."""
+        shares, own = self._shares, self._shares.standing(holder)
         if self._now < self._settled_at(holder):
             return False
-        if self._donors is None:
-            settled = (each for each in self._holders if each.loans and self._now >= self._settled_at(each))
-            self._donors = sorted(settled, key=shares.standing, reverse=True)
-        for donor in self._donors:
-            if shares.standing(donor) <= shares.standing(holder):
+        for standing, donor in self._settled_donors():
+            if standing <= own:
                 break
-            if loan := self._loan_for(holder, donor):
+            if shares.standing(holder, 1, donor.request) < standing and (
+                loan := self._loan_for(holder, donor)
+            ):
                 shares.move(donor, -1)
-                shares.move(holder, 1)
-                has_room = not holder.gpus or shares.room(holder.request, self._quotas) >= 0
-                if has_room and shares.standing(holder) <= shares.standing(donor):
+                if not holder.gpus or shares.room(holder.request, self._quotas) >= WHOLE_GPU:
+                    shares.move(holder, 1)
                     loan.is_recalled = True
                     return True
-                shares.move(holder, -1)
                 shares.move(donor, 1)
         return False
+
+    def _settled_donors(self) -> list[tuple[Standing, Allocation]]:
+        if self._donors is None:
+            settled = (each for each in self._holders if each.loans and self._now >= self._settled_at(each))
+            standings = ((self._shares.standing(each), each) for each in settled)
+            self._donors = sorted(standings, key=itemgetter(0), reverse=True)
+        return self._donors
 
     def _loan_for(self, holder: Allocation, donor: Allocation) -> Loan | None:
         loans = (loan for loan in reversed(donor.loans.values()) if not loan.is_recalled)
         return next((loan for loan in loans if self._worker_for(holder, loan.worker.unit)), None)
 
-    def _offer(self, holder: Allocation, workers: list[Worker], lent: Counter[tuple[str, str]]) -> None:
+    def _offer(self, holder: Allocation, workers: list[Worker], lent: Counter[Cap]) -> None:
         """Offer those of its planned workers that are ready, and that fit its limits even now."""
         if any(loan.is_recalled for loan in holder.loans.values()):
             return

@@ -4,79 +4,85 @@ To every other rule a lent unit is free, and counts against no quota. So request
 workers and checked for deadlock as if nothing were lent, and one that can start waits only for the return.
 """
 
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Set
+from itertools import accumulate
 from math import inf
 
 from scheduler_plugins.policy.cluster_state import ClusterState
 from scheduler_plugins.policy.queue import PendingRequest
 from scheduler_plugins.policy.quotas import QuotaUsage
 from scheduler_plugins.policy.records import WHOLE_GPU, Allocation, Loan, Request, Unit
-from scheduler_plugins.policy.usage import GPUS_PER_CPU_WORKER, Account
 
-# Over its quota, its priority negated, its team's and its user's score, and its size.
+Cap = tuple[str, str]  # "team" or "user", and its name.
+
+# Whether its team is over its quota, its priority negated, and what its team, its user and it have borrowed.
 Standing = tuple[bool, int, float, float, int]
 
 
 class Shares:
-    """The elastic holders' standing in fair share, once the recalled loans and some moves are through."""
+    """The elastic holders' claims to more workers, once the recalled loans and some moves are through.
+
+    Claims follow the queue's order: quota, priority, team, user. But teams and users are compared by what
+    they borrow now for their weight, and by their past usage only among equals. By usage alone, one job would
+    get all that it wishes for and the next nothing, though a job's first workers add the most speed.
+    """
 
     def __init__(self, cluster: ClusterState, now: float) -> None:
-        self.sizes = {holder: len(holder.held) + len(holder.loans) for holder in cluster.elastic.values()}
+        self.borrowed: Counter[Allocation] = Counter()
         self._cluster, self._now = cluster, now
-        self._lent = lent_gpus(cluster.inventory.loans.values())
-        self._moved: Counter[Account] = Counter()  # Compared with what the ledger charges for.
-        for loan in cluster.inventory.loans.values():
-            if loan.is_recalled:
-                self.move(loan.holder, -1)
+        self._gpus: Counter[Cap] = Counter()  # In millionths.
+        self._cpu_workers: Counter[Cap] = Counter()
+        for holder in cluster.elastic.values():
+            self.move(holder, sum(not loan.is_recalled for loan in holder.loans.values()))
 
     def move(self, holder: Allocation, by: int) -> None:
         """Count that many more workers for the holder."""
-        request, has_gpus = holder.request, holder.ranks[0].gpu is not None
-        self.sizes[holder] = self.sizes.get(holder, 0) + by
-        for user in (None, request.user):
-            self._moved[request.team, user] += by * int(WHOLE_GPU * (1 if has_gpus else GPUS_PER_CPU_WORKER))
-        if has_gpus:
-            self._lent.update(dict.fromkeys(caps_of(request), by * WHOLE_GPU))
+        self.borrowed[holder] += by
+        lent = self._gpus if holder.gpus else self._cpu_workers
+        for cap in caps_of(holder.request):
+            lent[cap] += by * WHOLE_GPU
 
-    def standing(self, holder: Allocation, after: int = 0) -> Standing:
-        """Return a key that is lowest for the holder with the best claim. It follows the queue's order."""
-        self.move(holder, after)
-        request, cluster = holder.request, self._cluster
-        team = cluster.settings.team(request.team)
-        scores = [
-            cluster.ledger.usage_score(account, self._now, self._moved[account])
-            for account in ((request.team, None), (request.team, request.user))
-        ]
-        standing = (
-            not holder.gpus or self._lent["team", request.team] > cluster.quotas.unused_quota(request.team),
-            -request.priority,
-            scores[0] / team.weight,
-            scores[1] / team.weight_of(request.user),
-            self.sizes[holder],
+    def standing(self, holder: Allocation, more: int = 0, donor: Request | None = None) -> Standing:
+        """Return a key that is lowest for the best claim, as it is with `more` workers, perhaps a donor's."""
+        request, lent = holder.request, self._gpus if holder.gpus else self._cpu_workers
+        team, donors = self._cluster.settings.team(request.team), caps_of(donor) if donor else ()
+        of_team, of_user = (
+            lent[cap] + (0 if cap in donors else more * WHOLE_GPU) for cap in caps_of(request)
         )
-        self.move(holder, -after)
-        return standing
+        return (
+            not holder.gpus or of_team > self._cluster.quotas.unused_quota(request.team),
+            -request.priority,
+            of_team / team.weight,
+            of_user / team.weight_of(request.user),
+            self.borrowed[holder] + more,
+        )
+
+    def turn(self, holder: Allocation, more: int = 0) -> tuple[Standing, float]:
+        """Return its standing, and its user's recent usage to break a tie."""
+        usage = self._cluster.ledger.recent((holder.request.team, holder.request.user), self._now)
+        return self.standing(holder, more), usage
 
     def room(self, request: Request, quotas: QuotaUsage) -> float:
         """Return what the limits of its team and its user leave beside the loans, in millionths of a GPU."""
-        return room_beside(self._lent, request, quotas)
+        return room_beside(self._gpus, request, quotas)
 
 
-def caps_of(request: Request) -> tuple[tuple[str, str], ...]:
+def caps_of(request: Request) -> tuple[Cap, ...]:
     """Name the two limits that the request's GPUs count against."""
     return ("team", request.team), ("user", request.user)
 
 
-def lent_gpus(loans: Iterable[Loan]) -> Counter[tuple[str, str]]:
+def lent_gpus(loans: Iterable[Loan]) -> Counter[Cap]:
     """Count the lent GPUs under each limit, in millionths."""
-    lent: Counter[tuple[str, str]] = Counter()
+    lent: Counter[Cap] = Counter()
     for holder, count in Counter(loan.holder for loan in loans if loan.worker.gpu).items():
         lent.update(dict.fromkeys(caps_of(holder.request), count * WHOLE_GPU))
     return lent
 
 
-def room_beside(lent: Counter[tuple[str, str]], request: Request, quotas: QuotaUsage) -> float:
+def room_beside(lent: Counter[Cap], request: Request, quotas: QuotaUsage) -> float:
     """Return what the limits of the request's team and user leave beside these lent GPUs."""
     return min(room - lent[cap] for cap, room in _rooms(request, quotas))
 
@@ -124,12 +130,12 @@ class _Picker:
         if loans[0].is_recalled:
             return loans[0]
         self._shares = self._shares or Shares(self._cluster, self._now)
-        holder = max(dict.fromkeys(loan.holder for loan in loans), key=self._shares.standing)
+        holder = max(dict.fromkeys(loan.holder for loan in loans), key=self._shares.turn)
         self._shares.move(holder, -1)
         return next(loan for loan in reversed(holder.loans.values()) if loan in loans)
 
 
-def _rooms(request: Request, quotas: QuotaUsage) -> Iterable[tuple[tuple[str, str], float]]:
+def _rooms(request: Request, quotas: QuotaUsage) -> Iterable[tuple[Cap, float]]:
     rooms = quotas.under_limit(request.team), quotas.under_user_limit(request.user)
     return zip(caps_of(request), rooms, strict=True)
 
@@ -146,19 +152,23 @@ def _worth_having(pending: PendingRequest, units: Set[Unit], cluster: ClusterSta
     request, workers, loans = pending.request, pending.request_class.pool.workers, cluster.inventory.loans
     if request.count == 1 or units.isdisjoint(loans):
         return units
-
-    def on_fewest_hosts(among: Iterable[Unit]) -> list[list[Unit]]:
-        hosts = defaultdict(list)
-        for unit in sorted(among):
-            hosts[workers[unit][0].host].append(unit)
-        return _fewest_hosts(hosts.values(), request.count, lambda unit: _cost(loans.get(unit)))
-
-    idle, compact = units - loans.keys(), on_fewest_hosts(units)
+    hosts, idle = defaultdict(list), set(units).difference(loans)
+    for unit in units:
+        hosts[workers[unit][0].host].append(unit)
     if len(idle) >= request.count:
-        has_data = any(worker.address in request.data_bytes for unit in idle for worker in workers[unit])
-        if has_data or len(on_fewest_hosts(idle)) <= len(compact):
+        fewest = _count_hosts(map(len, hosts.values()), request.count)
+        if _count_hosts((len(idle.intersection(host)) for host in hosts.values()), request.count) == fewest:
             return idle
+        if any(worker.address in request.data_bytes for unit in idle for worker in workers[unit]):
+            return idle
+    by_name = (hosts[name] for name in sorted(hosts))
+    compact = _fewest_hosts(by_name, request.count, lambda unit: _cost(loans.get(unit)))
     return {unit for host in compact for unit in host}
+
+
+def _count_hosts(sizes: Iterable[int], count: int) -> int:
+    """Return how many hosts of these sizes it takes to have `count` units."""
+    return bisect_left(list(accumulate(sorted(sizes, reverse=True))), count) + 1
 
 
 def _fewest_hosts(hosts: Iterable[list[Unit]], count: int, cost: Callable[[Unit], int]) -> list[list[Unit]]:

@@ -8,7 +8,7 @@ from math import expm1, log
 from scheduler_plugins.policy.records import WHOLE_GPU, Request, Worker, count_gpus
 
 # So that users of CPU workers take turns too, without that weighing much on their share of GPUs.
-GPUS_PER_CPU_WORKER = 0.01
+_GPUS_PER_CPU_WORKER = 0.01
 # What is held counts as if it had already run this part of a half-life more. Otherwise all GPUs that come
 # free together would go to whoever was a second behind.
 _LOOKAHEAD = 1 / 32
@@ -39,7 +39,7 @@ class _DecayedUsage:
 
     @property
     def rate(self) -> float:
-        return self.gpus / WHOLE_GPU + self.cpu_workers * GPUS_PER_CPU_WORKER
+        return self.gpus / WHOLE_GPU + self.cpu_workers * _GPUS_PER_CPU_WORKER
 
     def recent_at(self, now: float, half_life: float) -> float:
         mean_life = half_life / log(2)
@@ -85,7 +85,7 @@ class UsageLedger:
 
     def recall(self, team: str, user: str, usage: Usage, now: float) -> None:
         """Count already decayed usage from before this ledger began towards fair share."""
-        seconds = usage.gpu_seconds + usage.cpu_worker_seconds * GPUS_PER_CPU_WORKER
+        seconds = usage.gpu_seconds + usage.cpu_worker_seconds * _GPUS_PER_CPU_WORKER
         for account in ((team, None), (team, user)):
             self._read(account, now).recent += seconds
 

@@ -86,7 +86,12 @@ function table(view, jobs, ownColumns, whenEmpty) {
 }
 
 function nameOf(job) {
-  const tags = [job.priority && `priority ${job.priority}`, job.preemptible && "preemptible"].filter(Boolean);
+  const tags = [
+    job.priority && `priority ${job.priority}`,
+    job.preemptible && "preemptible",
+    job.elastic && `elastic ${job.elastic.join("–")}`,
+    job.resizing_to && `going to ${job.resizing_to}`,
+  ].filter(Boolean);
   const name = h(
     job.name == null ? "span.faint" : "b",
     { "data-tip": lines(job.name, tags) },

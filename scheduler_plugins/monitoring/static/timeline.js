@@ -181,6 +181,6 @@ function tipOf(span, view) {
   return lines(
     `${titleOf(span)} · ${span.user} · ${span.team}`,
     `${clock(span.start, view.time, true)} to ${until} (${duration((span.end ?? view.time) - span.start)})`,
-    span.outcome && `Ended: ${span.outcome}`,
+    span.outcome && `${span.was_resized ? "Resized" : "Ended"}: ${span.outcome}`,
   );
 }

@@ -9,7 +9,8 @@ import pytest
 from distributed import Client, LocalCluster
 
 import gpuboost as gb
-from gpuboost.cluster import ProgressUpdate, reporting_progress
+from gpuboost.cli.tables import print_status
+from gpuboost.cluster import ProgressUpdate, reporting_progress, reserve_for_job
 from scheduler_plugins.monitoring.dashboard import MAX_WAITING
 from tests.cluster.latch import Latch
 from tests.clusters import IN_PROCESS, configure, eventually, http_root, start_cluster
@@ -198,3 +199,20 @@ def test_a_large_cluster_fits_the_page_and_one_bounded_snapshot_serves_all(brows
             seen = list(viewers.map(snapshot, [root] * 20))
     assert len({each["time"] for each in seen}) < 10
     assert len(seen[0]["pending"]) == MAX_WAITING
+
+
+def test_the_page_the_timeline_and_the_table_follow_a_resize(browser, client, root, capsys):
+    with visit(browser, root) as page, reserve_for_job(client, (1, 2), None, near=[], elastic=True) as held:
+        wait_for(page, "#running", "2 GPUs")
+        assert page.locator("#running .tag").all_text_contents() == ["elastic 1\N{EN DASH}2"]
+        gpus = gb.status(client)["gpus"]
+        assert [(gpu["state"], gpu["reservation"]) for gpu in gpus] == [("reserved", held.id)] * 2
+        assert [gpu["reason"] for gpu in gpus].count("it is lent to an elastic job") == 1
+        wait_for(page, ".standing", "holds 2 GPUs")
+        with gb.reserve(client, 1, name="rigid"):
+            wait_for(page, "#running", "rigid")
+            before, after = (span for span in snapshot(root)["timeline"]["spans"] if span["id"] == held.id)
+            assert (len(before["lanes"]), before["was_resized"], before["end"]) == (2, True, after["start"])
+            assert (len(after["lanes"]), after["end"]) == (1, None)
+            print_status(gb.status(client))
+            assert "1 GPU (elastic 1-2, resized 1x)" in capsys.readouterr().out

@@ -76,7 +76,7 @@ class Policy:
         return self.tell(Requested(request(*args, **fields)))
 
     def release(self, id):
-        addresses = [worker.address for worker in self.cluster.allocations[id].ranks]
+        addresses = [worker.address for worker in self.cluster.allocations[id].occupied.values()]
         return self.tell(Ended(id)) + self.tell(Vacated(id, addresses))
 
     def wait(self, seconds):

@@ -3,6 +3,8 @@
 import random
 from collections import Counter
 from dataclasses import replace
+from heapq import heappop, heappush
+from itertools import count
 from math import inf
 
 import pytest
@@ -17,28 +19,40 @@ from scheduler_plugins.policy import (
     Ended,
     Forgotten,
     Gpu,
+    Paused,
     Preempt,
     Refuse,
+    Requested,
+    Resize,
+    ResizeNotice,
     Revoke,
+    SizeWish,
     Tick,
+    Trimmed,
     Vacated,
+    Wished,
     Worker,
     WorkerJoined,
     WorkerLeft,
 )
 from scheduler_plugins.policy.cluster_state import ClusterState
 from scheduler_plugins.policy.fair_share import BackfillWindows
-from tests.scheduler_plugins.policy.driver import Policy, gpus, limits, team
+from scheduler_plugins.policy.usage import UsageLedger
+from tests.scheduler_plugins.policy.driver import Policy, gpus, limits, request, team
 
 QUOTAS, LIMITS = {"a": 2, "b": 1, "c": 0}, {"a": inf, "b": 3, "c": 4}
 USER_LIMITS = {"x": 1.5, "y": 3, "z": inf}
 
 
+def count_gpus(holdings):
+    return sum(held.request.fraction for held, units in holdings for w in units.values() if w.gpu) / WHOLE_GPU
+
+
 class RandomEvents:
     """Everything at once: workers that come, go, fail and drain, under every kind of request."""
 
-    def __init__(self, seed):
-        self.rng = random.Random(seed)
+    def __init__(self, seed, is_quiet=False):
+        self.rng, self.is_quiet = random.Random(seed), is_quiet
         self.strict = seed % 2 == 0
         teams = {name: team(QUOTAS[name], LIMITS[name], weight=1 + QUOTAS[name]) for name in QUOTAS}
         self.policy = Policy(teams=teams, strict_quotas=self.strict, least_run_time=10, preemption_grace=5)
@@ -49,8 +63,9 @@ class RandomEvents:
         self.seen = Counter()
         self.decisions_made = []
         self.made = 0
+        self.ranks = {}  # As each holder was last told.
         self._tell, self.policy.tell = self.policy.tell, self.tell
-        for _ in range(8):
+        for _ in range(14 if is_quiet else 8):
             self.join()
 
     def tell(self, event):
@@ -60,7 +75,9 @@ class RandomEvents:
             self.seen[type(decision)] += 1
             if isinstance(decision, Preempt):
                 self.check_preemption(self.allocations[decision.id])
-            elif not isinstance(decision, Revoke):
+            elif isinstance(decision, Resize):
+                self.check_resize(decision)
+            elif not isinstance(decision, Revoke | ResizeNotice):
                 self.waiting.remove(decision.id)  # Answered at most once.
             if isinstance(decision, Allocate):
                 self.check_grant(self.allocations[decision.id])
@@ -69,6 +86,8 @@ class RandomEvents:
             held.ended or self.policy.now < held.since + held.request.time_limit
             for held in self.allocations.values()
         )
+        assert all(self.policy.now < loan.deadline for loan in self.policy.cluster.inventory.loans.values())
+        assert all(held.ranks == self.ranks[id] for id, held in self.allocations.items())
         return decisions
 
     def serves(self, worker, request):
@@ -81,12 +100,12 @@ class RandomEvents:
 
     def held(self, name, non_preemptible_only=False):
         own = [h for h in self.allocations.values() if h.request.team == name]
-        own = [h for h in own if not (non_preemptible_only and h.request.preemptible)]
-        return sum(h.request.fraction for h in own for worker in h.held.values() if worker.gpu) / WHOLE_GPU
+        if non_preemptible_only:  # What is lent can be taken back too.
+            return count_gpus((h, h.held) for h in own if not h.request.preemptible)
+        return count_gpus((h, h.occupied) for h in own)
 
     def held_by(self, user):
-        own = [h for h in self.allocations.values() if h.request.user == user]
-        return sum(h.request.fraction for h in own for worker in h.held.values() if worker.gpu) / WHOLE_GPU
+        return count_gpus((h, h.occupied) for h in self.allocations.values() if h.request.user == user)
 
     def uncovered(self):
         healthy = {w.unit for w in self.workers.values() if w.gpu}
@@ -95,14 +114,32 @@ class RandomEvents:
 
     def check_grant(self, allocation):
         request = allocation.request
-        assert all(self.serves(worker, request) for worker in allocation.ranks)
-        assert self.held(request.team) <= LIMITS[request.team]
-        assert self.held_by(request.user) <= self.user_limits[request.user] or not allocation.gpus
+        self.ranks[request.id] = allocation.ranks
+        self.check_new_workers(allocation, allocation.ranks)
         beyond = {
             name: max(0, self.held(name, non_preemptible_only=True) - quota) for name, quota in QUOTAS.items()
         }
         if request.selector.kind == "gpu" and not request.preemptible and beyond[request.team]:
             assert sum(beyond.values()) <= self.uncovered()
+
+    def check_new_workers(self, allocation, workers):
+        request = allocation.request
+        assert all(self.serves(worker, request) for worker in workers)
+        assert self.held(request.team) <= LIMITS[request.team]
+        assert self.held_by(request.user) <= self.user_limits[request.user] or not allocation.gpus
+
+    def check_resize(self, resize):
+        allocation, earlier = self.allocations[resize.id], self.ranks[resize.id]
+        stayed = tuple(worker for worker in earlier if worker in resize.ranks)
+        assert resize.ranks[0] == earlier[0]
+        assert resize.ranks[: len(stayed)] == stayed
+        assert resize.is_trim or allocation.request.elastic
+        if joined := resize.ranks[len(stayed) :]:
+            assert stayed == earlier
+            assert not resize.is_forced
+            self.check_new_workers(allocation, joined)
+        self.seen["grown" if joined else "forced" if resize.is_forced else "shrunk"] += 1
+        self.ranks[resize.id] = resize.ranks
 
     def check_preemption(self, allocation):
         assert allocation.request.preemptible
@@ -145,13 +182,17 @@ class RandomEvents:
     def ask(self):
         rng, id = self.rng, self.fresh_id()
         kind = rng.choice(["gpu"] * 5 + ["cpu"])
-        count = rng.choice([1, 1, 2, 3, 4, *([0.25, 0.5] if kind == "gpu" else [])])
+        count = rng.choice(
+            [1, 1, 2, *([1] if self.is_quiet else [3, 4]), *([0.25, 0.5] if kind == "gpu" else [])]
+        )
+        extra = rng.choice([0, 2, 5, 5] if self.is_quiet else [0, 0, 2]) if count >= 1 else 0
         self.waiting.add(id)
         self.policy.ask(
             id,
             count,
             kind,
-            extra=rng.choice([0, 0, 2]) if count >= 1 else 0,
+            extra=extra,
+            elastic=extra > 0 and rng.random() < (0.9 if self.is_quiet else 0.6),
             labels=["fast"] if rng.random() < 0.2 else [],
             user=rng.choice("xyz"),
             team=rng.choice("abc"),
@@ -171,13 +212,23 @@ class RandomEvents:
             self.tell(Ended(id))
 
     def vacate(self):
-        if ended := [allocation for allocation in self.allocations.values() if allocation.ended]:
-            allocation = self.rng.choice(ended)
+        if leaving := [
+            held for held in self.allocations.values() if held.ended or len(held.occupied) > len(held.ranks)
+        ]:
+            allocation = self.rng.choice(leaving)
             self.tell(
                 Vacated(
-                    allocation.request.id, [w.address for w in allocation.ranks if self.rng.random() < 0.8]
+                    allocation.request.id,
+                    [w.address for w in allocation.occupied.values() if self.rng.random() < 0.8],
                 )
             )
+
+    def resize(self):
+        rng = self.rng
+        if ranges := [id for id, held in self.allocations.items() if held.request.extra and not held.ended]:
+            id, wish = rng.choice(ranges), SizeWish(rng.choice([1, 3, 9, 9]), rng.random() < 0.8)
+            keep = [worker.address for worker in self.allocations[id].ranks if rng.random() < 0.8]
+            self.tell(rng.choice([Paused(id)] * 10 + [Wished(id, wish)] * 10 + [Trimmed(id, keep)]))
 
     def limit_users(self):
         self.user_limits = dict(zip(USER_LIMITS, self.rng.sample([*USER_LIMITS.values()], 3), strict=True))
@@ -193,7 +244,9 @@ class RandomEvents:
 
     def run(self, length, with_operators=False):
         steps = {self.ask: 10, self.end: 4, self.vacate: 8, self.wait: 5, self.explain: 1}
-        steps |= {self.join: 1, self.disturb: 1.5}
+        steps |= {self.resize: 2, self.join: 1, self.disturb: 1.5}
+        if self.is_quiet:
+            steps |= {self.ask: 5, self.end: 3, self.resize: 10, self.wait: 4, self.disturb: 0.5}
         if with_operators:
             self.limit_users()
             steps |= {self.limit_users: 0.3, self.amend: 1}
@@ -223,6 +276,19 @@ def test_no_gpu_is_held_twice_no_grant_is_partial_no_limit_is_passed_and_all_tha
         assert set(events.policy.cordoned.values()) <= {""}
         seen += events.seen
     assert min(seen[kind] for kind in (Allocate, Preempt, Revoke, Refuse)) > seeds * 2 / 3
+
+
+@pytest.mark.parametrize("seeds", [15, pytest.param(200, marks=pytest.mark.slow)])
+def test_the_same_holds_on_a_quiet_cluster_where_elastic_holders_grow_and_shrink(seeds):
+    seen = Counter()
+    for seed in range(seeds):
+        events = RandomEvents(seed, is_quiet=True).run(200, with_operators=seed % 3 == 0)
+        seen += events.seen
+        while events.allocations:
+            events.policy.release(next(iter(events.allocations)))
+        assert set(events.policy.cordoned.values()) <= {""}
+        assert not events.policy.cluster.inventory.loans
+    assert min(seen[kind] for kind in ("grown", "shrunk", "forced")) > seeds / 4
 
 
 @pytest.mark.parametrize(("seeds", "with_operators"), [(20, False), (10, True)])
@@ -295,6 +361,56 @@ def test_a_job_that_others_were_backfilled_around_starts_in_time_whatever_fair_s
                 promised.setdefault(pending.request.id, latest_start(pending.request, policy))
         promises += len(promised)
     assert promises > 100
+
+
+def starts_on_a_day(seed, is_elastic, **settings):
+    """Return each job's start on 12 GPUs, and the resizes. A job lasts as long whatever it borrows."""
+    rng, policy, agenda = random.Random(seed), Policy(*gpus(12), resize_interval=0, **settings), []
+    starts, lasts, resizes, order = {}, {}, [], count()
+
+    def at(time, event):
+        heappush(agenda, (time, next(order), event))
+
+    for number in range(60):
+        size, user, id = rng.choice([1, 1, 1, 2, 3, 5]), rng.choice(["a1", "a2", "b1", "c1"]), str(number)
+        lasts[id], extra = rng.uniform(5, 60), rng.choice([0, 6]) * is_elastic
+        fields = {"extra": extra, "elastic": extra > 0, "time_limit": lasts[id] + rng.uniform(1, 60)}
+        at(rng.uniform(0, 450), Requested(request(id, size, user=user, team=user[0], **fields)))
+    while agenda:
+        if (deadline := policy.allocator.next_deadline()) is not None and deadline < agenda[0][0]:
+            at(deadline, Tick())
+        policy.now, _, event = heappop(agenda)
+        for decision in policy.tell(event):
+            id, everyone = decision.id, list(policy.cluster.inventory.workers)
+            if isinstance(decision, Allocate):
+                starts[id] = policy.now
+                at(policy.now, Wished(id, SizeWish(12)))
+                at(policy.now + lasts[id], Ended(id))
+                at(policy.now + lasts[id], Vacated(id, everyone))
+            elif isinstance(decision, ResizeNotice):
+                at(policy.now, Paused(id))
+            else:
+                resizes.append(decision)
+                at(policy.now, Vacated(id, everyone))
+    return starts, resizes
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"teams": {"a": team(quota=3, limit=7), "b": team(quota=4), "c": team()}},
+        {"user_limits": limits(6)},
+    ],
+    ids=["no limit", "quotas and a limit", "a user's limit"],
+)
+def test_if_holders_step_down_at_once_every_job_starts_as_if_nothing_were_lent(monkeypatch, settings):
+    # Borrowing is charged for, which rightly changes the order of the queue.
+    monkeypatch.setattr(UsageLedger, "usage_score", lambda *_: 0)
+    for seed in range(6):
+        (fixed, _), (elastic, resizes) = (starts_on_a_day(seed, each, **settings) for each in (False, True))
+        assert elastic == fixed, seed
+        assert len(resizes) > 20
 
 
 def test_a_team_gets_its_quota_promptly_whatever_the_others_do():
