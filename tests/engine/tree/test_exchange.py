@@ -17,7 +17,9 @@ from gpuboost.engine.boosting.params import BoostingParams
 from gpuboost.engine.tree import message_plan
 from gpuboost.engine.tree.bin_format import WIDEST_FORMAT
 from gpuboost.engine.tree.exchange import HistogramExchange
+from gpuboost.kernels.cpu.messages import CpuMessageKernels
 from gpuboost.kernels.devices import open_backend
+from gpuboost.kernels.structs import NODE
 from tests.clusters import start_cluster
 from tests.collective.test_host import gang, on_each
 from tests.kernels import naive
@@ -100,6 +102,13 @@ def expected(features, ranks, options):
 @pytest.mark.parametrize("features", [NARROW, WIDE])
 def test_a_tree_makes_the_known_collectives_and_never_waits(features, ranks, options):
     assert on_host_ranks(ranks, features, **options) == [expected(features, ranks, options)] * ranks
+
+
+def test_one_rank_packs_nothing(monkeypatch):
+    for name in ("list_sent_bins", "pack_histograms", "unpack_histograms", "pick_best_splits"):
+        monkeypatch.delattr(CpuMessageKernels, name)
+    nodes, _ = on_one_rank(WIDE, **SAMPLED)
+    assert len(nodes) > 3 * NODE.itemsize
 
 
 def test_counting_rows_adds_no_collective_and_no_wait(device_name):
