@@ -58,6 +58,7 @@ class BinnedDataset:
     # Of the training rows: for a learner that `needs_raw_rows`, or for starting margins that are still None
     # because they depend on the fit's category statistics.
     raw_blocks: list[EncodedBlock]
+    raw_eval_blocks: list[list[EncodedBlock]]  # Of each further input, for a learner that `needs_raw_rows`.
     # What loading and binning have cost. Nothing, for a job that finds the dataset in the cache.
     bytes_moved: int
     seconds: dict[str, float] = field(default_factory=dict)
@@ -66,7 +67,13 @@ class BinnedDataset:
 
     def free(self) -> None:
         """Drop the arrays at once, since a traceback may keep this object."""
-        for held in (self.binned, self.starting_margins, self.raw_blocks, self.trial_rounds):
+        for held in (
+            self.binned,
+            self.starting_margins,
+            self.raw_blocks,
+            self.raw_eval_blocks,
+            self.trial_rounds,
+        ):
             held.clear()
         del self.tables, self.category_codes
 
@@ -148,7 +155,8 @@ def bin_dataset(
     not fit in the device's memory raise `DatasetTooLarge`.
     """
     learner, training = job.learner, raw.rows[0]
-    raw_blocks = list(training.blocks) if learner.needs_raw_rows else []
+    kept = [list(rows.blocks) for rows in raw.rows] if learner.needs_raw_rows else [[]]
+    raw_blocks, *raw_eval_blocks = kept
 
     working_bytes = budget.device_bytes() // 4, budget.host_bytes // 4
     uploaded = None if learner.reads_single_bins else _upload_if_small(raw, backend, budget)
@@ -203,6 +211,7 @@ def bin_dataset(
         backend=backend,
         starting_margins=margins,
         raw_blocks=raw_blocks,
+        raw_eval_blocks=raw_eval_blocks,
         bytes_moved=raw.bytes_moved,
     )
 

@@ -99,7 +99,7 @@ class Learner(ABC):
 
     @property
     def needs_raw_rows(self) -> bool:
-        """Whether `Trainer.finish` reads the rows as they were before binning."""
+        """Whether the trainer reads the rows as they were before binning."""
         return False
 
     @property

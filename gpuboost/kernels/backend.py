@@ -180,8 +180,13 @@ class Backend(Protocol):
     def take_entries(self, bins: SparseBins, chosen: Array, starts: Array, taken: Array) -> None:
         """Copy the entries of row `chosen[i]` into `taken` from `starts[i]` on, as far as they fit."""
 
-    def sample_features(self, offered: Array, count: int, random: RandomStream, kept: Array) -> None:
-        """Set, in each row of uint8 `kept`, a random `count` of the features that are set in `offered`."""
+    def sample_features(
+        self, offered: Array, count: int, random: RandomStream, kept: Array, weights: Array | None = None
+    ) -> None:
+        """Set, in each row of uint8 `kept`, a random `count` of the features that are set in `offered`.
+
+        With float64 `weights` from 1e-30 to 1, each next feature is drawn in proportion to its weight.
+        """
 
     def forbid_interactions(
         self, tree: Tree, depth: int, bin_columns: BinColumnTables, groups: Array, allowed: Array

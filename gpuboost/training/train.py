@@ -11,6 +11,7 @@ from gpuboost.data import Dataset
 from gpuboost.engine.boosting.init_model import inherit, initial_model
 from gpuboost.engine.boosting.learner import BoostingLearner
 from gpuboost.engine.boosting.params import parse_params
+from gpuboost.engine.boosting.refresh import RefreshLearner
 from gpuboost.engine.folds import VALIDATION_SET
 from gpuboost.engine.job import DatasetSpec, Job
 from gpuboost.errors import DataError
@@ -127,6 +128,8 @@ def train(
         init_model=initial,
         validation_fraction=fraction,
     )
+    if parsed.process_type == "update":
+        learner = RefreshLearner.of(learner)
     inputs = datasets.open(executor_spec.expected_ranks, with_key=executor_spec.check_keep_data(keep_data))
     spec = DatasetSpec(
         inputs.roles,

@@ -1,4 +1,4 @@
-"""Validates monotone and interaction constraints, and turns them into tables by feature."""
+"""Validates constraints and the features' weights, and turns them into tables by feature."""
 
 import ast
 from collections.abc import Iterable, Mapping
@@ -12,10 +12,12 @@ import numpy as np
 from gpuboost.data.schema import Schema
 from gpuboost.errors import DataError
 from gpuboost.model.trees import LEAF, Trees
+from gpuboost.validation import number
 
 FeatureKey: TypeAlias = int | str  # A position or a name.
 MonotoneConstraints: TypeAlias = tuple[tuple[FeatureKey, int], ...]
 InteractionConstraints: TypeAlias = tuple[tuple[FeatureKey, ...], ...]
+FeatureWeights: TypeAlias = tuple[tuple[FeatureKey, float], ...]
 
 
 def check_monotone_constraints(name: str, value: Any) -> MonotoneConstraints:
@@ -41,6 +43,31 @@ def check_interaction_constraints(name: str, value: Any) -> InteractionConstrain
             f'{name} must be lists of names or positions, such as [["a", "b"], ["c"]]; got {value!r}.'
         )
     return tuple(tuple(sorted(map(_plain, group), key=repr)) for group in groups if group)
+
+
+def check_feature_weights(name: str, value: Any) -> FeatureWeights:
+    """Validate a list of weights, or a dict or series of them by name, and return pairs."""
+    if not (_is_list(value) or isinstance(value, Mapping)):
+        raise DataError(
+            f"{name} must be a list with a weight for each feature, or a dict by name; got {value!r}."
+        )
+    has_names = hasattr(value, "items") and all(isinstance(key, str) for key, _ in value.items())
+    if isinstance(value, Mapping) and not has_names:
+        raise DataError(f"The keys of {name} must be the features' names; got {value!r}.")
+    items = value.items() if has_names else enumerate(value)
+    return tuple((_plain(key), number(0)(f"Each of {name}", weight)) for key, weight in items)
+
+
+def weight_table(weights: FeatureWeights, schema: Schema) -> np.ndarray:
+    """Return each feature's weight in column sampling, as float64. One that a dict leaves out has 1."""
+    table = np.ones(len(schema.features))
+    if weights and isinstance(weights[0][0], int) and len(weights) != len(table):
+        raise DataError(f"feature_weights has {len(weights):,} weights for {len(table):,} features.")
+    for key, weight in weights:
+        table[feature_position(key, schema, "feature_weights")] = weight
+    if not table.any():
+        raise DataError("feature_weights are all 0. Give some feature a weight.")
+    return table
 
 
 def monotone_table(monotone: MonotoneConstraints, schema: Schema) -> np.ndarray:

@@ -24,7 +24,7 @@ from gpuboost.engine.boosting.statistics_layout import likely_pairs, statistics_
 from gpuboost.engine.boosting.trainer import BoostingTrainer
 from gpuboost.engine.context import TrainContext
 from gpuboost.engine.job import DatasetSpec
-from gpuboost.engine.learner import Learner
+from gpuboost.engine.learner import Learner, Trainer
 from gpuboost.engine.memory.estimates import (
     MemoryEstimate,
     add_fold_memory,
@@ -80,7 +80,7 @@ class BoostingLearner(Learner):
             by_input, estimate_tree_memory(columns, params, rows[0].total_rows, task.outputs, device, ranks)
         )
 
-    def trainer(self, context: TrainContext) -> BoostingTrainer:
+    def trainer(self, context: TrainContext) -> Trainer:
         return BoostingTrainer(context, self.params, self.validation_fraction)
 
     def build_model(self, grown: TreeBatch, extras: Sequence[Any] = ()) -> ModelData:
@@ -96,8 +96,12 @@ class BoostingLearner(Learner):
             constraints=constraints_by_position(
                 params.monotone_constraints, params.interaction_constraints, empty.schema
             ),
-            custom_objective=CustomFunction(params.objective).name if callable(params.objective) else None,
+            custom_objective=self.custom_objective_name,
         )
+
+    @property
+    def custom_objective_name(self) -> str | None:
+        return CustomFunction(self.params.objective).name if callable(self.params.objective) else None
 
     @property
     def row_sample_rate(self) -> float:
@@ -132,6 +136,7 @@ class BoostingLearner(Learner):
         return replace(self, params=params, rounds=rounds)
 
     def define_task(self, labels: LabelInfo, comm: Communicator, classes: Classes | None) -> LearningTask:
+        self.require_suitable_params()
         task = super().define_task(labels, comm, classes)
         if not self.early_stopping_rounds:
             return task
@@ -144,6 +149,10 @@ class BoostingLearner(Learner):
                 "objective takes them for log odds. Set eval_metric in params, or give the label as booleans."
             )
         return task
+
+    def require_suitable_params(self) -> None:
+        if self.params.process_type == "update":
+            raise DataError('Only `train` and an estimator\'s `fit` take process_type="update".')
 
     def adapt_schema(self, schema: Schema) -> Schema:
         return with_ordinal_features(schema, self.params.monotone_constraints)

@@ -11,8 +11,10 @@ import numpy as np
 from gpuboost.data.ingest.labels import MAX_CLASSES
 from gpuboost.engine.boosting import lightgbm_names
 from gpuboost.engine.boosting.constraints import (
+    FeatureWeights,
     InteractionConstraints,
     MonotoneConstraints,
+    check_feature_weights,
     check_interaction_constraints,
     check_monotone_constraints,
 )
@@ -63,6 +65,7 @@ class BoostingParams(CommonParams):
     colsample_bytree: float = 1.0
     colsample_bylevel: float = 1.0
     colsample_bynode: float = 1.0
+    feature_weights: FeatureWeights = ()
     monotone_constraints: MonotoneConstraints = ()
     interaction_constraints: InteractionConstraints = ()
     rate_drop: float = 0.0
@@ -70,6 +73,8 @@ class BoostingParams(CommonParams):
     one_drop: bool = False
     sample_type: str = "uniform"
     normalize_type: str = "tree"
+    process_type: str = "default"
+    refresh_leaf: bool = True
 
     @property
     def loaded_class_weight(self) -> ClassWeight:
@@ -148,6 +153,7 @@ _CHECKS: dict[str, Validator] = {
     "colsample_bytree": proportion(allow_zero=False),
     "colsample_bylevel": proportion(allow_zero=False),
     "colsample_bynode": proportion(allow_zero=False),
+    "feature_weights": check_feature_weights,
     "monotone_constraints": check_monotone_constraints,
     "interaction_constraints": check_interaction_constraints,
     "rate_drop": proportion(allow_zero=True),
@@ -155,6 +161,8 @@ _CHECKS: dict[str, Validator] = {
     "one_drop": boolean,
     "sample_type": one_of("uniform", "weighted"),
     "normalize_type": one_of("tree", "forest"),
+    "process_type": one_of("default", "update"),
+    "refresh_leaf": boolean,
     **COMMON_VALIDATORS,
     **OBJECTIVE_VALIDATORS,
 }
@@ -184,11 +192,8 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "booster": ("gbtree", "dart"),
     "tree_method": ("hist", "auto"),
     "enable_categorical": (True,),
-    "process_type": ("default",),
     "multi_strategy": ("one_output_per_tree",),
-    "updater": ("grow_quantile_histmaker", "grow_gpu_hist"),
-    "refresh_leaf": (1,),
-    "feature_weights": (),
+    "updater": ("grow_quantile_histmaker", "grow_gpu_hist", "refresh"),
     "default_direction": ("learn",),
     "opt_dense_col": (),
     "feature_selector": (),
@@ -222,6 +227,8 @@ def parse_params(given: Mapping[str, Any] | None, rounds: int = 0) -> BoostingPa
                 raise DataError(
                     f"{spelling} is given under two names, as {values[name]!r} and {checked!r}. Keep one."
                 )
+    if ((given or {}).get("updater") == "refresh") != (values.get("process_type") == "update"):
+        raise DataError('process_type="update" and updater="refresh" go together. Give both, or neither.')
     loss = ObjectiveParams(**{name: values.pop(name) for name in OBJECTIVE_VALIDATORS if name in values})
     return BoostingParams(loss=loss, **values)
 

@@ -7,7 +7,7 @@ import numpy as np
 from gpuboost.data.binning.bin_columns import BinColumns
 from gpuboost.data.binning.category_codes import Sources
 from gpuboost.data.schema import Schema
-from gpuboost.engine.boosting.constraints import interaction_table, monotone_table
+from gpuboost.engine.boosting.constraints import interaction_table, monotone_table, weight_table
 from gpuboost.engine.boosting.params import BoostingParams
 from gpuboost.engine.random import hashed
 from gpuboost.kernels.backend import Backend
@@ -16,6 +16,7 @@ from gpuboost.kernels.structs import AllowedFeatures, RandomStream, Tree
 from gpuboost.runtime.arrays import Array
 
 MAX_LEVELS_AHEAD = 16  # Deeper trees have most of their nodes well above their last level.
+_MIN_WEIGHT = 1e-30  # Of the largest. It stands for 0, so that keys stay finite.
 
 
 class ColumnSampler:
@@ -51,6 +52,11 @@ class ColumnSampler:
         groups = interaction_table(params.interaction_constraints, schema)
         groups = np.column_stack([groups, *(groups[:, pair].all(axis=1) for pair in pairs)])
         self._groups = padded(groups) if len(groups) else None
+        self._weights = None
+        if params.feature_weights:
+            weights = weight_table(params.feature_weights, schema)
+            weights = np.append(weights, [weights[list(pair)].min() for pair in pairs])
+            self._weights = padded(np.maximum(weights / weights.max(), _MIN_WEIGHT))
         self._all, in_tree, self._in_level = padded(np.ones((3, 1, self._count), np.uint8))
         self._in_nodes = self._all[:0]
         # uint8 [levels, features]: the features that each level may split on, or one row for all levels.
@@ -99,7 +105,8 @@ class ColumnSampler:
         return self._features._replace(in_node=allowed, node_step=self._width if allowed is nodes else 0)
 
     def _keep(self, count: int, offered: Array, kept: Array, *purpose: int | str) -> Array:
-        self._backend.sample_features(offered[0], count, RandomStream(self._key, hashed(*purpose)), kept)
+        random = RandomStream(self._key, hashed(*purpose))
+        self._backend.sample_features(offered[0], count, random, kept, self._weights)
         return kept
 
 

@@ -245,7 +245,9 @@ class CpuBackend(CpuForestKernels, CpuMessageKernels, CpuRankingKernels):
             chosen, marks, gradients, spread, partitioner.sampled, partitioner.root_rows
         )
 
-    def sample_features(self, offered: Array, count: int, random: RandomStream, kept: Array) -> None:
+    def sample_features(
+        self, offered: Array, count: int, random: RandomStream, kept: Array, weights: Array | None = None
+    ) -> None:
         self.threads.spin_for(
             len(kept),
             len(offered) * _SEARCH_STEPS,
@@ -254,6 +256,7 @@ class CpuBackend(CpuForestKernels, CpuMessageKernels, CpuRankingKernels):
             count,
             random,
             kept,
+            np.empty(0) if weights is None else weights,
         )
 
     def forbid_interactions(

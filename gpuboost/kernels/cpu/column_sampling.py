@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gpuboost.kernels.cpu.math import log
 from gpuboost.kernels.cpu.random import random_bits, stream_seed
 from gpuboost.kernels.structs import RandomStream, Tree
 from gpuboost.runtime.cpu.spin_pool import ThreadSlot, run_in_parts
@@ -16,19 +17,25 @@ def sample_features(
     count: int,
     random: RandomStream,
     kept: np.ndarray,
+    weights: np.ndarray,
     thread: ThreadSlot,
     begin: int,
     end: int,
 ) -> None:
-    """Keep a random `count` of the offered features in each of a range of rows of `kept`."""
+    """Keep a random `count` of the offered features in each of a range of rows of `kept`.
+
+    `weights` may be empty. `cuda/column_sampling.cu` explains the keys.
+    """
     if run_in_parts(thread, begin, end):
         return
     keys = np.empty(len(offered), np.int64)
     for row in range(begin, end):
         stream = stream_seed(random, row)
         for feature in range(len(offered)):
-            uniform = np.int64(random_bits(stream, feature) >> np.uint64(32))
-            keys[feature] = uniform << _FEATURE_BITS | feature if offered[feature] else 1 << _KEY_BITS
+            draw = np.int64(random_bits(stream, feature) >> np.uint64(32))
+            if len(weights) and offered[feature]:
+                draw = np.int64(np.float32(-log((draw + 0.5) / 2.0**32) / weights[feature]).view(np.int32))
+            keys[feature] = draw << _FEATURE_BITS | feature if offered[feature] else 1 << _KEY_BITS
         low, high, below = 0, 1 << _KEY_BITS, -1
         while below != count:
             bound, below = (low + high) // 2, 0

@@ -262,8 +262,10 @@ class CudaBackend(CudaForestKernels, CudaMessageKernels, CudaRankingKernels):
         )
         _SELECT_FOLD_ROWS(blocks_for(len(chosen), _THREADS), _THREADS, *arguments)
 
-    def sample_features(self, offered: Array, count: int, random: RandomStream, kept: Array) -> None:
-        _SAMPLE_FEATURES(len(kept), _THREADS, offered, len(offered), count, random, kept)
+    def sample_features(
+        self, offered: Array, count: int, random: RandomStream, kept: Array, weights: Array | None = None
+    ) -> None:
+        _SAMPLE_FEATURES(len(kept), _THREADS, offered, len(offered), count, random, kept, weights)
 
     def forbid_interactions(
         self, tree: Tree, depth: int, bin_columns: BinColumnTables, groups: Array, allowed: Array

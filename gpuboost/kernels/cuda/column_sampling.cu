@@ -1,16 +1,22 @@
 // Narrows the features that a node may split on.
+#include "math.cuh"
 #include "random.cuh"
 
 constexpr int kFeatureBits = 16, kKeyBits = 48;
 
 // A block for each row of `kept`. Features get random keys, all different, and bisection finds a bound that
-// has just `count` below it.
+// has just `count` below it. With `weights`, a key is an exponential waiting time at the feature's rate,
+// whose bits as a float sort as it does.
 extern "C" __global__ void sample_features(const u8* offered, i64 features, i64 count, RandomStream random,
-                                           u8* kept) {
+                                           u8* kept, const double* weights) {
   const u64 stream = random.stream(blockIdx.x);
+  const auto key_of = [&](int feature) {
+    u64 draw = random_bits(stream, feature) >> 32;
+    if (weights) draw = __float_as_uint(float(-portable_log((draw + 0.5) / 4294967296.0) / weights[feature]));
+    return draw << kFeatureBits | feature;
+  };
   const auto is_below = [&](int feature, u64 bound) {
-    return feature < features && offered[feature] &&
-           (random_bits(stream, feature) >> 32 << kFeatureBits | feature) < bound;
+    return feature < features && offered[feature] && key_of(feature) < bound;
   };
   u64 low = 0, high = 1ull << kKeyBits, bound = 0;
   for (int below = -1; below != count && high - low > 1;) {
