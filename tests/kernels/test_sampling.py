@@ -72,6 +72,15 @@ def test_just_so_many_of_the_offered_features_are_kept_and_each_as_often(device,
     np.testing.assert_allclose(kept.mean(axis=0), offered * (count / offered.sum()), atol=0.05)
 
 
+def test_each_next_feature_is_drawn_in_proportion_to_its_weight(device):
+    offered, weights = np.uint8([1, 1, 1, 0, 1]), np.array([1, 0.5, 0.1, 1, 1e-30])
+    kept, random = device.zeros((20_000, 5), np.uint8), RandomStream(device.upload(np.array([5])), 9)
+    device.sample_features(device.upload(offered), 2, random, kept, device.upload(weights))
+    first = weights * offered / (weights * offered).sum()
+    second = first * ((first / (1 - first)).sum() - first / (1 - first))
+    np.testing.assert_allclose(device.download(kept).mean(axis=0), first + second, atol=0.01)
+
+
 @pytest.mark.parametrize(
     ("params", "by_tree", "by_level"),
     [

@@ -174,13 +174,10 @@ class _Refresher(Trainer):
     def _refreshed(self, trees: Trees, sums: np.ndarray, number: int) -> Trees:
         """Return the trees with the covers, gains and values of those sums, by the grower's formulas."""
         params, objective, (gradient, hessian) = self._params, self._context.task.objective, sums.T
-        reg_lambda, min_hessian = (
-            self._regularization if one is None else one
-            for one in (params.reg_lambda, params.min_child_weight)
-        )
+        reg_lambda = self._regularization if params.reg_lambda is None else params.reg_lambda
         shrunk = np.sign(gradient) * np.maximum(np.abs(gradient) - params.reg_alpha, 0)
-        is_heavy, damped = (hessian >= min_hessian) & (hessian > 0), hessian + reg_lambda
-        weight = np.divide(-shrunk, damped, out=np.zeros_like(shrunk), where=is_heavy)
+        damped = hessian + reg_lambda
+        weight = np.divide(-shrunk, damped, out=np.zeros_like(shrunk), where=hessian > 0)
         weight = np.clip(weight, -(max_weight := objective.max_delta_step or math.inf), max_weight)
         score, gain = -weight * (2 * shrunk + damped * weight), np.zeros(len(weight), np.float32)
         splits, left, right = _splits_of(trees)

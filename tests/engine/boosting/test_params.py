@@ -79,7 +79,7 @@ def rows_under(*headings):
 
 
 def test_the_manual_gives_every_parameter_with_its_aliases_and_default():
-    rows = rows_under("Trees", "Sampling", "DART", "Where it runs")
+    rows = rows_under("Trees", "Sampling", "DART", "Refreshing", "Where it runs")
     elsewhere = set(
         re.findall(r"^\| `(\w+)`", (DOCS / "reference" / "objectives.md").read_text(), re.MULTILINE)
     )
