@@ -122,11 +122,11 @@ class ExecutorSpec:
     @property
     def expected_ranks(self) -> int:
         """A hint for partitioning the data. The scheduler judges the request itself."""
+        if self.client and self.is_auto:
+            return _AUTO_EXPECTED_RANKS
         if isinstance(self.client, Reservation):
             most = (elastic_range_of(self.client) or (1, 1))[1]
             return max(len(self.client.workers), min(most, _MAX_EXPECTED_RANKS))
-        if self.client and self.is_auto:
-            return _AUTO_EXPECTED_RANKS
         named, count = self.request.get("workers"), self.n_gpus or self.n_workers
         count = count[-1] if isinstance(count, list | tuple) and count else count
         count = count or (len(named) if isinstance(named, list | tuple | set) else 1)

@@ -15,7 +15,8 @@ GRADES = np.array(["low", "mid", "top"])[np.digitize(SIGNAL, [0, 1])]
 @pytest.mark.parametrize("name", ["RandomForestClassifier", "RandomForestRegressor"])
 def test_the_parameters_and_their_defaults_are_scikit_learns(name):
     ours, theirs = (getattr(module, name)().get_params() for module in (gb, ensemble))
-    only_ours = {"client", "n_gpus", "n_workers", "request", "max_bin", "replicate", "device", "memory_limit"}
+    placement = {"client", "n_gpus", "n_workers", "elastic", "request"}
+    only_ours = placement | {"max_bin", "replicate", "device", "memory_limit"}
     assert {key for key, _ in ours.items() - theirs.items()} - {"categorical_features"} == only_ours
     assert getattr(gb, name)(7).n_estimators == 7
 

@@ -219,7 +219,7 @@ def test_a_failed_candidate_gets_the_error_score_and_the_others_their_own():
     def broken(label, margin):
         raise ZeroDivisionError("in the objective")
 
-    bad = [{"max_depth": [-1]}, {"objective": ["reg:gamma", broken]}, {"eval_metric": ["merror"]}]
+    bad = [{"max_depth": [2.5]}, {"objective": ["reg:gamma", broken]}, {"eval_metric": ["merror"]}]
     estimator, grid = gb.BoostingRegressor(**SMALL), [*bad, {"max_depth": [2]}]
     with pytest.warns(FitFailedWarning, match="(?s)8 of 10 fits failed.*max_depth must be.*in the objective"):
         search = gb.GridSearchCV(estimator, grid, cv=2, error_score=-7).fit(X, AMOUNT)
