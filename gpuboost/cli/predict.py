@@ -52,14 +52,14 @@ def predict(
 ) -> None:
     """Write MODEL's prediction for each row of FILE, in order."""
     from gpuboost.data.io import check_writable, write_table
-    from gpuboost.data.io.files import list_files
     from gpuboost.data.io.libsvm import libsvm_files
+    from gpuboost.data.io.sources import files_of
     from gpuboost.model.model import load, predictor_of
     from gpuboost.runtime.storage import redact
     from gpuboost.training.predict_files import predict_files
 
     check_writable(out)
-    refuse_to_overwrite(out, libsvm_files(file) or list_files(file))
+    refuse_to_overwrite(out, libsvm_files(file) or files_of(file))
     predictor = predictor_of(load(model), output)
     stem = _STEMS.get(output, "prediction")
     names = [stem] if predictor.columns is None else [f"{stem}_{label}" for label in predictor.columns]

@@ -177,8 +177,8 @@ def run_or_submit(
 def _check_files(
     out: str, paths: list[str], has_label: bool, init_model: str | None, checkpoint: str | None
 ) -> None:
-    from gpuboost.data.io.files import list_files
     from gpuboost.data.io.libsvm import libsvm_files
+    from gpuboost.data.io.sources import files_of
 
     if checkpoint and is_among(out, [checkpoint]):
         raise click.UsageError("--checkpoint and --out name one file. Choose two names.")
@@ -188,5 +188,5 @@ def _check_files(
         raise click.UsageError(
             "Name the column to learn with --label. If a file is LIBSVM, end its path with ?format=libsvm."
         )
-    inputs = [each for path, files in libsvm.items() for each in files or list_files(path)]
+    inputs = [each for path, files in libsvm.items() for each in files or files_of(path)]
     refuse_to_overwrite(out, [*inputs, init_model] if init_model else inputs)

@@ -1,7 +1,7 @@
 """`Dataset`, with which a user names the label, the weights and the other roles of their data."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 
@@ -12,7 +12,8 @@ class Dataset:
     Parameters
     ----------
     source
-        A frame, a 2-D array, a sparse matrix, or a Parquet, CSV or LIBSVM path or glob.
+        A frame, a 2-D array, a sparse matrix, a Parquet, CSV or LIBSVM path or glob, or a list of those; a
+        Delta or Iceberg table, by its path or as its library's object; or a PyArrow dataset.
     label
         The name of a column, or a value for each row. For several targets, or the two bounds of an
         interval: a list of names, a frame or a 2-D array.
@@ -26,6 +27,11 @@ class Dataset:
         The columns to learn from; by default, all that have no other role.
     encoding
         The encoding of CSV files that are not Unicode, such as `"cp1252"`.
+    filters
+        The rows to use, of Parquet files or a table: PyArrow's list of conditions, such as
+        `[("year", ">=", 2024)]`, a list of such lists of which any must hold, or a PyArrow expression.
+    storage_options
+        The options of fsspec's file system for the paths, such as credentials.
     """
 
     source: Any
@@ -36,3 +42,5 @@ class Dataset:
     base_margin: Any = None
     features: Sequence[Hashable] | None = None
     encoding: str | None = None
+    filters: Any = None
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)

@@ -3,7 +3,6 @@
 The driver resolves them once, and sends them to the ranks with the job.
 """
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -24,7 +23,7 @@ from gpuboost.data.adapters.frames import (
 )
 from gpuboost.data.dataset import Dataset
 from gpuboost.data.diagnostics import RowLocation, format_list
-from gpuboost.data.io import ColumnRequest
+from gpuboost.data.io import ColumnRequest, is_files
 from gpuboost.data.schema import Schema
 from gpuboost.errors import DataError
 from gpuboost.runtime.arrays import to_host
@@ -129,7 +128,7 @@ def _column_names_in(value: Any, source: Any) -> tuple[str, ...] | None:
     is_string_array = isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "UO"
     if not (isinstance(value, list | tuple) or is_pandas_index(value) or is_string_array):
         return None
-    if isinstance(source, str | os.PathLike):
+    if is_files(source):
         return tuple(map(str, value)) if _are_all(str, value) else None
     frame = getattr(source, "_meta", source)
     if not is_frame(frame) or len(value) > len(present := column_names(frame)):
@@ -229,7 +228,7 @@ def with_base_margin(dataset: Dataset, names: tuple[str, ...] | None, reason: st
         return dataset
     frame = getattr(dataset.source, "_meta", dataset.source)
     present: Sequence[str] = column_names(frame) if is_frame(frame) else ()
-    if isinstance(frame, str | os.PathLike):  # Its columns are checked when the files are opened.
+    if is_files(frame):  # Its columns are checked when the files are opened.
         present = names
     if not names or len(find_columns(names, present)) < len(names):
         origin = f" from {format_list(names)}" if names else ""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gpuboost.data import Dataset
 from gpuboost.errors import DataError
 from gpuboost.extras import import_extra
 from gpuboost.model import inspection, plotting
@@ -17,6 +18,7 @@ from gpuboost.model.inspection import to_html
 from gpuboost.model.io.files import from_bytes, model_data_of, to_ubjson, write_model
 from gpuboost.model.io.xgboost_writer import with_stored_settings
 from gpuboost.model.model_data import History, ModelData
+from gpuboost.model.predict.files import as_rows, predict_splits, read_features_of
 from gpuboost.model.predict.inputs import encode
 from gpuboost.model.predict.predictor import Predictor, class_array
 from gpuboost.model.report import Report
@@ -123,10 +125,12 @@ class Model:
 
         Parameters
         ----------
-        X : frame, 2-D array, sparse matrix, Dask collection, dict or list of dicts
+        X : frame, 2-D array, sparse matrix, Dask collection, dict, list of dicts, path, table or Dataset
             The rows. A frame's columns are matched by name, and its other columns are ignored. An array's are
             matched by position, so it cannot stand for categorical or date features. A dict is one row, or
-            holds a list for each column. A category that training did not see counts as missing.
+            holds a list for each column. A category that training did not see counts as missing. Paths,
+            tables and PyArrow datasets are those that `train` takes, and are read in this process. A
+            `Dataset` adds its filters, storage options, encoding and base margin.
         output : {"value", "class", "margin", "leaf", "contributions", "interactions"}, default "value"
             What to return. For a model with one output, the axis `outputs` is left out.
 
@@ -170,13 +174,17 @@ class Model:
             If `device` is "cuda" and no GPU can be used.
         """
         predictor = replace(predictor_of(self, output, iteration_range, device), strict_shape=strict_shape)
-        base_margin = predictor.base_margin_for(base_margin)
+        if base_margin is None and isinstance(X, Dataset):
+            base_margin = X.base_margin
+        X, base_margin = as_rows(X, predictor.schema), predictor.base_margin_for(base_margin)
         if _is_lazy(X):
             from gpuboost.model.predict.dask import predict_lazily
 
             return predict_lazily(X, predictor, base_margin)
         if _is_lazy(base_margin):
             raise DataError("base_margin is a Dask collection, and the rows are not. Compute it first.")
+        if isinstance(X, Dataset):
+            return predict_splits(predictor, X, base_margin, available_cores())
         return predictor(X, available_cores(), base_margin)
 
     def encode(self, X: Any) -> Any:
@@ -187,16 +195,18 @@ class Model:
 
         Parameters
         ----------
-        X : frame, 2-D array, sparse matrix or Dask collection
+        X : frame, 2-D array, sparse matrix, Dask collection, path, table or Dataset
             The rows, as for `predict`.
 
         Returns
         -------
         pandas.DataFrame, array, sparse matrix or Dask collection
-            A pandas frame for any frame, a float32 array for an array, a CSR matrix for a sparse matrix, and
-            a lazy collection for a Dask collection.
+            A pandas frame for any frame or table, a float32 array for an array, a CSR matrix for a sparse
+            matrix or LIBSVM files, and a lazy collection for a Dask collection.
         """
         schema, extra = self._model_data.schema, self._model_data.stored_form.extra_columns
+        if isinstance(X := as_rows(X, schema), Dataset):
+            X = read_features_of(X, schema)
         if _is_lazy(X):
             from gpuboost.model.predict.dask import encode_lazily
 

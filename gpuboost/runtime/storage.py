@@ -8,9 +8,11 @@ import posixpath
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
+from urllib.parse import quote
 from uuid import uuid4
 
 import fsspec
@@ -22,6 +24,8 @@ from gpuboost.errors import DataError
 _USER_INFO = re.compile(r"(?<=://)[^/\s:@]*:(?!:|\d+/).*@|(?:(?<=http://)|(?<=https://))[^/\s]+@")
 # In other URLs, a question mark may belong to a glob.
 _QUERY = re.compile(r"""(https?://[^\s?]*)\?[^\s'"]+|\?[\w.%-]+=[^\s'"]*""")
+# The storage options whose values messages may show. Any other may be a secret.
+_PUBLIC_OPTION = re.compile(r"region(_name)?$|^(host|protocol|target_protocol|fo)$|allow_http", re.IGNORECASE)
 _WRITE_HINT = "Check the path and the permissions, or choose another place."
 
 
@@ -42,20 +46,26 @@ def without_query(path: str) -> str:
 
 
 @contextmanager
-def storage_errors(url: str | os.PathLike[str], problem: str, hint: str) -> Iterator[None]:
+def storage_errors(
+    url: str | os.PathLike[str], problem: str, hint: str, options: Mapping[str, Any] | None = None
+) -> Iterator[None]:
     """Turn the errors of a file system or a decompressor, which share no base class, into a DataError.
 
-    The `{}` in `problem` stands for the URL.
+    The `{}` in `problem` stands for the URL. The values of the storage `options` are hidden.
     """
     try:
         yield
     except (DataError, MemoryError):
         raise
     except Exception as error:
-        reason = _describe(error, url)
+        reason = _describe(error, url, options)
         # A traceback prints the whole chain of errors, and a remote file system's quote the URL.
         cause = error if os.path.isabs(url) and reason == _reason(error) else None
-        raise DataError(f"{problem.format(redact(url))}: {reason}. {hint}") from cause
+        refusal = DataError(f"{problem.format(redact(url))}: {reason}. {hint}")
+        try:
+            raise refusal from cause
+        finally:
+            refusal.__context__ = cause  # Or the hidden error would still be pickled with it.
 
 
 def _reason(error: BaseException) -> str:
@@ -64,8 +74,11 @@ def _reason(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".rstrip(".: ")
 
 
-def _describe(error: BaseException, url: str | os.PathLike[str]) -> str:
-    text = redact(_reason(error))
+def _describe(error: BaseException, url: str | os.PathLike[str], options: Mapping[str, Any] | None) -> str:
+    text = _reason(error)
+    for secret in sorted(_secrets_in(options), key=len, reverse=True):
+        text = text.replace(secret, "***")
+    text = redact(text)
     # A library may quote the password apart from its URL.
     for user_info in _USER_INFO.findall(os.fspath(url)):
         for secret in re.findall("[^:/@]{4,}", user_info):
@@ -73,10 +86,26 @@ def _describe(error: BaseException, url: str | os.PathLike[str]) -> str:
     return text
 
 
-def resolve(url: str | os.PathLike[str]) -> tuple[fsspec.AbstractFileSystem, str]:
+def _secrets_in(value: Any) -> Iterator[str]:
+    """Yield the strings within storage options, also as an error might quote them."""
+    if isinstance(value, Mapping):
+        yield from _secrets_in([one for name, one in value.items() if not _PUBLIC_OPTION.search(str(name))])
+    elif isinstance(value, list | tuple):
+        for one in value:
+            yield from _secrets_in(one)
+    elif isinstance(value, str | bytes) and len(value) >= 4:
+        text = os.fsdecode(value)
+        if not is_http(text):  # An endpoint helps to find the mistake, and `redact` hides its secrets.
+            yield from (text, repr(text)[1:-1], quote(text, safe="", errors="replace"))
+            yield from re.findall(r"\S{12,}", text)  # Such as the token in "Bearer token".
+
+
+def resolve(
+    url: str | os.PathLike[str], options: Mapping[str, Any] | None = None
+) -> tuple[fsspec.AbstractFileSystem, str]:
     """Return the file system, with no cached listings, and the path in it. A local path is made absolute."""
-    with storage_errors(url, "Cannot reach {}", "Check the URL and the credentials."):
-        fs, path = fsspec.core.url_to_fs(os.fspath(url))
+    with storage_errors(url, "Cannot reach {}", "Check the URL and the credentials.", options):
+        fs, path = fsspec.core.url_to_fs(os.fspath(url), **(options or {}))
     # fsspec shares one instance within the process, and keeps its listings for ever.
     fs.invalidate_cache()
     return fs, path

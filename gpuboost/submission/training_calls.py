@@ -13,6 +13,9 @@ from fsspec.implementations.local import LocalFileSystem
 
 import gpuboost
 from gpuboost.data import Dataset
+from gpuboost.data.io import file_source, is_files
+from gpuboost.data.io.filters import parse_filters
+from gpuboost.data.io.sources import paths_in
 from gpuboost.engine.boosting.learner import BoostingLearner
 from gpuboost.engine.boosting.params import parse_params
 from gpuboost.engine.forest.learner import ForestLearner
@@ -22,6 +25,7 @@ from gpuboost.engine.learner import Learner
 from gpuboost.errors import DataError
 from gpuboost.search.splits import count_folds
 from gpuboost.training.executor_spec import AUTO_WITHIN_GRANT, ExecutorSpec, require_known_keywords
+from gpuboost.training.file_keywords import FileKeywords
 from gpuboost.training.inputs import resolve_datasets
 from gpuboost.training.size_choice import Demand
 from gpuboost.training.train import check_validation_fraction
@@ -40,9 +44,17 @@ class TrainingCall:
     paths: list[str] = field(default_factory=list)  # The local ones that the job's workers must see.
 
     def make_absolute(self, data: Any, *, is_output: bool = False) -> Any:
-        """Return the data with its local path made absolute, as it would be for a call in this process."""
+        """Return the data with its local path made absolute, as it would be for a call in this process.
+
+        A library's table or dataset becomes a source that can be stored, at the version that it has now.
+        """
         if isinstance(data, Dataset):
+            parse_filters(data.filters)
             return replace(data, source=self.make_absolute(data.source))
+        if isinstance(data, list) and paths_in(data):
+            return list(map(self.make_absolute, data))
+        if is_files(data) and not paths_in(data):
+            return file_source(data)
         if not isinstance(data, str | os.PathLike) or "://" in os.fspath(data).removeprefix("file://"):
             return data
         path = LocalFileSystem._strip_protocol(data)
@@ -71,7 +83,9 @@ class TrainingCall:
         arguments, (learner, fits) = self.kwargs, self.check_work()
         chooser, most = spec.chooser(learner.params.device), None
         with suppress(DataError):  # The files may be yet to come, or only for the workers to see.
-            datasets = resolve_datasets(arguments["data"], arguments.get("label"), arguments.get("evals"))
+            keywords = FileKeywords(arguments.get("filters"), arguments.get("storage_options"))
+            label, evals = arguments.get("label"), arguments.get("evals")
+            datasets = resolve_datasets(arguments["data"], label, evals, keywords=keywords)
             inputs = datasets.open(spec.expected_ranks)
             most = None if fits else inputs.max_ranks
             if all(shape.rows is not None for shape in inputs.shapes):
@@ -121,6 +135,7 @@ def as_training_call(
     arguments = call.kwargs
     arguments |= arguments.pop("request", {})
     call.check_work()
+    parse_filters(arguments.get("filters"))
     for key in arguments.keys() & {"data", "init_model", "checkpoint"}:
         arguments[key] = call.make_absolute(arguments[key], is_output=key == "checkpoint")
     if isinstance(evals := arguments.get("evals"), Mapping):

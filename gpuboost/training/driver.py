@@ -69,7 +69,7 @@ def _drive(
     learner, driver = state.job.learner, Driver(state, callbacks)
     with (
         DeferredTermination(is_wanted=checkpoint is not None) as termination,
-        checkpointing(checkpoint, state, restore=driver.add_rounds),
+        checkpointing(checkpoint, state, restore=driver.add_rounds, tables=inputs.tables),
         termination.interrupting(),
         _attaching_model_to_errors(state),
         showing_progress(progress, learner.rounds, learner.round_name) as display,

@@ -93,6 +93,10 @@ class Executor(ABC):
         """Call `work`, and again after each resize, and each interruption while `progress` keeps rising."""
 
     @abstractmethod
+    def set_inputs(self, inputs: Inputs) -> None:
+        """Have later runs take other rows, on the same workers."""
+
+    @abstractmethod
     def clear_cache(self) -> None:
         """Free the binned dataset that the ranks have cached."""
 
@@ -139,6 +143,9 @@ class LocalExecutor(Executor):
 
     def with_retries(self, work: Callable[[], T], progress: Callable[[], int]) -> T:
         return work()
+
+    def set_inputs(self, inputs: Inputs) -> None:
+        self._inputs = inputs
 
     def clear_cache(self) -> None:
         self._cache.clear()
@@ -216,6 +223,9 @@ class ClusterExecutor(Executor):
                     raise
                 factor = error.args[0]
             self._enlarge(self._auto, factor)
+
+    def set_inputs(self, inputs: Inputs) -> None:
+        self._split_for = cache(inputs.split_for)
 
     def clear_cache(self) -> None:
         run_job(self.reservation, _clear_cache, [])

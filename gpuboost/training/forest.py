@@ -58,7 +58,7 @@ def grow_forest(
 ) -> tuple[Model, OutOfBagPredictions | None]:
     """Do the work of `train_forest`, and also return any out-of-bag predictions for the estimators."""
     parsed = parse_forest_params(params)
-    datasets = resolve_datasets(data, label, None)
+    datasets = resolve_datasets(data, label, None, checkpoint=checkpoint)
     for role in ("group", "base_margin"):
         if getattr(datasets.all[0], role) is not None:
             raise DataError(f"A forest has no use for the data's {role}. Leave it out.")

@@ -1,9 +1,8 @@
-"""Opens LIBSVM files as a data set for training.
+"""Recognizes a data set that lies in files, and opens LIBSVM files for training.
 
 It runs on the client. LIBSVM files hold their own labels, and perhaps weights and query ids.
 """
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,26 +12,30 @@ import dask
 from gpuboost.data import Dataset
 from gpuboost.data.adapters.frames import slice_rows
 from gpuboost.data.binning.bin_columns import MAX_BIN_COLUMNS
+from gpuboost.data.io import file_source, is_files
 from gpuboost.data.io.libsvm import LibsvmField, LibsvmSplit, LibsvmTable, libsvm_files, open_libsvm
+from gpuboost.data.io.sources import require_no_file_options
 from gpuboost.data.roles import ROLE_NAMES, ColumnRoles, expand_group_sizes, require_aligned
 from gpuboost.engine.job_size import DataShape
 from gpuboost.errors import DataError
-from gpuboost.runtime.storage import redact
 
 _ENTRY_BYTES = 8  # Of a sparse matrix: a value and its column.
 
 
-def open_if_libsvm(data: Any) -> Any:
-    """Return a `Dataset` of their table if the data is LIBSVM files, and otherwise the data as it is."""
-    path = data.source if isinstance(data, Dataset) else data
-    if not isinstance(path, str | os.PathLike) or not (files := libsvm_files(path)):
-        return data
-    dataset = data if isinstance(data, Dataset) else Dataset(data)
+def resolve_files(dataset: Dataset) -> Dataset:
+    """Return the dataset with any files as a `FileSource`, which holds its options, or a `LibsvmTable`."""
+    if not is_files(dataset.source):
+        require_no_file_options(dataset)
+        return dataset
+    source = file_source(dataset.source, dataset.filters, dataset.storage_options)
+    dataset = replace(dataset, source=source, filters=None, storage_options=None)
+    if not (files := libsvm_files(source)):
+        return dataset
     for role in (*ROLE_NAMES, "features"):
         _require_values(getattr(dataset, role), role)
     table = open_libsvm(files)
     if not table.rows:
-        raise DataError(f"{redact(path)} has no rows.")
+        raise DataError(f"{source.origin} has no rows.")
     in_files = {role: LibsvmField(role, table.rows) for role in table.roles if getattr(dataset, role) is None}
     return replace(dataset, source=table, **in_files)  # type: ignore[arg-type]
 

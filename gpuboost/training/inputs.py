@@ -5,15 +5,12 @@ each form of data. The second opens each as a `Source`: unread partitions, and t
 That is the first of the four forms in `gpuboost.data`, and the only one on the driver.
 """
 
-import hashlib
 import os
-import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import cloudpickle
 import dask
 from dask.tokenize import tokenize
 
@@ -31,8 +28,7 @@ from gpuboost.data.adapters.frames import (
 )
 from gpuboost.data.adapters.sparse import checked_csr, is_sparse
 from gpuboost.data.diagnostics import RowLocation, evaluation_set_context, format_list
-from gpuboost.data.io import open_table
-from gpuboost.data.io.files import InputFile, list_files
+from gpuboost.data.io import FileSource, file_source, is_files, open_table
 from gpuboost.data.io.lazy_parquet import lazy_parquet_partitions, refuse_tables_read_by_dask
 from gpuboost.data.io.libsvm import LibsvmTable
 from gpuboost.data.roles import (
@@ -48,17 +44,18 @@ from gpuboost.data.roles import (
 from gpuboost.data.schema import Schema
 from gpuboost.engine.job_size import DataShape
 from gpuboost.errors import DataError
-from gpuboost.runtime.cpu.threads import Threads, available_cores
-from gpuboost.runtime.storage import storage_errors
+from gpuboost.training.cache_key import cache_key
+from gpuboost.training.checkpoint.format import TableVersions
+from gpuboost.training.file_keywords import FileKeywords
 from gpuboost.training.input_files import (
     check_libsvm_arrays,
     libsvm_partitions,
     libsvm_shape,
-    open_if_libsvm,
+    resolve_files,
     with_libsvm_training_width,
 )
+from gpuboost.training.table_versions import at_first_versions, versions_of
 
-_HASH_CHUNK_BYTES = 1 << 24
 _UNKNOWN_SHAPE = DataShape(rows=None, features=1)
 
 
@@ -87,6 +84,7 @@ class Inputs:
     sources: tuple[Source, ...]
     evals: Mapping[str, int]  # Each evaluation set's position in `sources`.
     key: str | None = None  # Their `cache_key`, if it was asked for.
+    tables: TableVersions = field(default_factory=dict)
 
     @property
     def roles(self) -> tuple[ColumnRoles, ...]:
@@ -137,17 +135,27 @@ class Datasets:
             if position:
                 with evaluation_set_context(name):
                     sources.append(open_source(self.all[position], ranks, for_evaluation=True))
-        return Inputs(tuple(sources), self.evals, key)
+        return Inputs(tuple(sources), self.evals, key, versions_of(self.all))
 
 
-def resolve_datasets(data: Any, label: Any, evals: Any, initial: Schema | None = None) -> Datasets:
+def resolve_datasets(
+    data: Any,
+    label: Any,
+    evals: Any,
+    initial: Schema | None = None,
+    *,
+    keywords: FileKeywords | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+) -> Datasets:
     """Make a `Dataset` of `data` and of each of `evals`. `initial` is the schema of an `init_model`.
 
-    An evaluation set that is `data` itself is loaded only once.
+    An evaluation set that is `data` itself is loaded only once. Tables get `checkpoint`'s versions.
     """
     if not isinstance(evals, Mapping | None) or not all(isinstance(name, str) for name in evals or ()):
         raise DataError('evals must be a dict from names to data, such as {"test": test_rows}.')
-    training = as_dataset(data, label)
+    keywords = keywords or FileKeywords()
+    given = keywords.for_training(_wrapped(data))
+    training = as_dataset(given, label)
     if initial:
         training = with_base_margin(training, initial.base_margin, "init_model was trained with")
     if label is not None and not _is_same_label(training.label, label):
@@ -155,21 +163,27 @@ def resolve_datasets(data: Any, label: Any, evals: Any, initial: Schema | None =
     others, positions = [], {}
     for name, rows in (evals or {}).items():
         if rows is not data:
-            others.append(as_evaluation_set(rows, training))
+            options = keywords.options_for_evaluation(_wrapped(rows), given)
+            others.append(as_evaluation_set(rows, training, options))
         positions[name] = 0 if rows is data else len(others)
     training = with_libsvm_training_width(training, len(initial.features) if initial else 0)
-    return Datasets((training, *others), positions, has_schema=initial is not None)
+    resumed = at_first_versions([training, *others], checkpoint)
+    return Datasets(tuple(resumed), positions, has_schema=initial is not None)
+
+
+def _wrapped(data: Any) -> Dataset:
+    if isinstance(data, tuple):
+        if len(data) != 2:
+            raise DataError(f"A tuple of data must be the pair (X, y); this one has {len(data)} items.")
+        return Dataset(data[0], label=data[1])
+    return data if isinstance(data, Dataset) else Dataset(data)
 
 
 def as_dataset(data: Any, label: Any) -> Dataset:
     """Make a `Dataset` of any form of `data`. It gets `label` unless it has its own."""
-    if isinstance(data, tuple):
-        if len(data) != 2:
-            raise DataError(f"A tuple of data must be the pair (X, y); this one has {len(data)} items.")
-        data = Dataset(data[0], label=data[1])
-    dataset = open_if_libsvm(data if isinstance(data, Dataset) else Dataset(data))
+    dataset = resolve_files(_wrapped(data))
     values = {name: collect_lazy(getattr(dataset, name)) for name in ("source", *ROLE_NAMES)}
-    is_path = isinstance(dataset.source, str | os.PathLike)
+    is_path = isinstance(dataset.source, FileSource)
     if dataset.label is None:
         if label is None:
             hint = " If the path is LIBSVM, end it with ?format=libsvm." if is_path else ""
@@ -180,16 +194,17 @@ def as_dataset(data: Any, label: Any) -> Dataset:
     return replace(dataset, **values, features=_feature_names(dataset.features))
 
 
-def as_evaluation_set(data: Any, training: Dataset) -> Dataset:
+def as_evaluation_set(data: Any, training: Dataset, storage_options: Any = None) -> Dataset:
     """Make a `Dataset` of an evaluation set.
 
     It inherits the names of training's label and base margin. A bare frame or path also inherits the group's.
     """
     roles = resolve_roles(training)[0]
     named = {role: getattr(training, role) for role in ROLE_NAMES if role not in roles.array_positions}
-    data = open_if_libsvm(data)
-    if not isinstance(data, Dataset | tuple):
-        data = Dataset(data, group=named.get("group"))
+    is_bare, data = not isinstance(data, Dataset | tuple), _wrapped(data)
+    data = resolve_files(replace(data, storage_options=storage_options or data.storage_options))
+    if is_bare and not isinstance(data.source, LibsvmTable):
+        data = replace(data, group=named.get("group"))
     dataset = as_dataset(data, named.get("label"))
     require_like_training(dataset, training)
     margin = None if roles.base_margin is None else names_in(roles.base_margin)
@@ -240,7 +255,7 @@ def open_source(dataset: Dataset, ranks: int, for_evaluation: bool = False) -> S
     """Open a dataset. Unless Dask has partitioned it, it is split into at least `ranks` partitions."""
     roles, arrays = resolve_roles(dataset)
     source = dataset.source
-    if isinstance(source, str | os.PathLike):
+    if is_files(source):
         return _open_files(dataset, roles, ranks, for_evaluation)
     if isinstance(source, LibsvmTable):
         splits, others = list(source.splits(ranks)), check_libsvm_arrays(roles, arrays)[1:]
@@ -254,8 +269,9 @@ def open_source(dataset: Dataset, ranks: int, for_evaluation: bool = False) -> S
 def _open_files(dataset: Dataset, roles: ColumnRoles, ranks: int, for_evaluation: bool) -> Source:
     for role in roles.array_positions:
         raise DataError(f"With a path, the {role} must name a column of its files.{_hint(role)}")
+    files = file_source(dataset.source)
     table = open_table(
-        dataset.source,
+        files,
         columns=roles.needed_columns,
         encoding=dataset.encoding,
         min_splits=ranks,
@@ -263,8 +279,10 @@ def _open_files(dataset: Dataset, roles: ColumnRoles, ranks: int, for_evaluation
         by_columns=True,
     )
     match_columns(roles.named_columns, table.names)
-    source = _from_splits(replace(roles, date_orders=table.date_orders), table.splits, _unread_partitions)
     rows = sum(split.row_range.rows for split in table.splits)
+    if not rows and files.filter is not None:
+        raise DataError(f"No row of {files.origin} passes the filter {files.filter}.")
+    source = _from_splits(replace(roles, date_orders=table.date_orders), table.splits, _unread_partitions)
     return replace(source, shape=DataShape(rows, _count_features(len(table.names), roles)))
 
 
@@ -376,49 +394,3 @@ def _shape_of(source: Any, roles: ColumnRoles) -> DataShape:
 
 def _count_features(columns: int, roles: ColumnRoles) -> int:
     return len(roles.features) if roles.features else columns - len(roles.named_columns)
-
-
-def cache_key(datasets: Sequence[Dataset]) -> str:
-    """Return a key for the datasets' contents, so that workers reuse binned data only for the same rows.
-
-    Values count by their bytes, files by their size and time, and a Dask collection by its name.
-    """
-    described = [
-        [
-            type(one).__name__,
-            _describe_source(one.source),
-            *(_describe_value(getattr(one, f.name)) for f in fields(one)[1:]),
-        ]
-        for one in datasets
-    ]
-    buffers: list[pickle.PickleBuffer] = []
-    head = cloudpickle.dumps(described, protocol=5, buffer_callback=buffers.append)
-    views = [memoryview(head), *(buffer.raw() for buffer in buffers)]
-    chunks = [
-        one[at : at + _HASH_CHUNK_BYTES] for one in views for at in range(0, len(one), _HASH_CHUNK_BYTES)
-    ]
-    digests = [b""] * len(chunks)
-
-    def hash_range(begin: int, end: int) -> None:
-        digests[begin:end] = [hashlib.sha256(chunk).digest() for chunk in chunks[begin:end]]
-
-    Threads(available_cores()).parallel_for(len(chunks), sum(map(len, chunks)) // len(chunks), hash_range)
-    return hashlib.sha256(b"".join(digests)).hexdigest()
-
-
-def _describe_source(source: Any) -> Any:
-    if isinstance(source, str | os.PathLike):
-        return [*map(_describe_file, list_files(source))]
-    if isinstance(source, LibsvmTable):
-        return source.width, [_describe_file(file) for file, _ in source.files]
-    return _describe_value(source)
-
-
-def _describe_value(value: Any) -> Any:
-    return tokenize(value) if dask.is_dask_collection(value) else value
-
-
-def _describe_file(file: InputFile) -> tuple[str, str]:
-    with storage_errors(file.path, "{} cannot be read", "Check that it still exists."):
-        # Not `ukey`, which takes every file on a web server for unchanging.
-        return file.path, str(file.fs.info(file.path))

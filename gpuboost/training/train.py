@@ -19,6 +19,7 @@ from gpuboost.model import Model
 from gpuboost.training.callbacks import Callback, check_callbacks
 from gpuboost.training.driver import run_training
 from gpuboost.training.executor_spec import ExecutorSpec, JobWorkers
+from gpuboost.training.file_keywords import FileKeywords
 from gpuboost.training.inputs import resolve_datasets
 from gpuboost.training.state import TrainingState
 from gpuboost.validation import boolean, integer, number
@@ -46,6 +47,8 @@ def train(
     n_workers: JobWorkers | None = None,
     elastic: bool = False,
     label: Any = None,
+    filters: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
     params: Mapping[str, Any] | None = None,
     num_boost_round: int = 100,
     evals: Mapping[str, Any] | None = None,
@@ -68,7 +71,8 @@ def train(
     client
         A Dask `Client`; a `Reservation`, to use its workers; or `None`, to train in this process.
     data
-        A frame or a Parquet or CSV path, with `label`; a LIBSVM path; a pair `(X, y)`; or a `Dataset`.
+        With `label`: a frame, Parquet or CSV paths, a Delta or Iceberg table, or a PyArrow dataset. Or else
+        LIBSVM paths, a pair `(X, y)`, or a `Dataset`.
     n_gpus, n_workers
         How many GPU workers, or how many CPU workers. With neither: one GPU if there is any, else one
         CPU worker. As in `reserve`, also a range `(min, max)`, or a fraction of one GPU. With `"auto"`, as
@@ -78,6 +82,12 @@ def train(
         back when others need them. The model is the same.
     label
         The column to learn, in `data` and in `evals`; or a list of them.
+    filters
+        Which rows of `data` to use, as in `Dataset`. An evaluation set in files must then be a `Dataset` with
+        `filters` of its own, which are `[]` for all its rows.
+    storage_options
+        The options of fsspec's file system, such as credentials, for the paths of `data` and for those of
+        `evals` in the same bucket or on the same host.
     params
         XGBoost's parameters.
     num_boost_round
@@ -116,7 +126,8 @@ def train(
         raise TypeError(f"train takes no keyword {name!r}. Use {_XGBOOST_EQUIVALENTS[name]}.")
     executor_spec = ExecutorSpec.for_call(train, client, n_gpus, n_workers, elastic, request)
     initial = None if init_model is None else initial_model(init_model)
-    datasets = resolve_datasets(data, label, evals, initial.schema if initial else None)
+    schema, keywords = initial.schema if initial else None, FileKeywords(filters, storage_options)
+    datasets = resolve_datasets(data, label, evals, schema, keywords=keywords, checkpoint=checkpoint)
     rounds = integer(0)("num_boost_round", num_boost_round)
     parsed, callbacks = parse_params(params, rounds), check_callbacks(callbacks)
     fraction = check_validation_fraction(validation_fraction, datasets.evals)

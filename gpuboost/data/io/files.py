@@ -5,12 +5,14 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import IO, Any
 from urllib.parse import unquote
 
 import fsspec
+import pyarrow.fs
+from fsspec.implementations.arrow import ArrowFSWrapper
 from fsspec.implementations.local import LocalFileSystem
 
 from gpuboost.data.io.table_formats import refuse_table_formats
@@ -40,12 +42,22 @@ class InputFile:
     def name(self) -> str:
         return posixpath.basename(without_query(self.path))
 
+    def errors(
+        self, hint: str = "Check that it is whole, and what its name says."
+    ) -> AbstractContextManager[None]:
+        """Turn any error into a DataError that names the file, and none of its storage's secrets."""
+        return storage_errors(self.path, "{} cannot be read", hint, self.fs.storage_options)
+
+    def contents_key(self) -> tuple[str, str]:
+        """Return values that change whenever the file does."""
+        with self.errors("Check that it still exists."):
+            # Not `ukey`, which takes every file on a web server for unchanging.
+            return self.path, str(self.fs.info(self.path))
+
     @contextmanager
     def open(self, compression: str | None = None) -> Iterator[IO[bytes]]:
         """Open the file; whatever stops it from being read becomes a DataError that names it."""
-        with storage_errors(
-            self.path, "{} cannot be read", "Check that it is whole, and what its name says."
-        ):
+        with self.errors():
             self.fs.invalidate_cache(self.path)  # A worker may have listed an earlier file of this name.
             try:
                 with fsspec.core.OpenFile(self.fs, self.path, compression=compression) as stream:
@@ -68,10 +80,29 @@ class InputFile:
             return stream.read(5) == b"PAR1\x15"  # The magic, then the first byte of a page header.
 
 
-def list_files(source: str | os.PathLike[str]) -> list[InputFile]:
+class _ArrowFileSystem(ArrowFSWrapper):
+    """One of Arrow's file systems. fsspec's cache would keep every copy that a worker unpickles."""
+
+    cachable = False
+
+
+def from_arrow(
+    fs: pyarrow.fs.FileSystem, secrets: Mapping[str, Any] | None = None
+) -> fsspec.AbstractFileSystem:
+    """Return Arrow's file system as fsspec's. Its errors will not show the values of `secrets`."""
+    if isinstance(fs, pyarrow.fs.LocalFileSystem):
+        return LocalFileSystem()
+    if isinstance(handler := getattr(fs, "handler", None), pyarrow.fs.FSSpecHandler):
+        return handler.fs
+    return _ArrowFileSystem(fs, secrets=secrets)
+
+
+def list_files(source: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> list[InputFile]:
     """Return the data files in natural order, as they are now."""
-    fs, path = resolve(source)
-    with storage_errors(source, "{} cannot be read", "Check the path and the credentials."):
+    fs, path = resolve(source, options)
+    with storage_errors(
+        source, "{} cannot be read", "Check the path and the credentials.", fs.storage_options
+    ):
         try:
             return _list_files(fs, path, redact(source) if "://" in os.fspath(source) else path)
         finally:

@@ -5,9 +5,8 @@ Arrow does the parsing. scikit-learn's reader cannot serve: it refuses weights a
 indices, returns too few query ids if a line lacks one, and its errors name no line.
 """
 
-import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import islice
@@ -19,6 +18,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from gpuboost.data.io.files import PARQUET_SUFFIXES, InputFile, list_files
+from gpuboost.data.io.sources import Paths, each_once, file_source, refuse_filter
 from gpuboost.data.io.splits import FileSplit, RowGroup, split_file
 from gpuboost.data.io.text import BLOCK_BYTES, TextBlock, read_blocks, read_row_groups
 from gpuboost.errors import DataError
@@ -121,9 +121,21 @@ class LibsvmTable:
                 yield LibsvmSplit(file=file, row_range=row_range, first_row=first_row, width=self.width)
 
 
-def libsvm_files(source: str | os.PathLike[str]) -> list[InputFile]:
-    """Return the files of a path, a folder or a glob if they are LIBSVM, and otherwise none."""
-    path = os.fspath(source)
+def libsvm_files(source: Any) -> list[InputFile]:
+    """Return the files of what `file_source` takes if they are LIBSVM, and otherwise none."""
+    source = file_source(source)
+    if not isinstance(paths := source.origin, Paths):
+        return []
+    found = [_files_if_libsvm(path, paths.options) for path in paths.paths]
+    if not any(found):
+        return []
+    if not all(found):
+        raise DataError(f"Only some of {paths} are LIBSVM. Choose files of one format.")
+    refuse_filter(source, "LIBSVM")
+    return each_once([file for files in found for file in files])
+
+
+def _files_if_libsvm(path: str, options: Mapping[str, Any] | None) -> list[InputFile]:
     if asked := _FORMAT_OPTION.fullmatch(path):
         others = [option for option in re.split("&|(?=#)", asked[2]) if option not in _SUPPORTED_OPTIONS]
         for option in others:
@@ -133,10 +145,10 @@ def libsvm_files(source: str | os.PathLike[str]) -> list[InputFile]:
                 raise DataError(
                     f"{redact(asked[1])} has the option {shown!r}, which is not supported. Leave it out."
                 )
-        return list_files(f"{asked[1]}?{'&'.join(others)}" if others else asked[1])
+        return list_files(f"{asked[1]}?{'&'.join(others)}" if others else asked[1], options)
     if without_query(path).lower().endswith((*PARQUET_SUFFIXES, ".csv")):
         return []
-    files = list_files(path)
+    files = list_files(path, options)
     by_format = {bool(_SUFFIX.search(file.name)): file for file in files}
     if len(by_format) > 1:
         raise DataError(

@@ -1,6 +1,7 @@
 """Reads Parquet files, with one schema for all of them and the types that their writer had."""
 
 import base64
+import dataclasses
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -50,9 +52,26 @@ class ParquetReader:
     overrides: Mapping[str, StoredColumn]
     uses_threads: bool = True  # Arrow's own.
     batch_rows: int = _BATCH_ROWS
+    constants: Mapping[str, pa.Scalar] = dataclasses.field(
+        default_factory=dict
+    )  # The columns that are not read from it.
+    skips_rows: bool = False  # Whether some of its rows are deleted or filtered out.
 
     def read(self, row_groups: Sequence[RowGroup], requests: Sequence[ColumnRequest]) -> Iterator[pa.Table]:
-        names = list(dict.fromkeys(self._stored(column.name).name for column in requests))
+        names = [self.stored(column.name).name for column in requests if column.name not in self.constants]
+        for batch in self._batches(row_groups, list(dict.fromkeys(names))):
+            table = pa.Table.from_batches([batch])
+            with self.file.errors():
+                columns = [self._converted(table, column) for column in requests]
+            if columns:
+                yield pa.table(columns, names=[column.name for column in requests])
+            else:
+                yield table.select([])  # Unlike a new table, it keeps the number of rows.
+
+    def _batches(self, row_groups: Sequence[RowGroup], names: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """Yield the stored columns of the rows that the row groups keep."""
+        is_whole = all(group.kept is None for group in row_groups)
+        mask = None if is_whole else np.concatenate([group.mask() for group in row_groups])
         with self._opened() as stream:
             groups = [group.start for group in row_groups]
             # Unbuffered, Arrow holds whole column chunks. But a remote file reads far ahead after each seek.
@@ -60,25 +79,25 @@ class ParquetReader:
             parquet = pq.ParquetFile(
                 stream, buffer_size=buffer_size, pre_buffer=False, coerce_int96_timestamp_unit=_INT96_UNIT
             )
-            for batch in parquet.iter_batches(
-                self.batch_rows, row_groups=groups, columns=names, use_threads=self.uses_threads
-            ):
-                table = pa.Table.from_batches([batch])
-                columns = [self._converted(table, column) for column in requests]
-                if columns:
-                    yield pa.table(columns, names=[column.name for column in requests])
-                else:
-                    yield table.select([])  # Unlike a new table, it keeps the number of rows.
+            batch_rows = self.batch_rows if is_whole else _BATCH_ROWS
+            for batch in parquet.iter_batches(batch_rows, groups, names, use_threads=self.uses_threads):
+                if mask is None:
+                    yield batch
+                    continue
+                kept, mask = mask[: len(batch)], mask[len(batch) :]
+                yield batch.filter(kept) if names else batch.slice(0, kept.sum())
 
-    def _stored(self, name: str) -> StoredColumn:
+    def stored(self, name: str) -> StoredColumn:
         return self.overrides.get(name) or StoredColumn(name, self.schema.field(name).type)
 
     def _converted(self, table: pa.Table, request: ColumnRequest) -> pa.ChunkedArray | pa.Array:
-        stored = self._stored(request.name)
+        stored = self.stored(request.name)
+        constant = self.constants.get(request.name)
+        values = table[stored.name] if constant is None else pa.repeat(constant, len(table))
         if request.is_number and stored.period:
-            return table[stored.name].cast(pa.int64())
+            return values.cast(pa.int64())
         target = self.schema.field(request.name).type
-        return _convert(table[stored.name], stored, value_type(target) if request.is_number else target)
+        return _convert(values, stored, value_type(target) if request.is_number else target)
 
     @contextmanager
     def _opened(self) -> Iterator[IO[bytes] | pa.NativeFile]:
@@ -91,7 +110,7 @@ class ParquetReader:
 
 
 @dataclass(frozen=True)
-class _Footer:
+class Footer:
     """A Parquet file's schema and metadata."""
 
     file: InputFile
@@ -122,10 +141,14 @@ class _Footer:
         return row_groups
 
 
-def scan_parquet(files: Sequence[InputFile], selection: ColumnSelection, by_columns: bool) -> FileScan:
-    """Read the files' footers, and settle one type for each selected column."""
+def read_footers(files: Sequence[InputFile]) -> list[Footer]:
+    """Read the files' footers, several at once."""
     with ThreadPoolExecutor() as pool:  # These threads wait for storage, so they may outnumber the cores.
-        footers = list(pool.map(_read_footer, files))
+        return list(pool.map(_read_footer, files))
+
+
+def scan_parquet(footers: Sequence[Footer], selection: ColumnSelection, by_columns: bool) -> FileScan:
+    """Settle one type for each selected column of the files."""
     spellings = choose_columns(
         [(footer.file, names_without_index(footer.schema)) for footer in footers], selection
     )
@@ -150,13 +173,13 @@ def scan_parquet(files: Sequence[InputFile], selection: ColumnSelection, by_colu
     )
 
 
-def _read_footer(file: InputFile) -> _Footer:
+def _read_footer(file: InputFile) -> Footer:
     with file.open() as stream:
         parquet = pq.ParquetFile(stream, coerce_int96_timestamp_unit=_INT96_UNIT)
-        return _Footer(file, parquet.schema_arrow, parquet.metadata)
+        return Footer(file, parquet.schema_arrow, parquet.metadata)
 
 
-def _column_type(footers: Sequence[_Footer], columns: Sequence[StoredColumn]) -> pa.DataType:
+def _column_type(footers: Sequence[Footer], columns: Sequence[StoredColumn]) -> pa.DataType:
     if len({column.type for column in columns}) == 1:
         return columns[0].type
     pairs = list(zip(footers, columns, strict=True))

@@ -5,6 +5,7 @@ which becomes one partition of the data set.
 """
 
 import math
+import zlib
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from fractions import Fraction
 from itertools import accumulate
 from typing import Any, Protocol, Self
 
+import numpy as np
 import pyarrow as pa
 
 from gpuboost.data.adapters.columns import FeatureKind
@@ -32,9 +34,25 @@ class RowGroup:
 
     start: int  # Counts row groups in Parquet, and bytes in text.
     stop: int
-    rows: int
+    rows: int  # Without those that are deleted or filtered out.
     nbytes: int  # In memory, roughly.
     line: int = 0  # In text, the number of its first line.
+    # If it skips rows: how many it stores, and a compressed bit for each.
+    kept: tuple[int, bytes] | None = field(default=None, repr=False)
+
+    def keeping(self, mask: np.ndarray) -> Self:
+        """Return the row group with only the stored rows for which `mask` is true."""
+        if (rows := int(mask.sum())) == len(mask):
+            return self
+        kept = len(mask), zlib.compress(np.packbits(mask).data, 1)
+        return replace(self, rows=rows, nbytes=self.nbytes * rows // len(mask), kept=kept)
+
+    def mask(self) -> np.ndarray:
+        """Return whether each stored row is kept."""
+        if self.kept is None:
+            return np.ones(self.rows, bool)
+        stored, bits = self.kept
+        return np.unpackbits(np.frombuffer(zlib.decompress(bits), np.uint8), count=stored).view(bool)
 
 
 @dataclass(frozen=True)

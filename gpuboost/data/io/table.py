@@ -1,17 +1,19 @@
-"""Opens Parquet or CSV files as one table, with the columns that Hive folders such as year=2024/ hold."""
+"""Opens Parquet or CSV files as one table, whether paths name them or a table's log lists them."""
 
-import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any
 
 import pyarrow as pa
 
-from gpuboost.data.adapters.frames import find_columns
+from gpuboost.data.diagnostics import RowLocation
 from gpuboost.data.io.csv.reader import CsvReader, scan_csv
-from gpuboost.data.io.files import InputFile, list_files
-from gpuboost.data.io.parquet import scan_parquet
+from gpuboost.data.io.declared import scan_declared
+from gpuboost.data.io.files import InputFile
+from gpuboost.data.io.hive import PartitionValue, names_in_folders, partition_values, scan_filtered
+from gpuboost.data.io.parquet import ParquetReader, read_footers, scan_parquet
+from gpuboost.data.io.sources import file_source, refuse_filter
 from gpuboost.data.io.splits import (
     ColumnRequest,
     ColumnSelection,
@@ -20,28 +22,9 @@ from gpuboost.data.io.splits import (
     FileSplit,
     RowGroup,
     RowGroupSlice,
-    all_names,
     split_file,
 )
 from gpuboost.errors import DataError
-
-_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
-_PARTITION_TYPES = (
-    pa.int64(),
-    pa.float64(),
-    pa.bool_(),
-    pa.date32(),
-    pa.timestamp("us"),
-    pa.timestamp("us", "UTC"),
-)
-
-
-class PartitionValue(NamedTuple):
-    """One file's value of a Hive partition column, in each of the types that may be requested."""
-
-    string: pa.Scalar
-    inferred: pa.Scalar  # Of the type that the names of all the folders suggest.
-    typed: pa.Scalar  # The same, unless pandas recorded that it wrote strings or categories.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +38,12 @@ class TableSplit(FileSplit):
     @property
     def names(self) -> list[str]:
         return [column.name for column in self.requests]
+
+    @property
+    def location(self) -> RowLocation:
+        if isinstance(self.reader, ParquetReader) and self.reader.skips_rows:
+            return RowLocation(f"{self.file} (counting only live and chosen rows)", self.first_row)
+        return super().location
 
     def select(self, requests: Sequence[ColumnRequest]) -> "TableSplit":
         """Return the same rows with other columns."""
@@ -118,7 +107,7 @@ class _EmptyReader:
 
 
 def open_table(
-    source: str | os.PathLike[str],
+    source: Any,
     *,
     columns: Sequence[str] | None = None,
     also: Sequence[str] = (),
@@ -129,7 +118,7 @@ def open_table(
     defer_errors: bool = False,
     by_columns: bool = False,
 ) -> FileTable:
-    """Scan a file, folder or glob, settle each column's type, and divide the rows into splits.
+    """Scan what `file_source` takes, settle each column's type, and divide the rows into splits.
 
     `columns` and `also` are those of a `ColumnSelection`, and find a name in another letter case too.
     `text_columns` stay strings whatever they look like, where the files do not store a type.
@@ -139,30 +128,39 @@ def open_table(
     A table without rows has one empty split.
     """
     _check_encoding(encoding)
-    files = [replace(file, encoding=encoding) for file in list_files(source)]
+    source, selection = file_source(source), ColumnSelection(columns, also)
+    listing = source.origin.list()
+    files = [replace(one.file, encoding=encoding) for one in listing.files]
+    if listing.columns is not None:
+        scan = scan_declared(listing, source.filter, selection, by_columns)
+    elif not _are_parquet(files):
+        refuse_filter(source, "CSV")
+        scan = scan_csv(files, selection, text_columns, keep_empty_rows, defer_errors)
+    elif source.filter is None:
+        scan = scan_parquet(read_footers(files), selection, by_columns)
+    else:
+        scan = scan_filtered(files, source.filter, selection, by_columns)
+    stored = scan.schema.names
+    if columns is None:
+        names = (*stored, *names_in_folders(files, stored))
+    else:
+        names = tuple(dict.fromkeys([*columns, *also]))
+    # All files' folders settle the types, so that those do not depend on a filter.
+    values = partition_values(files, sorted(set(names).difference(stored)), text_columns, scan.pandas_types)
+    by_folders = {file.partition_values: of_file for file, of_file in zip(files, values, strict=True)}
+    scanned = [by_folders.get(reader.file.partition_values, {}) for reader, _ in scan.files]
+    splits = tuple(_splits(scan, scanned, tuple(map(ColumnRequest, names)), min_splits))
+    return FileTable(names, splits, scan.date_orders)
+
+
+def _are_parquet(files: Sequence[InputFile]) -> bool:
     by_format = {file.is_parquet(): file for file in files}
     if len(by_format) > 1:
         raise DataError(
             f"{by_format[True]} is Parquet, but {by_format[False]} is not. "
             "Choose the files of one format with a glob, such as *.parquet."
         )
-    selection = ColumnSelection(columns, also)
-    scan = (
-        scan_parquet(files, selection, by_columns)
-        if True in by_format
-        else scan_csv(files, selection, text_columns, keep_empty_rows, defer_errors)
-    )
-    stored = scan.schema.names
-    if columns is None:
-        in_folders = all_names([name for name, _ in file.partition_values] for file in files)
-        repeated = find_columns(in_folders, stored)
-        names = (*stored, *(name for name in in_folders if name not in repeated))
-    else:
-        names = tuple(dict.fromkeys([*columns, *also]))
-    from_folders = sorted(set(names).difference(stored))
-    partition_values = _partition_values(files, from_folders, text_columns, scan.pandas_types)
-    splits = tuple(_splits(scan, partition_values, tuple(map(ColumnRequest, names)), min_splits))
-    return FileTable(names, splits, scan.date_orders)
+    return True in by_format
 
 
 def _check_encoding(encoding: str | None) -> None:
@@ -200,39 +198,3 @@ def _splits(
                 partition_values=values,
                 requests=requests,
             )
-
-
-def _partition_values(
-    files: Sequence[InputFile],
-    names: Sequence[str],
-    text_columns: Collection[str],
-    pandas_types: Mapping[str, str],
-) -> list[dict[str, PartitionValue]]:
-    """Return each file's value of each Hive partition column."""
-    columns = {}
-    for name in names:
-        text = pa.array([_partition_value(file, name) for file in files], pa.string())
-        inferred = text if name in text_columns else _infer_type(text)
-        written = pandas_types.get(find_columns([name], list(pandas_types)).get(name, name))
-        typed = inferred
-        # Days are usually made strings just to name the folders.
-        if written and not pa.types.is_temporal(inferred.type):
-            typed = text if written == "string" else inferred.dictionary_encode()
-        columns[name] = list(map(PartitionValue, text, inferred, typed))
-    return [{name: values[i] for name, values in columns.items()} for i in range(len(files))]
-
-
-def _partition_value(file: InputFile, name: str) -> str | None:
-    values = dict(file.partition_values)
-    if not (spelling := find_columns([name], list(values))):
-        raise DataError(f"{file} is not in a '{name}=...' folder, as other files are. Move it into one.")
-    return None if values[spelling[name]] == _HIVE_NULL else values[spelling[name]]
-
-
-def _infer_type(text: pa.Array) -> pa.Array:
-    for arrow_type in _PARTITION_TYPES:
-        try:
-            return text.cast(arrow_type)
-        except pa.ArrowInvalid:
-            continue
-    return text

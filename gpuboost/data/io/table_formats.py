@@ -1,4 +1,4 @@
-"""Refuses the folders of table formats, such as Delta and Iceberg, which keep dead files among live ones."""
+"""Refuses to read a table format's folder as plain files, since it keeps dead files among live ones."""
 
 import json
 import os
@@ -26,14 +26,14 @@ class _TableFormat:
     name: str
     log_folder: str
     log_file: str | None  # A pattern, where other tools have folders of that name too.
-    reader: str
+    reader: str | None  # `None` if gpuboost reads it, when it is given as a whole.
 
 
 _FORMATS = (
-    _TableFormat("a Delta table", "_delta_log", None, "the deltalake package"),
+    _TableFormat("a Delta table", "_delta_log", None, None),
     _TableFormat("a Hudi table", ".hoodie", None, "Spark or the hudi package"),
     _TableFormat("the output of a Spark stream", "_spark_metadata", None, "Spark"),
-    _TableFormat("an Iceberg table", "metadata", r"(v\d+|\d+-.+)(\.gz)?\.metadata\.json(\.gz)?", "PyIceberg"),
+    _TableFormat("an Iceberg table", "metadata", r"(v\d+|\d+-.+)(\.gz)?\.metadata\.json(\.gz)?", None),
     _TableFormat("a Paimon table", "snapshot", r"snapshot-\d+", "PyPaimon"),
     _TableFormat("a Lance table", "_versions", r".+\.manifest", "the pylance package"),
 )
@@ -100,8 +100,17 @@ def _dead_databricks_files(fs: fsspec.AbstractFileSystem, folder: str, names: Co
     return {f"{folder}/{name}" for name in dead}
 
 
-def _refuse(folder: str, table: str, reader: str) -> NoReturn:
+def _refuse(folder: str, table: str, reader: str | None) -> NoReturn:
+    if reader:
+        advice = f"Read its live rows with {reader}, and pass those or write them to another folder."
+    elif "Iceberg" in table:
+        advice = (
+            "Only its catalog knows the live rows, so pass `catalog.load_table(name)`, or the path of the "
+            "current .metadata.json file. Choose among them with `filters=`."
+        )
+    else:
+        advice = "For its live rows, pass the table's own path by itself. Choose among them with `filters=`."
     raise DataError(
         f"{redact(folder)} is {table}, whose files may hold rows that were overwritten, deleted or never "
-        f"committed. Read its live rows with {reader}, and pass those or write them to another folder."
+        f"committed. {advice}"
     )

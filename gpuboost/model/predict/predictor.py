@@ -117,9 +117,17 @@ class Predictor:
         warn: Callable[[str], None] = diagnostics.warn,
     ) -> Array:
         """Predict for rows in memory. The result is on the device that the rows came from."""
+        unseen = UnseenCategories()
+        results = self.predict(source, threads, base_margin, unseen)
+        for message in unseen.warnings():
+            warn(message)
+        return results
+
+    def predict(self, source: Any, threads: int, base_margin: Any, unseen: UnseenCategories) -> Array:
+        """Do the same, but add the categories that training did not see to `unseen`."""
         if self.device == "cuda" and (reason := why_no_gpu()):
             raise GPUBoostError(f"Cannot predict on a GPU here: {reason}.")
-        non_features, unseen = margin_columns(base_margin), UnseenCategories()
+        non_features = margin_columns(base_margin)
         source = sliceable(source, self.schema, non_features)
         rows = row_count(source)
         start = read_base_margin(base_margin, source, rows, self.model_data.ensemble.outputs)
@@ -139,10 +147,7 @@ class Predictor:
                     max_bytes,
                 )
 
-        results = batches.concatenate_batches(parts(), rows)
-        for message in unseen.warnings():
-            warn(message)
-        return results
+        return batches.concatenate_batches(parts(), rows)
 
     def _parts(self, values: Encoded, threads: int, start: Array | None, max_bytes: int) -> Iterator[Array]:
         """Predict for one batch in smaller ones, since a row's work may take far more memory than the row."""

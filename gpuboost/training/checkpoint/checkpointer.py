@@ -18,7 +18,7 @@ from gpuboost.engine.tree_batches import TreeBatch
 from gpuboost.errors import DataError
 from gpuboost.objectives import objective_for
 from gpuboost.training.checkpoint.file import CheckpointFile
-from gpuboost.training.checkpoint.format import Checkpoint, from_bytes, to_bytes
+from gpuboost.training.checkpoint.format import Checkpoint, TableVersions, from_bytes, to_bytes
 from gpuboost.training.checkpoint.settings import adapted_to, differences, function_hashes, settings_of
 from gpuboost.training.state import TrainingState
 
@@ -40,14 +40,17 @@ class CheckpointMismatch(DataError):
 
 @contextmanager
 def checkpointing(
-    url: str | os.PathLike[str] | None, state: TrainingState, restore: Callable[[TreeBatch], None]
+    url: str | os.PathLike[str] | None,
+    state: TrainingState,
+    restore: Callable[[TreeBatch], None],
+    tables: TableVersions,
 ) -> Iterator[None]:
     """Pass the rounds that are saved at `url` to `restore`, and keep saving those of `state` there."""
     if url is None:
         yield
         return
     assert state.job.data.has_checksums, "A job with a checkpoint needs DatasetSpec(has_checksums=True)."
-    interval, checkpointer = _interval(), _Checkpointer(CheckpointFile(url), state)
+    interval, checkpointer = _interval(), _Checkpointer(CheckpointFile(url), state, tables)
     checkpointer.open(restore)
     if resumed_rounds := state.rounds:
         logger.info("Resuming after round %d, from the checkpoint", resumed_rounds)
@@ -63,8 +66,8 @@ def checkpointing(
 class _Checkpointer:
     """Keeps one checkpoint file in step with a job's state."""
 
-    def __init__(self, file: CheckpointFile, state: TrainingState) -> None:
-        self._file, self._job, self._state = file, state.job, state
+    def __init__(self, file: CheckpointFile, state: TrainingState, tables: TableVersions) -> None:
+        self._file, self._job, self._state, self._tables = file, state.job, state, tables
         self._functions = function_hashes(state.job)
         self._saved_rounds = 0
 
@@ -128,8 +131,9 @@ class _Checkpointer:
         if self._state.rounds <= self._saved_rounds:
             return
         batch = self._state.all_rounds()
+        saved = Checkpoint(settings_of(self._job), batch, self._unchanged_functions(), tables=self._tables)
         try:
-            self._file.write(to_bytes(Checkpoint(settings_of(self._job), batch, self._unchanged_functions())))
+            self._file.write(to_bytes(saved))
         except DataError as error:
             warnings.warn(f"The latest rounds are not saved. {error}", stacklevel=1)
         else:

@@ -9,7 +9,7 @@ its test rows' margins.
 import hashlib
 import json
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -26,6 +26,9 @@ from gpuboost.model.trees import Trees, require
 MAGIC = b"gpuboost checkpoint "
 # Each version holds a model of its own version. 1 lacks the hashes of functions, and 2 category statistics.
 FORMAT_VERSION = 3
+
+# By the position of a dataset and the id of its Delta or Iceberg table.
+TableVersions: TypeAlias = dict[str, list[int | None]]
 
 _ARRAYS = {
     "starts": "<i8",
@@ -50,6 +53,7 @@ class Checkpoint:
     batch: TreeBatch  # From round 0 on.
     functions: dict[str, dict[str, str]] = field(default_factory=dict)  # The hashes of custom functions.
     margins: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))  # Flat, if it is a fold's.
+    tables: TableVersions = field(default_factory=dict)
 
 
 def to_bytes(saved: Checkpoint) -> bytes:
@@ -65,7 +69,7 @@ def to_bytes(saved: Checkpoint) -> bytes:
         "history": {name: saved.batch.history.get(name, {}) for name in _evaluation_sets(saved.settings)},
         "sizes": {"trees": len(trees), "nodes": len(trees.left), "categories": len(trees.categories)},
         "margins": len(saved.margins),
-    }
+    } | ({"tables": saved.tables} if saved.tables else {})
     arrays = (np.ascontiguousarray(getattr(trees, name), dtype).data for name, dtype in _ARRAYS.items())
     body = b"".join([json.dumps(header).encode(), b"\n", *arrays, saved.margins.astype("<f4").data])
     return b"%b%d %b\n%b" % (MAGIC, FORMAT_VERSION, _checksum(FORMAT_VERSION, body), body)
@@ -117,7 +121,9 @@ def _parse(body: bytes) -> Checkpoint:
     history = history if all(history.values()) else {}  # A job may have no metric.
     model_header = ModelHeader(replace(empty_model, history={}), checksums)
     functions = {name: dict(digests) for name, digests in header.get("functions", {}).items()}
-    return Checkpoint(settings, TreeBatch(range(rounds), trees, history, model_header), functions, margins)
+    tables = {name: list(version) for name, version in header.get("tables", {}).items()}
+    batch = TreeBatch(range(rounds), trees, history, model_header)
+    return Checkpoint(settings, batch, functions, margins, tables)
 
 
 def _evaluation_sets(settings: dict[str, Any]) -> list[str]:
