@@ -1,13 +1,15 @@
 """Lending: dividing the workers that no request needs among the elastic holders, and resizing those."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from heapq import heapify, heappop, heapreplace
+from itertools import chain
 from math import inf
 from operator import itemgetter
 
 from scheduler_plugins.policy.cluster_state import ClusterState
 from scheduler_plugins.policy.events import Decision, Resize, ResizeNotice
+from scheduler_plugins.policy.inventory import WorkerPool
 from scheduler_plugins.policy.loans import Cap, Shares, Standing, caps_of, lent_gpus, room_beside
 from scheduler_plugins.policy.placement import LONG_TASK_SECONDS, BusySeconds
 from scheduler_plugins.policy.records import WHOLE_GPU, Allocation, Loan, Unit, Worker
@@ -76,6 +78,7 @@ class _Plan:
         in_use = {unit for unit, loan in cluster.inventory.loans.items() if not loan.is_recalled}
         self._spare = cluster.inventory.free.whole - in_use - cluster.spoken_for()
         self._candidates: dict[Allocation, Iterator[Worker]] = {}
+        self._by_host: dict[WorkerPool, dict[str, list[Worker]]] = {}
         self._has_met_busy_worker = False
         self._planned: dict[Allocation, list[Worker]] = {}
         self._donors: list[tuple[Standing, Allocation]] | None = None  # The worst claim first.
@@ -105,9 +108,8 @@ class _Plan:
             room -= not loan.is_recalled
 
     def _wants_more(self, holder: Allocation) -> bool:
-        gpu = holder.ranks[0].gpu  # NCCL cannot join a MIG instance to another GPU.
         size = len(holder.held) + self._shares.borrowed[holder]
-        return size < holder.elasticity.wish.workers and not (gpu and gpu.is_mig)
+        return size < holder.elasticity.wish.workers and _can_join(holder.ranks[0])
 
     def _divide(self, hungry: list[Allocation]) -> None:
         """Give one worker after another to the holder that then has the best claim."""
@@ -116,12 +118,12 @@ class _Plan:
         while heap:
             earlier, order, holder = heap[0]
             # A gain by another holder of its team may have changed its standing.
-            if self._shares.turn(holder, 1) == earlier:
+            if (turn := self._shares.turn(holder, 1)) == earlier:
                 if not (self._wants_more(holder) and (self._take_spare(holder) or self._take_lent(holder))):
                     heappop(heap)
                     continue
-                self._donors = None
-            heapreplace(heap, (self._shares.turn(holder, 1), order, holder))
+                self._donors, turn = None, self._shares.turn(holder, 1)
+            heapreplace(heap, (turn, order, holder))
 
     def _take_spare(self, holder: Allocation) -> bool:
         if not self._spare or (holder.gpus and self._shares.room(holder.request, self._quotas) < WHOLE_GPU):
@@ -137,38 +139,46 @@ class _Plan:
 
     def _spare_workers_for(self, holder: Allocation) -> Iterator[Worker]:
         """Yield the spare workers that it can use: on its hosts, of its model and linked to it first."""
-        inventory, hosts = self._cluster.inventory, {worker.host for worker in holder.ranks}
+        on_host, own = self._spare_by_host(self._cluster.pool_for(holder.request)), _hosts(holder)
         gpus = [worker.gpu for worker in holder.ranks if worker.gpu]
         models, uuids = {gpu.model for gpu in gpus}, {gpu.uuid for gpu in gpus}
-        workers = [worker for unit in self._spare if (worker := self._worker_for(holder, unit))]
-        on_host = Counter(worker.host for worker in workers)
 
-        def preference(worker: Worker) -> tuple[object, ...]:
-            gpu = worker.gpu
-            likeness = (gpu.model not in models, -len(gpu.peers & uuids)) if gpu else ()
-            is_later = self._ready_at(holder, worker.unit) > self._now
+        def likeness(worker: Worker) -> tuple[bool, int]:
             return (
-                worker.host not in hosts,
-                *likeness,
-                -on_host[worker.host],
-                worker.host,
-                is_later,
-                worker.unit,
+                (worker.gpu.model not in models, -len(worker.gpu.peers & uuids)) if worker.gpu else (False, 0)
             )
 
-        for worker in sorted(workers, key=preference):
-            busy = (self._busy_seconds(each.address, holder.request) for each in inventory.on[worker.unit])
-            if max(busy) >= LONG_TASK_SECONDS:
-                self._has_met_busy_worker = True
-            elif worker.unit in self._spare:
-                yield worker
+        def preference(worker: Worker) -> tuple[object, ...]:
+            return likeness(worker), self._ready_at(holder, worker.unit) > self._now, worker.unit
 
-    def _worker_for(self, holder: Allocation, unit: Unit) -> Worker | None:
-        pool = self._cluster.pool_for(holder.request)
-        if unit not in pool.usable:
-            return None
-        worker = pool.workers[unit][0]
-        return worker if holder.is_within_reach(worker) and not (worker.gpu and worker.gpu.is_mig) else None
+        def other_hosts() -> Iterator[str]:
+            others = (host for host in on_host if host not in own)
+            yield from sorted(others, key=lambda host: likeness(on_host[host][0])[0])
+
+        for host in chain(own, other_hosts()) if holder.elasticity.wish.across_hosts else own[:1]:
+            spare = (worker for worker in on_host.get(host, ()) if worker.unit in self._spare)
+            for worker in sorted(spare, key=preference):
+                if worker.unit in self._spare and not self._is_busy(worker, holder):
+                    yield worker
+
+    def _spare_by_host(self, pool: WorkerPool) -> dict[str, list[Worker]]:
+        """Group the pool's spare workers by host. The hosts with the most come first."""
+        if pool not in self._by_host:
+            hosts = defaultdict(list)
+            for worker in filter(
+                _can_join, (pool.workers[unit][0] for unit in sorted(self._spare & pool.usable))
+            ):
+                hosts[worker.host].append(worker)
+            self._by_host[pool] = dict(sorted(hosts.items(), key=lambda item: -len(item[1])))
+        return self._by_host[pool]
+
+    def _is_busy(self, worker: Worker, holder: Allocation) -> bool:
+        on_unit = self._cluster.inventory.on[worker.unit]
+        is_busy = any(
+            self._busy_seconds(each.address, holder.request) >= LONG_TASK_SECONDS for each in on_unit
+        )
+        self._has_met_busy_worker |= is_busy
+        return is_busy
 
     def _take_lent(self, holder: Allocation) -> bool:
         """Recall a loan for it, if its claim to that worker is better than that of the job that has it."""
@@ -198,7 +208,11 @@ class _Plan:
 
     def _loan_for(self, holder: Allocation, donor: Allocation) -> Loan | None:
         loans = (loan for loan in reversed(donor.loans.values()) if not loan.is_recalled)
-        return next((loan for loan in loans if self._worker_for(holder, loan.worker.unit)), None)
+        usable = self._cluster.pool_for(holder.request).usable
+        return next(
+            (loan for loan in loans if loan.worker.unit in usable and holder.is_within_reach(loan.worker)),
+            None,
+        )
 
     def _offer(self, holder: Allocation, workers: list[Worker], lent: Counter[Cap]) -> None:
         """Offer those of its planned workers that are ready, and that fit its limits even now."""
@@ -220,3 +234,12 @@ class _Plan:
             return inf
         since = max(holder.elasticity.resized_at, self._cluster.idle_since.get(unit, -inf))
         return since + holder.elasticity.patience(self._cluster.settings)
+
+
+def _hosts(holder: Allocation) -> list[str]:
+    return list(dict.fromkeys(worker.host for worker in holder.ranks))
+
+
+def _can_join(worker: Worker) -> bool:
+    """NCCL cannot join a MIG instance to another GPU."""
+    return not (worker.gpu and worker.gpu.is_mig)

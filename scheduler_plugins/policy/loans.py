@@ -34,6 +34,7 @@ class Shares:
         self._cluster, self._now = cluster, now
         self._gpus: Counter[Cap] = Counter()  # In millionths.
         self._cpu_workers: Counter[Cap] = Counter()
+        self._usage: dict[Allocation, float] = {}
         for holder in cluster.elastic.values():
             self.move(holder, sum(not loan.is_recalled for loan in holder.loans.values()))
 
@@ -47,10 +48,9 @@ class Shares:
     def standing(self, holder: Allocation, more: int = 0, donor: Request | None = None) -> Standing:
         """Return a key that is lowest for the best claim, as it is with `more` workers, perhaps a donor's."""
         request, lent = holder.request, self._gpus if holder.gpus else self._cpu_workers
-        team, donors = self._cluster.settings.team(request.team), caps_of(donor) if donor else ()
-        of_team, of_user = (
-            lent[cap] + (0 if cap in donors else more * WHOLE_GPU) for cap in caps_of(request)
-        )
+        team, (team_cap, user_cap) = self._cluster.settings.team(request.team), caps_of(request)
+        of_team = lent[team_cap] + (0 if donor and donor.team == request.team else more * WHOLE_GPU)
+        of_user = lent[user_cap] + (0 if donor and donor.user == request.user else more * WHOLE_GPU)
         return (
             not holder.gpus or of_team > self._cluster.quotas.unused_quota(request.team),
             -request.priority,
@@ -61,8 +61,10 @@ class Shares:
 
     def turn(self, holder: Allocation, more: int = 0) -> tuple[Standing, float]:
         """Return its standing, and its user's recent usage to break a tie."""
-        usage = self._cluster.ledger.recent((holder.request.team, holder.request.user), self._now)
-        return self.standing(holder, more), usage
+        if holder not in self._usage:
+            account = holder.request.team, holder.request.user
+            self._usage[holder] = self._cluster.ledger.recent(account, self._now)
+        return self.standing(holder, more), self._usage[holder]
 
     def room(self, request: Request, quotas: QuotaUsage) -> float:
         """Return what the limits of its team and its user leave beside the loans, in millionths of a GPU."""

@@ -43,6 +43,8 @@ def test_the_ranks_get_every_row_once_and_as_many_as_in_training(held, tmp_path,
     data = forms.get(form, tmp_path / f"rows.{form}")
     by_rank = [pd.concat(partitions) for partitions in held.run(own, data=data)]
     assert sorted(pd.concat(by_rank)["x"]) == list(ROWS["x"])
+    if form == "shuffled":  # Dask decides anew each time where a shuffle's outputs lie.
+        return
     model = gb.train(held, data, label="y", params={"device": "cpu"}, num_boost_round=1)
     assert [len(rows) for rows in by_rank] == model.report.rows_per_worker
 

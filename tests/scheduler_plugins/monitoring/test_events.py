@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import gpuboost as gb
+from gpuboost.cluster import reserve_for_job
 from scheduler_plugins.monitoring.events import ACTIONS
 from tests.clusters import eventually
 from tests.scheduler_plugins.monitoring.fetching import snapshot
@@ -27,6 +28,10 @@ def test_the_event_log_tells_what_became_of_every_request(cluster, client, root)
             urgent = pool.submit(gb.reserve, client, 0.5, name="urgent", priority=1)
             eventually(lambda: held.preempted)
         urgent.result().release()
+    with reserve_for_job(client, (1, 2), None, near=[], elastic=True, name="elastic") as elastic:
+        rigid = gb.reserve(client, 1, name="rigid")
+        eventually(lambda: len(elastic.workers) == 1)
+    rigid.release()
 
     events = [event for _, event in client.get_events("gpuboost")[before:]]
     of = {name: [event for event in events if event["name"] == name] for name in {e["name"] for e in events}}
@@ -36,12 +41,15 @@ def test_the_event_log_tells_what_became_of_every_request(cluster, client, root)
         "hasty": ["requested", "expired"],
         "unwanted": ["requested", "withdrawn"],
         "urgent": ["requested", "granted", "ended"],
+        "elastic": ["requested", "granted", "resized", "ended"],
+        "rigid": ["requested", "granted", "ended"],
     }
     assert {event["action"] for event in events} == set(ACTIONS)
     _, granted, _, ended = of[JOB]
     assert (granted["id"], granted["user"], granted["team"]) == (held.id, USER, TEAM)
     assert (granted["n_gpus"], list(granted["workers"]), of["urgent"][1]["n_gpus"]) == (2, held.workers, 0.5)
     assert ended["reason"] == "it was released"
+    assert (of["elastic"][2]["n_gpus"], list(of["elastic"][2]["workers"])) == (1, elastic.workers)
     assert "cancelled by" in of["unwanted"][1]["reason"]
     eventually(lambda: len(heard) == len(events))
 
