@@ -1,7 +1,8 @@
 """The gradient boosting classifier and regressor, with the interface of XGBoost's estimators."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -9,18 +10,14 @@ import numpy as np
 from gpuboost.data import Dataset
 from gpuboost.data.roles import require_aligned
 from gpuboost.engine.boosting.learner import BoostingLearner
+from gpuboost.engine.boosting.lightgbm_names import objective_name
 from gpuboost.engine.boosting.params import parse_params
 from gpuboost.engine.early_stopping import monitored_metric
 from gpuboost.errors import DataError
-from gpuboost.estimators.base import (
-    ModelClassifier,
-    ModelEstimator,
-    ModelRegressor,
-    Rounds,
-    as_array,
-    restoring_on_failure,
-)
+from gpuboost.estimators.base import ModelEstimator, ModelRegressor, restoring_on_failure
+from gpuboost.estimators.classifier import MarginClassifier
 from gpuboost.estimators.inputs import as_numpy, is_dask_or_gpu, plain_seed
+from gpuboost.estimators.keywords import BoostingKeywords
 from gpuboost.model import Model
 from gpuboost.model.io.files import model_data_of, with_missing
 from gpuboost.model.model_data import History
@@ -35,82 +32,12 @@ from gpuboost.validation import boolean, integer
 EvalSet = Sequence[tuple[Any, Any]] | None
 ForEvalSet = Sequence[Any] | None
 
-
-@dataclass(kw_only=True, eq=False, repr=False)
-class _BoostingParams:
-    """The constructor's parameters that become the `params` of `train`. None leaves the default."""
-
-    objective: str | Callable[..., Any] | None = None
-    eval_metric: Any = None
-    disable_default_eval_metric: bool | None = None
-    base_score: float | Sequence[float] | None = None
-    boost_from_average: bool | None = None
-    learning_rate: float | Sequence[float] | Callable[[int], float] | None = None
-    random_state: int | np.random.RandomState | np.random.Generator | None = None
-    max_depth: int | None = None
-    max_leaves: int | None = None
-    max_bin: int | None = None
-    grow_policy: str | None = None
-    gamma: float | None = None
-    min_child_weight: float | None = None
-    min_child_samples: int | None = None
-    max_delta_step: float | None = None
-    reg_alpha: float | None = None
-    reg_lambda: float | None = None
-    subsample: float | None = None
-    sampling_method: str | None = None
-    colsample_bytree: float | None = None
-    colsample_bylevel: float | None = None
-    colsample_bynode: float | None = None
-    num_parallel_tree: int | None = None
-    monotone_constraints: Any = None
-    interaction_constraints: Any = None
-    max_cat_to_onehot: int | None = None
-    max_cat_threshold: int | None = None
-    category_statistics: bool | None = None
-    category_smoothing: float | None = None
-    category_pairs: Any = None
-    device: str | None = None
-    n_jobs: int | None = None
-    memory_limit: int | str | None = None
-    # DART's.
-    booster: str | None = None
-    rate_drop: float | None = None
-    skip_drop: float | None = None
-    one_drop: bool | None = None
-    sample_type: str | None = None
-    normalize_type: str | None = None
-    # Those of single objectives and metrics.
-    num_class: int | None = None
-    scale_pos_weight: float | None = None
-    huber_slope: float | None = None
-    quantile_alpha: float | Sequence[float] | None = None
-    expectile_alpha: float | Sequence[float] | None = None
-    tweedie_variance_power: float | None = None
-    aft_loss_distribution: str | None = None
-    aft_loss_distribution_scale: float | None = None
-    lambdarank_pair_method: str | None = None
-    lambdarank_num_pair_per_sample: int | None = None
-    lambdarank_unbiased: bool | None = None
-    lambdarank_bias_norm: float | None = None
-    lambdarank_normalization: bool | None = None
-    lambdarank_score_normalization: bool | None = None
-    ndcg_exp_gain: bool | None = None
-    # Other names for some of the above.
-    eta: float | Sequence[float] | Callable[[int], float] | None = None
-    alpha: float | None = None
-    seed: int | None = None
-    nthread: int | None = None
-    # XGBoost's own. `train` accepts the values that describe what it does.
-    tree_method: str | None = None
-    multi_strategy: str | None = None
-    feature_weights: Any = None
-    verbosity: int | None = None
-    validate_parameters: bool | None = None
+_LIGHTGBM_IMPORTANCES = {"split": "weight"}
+_LIGHTGBM_SUBSAMPLE_FOR_BIN = 200_000  # Its default.
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class BaseBoosting(ModelEstimator, _BoostingParams):
+class BaseBoosting(ModelEstimator, BoostingKeywords):
     """The base of the gradient boosting estimators."""
 
     n_estimators: int | None = 100
@@ -122,6 +49,7 @@ class BaseBoosting(ModelEstimator, _BoostingParams):
     missing: float | None = np.nan
     enable_categorical: bool | None = None  # Accepted, but categories are always enabled.
     feature_types: Any = None
+    subsample_for_bin: int | None = None  # Accepted with LightGBM's default, which `get_params` passes on.
     _default_objective: ClassVar[str | None] = None  # With None, the classes decide.
 
     def fit(
@@ -136,6 +64,7 @@ class BaseBoosting(ModelEstimator, _BoostingParams):
         base_margin_eval_set: ForEvalSet = None,
         init_model: Any = None,
         xgb_model: Any = None,
+        feature_weights: Any = None,
         verbose: bool | int | None = True,
     ) -> Self:
         """Train the boosted trees.
@@ -159,6 +88,8 @@ class BaseBoosting(ModelEstimator, _BoostingParams):
         init_model, xgb_model : optional
             A model to add the rounds to: a `Model`, a path, or XGBoost's booster or estimator. They are two
             names for one argument.
+        feature_weights : array or dict, optional
+            In place of the constructor's.
         verbose : bool, default True
             Whether to show progress, when there is a client or rows to evaluate.
 
@@ -171,9 +102,8 @@ class BaseBoosting(ModelEstimator, _BoostingParams):
             "weight": (sample_weight, sample_weight_eval_set),
             "base_margin": (base_margin, base_margin_eval_set),
         }
-        return self._fit(
-            (X, y), eval_set, roles, resolve_aliases(init_model=init_model, xgb_model=xgb_model), verbose
-        )
+        init_model = resolve_aliases(init_model=init_model, xgb_model=xgb_model)
+        return self._fit((X, y), eval_set, roles, init_model, feature_weights, verbose)
 
     @property
     def feature_importances_(self) -> np.ndarray:
@@ -181,8 +111,8 @@ class BaseBoosting(ModelEstimator, _BoostingParams):
 
         The values add up to 1, unless no tree has a split.
         """
-        model = self._model
-        return importance_shares(model, self.importance_type or "gain", model.feature_names)
+        model, kind = self._model, self.importance_type or "gain"
+        return importance_shares(model, _LIGHTGBM_IMPORTANCES.get(kind, kind), model.feature_names)
 
     @property
     def best_iteration(self) -> int:
@@ -221,6 +151,7 @@ class BaseBoosting(ModelEstimator, _BoostingParams):
         eval_set: EvalSet,
         roles: Mapping[str, tuple[Any, ForEvalSet]],
         init_model: Any,
+        feature_weights: Any,
         verbose: bool | int | None,
     ) -> Self:
         """Train on `pair`. `roles` maps fields of `Dataset` to their values for it and for `eval_set`."""
@@ -235,11 +166,15 @@ class BaseBoosting(ModelEstimator, _BoostingParams):
                 data if is_training_data else self._dataset(*rows, reset=False, **eval_roles)
             )
         params = self._params()
+        params["feature_weights"] = resolve_aliases(
+            **{"the constructor's feature_weights": self.feature_weights, "fit's": feature_weights}
+        )
         if init_model is None:
             self._require_several_classes(data.label)
             params["objective"] = self._default_objective if self.objective is None else params["objective"]
         placement = self._placement(data)
         is_evaluated = bool(evals or self.validation_fraction)
+        is_quiet = not verbose or (isinstance(self.verbose, Integral) and self.verbose < 0)
         model = train(
             data=data,
             params=params,
@@ -251,7 +186,7 @@ class BaseBoosting(ModelEstimator, _BoostingParams):
             callbacks=self.callbacks,
             init_model=init_model,
             # A search would otherwise show a bar for each of its small fits.
-            progress=None if verbose and (is_evaluated or placement["client"] is not None) else False,
+            progress=None if not is_quiet and (is_evaluated or placement["client"] is not None) else False,
             **placement,
         )
         self._set_model(model, data.label)
@@ -276,7 +211,9 @@ class BaseBoosting(ModelEstimator, _BoostingParams):
     def _params(self) -> dict[str, Any]:
         if self.feature_types is not None:
             raise DataError("feature_types is not supported. Pass a frame, with text or categories as such.")
-        params = {field.name: getattr(self, field.name) for field in fields(_BoostingParams)}
+        if self.subsample_for_bin not in (None, _LIGHTGBM_SUBSAMPLE_FOR_BIN):
+            raise DataError("subsample_for_bin cannot be changed: gpuboost chooses its sample. Leave it out.")
+        params = {field.name: getattr(self, field.name) for field in fields(BoostingKeywords)}
         return params | {"random_state": plain_seed(self.random_state), "missing": self.missing}
 
     @property
@@ -295,9 +232,9 @@ class BoostingRegressor(ModelRegressor, BaseBoosting):
     """Gradient-boosted trees for regression, with one target or several.
 
     It takes the parameters of `XGBRegressor`, all as keywords, and also `min_child_samples`,
-    `category_statistics`, `category_smoothing` and `category_pairs`. Those that are not listed here, such as
-    `max_depth` and `learning_rate`, become the `params` of `train`, and None leaves their default.
-    `feature_types`, `feature_weights` and `booster="gblinear"` are refused.
+    `category_statistics`, `category_smoothing`, `category_pairs` and those of `LGBMRegressor`. Those that are
+    not listed here, such as `max_depth` and `learning_rate`, become the `params` of `train`, and None leaves
+    their default. `feature_types` and `booster="gblinear"` are refused.
 
     Parameters
     ----------
@@ -318,7 +255,8 @@ class BoostingRegressor(ModelRegressor, BaseBoosting):
         As in `train`. Early stopping needs `validation_fraction` or an `eval_set`, and ends the model at its
         best round.
     importance_type : str, optional
-        The kind of `Model.importance` behind `feature_importances_`; by default "gain".
+        The kind of `Model.importance` behind `feature_importances_`; by default "gain". LightGBM's "split"
+        is "weight".
     missing : float, default NaN
         A number that stands for a missing value. The model and its file remember it.
     memory_limit : int or str, optional
@@ -327,7 +265,7 @@ class BoostingRegressor(ModelRegressor, BaseBoosting):
     Attributes
     ----------
     model_ : Model
-        The trained model, for contributions and plots. It takes the place of XGBoost's `get_booster()`.
+        The trained model, for contributions and plots.
     n_features_in_ : int
         The number of features.
     feature_names_in_ : numpy.ndarray
@@ -339,33 +277,6 @@ class BoostingRegressor(ModelRegressor, BaseBoosting):
     def _dataset(self, X: Any, y: Any, *, reset: bool, **roles: Any) -> Dataset:
         data = super()._dataset(X, y, reset=reset, **roles)
         return for_regression(data, self.objective)
-
-
-class MarginClassifier(ModelClassifier):
-    """The base of the classifiers whose trees add up to margins."""
-
-    def decision_function(self, X: Any, *, base_margin: Any = None, iteration_range: Rounds = None) -> Any:
-        """Return the margins, before the link function.
-
-        Parameters
-        ----------
-        X : frame, 2-D array, sparse matrix or Dask collection
-            The rows.
-        base_margin : array, float, str or list of str, optional
-            Margins that replace the base score, as in `Model.predict`.
-        iteration_range : tuple of (int, int), optional
-            The first round to use and the one after the last.
-
-        Returns
-        -------
-        array
-            One margin for each row with two classes, and otherwise one for each row and class.
-        """
-        margins = as_array(self._predict(X, "margin", iteration_range, base_margin))
-        is_pair = (
-            self.n_classes_ == 2 and model_data_of(self.model_).ensemble.objective.task == Task.MULTICLASS
-        )
-        return margins[:, 1] - margins[:, 0] if is_pair else margins
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -384,22 +295,20 @@ class BoostingClassifier(MarginClassifier, BaseBoosting):
     Attributes
     ----------
     model_ : Model
-        The trained model, for contributions and plots. It takes the place of XGBoost's `get_booster()`.
+        The trained model, for contributions and plots.
     classes_ : numpy.ndarray
         The class labels, in the order of the probabilities.
     n_classes_ : int
         The number of classes.
     """
 
-    class_weight: Mapping[Any, float] | str | None = None
-
     def _params(self) -> dict[str, Any]:
-        own = {"class_weight": self.class_weight, "objective": classifier_objective(self.objective)}
-        return super()._params() | own
+        return super()._params() | {"objective": classifier_objective(self.objective)}
 
 
 def classifier_objective(objective: Any) -> Any:
     """Return the objective that a classifier trains with, or None if the classes decide."""
+    objective = objective_name(objective)
     named = OBJECTIVES.get(objective) if isinstance(objective, str) else None
     if named and named.task not in (Task.BINARY, Task.MULTICLASS):
         raise DataError(f"A classifier cannot use {named.name}, which has no classes. Leave objective out.")

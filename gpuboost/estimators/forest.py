@@ -12,13 +12,8 @@ from gpuboost.engine.forest.learner import ForestLearner
 from gpuboost.engine.forest.out_of_bag import OutOfBagPredictions
 from gpuboost.engine.forest.params import CLASSIFICATION_CRITERIA, REGRESSION_CRITERIA, parse_forest_params
 from gpuboost.errors import DataError
-from gpuboost.estimators.base import (
-    ModelClassifier,
-    ModelEstimator,
-    ModelRegressor,
-    as_array,
-    restoring_on_failure,
-)
+from gpuboost.estimators.base import ModelEstimator, ModelRegressor, as_array, restoring_on_failure
+from gpuboost.estimators.classifier import ModelClassifier
 from gpuboost.estimators.inputs import plain_seed
 from gpuboost.model.inspection import forest_leaves, impurity_importances
 from gpuboost.model.io.files import model_data_of

@@ -33,7 +33,7 @@ def checked_features(X: Any, estimator: Any) -> Any:
 
 def as_numpy(values: Any) -> Any:
     """Return a NumPy array, with NaN for what is masked. scikit-learn's checks and metrics need one."""
-    values = _computed(values)
+    values = computed(values)
     if is_dask_or_gpu(values):
         values = values.to_pandas() if hasattr(values, "to_pandas") else to_host(values)
     return None if values is None else as_dense_array(values)
@@ -52,7 +52,7 @@ def aligned_with(X: Any, values: Any) -> Any:
         if _is_out_of_order(X, values):  # For `train` to refuse.
             return dd.from_pandas(values, npartitions=1, sort=False)
         return da.from_array(as_numpy(values), chunks=-1)
-    values = _computed(values)
+    values = computed(values)
     if not hasattr(values, "__len__"):  # It has only `__array__`.
         return as_numpy(values)
     return values.set_axis(X.index) if _is_renumbered(X, values) else values
@@ -84,5 +84,6 @@ def plain_seed(random_state: Any) -> Any:
     return int.from_bytes(random_state.bytes(4)) if is_generator else random_state
 
 
-def _computed(values: Any) -> Any:
+def computed(values: Any) -> Any:
+    """Return a Dask collection's values, and anything else as it is."""
     return values.compute() if dask.is_dask_collection(values) else values

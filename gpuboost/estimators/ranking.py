@@ -20,7 +20,13 @@ from gpuboost.objectives.metrics import higher_is_better
 from gpuboost.training import train
 
 _QID = "qid"
-_FOR_METRICS = ("eval_metric", "ndcg_exp_gain", "lambdarank_pair_method", "lambdarank_num_pair_per_sample")
+_FOR_METRICS = (
+    "eval_metric",
+    "metric",
+    "ndcg_exp_gain",
+    "lambdarank_pair_method",
+    "lambdarank_num_pair_per_sample",
+)
 # scikit-learn fits any estimator on a few rows and nothing else. More rows are hardly meant as one query.
 _MAX_ROWS_WITHOUT_QID = 500
 
@@ -51,6 +57,7 @@ class BoostingRanker(BaseBoosting):
         base_margin_eval_set: ForEvalSet = None,
         init_model: Any = None,
         xgb_model: Any = None,
+        feature_weights: Any = None,
         verbose: bool | int | None = True,
         **xgboost_names: Any,
     ) -> Self:
@@ -83,6 +90,8 @@ class BoostingRanker(BaseBoosting):
         init_model, xgb_model : optional
             A model to add the rounds to: a `Model`, a path, or XGBoost's booster or estimator. They are two
             names for one argument.
+        feature_weights : array or dict, optional
+            In place of the constructor's. A column `qid` has none.
         verbose : bool, default True
             Whether to show progress, when there is a client or rows to evaluate.
         **xgboost_names
@@ -109,9 +118,8 @@ class BoostingRanker(BaseBoosting):
             "weight": _weights(group_weight, eval_group_weight, **xgboost_names),
             "base_margin": (base_margin, base_margin_eval_set),
         }
-        return self._fit(
-            (X, y), eval_set, roles, resolve_aliases(init_model=init_model, xgb_model=xgb_model), verbose
-        )
+        init_model = resolve_aliases(init_model=init_model, xgb_model=xgb_model)
+        return self._fit((X, y), eval_set, roles, init_model, feature_weights, verbose)
 
     def score(self, X: Any, y: Any, qid: Any = None, *, base_margin: Any = None) -> float:
         """Return the last `eval_metric`, or else the objective's default metric, over the queries.

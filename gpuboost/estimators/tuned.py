@@ -10,15 +10,17 @@ import pandas as pd
 from sklearn.utils import Tags
 
 from gpuboost.data import Dataset
+from gpuboost.engine.boosting import lightgbm_names
 from gpuboost.engine.boosting.params import given_names
 from gpuboost.errors import DataError
 from gpuboost.estimators.base import ModelEstimator, ModelRegressor, restoring_on_failure
 from gpuboost.estimators.boosting import (
-    MarginClassifier,
     classifier_objective,
     for_regression,
     importance_shares,
+    resolve_aliases,
 )
+from gpuboost.estimators.classifier import MarginClassifier
 from gpuboost.estimators.inputs import aligned_with, is_dask_or_gpu, plain_seed
 from gpuboost.tuning.tune import tune
 
@@ -118,14 +120,24 @@ class BaseTuned(ModelEstimator):
         self._set_model(model, data.label)
         return self
 
-    def _params(self) -> dict[str, Any]:
+    def _given_params(self) -> dict[str, Any]:
+        """Return `params`, with the objective under that name."""
         if not isinstance(self.params, Mapping | None):
             raise DataError(f"params must be a dict; got a {type(self.params).__name__}.")
+        params = dict(self.params or {})
+        for name in [name for name in params if lightgbm_names.NAMES.get(name) == "objective"]:
+            params["objective"] = resolve_aliases(
+                objective=params.get("objective"), **{name: params.pop(name)}
+            )
+        return params
+
+    def _params(self) -> dict[str, Any]:
+        params = self._given_params()
         if self.random_state is None:
-            return dict(self.params or {})
+            return params
         if "seed" in given_names(self.params):
             raise DataError("random_state is set, and params has a seed too. Keep one.")
-        return {**(self.params or {}), "seed": plain_seed(self.random_state)}
+        return {**params, "seed": plain_seed(self.random_state)}
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -156,7 +168,7 @@ class TunedRegressor(ModelRegressor, BaseTuned):
 
     def _dataset(self, X: Any, y: Any, *, reset: bool, **roles: Any) -> Dataset:
         data = super()._dataset(X, y, reset=reset, **roles)
-        return for_regression(data, (self.params or {}).get("objective"))
+        return for_regression(data, self._given_params().get("objective"))
 
     def _params(self) -> dict[str, Any]:
         params = super()._params()

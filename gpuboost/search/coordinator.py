@@ -26,7 +26,7 @@ from gpuboost.search.trial_queue import TrialQueue, divide, regroup
 from gpuboost.search.worker import DataSummary, GroupReady, TrialSet, run_trials
 from gpuboost.training.executor import Executor, WorkerGroup
 from gpuboost.training.executor_spec import ExecutorSpec
-from gpuboost.training.inputs import Datasets
+from gpuboost.training.inputs import Datasets, Inputs
 from gpuboost.training.progress import Progress, showing_progress
 from gpuboost.training.size_choice import Demand
 from gpuboost.training.train import DatasetOfClasses
@@ -68,17 +68,7 @@ def open_search(
 ) -> Iterator["SearchCoordinator"]:
     """Open the data and the executor, and free the workers' bins afterwards unless they are to be kept."""
     inputs = datasets.open(executor_spec.expected_ranks, with_key=options.keep_data)
-    spec = DatasetSpec(
-        inputs.roles,
-        evals=inputs.evals,
-        has_classes=isinstance(datasets.all[0], DatasetOfClasses),
-        # What is not in this process is read by each worker group for itself, and again after a fault.
-        has_checksums=options.wants_checksums or not inputs.is_in_memory,
-        cache_key=inputs.key or secrets.token_hex(16),
-        has_folds=True,
-        fold_evals=options.fold_evals,
-        wants_training_margins=options.wants_training_margins,
-    )
+    spec = _spec_of(datasets, inputs, options)
     demand = Demand(Job(options.learner, spec), options.fits, options.workers_per_fit)
     with (
         showing_progress(options.progress, 0, options.progress_unit) as progress,
@@ -90,6 +80,20 @@ def open_search(
             if isinstance(executor_spec.client, Reservation) and not options.keep_data:
                 with suppress(GPUBoostError):  # The reservation has ended, and taken the bins with it.
                     executor.clear_cache()
+
+
+def _spec_of(datasets: Datasets, inputs: Inputs, options: SearchOptions) -> DatasetSpec:
+    return DatasetSpec(
+        inputs.roles,
+        evals=inputs.evals,
+        has_classes=isinstance(datasets.all[0], DatasetOfClasses),
+        # What is not in this process is read by each worker group for itself, and again after a fault.
+        has_checksums=options.wants_checksums or not inputs.is_in_memory,
+        cache_key=inputs.key or secrets.token_hex(16),
+        has_folds=True,
+        fold_evals=options.fold_evals,
+        wants_training_margins=options.wants_training_margins,
+    )
 
 
 class SearchCoordinator:
@@ -131,6 +135,14 @@ class SearchCoordinator:
     def slots(self) -> int:
         """How many trials the workers could run at once, when they last had data."""
         return max(sum(ready.max_fits_at_once for ready in self._ready.values()), 1)
+
+    def switch_to(self, datasets: Datasets) -> None:
+        """Have later trials run on other rows. Their bins take the place of the present ones."""
+        inputs = datasets.open(len(self.executor.workers))
+        self.executor.set_inputs(inputs)
+        self.spec, self._values = _spec_of(datasets, inputs, self._options), inputs.cells
+        self._group_size, self._binning_key = self._options.workers_per_fit or 1, None
+        self._checksums, self._seconds = {}, dict.fromkeys(self._seconds, 0.0)
 
     def summarize(self, learner: Learner) -> DataSummary:
         """Bin the data for `learner`, and return a summary of all rows."""

@@ -12,11 +12,11 @@ from gpuboost.cluster import Reservation, awaitable
 from gpuboost.engine.boosting.learner import BoostingLearner
 from gpuboost.engine.boosting.params import parse_params
 from gpuboost.engine.early_stopping import EarlyStopping, metrics_at
-from gpuboost.engine.folds import Fold
 from gpuboost.errors import DataError
 from gpuboost.model.model_data import History
 from gpuboost.search.coordinator import SearchCoordinator, SearchOptions, open_search
 from gpuboost.search.groups import read_groups
+from gpuboost.search.out_of_fold import OutOfFoldRows
 from gpuboost.search.splits import count_folds, even_folds, given_folds
 from gpuboost.search.trial import Trial, TrialResult
 from gpuboost.training.executor_spec import ExecutorSpec, JobWorkers
@@ -51,12 +51,13 @@ def cv(
     metrics: Any = None,
     early_stopping_rounds: int | None = None,
     maximize: bool | None = None,
+    return_predictions: bool = False,
     fits_at_once: int | None = None,
     workers_per_fit: int | None = None,
     keep_data: bool = False,
     progress: bool | None = None,
     **request: Any,
-) -> "pd.DataFrame":
+) -> "pd.DataFrame | tuple[pd.DataFrame, np.ndarray]":
     """Cross-validate, like `xgboost.cv`. What is not listed here is as in `train`.
 
     Returns a row for each round, with the columns `train-METRIC-mean`, `train-METRIC-std`,
@@ -82,6 +83,9 @@ def cv(
     early_stopping_rounds
         Stop when the folds' mean of the last test metric has not improved for this many rounds. The result
         then ends at the best round.
+    return_predictions
+        Whether to return a pair: that table, and each row's prediction from the fold that held it out, after
+        the table's last round. They have the form of `Model.oof_predictions`.
     fits_at_once
         How many folds a worker runs at a time. By default the data's size decides.
     workers_per_fit
@@ -102,6 +106,7 @@ def cv(
     )
     patience = early_stopping_rounds and integer(1)("early_stopping_rounds", early_stopping_rounds)
     maximize = None if maximize is None else boolean("maximize", maximize)
+    return_predictions = boolean("return_predictions", return_predictions)
     learner, early_stopping = BoostingLearner(parsed, rounds), EarlyStopping(patience or None, maximize, {})
     options = SearchOptions(
         fits=count_folds(folds, even[0]),
@@ -117,24 +122,25 @@ def cv(
     with open_search(executor_spec, datasets, options) as coordinator:
         summary = coordinator.summarize(learner)
         made = even_folds(summary, *even, numbers) if folds is None else given_folds(folds, summary, numbers)
-        return _as_frame(_histories(coordinator, learner, made, early_stopping))
+        may_continue = bool(patience) or return_predictions
+        trials = [
+            Trial(id=coordinator.new_id(), learner=learner, fold=fold, stops=(0,), may_continue=may_continue)
+            for fold in made
+        ]
+        table = _as_frame(_histories(coordinator, trials, early_stopping))
+        if not return_predictions:
+            return table
+        return table, _predictions(coordinator, trials, len(table), OutOfFoldRows(made, summary.rows))
 
 
 def _histories(
-    coordinator: SearchCoordinator,
-    learner: BoostingLearner,
-    folds: Sequence[Fold],
-    early_stopping: EarlyStopping,
+    coordinator: SearchCoordinator, trials: Sequence[Trial], early_stopping: EarlyStopping
 ) -> list[History]:
     """Return each fold's metrics up to the best round.
 
     The folds need not run at the same time, so they grow in stretches, and are compared after each.
     """
-    patience, done = early_stopping.patience, 0
-    trials = [
-        Trial(id=coordinator.new_id(), learner=learner, fold=fold, stops=(0,), may_continue=bool(patience))
-        for fold in folds
-    ]
+    learner, patience, done = trials[0].learner, early_stopping.patience, 0
     found: dict[int, History] = {trial.id: {} for trial in trials}
 
     def keep(trial: Trial, result: TrialResult | Exception) -> None:
@@ -145,7 +151,7 @@ def _histories(
         found[trial.id] = result.rounds.history
         coordinator.count_rounds(trial.stops[-1] - done, metrics_at(result.rounds.history, -1))
 
-    coordinator.expect_rounds(learner.rounds * len(folds))
+    coordinator.expect_rounds(learner.rounds * len(trials))
     while done < learner.rounds and not early_stopping.should_stop:
         soonest = (early_stopping.best_round or 0) + (patience or learner.rounds) + 1
         end = min(max(soonest, math.ceil(done * _GROWTH), done + 1), learner.rounds)
@@ -160,6 +166,26 @@ def _histories(
         {part: {metric: values[:end] for metric, values in of.items()} for part, of in history.items()}
         for history in found.values()
     ]
+
+
+def _predictions(
+    coordinator: SearchCoordinator, trials: Sequence[Trial], rounds: int, rows: OutOfFoldRows
+) -> np.ndarray:
+    """Return the out-of-fold predictions after that many rounds, which the workers replay."""
+    found: dict[int, TrialResult] = {}
+
+    def keep(trial: Trial, result: TrialResult | Exception) -> None:
+        if isinstance(result, Exception):
+            raise result
+        found[trial.id] = result
+
+    coordinator.run(
+        [replace(trial, stops=(rounds,), margins=("test",), may_continue=False) for trial in trials], keep
+    )
+    header = found[trials[0].id].rounds.header
+    assert header is not None
+    joined = rows.join([found[trial.id].snapshots[0].margins["test"] for trial in trials])
+    return rows.predictions(joined, header.empty_model.ensemble)
 
 
 def _over_folds(reduce: Any, histories: Sequence[History]) -> History:

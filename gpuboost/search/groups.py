@@ -1,6 +1,5 @@
 """Reads the argument `groups`, which names the rows that must stay together in one fold."""
 
-import os
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +9,7 @@ import pyarrow as pa
 
 from gpuboost.data import Dataset
 from gpuboost.data.adapters.frames import column_names, is_frame, match_columns, select_columns
-from gpuboost.data.io import open_table
+from gpuboost.data.io import is_files, open_table
 from gpuboost.data.roles import require_aligned, resolve_roles
 from gpuboost.errors import DataError
 from gpuboost.runtime.arrays import to_host
@@ -36,7 +35,7 @@ def read_groups(datasets: Datasets, groups: Any) -> tuple[Datasets, np.ndarray |
 
 def _take_column(dataset: Dataset, name: str) -> tuple[Dataset, Any]:
     source = dataset.source
-    if isinstance(source, str | os.PathLike):
+    if is_files(source):
         present = list(open_table(source, encoding=dataset.encoding, defer_errors=True).names)
         name = match_columns([name], present)[name]
         table = open_table(source, columns=[name], encoding=dataset.encoding, text_columns=[name])

@@ -50,7 +50,7 @@ def parse_options(
 ) -> TuneOptions:
     """Validate those arguments of `tune`."""
     if isinstance(params, Mapping) and any(
-        hasattr(params.get(name), "__len__") for name in ("eta", "learning_rate")
+        hasattr(params.get(name), "__len__") for name in ("eta", "learning_rate", "shrinkage_rate")
     ):
         raise DataError(
             "tune chooses the number of rounds, so eta must be a number, or a function of the round."

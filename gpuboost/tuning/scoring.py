@@ -16,11 +16,12 @@ from gpuboost.kernels.backend import Backend
 from gpuboost.kernels.devices import open_backend
 from gpuboost.objectives.metrics import higher_is_better
 from gpuboost.runtime.cpu.threads import available_cores
+from gpuboost.search.out_of_fold import OutOfFoldRows
 from gpuboost.search.worker import DataSummary
 
 
-class OutOfFoldScorer:
-    """Scores margins of the tested rows: those that are in some fold's test rows."""
+class OutOfFoldScorer(OutOfFoldRows):
+    """Scores margins of the tested rows."""
 
     def __init__(
         self,
@@ -30,12 +31,7 @@ class OutOfFoldScorer:
         backend: Backend,
         comm: Communicator,
     ) -> None:
-        positions = [fold.test.positions() for fold in folds]
-        times_tested = sum(np.bincount(one, minlength=data.rows) for one in positions)
-        self.tested = np.flatnonzero(times_tested)
-        self._places = [self.tested.searchsorted(one) for one in positions]
-        self._times_tested = np.asarray(times_tested)[self.tested].astype(np.float32)
-
+        super().__init__(folds, data.rows)
         task = replace(data.task, metrics=data.task.metrics[-1:])  # The one that early stopping watches.
         self.metric = task.metrics[0].name
         self.sign = -1 if (higher_is_better(self.metric) if maximize is None else maximize) else 1
@@ -45,13 +41,6 @@ class OutOfFoldScorer:
         without_bins = BinnedMatrix([page], rows, None)  # type: ignore[arg-type]
         cache = PredictionCache(without_bins, [CachedPage(page, self._margins, scratch)])
         self._evaluator = make_evaluators(DatasetContext(cache, task, backend, comm))[self.metric]
-
-    def join(self, by_fold: Sequence[np.ndarray]) -> np.ndarray:
-        """Return float32 `[outputs, tested rows]` from the folds' margins. Overlaps are averaged."""
-        joined = np.zeros_like(self._margins)
-        for places, margins in zip(self._places, by_fold, strict=True):
-            joined[:, places] += margins
-        return joined / self._times_tested
 
     def score(self, margins: np.ndarray) -> float:
         """Return the metric's value."""

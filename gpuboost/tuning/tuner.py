@@ -15,7 +15,6 @@ from gpuboost.model import Model
 from gpuboost.model.ensemble import Ensemble
 from gpuboost.model.model_data import ModelData
 from gpuboost.model.tuning_result import TuningResult
-from gpuboost.runtime.cpu.threads import Threads, available_cores
 from gpuboost.search.coordinator import SearchCoordinator
 from gpuboost.search.trial import Trial, TrialResult
 from gpuboost.search.worker import DataSummary
@@ -203,11 +202,9 @@ class Tuner:
             )
         rounds, seconds = (sum(row[key] for row in rows if row["weight"]) for key in ("rounds", "seconds"))
         blend = {"name": "blend", scorer.metric: scorer.score(blended), "weight": 1.0}
-        predictions = np.full((self.data.rows, member.outputs), np.nan, np.float32)
-        predictions[scorer.tested] = member.predictions(blended, Threads(available_cores())).T
         return TuningResult(
             [blend | {"rounds": rounds, "seconds": seconds, "params": {}}, *rows],
-            predictions[:, 0] if member.outputs == 1 else predictions,
+            scorer.predictions(blended, member),
         )
 
     def _learner(

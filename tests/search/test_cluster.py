@@ -16,7 +16,9 @@ import pandas as pd
 import pytest
 from distributed import Client
 from sklearn import model_selection
+from sklearn.decomposition import PCA
 from sklearn.exceptions import FitFailedWarning
+from sklearn.pipeline import make_pipeline
 
 import gpuboost as gb
 from gpuboost.engine.binned_dataset import BinnedDataset
@@ -75,6 +77,34 @@ def test_cv_keeps_queries_whole_across_ranks_and_stops_early_alike(client):
     cv = partial(gb.cv, params=params, early_stopping_rounds=2, num_boost_round=30)
     lazy, local = (gb.Dataset(one, label="grade", group="query") for one in (dd.from_pandas(frame, 7), frame))
     assert cv(client, lazy, n_workers=4, workers_per_fit=2).equals(cv(None, local, n_workers=1))
+
+
+def test_cvs_predictions_are_in_the_rows_order_on_any_workers(client):
+    cv = partial(gb.cv, early_stopping_rounds=2, num_boost_round=30, return_predictions=True)
+    lazy = da.from_array(X, (130, -1)), da.from_array(AMOUNT, 130)
+    found = cv(client, lazy, n_workers=4, workers_per_fit=2)[1]
+    np.testing.assert_array_equal(found, cv(None, (X, AMOUNT), n_workers=1)[1])
+
+
+def test_a_pipelines_folds_share_one_reservation(client):
+    held = set()
+
+    def scored(pipeline, X, y):
+        held.add(tuple(one["id"] for one in gb.status(client)["running"]))
+        return pipeline.score(X, y)
+
+    def fitted(client, workers, data, **options):
+        pipeline = make_pipeline(
+            PCA(), gb.BoostingRegressor(n_estimators=3, client=client, n_workers=workers)
+        )
+        grid = {"pca__n_components": [2, 4], "boostingregressor__max_depth": [2, 4]}
+        return gb.GridSearchCV(pipeline, grid, cv=2, **options).fit(*data)
+
+    lazy = da.from_array(X, (130, -1)), da.from_array(AMOUNT, 130)
+    found = fitted(client, 4, lazy, workers_per_fit=2, scoring=scored)
+    assert scores_of(found) == scores_of(fitted(None, 1, (X, AMOUNT)))
+    assert len(found.best_estimator_[-1].model_.report.workers) == 2
+    assert [len(ids) for ids in held] == [1]
 
 
 def test_data_that_one_worker_would_page_runs_on_gangs(client, log):

@@ -56,6 +56,36 @@ def test_a_splitter_a_file_and_named_columns_work(tmp_path):
     assert found.equals(gb.cv(None, (X, GRADE), folds=splitter.split(X), **options))
 
 
+@pytest.mark.parametrize(
+    ("label", "params", "patience"),
+    [
+        (AMOUNT, {"eta": 0.9}, 2),
+        (AMOUNT, {"eta": 0.9, "rate_drop": 0.2}, 2),
+        (IS_HIGH, {"objective": "binary:logistic"}, None),
+        (GRADE, {"objective": "multi:softprob"}, None),
+    ],
+    ids=["stopped", "dart", "binary", "classes"],
+)
+def test_predictions_are_those_of_each_folds_model_at_the_last_round(label, params, patience, device_name):
+    folds, params = list(TimeSeriesSplit(2).split(X)), {"max_depth": 3, "device": device_name, **params}
+    options = {"params": params, "folds": folds, "early_stopping_rounds": patience}
+    options["num_boost_round"] = 40 if patience else 3
+    table, found = gb.cv(None, (X, label), return_predictions=True, **options)
+    assert table.equals(gb.cv(None, (X, label), **options))
+    assert len(table) < 30
+    assert np.isnan(found[folds[0][0]]).all()
+    for train, test in folds:
+        model = gb.train(None, (X[train], label[train]), params=params, num_boost_round=len(table))
+        np.testing.assert_allclose(found[test], model.predict(X[test]), atol=1e-5, strict=True)
+
+
+def test_predictions_have_the_tables_score_with_groups_and_many_categories():
+    frame = pd.DataFrame({"x": X[:, 0], "kind": [f"k{a}-{b}" for a, b in X[:, 1:3]], "user": QUERY})
+    options = {"params": PARAMS, "num_boost_round": 5, "groups": "user", "return_predictions": True}
+    table, found = gb.cv(None, frame.assign(y=AMOUNT), label="y", metrics="mae", **options)
+    assert np.abs(found - AMOUNT).mean() == pytest.approx(table["test-mae-mean"].iloc[-1], rel=1e-5)
+
+
 def summary_of(label, classes=None, query_starts=None):
     task = LearningTask(objective=None, classes=classes, metrics=())
     labels = np.float32(label)[None]
@@ -81,6 +111,16 @@ def test_groups_stay_in_one_fold_and_their_column_is_no_feature(form, tmp_path):
     data = {"values": frame, "column": named, "file": tmp_path / "rows.csv", "dask": dd.from_pandas(named, 3)}
     found = gb.cv(None, data[form], folds=splitter, groups=users if form == "values" else "user", **options)
     pd.testing.assert_frame_equal(found, due)
+
+
+def test_a_column_of_groups_is_read_from_the_filtered_rows_of_several_files(tmp_path):
+    frame = pd.DataFrame(X).add_prefix("x").assign(y=AMOUNT, user=QUERY)
+    paths = [tmp_path / "a.parquet", tmp_path / "b.parquet"]
+    for path, part in zip(paths, (frame[:400], frame[400:]), strict=True):
+        part.to_parquet(path, index=False)
+    options = {"label": "y", "params": PARAMS, "num_boost_round": 2, "groups": "user"}
+    found = gb.cv(None, gb.Dataset(paths, filters=[("x0", ">", 2)]), **options)
+    assert found.equals(gb.cv(None, frame[frame["x0"] > 2], **options))
 
 
 def test_folds_that_would_part_a_group_are_refused():

@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from sklearn import config_context, get_config
 from sklearn.exceptions import FitFailedWarning
 
@@ -16,7 +17,7 @@ from gpuboost.engine.learner import Learner
 from gpuboost.estimators.base import ModelEstimator
 from gpuboost.estimators.placed import CLUSTER_PARAMS
 from gpuboost.estimators.search.data import SearchData
-from gpuboost.estimators.search.scoring import Scores, Scoring
+from gpuboost.estimators.search.scoring import OnError, Scores, Scoring
 from gpuboost.model import Model
 from gpuboost.model.report import Report
 from gpuboost.search.coordinator import SearchCoordinator
@@ -31,7 +32,7 @@ class Candidate:
     """One combination of parameters, with its learner or with the error that it gave in place of one."""
 
     params: dict[str, Any]
-    estimator: ModelEstimator
+    estimator: ModelEstimator  # Of a pipeline, its last step.
     learner: Learner | Exception
 
 
@@ -59,7 +60,13 @@ class CandidateEvaluator:
     def raises(self) -> bool:
         return self.error_score == "raise"
 
-    def evaluate(self, candidates: Sequence[Candidate], folds: Sequence[Fold]) -> list[list[FoldScore]]:
+    @property
+    def has_eval_set(self) -> bool:
+        return bool(self.coordinator.spec.evals)
+
+    def evaluate(
+        self, candidates: Sequence[Candidate], folds: Sequence[Fold | None]
+    ) -> list[list[FoldScore]]:
         """Return the scores by candidate and fold. A thread scores, so that workers need not wait."""
         fold_scores = [
             [FoldScore({}, one.learner if isinstance(one.learner, Exception) else None)] * len(folds)
@@ -126,7 +133,7 @@ class CandidateEvaluator:
         return estimator.fit(data.source, data.label, data.weight).set_params(**own)
 
     def _plan(
-        self, candidates: Sequence[Candidate], folds: Sequence[Fold]
+        self, candidates: Sequence[Candidate], folds: Sequence[Fold | None]
     ) -> dict[int, tuple[Trial, int, list[int]]]:
         """Return by id each trial, the number of its fold, and those of the candidates that it serves."""
         learners = {
@@ -164,13 +171,16 @@ class CandidateEvaluator:
         try:
             fitted = self.search_data.fitted(candidate.estimator, _model(candidate.learner, result))
             for part in self.parts:  # The test rows come first, and keep their scores.
-                rows = getattr(trial.fold, part).positions()
-                scores[part] = self.scoring(
-                    fitted, self.search_data, rows, snapshot.margins.get(part), on_error
-                )
+                scores[part] = self._score_part(fitted, trial, part, snapshot.margins.get(part), on_error)
         except Exception as error:
             on_error(error)
         return FoldScore(scores, errors[0] if errors else None, snapshot.seconds, time.perf_counter() - start)
+
+    def _score_part(
+        self, fitted: ModelEstimator, trial: Trial, part: str, margins: np.ndarray | None, on_error: OnError
+    ) -> Scores:
+        rows = getattr(trial.fold, part).positions()
+        return self.scoring(fitted, self.search_data, rows, margins, on_error)
 
 
 def _model(learner: Learner, result: TrialResult, report: Report | None = None) -> Model:

@@ -9,12 +9,12 @@ from typing import Any
 import dask
 import numpy as np
 from sklearn.base import clone
-from sklearn.utils import _safe_indexing
+from sklearn.utils import _safe_indexing, check_consistent_length
 
 from gpuboost.errors import DataError
 from gpuboost.estimators.base import ModelEstimator
 from gpuboost.estimators.boosting import evaluation_sets, resolve_aliases
-from gpuboost.estimators.inputs import as_numpy, is_dask_or_gpu
+from gpuboost.estimators.inputs import as_numpy, computed, is_dask_or_gpu
 from gpuboost.model import Model
 from gpuboost.training.inputs import Datasets, resolve_datasets
 
@@ -28,15 +28,29 @@ _FROM_COLUMNS = ("n_features_in_", "feature_names_in_")
 
 
 @dataclass(frozen=True)
-class SearchData:
-    """The arguments of a search's `fit`, checked and ready for use."""
+class SearchRows:
+    """The rows that a search divides into folds."""
 
-    datasets: Datasets
     X: Any
     y: np.ndarray
     truth: Any  # `y` for scorers and splitters, which may read a pandas index.
-    sample_weight: np.ndarray | None  # For scorers.
     queries: np.ndarray | None  # Each row's, numbered from 0.
+
+    def truth_of(self, rows: np.ndarray) -> Any:
+        return getattr(self.truth, "iloc", self.truth)[rows]
+
+    def features_of(self, rows: np.ndarray) -> Any:
+        if is_dask_or_gpu(self.X):
+            return getattr(self.X, "iloc", self.X)[rows]
+        return _safe_indexing(self.X.tocsr() if hasattr(self.X, "tocsr") else self.X, rows)
+
+
+@dataclass(frozen=True)
+class SearchData(SearchRows):
+    """The arguments of an estimator's `fit`, checked and ready for use."""
+
+    datasets: Datasets
+    sample_weight: np.ndarray | None  # For scorers.
     reader: ModelEstimator  # It has seen the columns.
 
     def fitted(self, estimator: ModelEstimator, model: Model) -> ModelEstimator:
@@ -47,14 +61,6 @@ class SearchData:
         )
         made._set_model(model, self.datasets.all[0].label)
         return made
-
-    def truth_of(self, rows: np.ndarray) -> Any:
-        return getattr(self.truth, "iloc", self.truth)[rows]
-
-    def features_of(self, rows: np.ndarray) -> Any:
-        if is_dask_or_gpu(self.X):
-            return getattr(self.X, "iloc", self.X)[rows]
-        return _safe_indexing(self.X.tocsr() if hasattr(self.X, "tocsr") else self.X, rows)
 
 
 def read_search_data(
@@ -85,16 +91,29 @@ def read_search_data(
     queries = None if data.group is None else _numbered(as_numpy(data.group), len(labels))
     weights = as_numpy(data.weight) if queries is None else None
     features = X.compute() if needs_features and dask.is_dask_collection(X) else X
-    truth = y if hasattr(y, "iloc") and not is_dask_or_gpu(y) else labels
     return SearchData(
         datasets=resolve_datasets(data, None, evals),
         X=features,
         y=labels,
-        truth=truth,
+        truth=_truth(y, labels),
         sample_weight=weights,
         queries=queries,
         reader=reader,
     )
+
+
+def read_rows(X: Any, y: Any) -> SearchRows:
+    """Read the rows for a pipeline, whose transformers run in this process."""
+    if y is None:
+        raise DataError("This search requires y to be passed, but the target y is None.")
+    X, y = computed(X), computed(y)
+    check_consistent_length(X, y)
+    labels = as_numpy(y)
+    return SearchRows(X=X, y=labels, truth=_truth(y, labels), queries=None)
+
+
+def _truth(y: Any, labels: np.ndarray) -> Any:
+    return y if hasattr(y, "iloc") and not is_dask_or_gpu(y) else labels
 
 
 def _roles(estimator: ModelEstimator, given: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:

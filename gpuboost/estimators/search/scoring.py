@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from sklearn.metrics import check_scoring
-from sklearn.utils.metadata_routing import get_routing_for_object
+from sklearn.utils.metadata_routing import get_routing_for_object, process_routing
 
 from gpuboost.errors import DataError
 from gpuboost.estimators.base import ModelEstimator
@@ -29,7 +29,7 @@ class Scoring:
     """A search's scorers, and whether they need a fit's margins or its whole model."""
 
     def __init__(self, estimator: ModelEstimator, scoring: Any) -> None:
-        combined = check_scoring(estimator, scoring)
+        self._combined = combined = check_scoring(estimator, scoring)
         is_several = isinstance(scoring, list | tuple | set | Mapping)
         self.scorers: Any = dict(combined._scorers) if is_several else combined
         each = self.scorers.values() if is_several else [combined]
@@ -68,12 +68,27 @@ class Scoring:
             stand_in.__dict__["_predict"] = partial(_from_margins, fitted.model_, margins)
             return _score(stand_in, None, search_data, rows, scorer)
 
-        if isinstance(self.scorers, dict):
-            return _each(self.scorers, score, on_error)
-        found = score(self.scorers)
-        if isinstance(found, Mapping):
-            return {name: _number(value, name) for name, value in found.items()}
-        return _number(found, "scoring")
+        return _apply(self.scorers, score, on_error)
+
+    def of_pipeline(
+        self, fitted: Any, X: Any, y: Any, params: Mapping[str, Any], on_error: OnError
+    ) -> Scores:
+        """Score a pipeline. `params` are what scikit-learn's metadata routing has for the scorers."""
+        if not isinstance(self.scorers, dict):
+            return _apply(self.scorers, lambda scorer: scorer(fitted, X, y, **params), on_error)
+        routed = process_routing(self._combined, "score", **params)
+        scorers = {name: partial(one, **routed[name].score) for name, one in self.scorers.items()}
+        return _apply(scorers, lambda scorer: scorer(fitted, X, y), on_error)
+
+
+def _apply(scorers: Any, score: Callable[[Any], Any], on_error: OnError) -> Scores:
+    """Apply one scorer, or a dict of them."""
+    if isinstance(scorers, dict):
+        return _each(scorers, score, on_error)
+    found = score(scorers)
+    if isinstance(found, Mapping):
+        return {name: _number(value, name) for name, value in found.items()}
+    return _number(found, "scoring")
 
 
 def _each(scorers: Mapping[str, Any], score: Callable[[Any], Any], on_error: OnError) -> dict[str, float]:
