@@ -37,7 +37,7 @@ class FileKeywords:
         if not stores <= _stores_of(training):
             raise DataError(
                 "`storage_options=` is used only for the training data's own bucket or host. Pass an "
-                "evaluation set elsewhere as `Dataset(path, storage_options=...)`, with `{}` if it needs none."
+                "evaluation set elsewhere as `Dataset(path, storage_options=...)`, with `{}` for none."
             )
         return self.storage_options
 

@@ -29,6 +29,7 @@ from gpuboost.data.adapters.frames import (
 from gpuboost.data.adapters.sparse import checked_csr, is_sparse
 from gpuboost.data.diagnostics import RowLocation, evaluation_set_context, format_list
 from gpuboost.data.io import FileSource, file_source, is_files, open_table
+from gpuboost.data.io.filters import show_filter
 from gpuboost.data.io.lazy_parquet import lazy_parquet_partitions, refuse_tables_read_by_dask
 from gpuboost.data.io.libsvm import LibsvmTable
 from gpuboost.data.roles import (
@@ -281,7 +282,7 @@ def _open_files(dataset: Dataset, roles: ColumnRoles, ranks: int, for_evaluation
     match_columns(roles.named_columns, table.names)
     rows = sum(split.row_range.rows for split in table.splits)
     if not rows and files.filter is not None:
-        raise DataError(f"No row of {files.origin} passes the filter {files.filter}.")
+        raise DataError(f"No row of {files.origin} passes the filter {show_filter(files.filter)}.")
     source = _from_splits(replace(roles, date_orders=table.date_orders), table.splits, _unread_partitions)
     return replace(source, shape=DataShape(rows, _count_features(len(table.names), roles)))
 

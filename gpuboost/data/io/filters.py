@@ -45,6 +45,11 @@ def parse_filters(filters: Any) -> pc.Expression | None:
         raise DataError(f"filters must be a list of conditions {_EXAMPLE}; but {reason}.") from None
 
 
+def show_filter(expression: pc.Expression) -> str:
+    """Return a filter in one line, for a message."""
+    return " ".join(str(expression).split())
+
+
 def both(first: pc.Expression | None, second: pc.Expression | None) -> pc.Expression | None:
     """Return the filter that chooses the rows which both choose."""
     if first is None or second is None:
@@ -167,4 +172,4 @@ def _filter_errors(expression: pc.Expression, names: Sequence[str]) -> Iterator[
         reason, hint = str(error).splitlines()[0], "Compare each column with values of its own type."
         if reason.startswith("No match for"):
             reason, hint = reason.partition(") in ")[0] + ")", f"The columns are {format_list(names, 20)}."
-        raise DataError(f"The filter {expression} cannot be applied: {reason}. {hint}") from None
+        raise DataError(f"The filter {show_filter(expression)} cannot be applied: {reason}. {hint}") from None

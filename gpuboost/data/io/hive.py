@@ -59,17 +59,22 @@ def scan_filtered(
         for of_file in partition_values(files, in_folders, (), sample.pandas_types)
     ]
     folder_fields = [pa.field(name, value.type) for name, value in values[0].items()]
-    kept = range(len(files))
-    # A column that has no values in the first file may have its true type only in others.
-    is_typed = not any(first.is_all_missing(name) for name in stored if name in str(expression))
-    if is_typed:
-        may_match = RowFilter.bind(expression, pa.schema([*sample.schema, *folder_fields])).may_match(values)
-        kept = [at for at in kept if may_match[at]]  # type: ignore[assignment]
+    try:
+        row_filter = RowFilter.bind(expression, pa.schema([*sample.schema, *folder_fields]))
+        filtered = [name for name in stored if name in row_filter.schema.names]
+        kept = [at for at, may_match in enumerate(row_filter.may_match(values)) if may_match]
+    except DataError:
+        filtered, kept = [name for name in stored if name in str(expression)], list(range(len(files)))
+        # A column that has no values in the first file may have its true type only in others.
+        if not any(
+            first.is_all_missing(name) or sample.schema.field(name).type == pa.null() for name in filtered
+        ):
+            raise
     if not kept:
         empty = scan_parquet([first], selection, by_columns)
         return replace(empty, files=[(empty.files[0][0], [])])
     footers = read_footers([files[at] for at in kept])
-    named = scan_parquet(footers, ColumnSelection([one for one in stored if one in str(expression)]), False)
+    named = scan_parquet(footers, ColumnSelection(filtered), False)
     schema = pa.schema([*named.schema, *folder_fields])
     readers = [
         replace(reader, schema=schema, constants=values[at])

@@ -4,6 +4,7 @@ import json
 
 import dask.dataframe as dd
 import pandas as pd
+import pyarrow.dataset
 import pyarrow.fs
 import pytest
 
@@ -40,7 +41,8 @@ def test_a_table_is_refused_from_above_from_within_and_by_a_glob(tmp_path, name,
     write(table / data)
     write(table / log, "{}")
     inner = (table / data).parent
-    for source in (table, table.parent, inner, inner / "*", tmp_path / "*" / "*" / "**" / "*"):
+    whole = [] if name == "Delta" else [table]  # It is read by its log.
+    for source in (*whole, table.parent, inner, inner / "*", tmp_path / "*" / "*" / "**" / "*"):
         with pytest.raises(gb.DataError, match=f"lake/table.* is .*{name}.* live rows"):
             read(source)
     assert len(read(table / data)) == 4  # One file is just what the user asked for.
@@ -84,7 +86,8 @@ def test_an_overwritten_delta_table_trains_only_by_its_live_rows(tmp_path):
     deltalake.write_deltalake(tmp_path, ROWS.assign(y=5.0), mode="overwrite", partition_by=["year"])
     by_dask = dd.read_parquet(tmp_path)
     for data in (
-        tmp_path,
+        [tmp_path / "year=2023", tmp_path / "year=2024"],
+        pyarrow.dataset.dataset(tmp_path),
         by_dask,
         by_dask.assign(z=by_dask.x * 2),
         dd.read_parquet(f"{tmp_path}/*/*.parquet"),
