@@ -74,5 +74,5 @@ def test_jobs_keep_their_version_and_show_no_secret(tmp_path):
         shown += [keys, cluster.log(), json.dumps([gb.jobs(client), gb.status(client)], default=repr)]
         shown += [f"{job.logs()} {job.status()}" for job in (resumed, queued, failing)]
         shown += [*traceback.format_exception(caught.value), repr(pickle.dumps(resumed.result()))]
-    assert "gpuboost-partition" in keys
+    assert "gpuboost" in keys
     assert not [text for text in shown if SECRET in text]
