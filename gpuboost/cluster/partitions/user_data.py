@@ -49,7 +49,7 @@ def _of_memory(items: Sequence[Any], capacities: Sequence[int]) -> Partitions:
     for item in items:
         if not (is_frame(item) or len(getattr(item, "shape", ())) > 0):
             raise DataError(
-                "data must be a Dask collection, a frame, an array, a tuple of those, or a path; "
+                "data must be a Dask collection, a frame, an array, a tuple of those, or one path or glob; "
                 f"got a {type(item).__name__}."
             )
     if len(lengths := {row_count(item) for item in items}) > 1:

@@ -27,11 +27,16 @@ from tests.clusters import configure, eventually, start_cluster
 
 @pytest.fixture(autouse=True)
 def at_once(client):
+    client.run(import_this_module)
     configure(client, **{"resize-interval": 0})
     eventually(lambda: settings_of(client).resize_interval == 0)
     yield
     configure(client)
     eventually(lambda: settings_of(client).resize_interval)
+
+
+def import_this_module():
+    """Unpickling this imports it, which on a busy machine would take longer than the tests wait."""
 
 
 def settings_of(client):
