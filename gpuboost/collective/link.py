@@ -15,6 +15,8 @@ from gpuboost.collective.transport import SMALL_BYTES
 # Large enough to hide the latency of a fast link of each kind.
 _HOST_PROBE_BYTES, _GPU_PROBE_BYTES = 1 << 23, 1 << 25
 _SAMPLES = 5
+# A wait for a GPU polls, and so ends up to 0.1 ms late. A sample must last far longer than that.
+_MIN_SAMPLE_SECONDS, _MAX_CALLS = 0.005, 256
 
 
 @dataclass(frozen=True)
@@ -55,21 +57,25 @@ def measure_link(comm: Communicator, xp: ModuleType = np) -> Link:
             comm.wait_for(xp.cuda.get_current_stream())
 
     size = _HOST_PROBE_BYTES if on_host else _GPU_PROBE_BYTES
-    small = _time_allreduce(comm, xp.zeros(1, np.int64), wait, calls=4 if on_host else 32)
-    large = _time_allreduce(comm, xp.zeros(size // 8, np.int64), wait, calls=1)
-    small, large = comm.allreduce(np.array([small, large]), "max").tolist()
+    small, large = (_time_allreduce(comm, xp.zeros(count, np.int64), wait) for count in (1, size // 8))
     latency = small / math.log2(comm.size)
     waiting = Link(latency, math.inf).all_reduce(size, comm.size, on_host)
     sent = Link(0, 1).all_reduce(size, comm.size, on_host)
     return Link(latency, sent / max(large - waiting, large / 4))  # Noise may make `waiting` the larger.
 
 
-def _time_allreduce(comm: Communicator, array: np.ndarray, wait: Callable[[], None], calls: int) -> float:
-    times = []
-    for _ in range(1 + _SAMPLES):  # The first may connect.
+def _time_allreduce(comm: Communicator, array: np.ndarray, wait: Callable[[], None]) -> float:
+    """Return the seconds of one call on the slowest rank."""
+
+    def seconds(calls: int) -> float:
         start = time.perf_counter()
         for _ in range(calls):
             comm.reduce_in_place(array)
         wait()
-        times.append((time.perf_counter() - start) / calls)
-    return statistics.median(times[1:])
+        return float(comm.allreduce(np.array([time.perf_counter() - start]), "max")[0])
+
+    seconds(1)  # It may connect.
+    calls = 1
+    while calls < _MAX_CALLS and seconds(calls) < _MIN_SAMPLE_SECONDS:
+        calls *= 4
+    return statistics.median(seconds(calls) for _ in range(_SAMPLES)) / calls

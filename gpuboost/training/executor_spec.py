@@ -148,7 +148,10 @@ class ExecutorSpec:
         if self.is_auto and self.n_gpus is not None and self.n_workers is not None:
             raise ReservationError("Pass n_gpus or n_workers, not both.")
         if self.elastic and not any(isinstance(count, str | tuple | list) for count in counts.values()):
-            raise ReservationError('elastic=True needs a range of workers, such as n_gpus=(1, 4), or "auto".')
+            name = "n_workers" if self.n_workers else "n_gpus"
+            raise ReservationError(
+                f'elastic=True needs a range of workers, such as {name}=(1, 4), or "auto".'
+            )
 
     def _local(self, inputs: Inputs, device: str | None) -> LocalExecutor:
         if not self.is_auto:

@@ -1,6 +1,6 @@
 """Estimates the rows of Dask collections, which only computing reveals, from a few of their partitions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -42,7 +42,9 @@ class ShapeSampler:
     def sample(self, reservation: Reservation) -> None:
         while self._unknown:
             index, partitions = next(iter(self._unknown.items()))
-            counts = self._count(reservation, partitions)
+            counts = self._count(reservation, partitions, _spread)
+            if not any(rows for rows, *_ in counts) and partitions.graph.is_separable():
+                counts = self._count(reservation, partitions, _from_end_to_end)
             rows, values, stored = (sum(one[field] for one in counts) for field in range(3))
             total = rows * len(partitions) // max(len(counts), 1)
             self.shapes[index] = DataShape(
@@ -54,10 +56,12 @@ class ShapeSampler:
         while self._kept:
             self._kept.pop().release()
 
-    def _count(self, reservation: Reservation, partitions: Partitions) -> list[tuple[int, int, int]]:
+    def _count(
+        self, reservation: Reservation, partitions: Partitions, choose: Callable[[Sequence[Any]], list[Any]]
+    ) -> list[tuple[int, int, int]]:
         graph, is_separable = partitions.graph, partitions.graph.is_separable()
         if is_separable:
-            partitions = replace(partitions, graph=replace(graph, outputs=_spread(graph.outputs)))
+            partitions = replace(partitions, graph=replace(graph, outputs=choose(graph.outputs)))
 
         def keep(_: object) -> None:  # While the run lasts, it holds futures of the same keys.
             if not is_separable:
@@ -71,6 +75,12 @@ class ShapeSampler:
 def _spread(keys: Sequence[Any]) -> list[Any]:
     count = min(max(len(keys) // _PARTITIONS_PER_SAMPLE, 1), _MAX_SAMPLES, len(keys))
     return [keys[(2 * number + 1) * len(keys) // (2 * count)] for number in range(count)]
+
+
+def _from_end_to_end(keys: Sequence[Any]) -> list[Any]:
+    """A filter on sorted rows, such as one on a date, may leave rows in only some of the partitions."""
+    places = {number * (len(keys) - 1) // (_MAX_SAMPLES - 1) for number in range(_MAX_SAMPLES)}
+    return [keys[place] for place in sorted(places)] if keys else []
 
 
 def _count_rows(context: WorkerContext) -> list[tuple[int, int, int]]:

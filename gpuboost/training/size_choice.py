@@ -75,9 +75,9 @@ class SizeChooser:
         most = cost.choose(rounds, least, available)
         if cost.job_seconds(least, rounds) - cost.job_seconds(most, rounds) < _MIN_SAVED_SECONDS:
             most = least
-        reasons = [f"{data} can be held by {fewest} without paging."]
+        reasons = [f"{data} can be held by {_workers(fewest)} without paging."]
         compared = sorted({least, most, max(most, min(2 * most, available))})
-        times = ", ".join(f"{_seconds(cost.job_seconds(one, rounds))} on {one}" for one in compared)
+        times = ", ".join(f"{_seconds(cost.job_seconds(one, rounds))} on {_workers(one)}" for one in compared)
         if demand.fits:
             reasons.append(f"Side by side, {demand.fits:,} fits should take {times}.")
         elif compared[-1] > 1:
@@ -119,6 +119,10 @@ class SizeChooser:
         where = "between hosts" if across_hosts else "within a host"
         speed = format_bytes(int(link.bytes_per_second))
         return f"the link {where} ({known} {speed}/s and {link.latency * 1e6:,.0f} \N{MICRO SIGN}s)"
+
+
+def _workers(count: int) -> str:
+    return "1 worker" if count == 1 else f"{count} workers"
 
 
 def _seconds(seconds: float) -> str:

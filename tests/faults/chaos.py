@@ -335,6 +335,8 @@ def run(
             time.sleep(chaos.rng.random())
             chaos.strike(observer, deck.pop())
         eventually(lambda: len(chaos.outcomes()) >= jobs, seconds=180)
+        # Only jobs that happen to overlap resize each other, so a short run may need a few more.
+        eventually(lambda: any(outcome.get("resizes") for outcome in chaos.outcomes()), seconds=120)
         (cluster.directory / "enough").touch()
         wrong = [f"a client exited with {code}" for each in chaos.clients if (code := each.wait(timeout=180))]
         eventually(lambda: not (seen := gb.status(observer))["running"] and not seen["pending"], seconds=60)

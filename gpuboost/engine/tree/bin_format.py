@@ -1,4 +1,9 @@
-"""Chooses the fewest bits in which a histogram bin can travel, from exact bounds on its sums."""
+"""Chooses the fewest bits in which a histogram bin can travel, from exact bounds on its sums.
+
+A bin's hessian sum travels as a multiplier of a step, in the bits that its gradient sum leaves free. If every
+hessian is 1, the multiplier is the count of rows. A multiplier that does not fit there leaves room for the
+carries of the sum over ranks, and puts its high bits in a word that several bins share.
+"""
 
 from gpuboost.engine.boosting.quantize import GradientScaling
 from gpuboost.engine.tree.row_counts import dropped_bits, largest_sum
@@ -19,7 +24,7 @@ def choose_bin_format(
     """
     largest = largest_sum(rows, scaling)
     count_bits, dropped = (rows.bit_length(), dropped_bits(rows, scaling)) if counts_rows else (0, 0)
-    if has_unit_hessians and counts_rows:
+    if has_unit_hessians and counts_rows:  # A row adds its hessian above the count, and 1 to the count.
         step, shift, bits = (1 << _UNIT_HESSIAN_BITS - dropped + count_bits) + 1, 0, count_bits
     elif has_unit_hessians:
         step, shift, bits = 1 << _UNIT_HESSIAN_BITS, _UNIT_HESSIAN_BITS, rows.bit_length()

@@ -133,6 +133,12 @@ def test_a_dask_graph_is_not_computed_twice(client, costly, tmp_path, is_shuffle
     assert is_shuffled or "About 2,400 rows" in report.sizing
 
 
+def test_a_filter_that_empties_the_sampled_partition_does_not_hide_the_rows(client):
+    rows = dd.from_pandas(pd.DataFrame({"i": range(4000), "y": 1.0}), npartitions=4).query("i >= 3000")
+    model = gb.train(client, rows, n_workers="auto", label="y", num_boost_round=1)
+    assert "About 1,000 rows" in model.report.sizing
+
+
 def test_no_more_workers_are_taken_than_there_are_partitions(client, costly, tmp_path):
     set_link(client, FAST)
     dd.from_pandas(FRAME, 2).to_parquet(tmp_path)
