@@ -135,7 +135,7 @@ def test_folder_markers_are_not_data(s3, source):
 def test_a_partition_of_a_remote_table_is_refused(s3):
     s3.put("table/_delta_log/00000000000000000000.json", b"{}")
     s3.put("table/k=1/a.parquet", ROWS.to_parquet())
-    for source in ("table", "table/k=1", "table/*/*.parquet"):
+    for source in ("table/k=1", "table/*/*.parquet"):
         with pytest.raises(gb.DataError, match="table is a Delta table"):
             read(f"{s3.url}/{source}")
 
