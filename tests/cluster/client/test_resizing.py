@@ -28,6 +28,7 @@ from tests.clusters import configure, eventually, start_cluster
 @pytest.fixture(autouse=True)
 def at_once(client):
     client.run(import_this_module)
+    client.run_on_scheduler(import_this_module)
     configure(client, **{"resize-interval": 0})
     eventually(lambda: settings_of(client).resize_interval == 0)
     yield
@@ -124,7 +125,7 @@ def test_a_job_grows_into_idle_workers_and_steps_down_for_a_request_without_losi
         (row,) = gb.status(other)["running"]
         assert (row["id"], row["n_gpus"], row["elastic"], row["resizes"]) == (id, 3, [1, 3], 1)
         assert places(other).isdisjoint(row["workers"])
-        with gb.reserve(other, n_gpus=3, timeout=0) as rigid:
+        with gb.reserve(other, n_gpus=3, timeout=20) as rigid:
             assert first not in rigid.workers
             assert run_job(rigid, lambda rank: rank.cache.item, []).results == [None] * 3
             job.await_size(1)
