@@ -1,11 +1,13 @@
 """`Dataset`, with which a user names the label, the weights and the other roles of their data."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from gpuboost.runtime.storage import redact
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
     """Rows to train or evaluate on.
 
@@ -43,4 +45,11 @@ class Dataset:
     features: Sequence[Hashable] | None = None
     encoding: str | None = None
     filters: Any = None
-    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+    storage_options: Mapping[str, Any] | None = None
+
+    def __repr__(self) -> str:
+        """Leave out the storage options, and the secrets in URLs."""
+        shown = {
+            name: one for name, one in vars(self).items() if one is not None and name != "storage_options"
+        }
+        return redact(f"{type(self).__name__}({', '.join(f'{name}={one!r}' for name, one in shown.items())})")

@@ -7,10 +7,12 @@ import numpy as np
 import pandas as pd
 import shap
 
+from gpuboost.data import Dataset
 from gpuboost.data.adapters.columns import FeatureKind
 from gpuboost.data.adapters.sparse import is_sparse
 from gpuboost.data.schema import Feature
 from gpuboost.errors import DataError
+from gpuboost.model.predict.files import as_rows
 from gpuboost.model.predict.inputs import margin_columns, sliceable
 from gpuboost.model.predict.predictor import Predictor
 from gpuboost.runtime.arrays import to_host
@@ -50,8 +52,10 @@ class Explainer(shap.TreeExplainer):
         return self._explain(self._rows(X, base_margin), True, base_margin)[0]
 
     def _rows(self, X: Any, base_margin: Any) -> Any:
-        if hasattr(X, "__dask_graph__"):
-            raise DataError('An explainer takes rows in memory. For Dask, use `predict(X, "contributions")`.')
+        if isinstance(X := as_rows(X, self._predictor.schema), Dataset) or hasattr(X, "__dask_graph__"):
+            raise DataError(
+                'An explainer takes rows in memory. For others, use `predict(X, "contributions")`.'
+            )
         return sliceable(
             X, self._predictor.schema, margin_columns(self._predictor.base_margin_for(base_margin))
         )

@@ -328,7 +328,7 @@ class Model:
         return xgboost.Booster(model_file=bytearray(to_ubjson(self._model_data)))
 
     def explainer(self, device: str | None = None) -> Any:
-        """Return a `shap.TreeExplainer` for the model, which takes the rows that `predict` takes.
+        """Return a `shap.TreeExplainer` for the model, which takes rows in memory as `predict` does.
 
         It needs the `shap` extra.
 

@@ -71,9 +71,10 @@ def test_shaps_plots_draw_it(plot):
     assert plot not in ("waterfall", "scatter", "force") or ROWS.city[1] in texts
 
 
-def test_a_dask_frame_is_sent_to_predict():
-    with pytest.raises(gb.DataError, match="rows in memory"):
-        trained("price").explainer()(dd.from_pandas(ROWS, npartitions=1))
+def test_a_dask_frame_or_a_path_is_sent_to_predict():
+    for rows in (dd.from_pandas(ROWS, npartitions=1), "rows.parquet"):
+        with pytest.raises(gb.DataError, match="rows in memory"):
+            trained("price").explainer()(rows)
 
 
 @pytest.mark.parametrize(

@@ -196,9 +196,10 @@ def _is_two_dimensional(source: Any) -> bool:
 
 
 def select_columns(frame: Any, names: Sequence[str]) -> Any:
-    """Narrow a Dask frame, so that Dask reads no other columns."""
+    """Narrow a frame. Dask then reads no other columns."""
     originals = _names(frame)
-    return frame[[originals[own] for own in match_columns(names, list(originals)).values()]]
+    chosen = [originals[own] for own in match_columns(names, list(originals)).values()]
+    return frame.select(chosen) if hasattr(type(frame), "select") else frame[chosen]
 
 
 def slice_rows(source: Any, begin: int, end: int) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.fs
 from fsspec.implementations.local import LocalFileSystem
 
 from gpuboost.data.adapters.columns import names_without_index, value_type
@@ -70,13 +71,18 @@ def open_arrow_dataset(dataset: Any) -> tuple[ArrowDataset, pc.Expression | None
     fragments, options = list(dataset._get_fragments(None)), dataset._scan_options
     if options.keys() - {"filter"} or not fragments or dataset.filesystem is None:
         raise DataError("The dataset has no files, or has options besides a filter. Pass its `to_table()`.")
-    fs = from_arrow(dataset.filesystem)
-    is_local = isinstance(fs, LocalFileSystem)
-    paths = [os.path.abspath(one.path) if is_local else one.path for one in fragments]
+    arrow_fs, paths = dataset.filesystem, [one.path for one in fragments]
+    while isinstance(arrow_fs, pyarrow.fs.SubTreeFileSystem):  # A table's log may lie above its base.
+        arrow_fs, paths = (
+            arrow_fs.base_fs,
+            [posixpath.join(arrow_fs.base_path, path.lstrip("/")) for path in paths],
+        )
+    if isinstance(fs := from_arrow(arrow_fs), LocalFileSystem):
+        paths = list(map(os.path.abspath, paths))
     # A dataset of a table's folder has its dead files too. One that deltalake made has only the live ones.
     is_from_log = type(getattr(dataset.filesystem, "handler", None)).__name__ == "DeltaStorageHandler"
-    if len(set(paths)) > 1 and not is_from_log:
-        refuse_table_formats(fs, posixpath.commonpath(paths), paths)
+    if not is_from_log:
+        refuse_table_formats(fs, posixpath.commonpath([posixpath.dirname(one) for one in paths]), paths)
     files = [InputFile(fs, path) for path in paths]
     return ArrowDataset(fragments, files, dataset.schema), options.get("filter")
 

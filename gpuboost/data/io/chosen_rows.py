@@ -59,12 +59,12 @@ def _choose(
 ) -> list[RowGroup]:
     lengths = [group.rows for group in groups]
     live = file.live_rows(lengths)
-    if live is None and row_filter is None:
+    if not groups or (live is None and row_filter is None):
         return list(groups)
     masks = np.split(np.ones(sum(lengths), bool) if live is None else live, np.cumsum(lengths)[:-1])
-    if row_filter and groups:
+    if row_filter:
         _apply(row_filter, footer, reader, list(zip(groups, masks, strict=True)))
-    return [group.keeping(mask) for group, mask in zip(groups, masks, strict=False) if mask.any()]
+    return [group.keeping(mask) for group, mask in zip(groups, masks, strict=True) if mask.any()]
 
 
 def _apply(

@@ -108,14 +108,13 @@ def open_delta_object(table: Any) -> tuple[DeltaSnapshot, None]:
 
     uri, options = table.table_uri, dict(table._storage_options or {})
     with storage_errors(uri, "The Delta table {} cannot be read", _HINT, options):
-        is_named = table.version() != table._table.get_latest_version()
         if uri.startswith("file:"):
             root = InputFile(LocalFileSystem(), LocalFileSystem._strip_protocol(unquote(uri)))
         else:  # Only deltalake understands its options.
             root = InputFile(
                 from_arrow(pyarrow.fs.PyFileSystem(DeltaStorageHandler(uri, options)), options), ""
             )
-    return _snapshot(table, options, root, is_named), None
+    return _snapshot(table, options, root, is_named=True), None
 
 
 def _snapshot(table: Any, options: Mapping[str, str], root: InputFile, is_named: bool) -> DeltaSnapshot:

@@ -32,7 +32,7 @@ def parse_filters(filters: Any) -> pc.Expression | None:
     if filters is None or isinstance(filters, pc.Expression):
         return filters
     if not isinstance(filters, list):
-        raise DataError(f"filters must be a list of conditions {_EXAMPLE}; got {filters!r}.")
+        raise DataError(f"filters must be a list of conditions {_EXAMPLE}; got a {type(filters).__name__}.")
     if not filters:
         return None
     try:
@@ -129,6 +129,8 @@ def _column_cases(field: pa.Field, known: pa.Scalar | Bounds) -> list[pc.Express
     column = pc.field(field.name)
     if not isinstance(known, Bounds):
         return [column == known if known.is_valid else column.is_null()]
+    if pa.types.is_floating(field.type) and known.low.as_py() == known.high.as_py() == 0:
+        return [pc.scalar(True)]  # The bounds hide the zeros' signs, which Arrow's `in` tells apart.
     cases = [
         column == known.low if known.low == known.high else (column >= known.low) & (column <= known.high)
     ]

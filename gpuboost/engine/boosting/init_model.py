@@ -14,6 +14,7 @@ from gpuboost.errors import DataError
 from gpuboost.model.ensemble import Ensemble
 from gpuboost.model.io.files import model_data_of
 from gpuboost.model.model_data import History, ModelData
+from gpuboost.model.trees import LEAF
 from gpuboost.objectives import ObjectiveParams, objective_for
 from gpuboost.objectives.objectives import Task
 from gpuboost.objectives.xgboost_config import to_config
@@ -54,6 +55,8 @@ def inherit(initial: ModelData, params: BoostingParams, given: Mapping[str, Any]
     for name, value in own.items():
         if _changes_objective(ensemble, name, value):
             raise _conflict(name, getattr(ensemble.settings, name), value)
+    if params.process_type == "update" and params.refresh_leaf and "eta" not in named:
+        _require_default_eta(ensemble, params)
     return replace(params, loss=replace(ensemble.settings, **own), **fixed)
 
 
@@ -63,6 +66,31 @@ def initial_model(given: Any) -> ModelData:
     ensemble = contents.ensemble
     trees = slice_trees(ensemble.trees, 0, contents.default_rounds * ensemble.trees_per_round)
     return replace(contents, ensemble=replace(ensemble, trees=trees))
+
+
+def _require_default_eta(ensemble: Ensemble, params: BoostingParams) -> None:
+    """Refuse to refresh at the default `eta` a model that had another. No model records it.
+
+    Two sibling leaves tell it, since their values are scaled by `eta` and their split's gain is not.
+    """
+    trees, penalty = ensemble.trees, 1.0 if params.reg_lambda is None else params.reg_lambda
+    splits = np.flatnonzero((trees.left != LEAF) & (trees.gain > 0))
+    children = trees.roots[splits] + np.array([trees.left[splits], trees.right[splits]])
+    is_last = (trees.left[children] == LEAF).all(axis=0) & (trees.cover[children] > 0).all(axis=0)
+    values, damped = (
+        trees.value[children[:, is_last]],
+        trees.cover[children[:, is_last]].astype(float) + penalty,
+    )
+    sums = values * damped
+    scaled_gains = (values * sums).sum(axis=0) - sums.sum(axis=0) ** 2 / (damped.sum(axis=0) - penalty)
+    if not is_last.any():
+        return
+    eta = math.sqrt(max(np.median(scaled_gains / trees.gain[splits[is_last]]), 0)) * ensemble.parallel_trees
+    if not math.isclose(eta, params.eta_at(0), rel_tol=0.2):
+        raise DataError(
+            f"init_model's leaves look like those of eta={eta:.1g}, and refreshing would use the default "
+            f"{params.eta_at(0)}. Pass the eta of its training, which for a forest is 1 with lambda=0."
+        )
 
 
 def _inherited_constraints(initial: ModelData, named: Set[str]) -> dict[str, Any]:

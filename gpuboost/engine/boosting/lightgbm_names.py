@@ -107,6 +107,13 @@ def translated(given: Mapping[str, Any]) -> Iterator[Setting]:
     for spelling, value in given.items():
         if value is None and spelling in KNOWN:
             continue
+        if _limits_poisson_leaves(spelling, value, named):
+            if _is(value, 0):
+                continue
+            raise DataError(
+                f"With Poisson's objective, gpuboost lacks LightGBM's {spelling}. XGBoost's max_delta_step, "
+                'with objective="count:poisson", is its poisson_max_delta_step and limits the leaves too.'
+            )
         name = "quantile_alpha" if is_quantile and spelling == "alpha" else NAMES.get(spelling, spelling)
         for ours, translation in _translations(name, value, named).items():
             yield Setting(ours, translation, spelling)
@@ -135,6 +142,13 @@ def _translations(name: str, value: Any, named: Mapping[str, Any]) -> dict[str, 
     if name == "max_depth" and _is(value, -1):
         return {name: 0}
     return {} if name in WITHOUT_EFFECT else {name: value}
+
+
+def _limits_poisson_leaves(spelling: str, value: Any, named: Mapping[str, Any]) -> bool:
+    """Whether it is LightGBM's limit on leaves, under the objective whose hessians XGBoost's also scales."""
+    objective = named.get("objective")
+    is_theirs = _is(objective, "poisson") or (_is(objective, "count:poisson") and spelling in NAMES)
+    return is_theirs and value is not None and NAMES.get(spelling, spelling) == "max_delta_step"
 
 
 def _metrics(value: Any) -> dict[str, Any]:

@@ -55,8 +55,8 @@ class RefreshLearner(BoostingLearner):
             "monotone_constraints, which new leaves could break": params.refresh_leaf
             and any(sign for _, sign in params.monotone_constraints),
         }
-        for name in filter(unsuited.get, unsuited):
-            raise DataError(f'process_type="update" does not work with {name}.')
+        if found := [name for name, is_given in unsuited.items() if is_given]:
+            raise DataError(f'process_type="update" does not work with {found[0]}.')
         return cls(params, rounds, init_model=initial)
 
     @property

@@ -8,6 +8,8 @@ import sys
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.dataset as ds
+import pyarrow.fs
 import pytest
 from click.testing import CliRunner
 from pyarrow.compute import field
@@ -131,6 +133,15 @@ def test_a_table_without_rows_cannot_be_trained_on(path):
         fit(path)
 
 
+def test_a_pyarrow_dataset_of_the_tables_folder_is_refused(path):
+    write(path, ROWS)
+    deltalake.DeltaTable(path).delete()
+    below = pyarrow.fs.SubTreeFileSystem(str(path), pyarrow.fs.LocalFileSystem())
+    for dataset in (ds.dataset(path), ds.dataset("", filesystem=below)):
+        with pytest.raises(gb.DataError, match="is a Delta table"):
+            fit(dataset)
+
+
 def test_a_checkpoint_resumes_at_its_version_unless_another_is_named(path, tmp_path, caplog):
     write(path, ROWS)
     key, checkpoint = cache_key([gb.Dataset(path)]), tmp_path / "checkpoint"
@@ -140,10 +151,10 @@ def test_a_checkpoint_resumes_at_its_version_unless_another_is_named(path, tmp_p
     write(path, LATER)
     write(path, LATER.drop_columns("y"), schema_mode="overwrite")
     assert cache_key([gb.Dataset(path)]) != key
-    for rounds, data in ((3, path), (4, deltalake.DeltaTable(path))):
-        evals = {"test": gb.Dataset(data, filters=[("id", "<", 9)])}
+    for rounds in (3, 4):
+        evals = {"test": gb.Dataset(path, filters=[("id", "<", 9)])}
         resumed, expected = (
-            fit(data, rounds, checkpoint=checkpoint, evals=evals),
+            fit(path, rounds, checkpoint=checkpoint, evals=evals),
             fit(ROWS, rounds, evals={"test": ROWS[:9]}),
         )
         assert (resumed.fingerprint, resumed.history) == (expected.fingerprint, expected.history)
@@ -151,3 +162,6 @@ def test_a_checkpoint_resumes_at_its_version_unless_another_is_named(path, tmp_p
     assert gb.train_forest(None, path, params={"n_estimators": 1}, **forest).fingerprint == trees
     with pytest.raises(gb.DataError, match="made from other data"):
         fit(deltalake.DeltaTable(path, version=1), 5, checkpoint=checkpoint, evals=evals)
+    write(path, LATER, schema_mode="overwrite")
+    with pytest.raises(gb.DataError, match="made from other data"):  # An object names even the latest.
+        fit(deltalake.DeltaTable(path), 5, checkpoint=checkpoint, evals=evals)

@@ -65,6 +65,14 @@ def test_nan_is_not_ruled_out_by_bounds_that_ignore_it(tmp_path):
         assert len(read(file_source(tmp_path, expression))) == 1
 
 
+@pytest.mark.parametrize(("comparison", "ids"), [("in", [0, 1]), ("not in", [2])])
+def test_a_row_group_of_zeros_is_found_in_a_list(comparison, ids, tmp_path):
+    rows = pa.table({"id": [0, 1, 2], "flag": [0.0, 0.0, 5.0]})
+    pq.write_table(rows, tmp_path / "rows.parquet", row_group_size=2)
+    source = file_source(tmp_path / "rows.parquet", [("flag", comparison, [0, 1])])
+    assert read(source)["id"].to_pylist() == ids
+
+
 def test_only_the_files_and_row_groups_that_can_match_are_read(folder, monkeypatch):
     opened, groups, real = opened_files(monkeypatch), [], pq.ParquetFile.iter_batches
 

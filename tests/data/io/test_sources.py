@@ -119,3 +119,18 @@ def test_new_categories_in_many_files_give_one_warning(tmp_path):
     with pytest.warns(UserWarning, match="city") as caught:
         model.predict(tmp_path)
     assert len(caught) == 1
+
+
+def test_an_arrow_tables_column_can_be_the_groups_of_folds():
+    rows = pa.table({"x": np.arange(60.0), "y": np.arange(60.0) % 7, "shop": np.arange(60) // 10})
+    found, due = (
+        gb.cv(None, one, label="y", groups="shop", nfold=3, num_boost_round=2)
+        for one in (rows, rows.to_pandas())
+    )
+    assert found.equals(due)
+
+
+def test_a_datasets_text_shows_no_secret():
+    data = gb.Dataset("https://me:hush@127.0.0.1/a.csv?sig=hush", label="y", storage_options={"key": "hush"})
+    assert "hush" not in repr(data)
+    assert "label='y'" in repr(data)

@@ -110,6 +110,17 @@ def test_what_refreshing_cannot_do_is_refused(model, options, message):
         gb.train(None, dataset(NEW), **{"params": REFRESH, "init_model": model, **options})
 
 
+def test_a_model_of_another_eta_is_not_refreshed_at_the_default():
+    data = (VALUES, CASES["squared"].label)
+    slow = gb.train(None, data, params={"eta": 0.05}, num_boost_round=5)
+    forest = gb.train_forest(None, data, params={"n_estimators": 3, "max_depth": 3})
+    for model, eta in ((slow, "0.05"), (forest, "1")):
+        with pytest.raises(gb.DataError, match=f"look like those of eta={eta},"):
+            gb.train(None, data, params=REFRESH, init_model=model)
+    again = gb.train(None, data, params=REFRESH | {"learning_rate": 0.05}, init_model=slow)
+    np.testing.assert_allclose(again.predict(VALUES), slow.predict(VALUES), atol=1e-5)
+
+
 def test_cross_validation_does_not_refresh():
     with pytest.raises(gb.DataError, match="Only `train`"):
         gb.cv(None, dataset(NEW), params=REFRESH)
