@@ -11,6 +11,8 @@ import pytest
 from tests.deploy.hosts import SANDBOX, WIRING
 from tests.deploy.launching import environment, running
 
+pytestmark = pytest.mark.slow  # They all read one long run.
+
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
@@ -24,7 +26,6 @@ def seen(tmp_path_factory):
     return json.loads((folder / "seen.json").read_text())
 
 
-@pytest.mark.slow
 def test_two_hosts_train_the_model_of_one_process(seen):
     assert seen["hosts"] == ["left", "right"]
     assert seen["rows"] == [[1000, 1000]] * 3

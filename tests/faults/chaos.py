@@ -335,7 +335,10 @@ def run(
             time.sleep(chaos.rng.random())
             chaos.strike(observer, deck.pop())
         eventually(lambda: len(chaos.outcomes()) >= jobs, seconds=180)
-        # Only jobs that happen to overlap resize each other, so a short run may need a few more.
+        # A harm may miss every job, and only jobs that overlap resize each other. So a short run goes on.
+        while not any(outcome.get("restarts") for outcome in (done := chaos.outcomes())):
+            chaos.strike(observer, "kill worker")
+            eventually(lambda done=done: len(chaos.outcomes()) > len(done) + 1, seconds=180)
         eventually(lambda: any(outcome.get("resizes") for outcome in chaos.outcomes()), seconds=120)
         (cluster.directory / "enough").touch()
         wrong = [f"a client exited with {code}" for each in chaos.clients if (code := each.wait(timeout=180))]

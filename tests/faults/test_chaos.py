@@ -11,4 +11,4 @@ def test_every_surviving_job_has_the_undisturbed_model_and_nothing_stays_reserve
     wrong, summary = chaos.run(jobs=18, seed=1, first_harms=harms, **options)
     assert wrong == []
     happened = ("restarts", "resizes", "submitted", "reload settings", "crash scheduler", "reboot host")
-    assert min(summary[name] for name in happened) > 0
+    assert [name for name in happened if not summary[name]] == []
