@@ -174,6 +174,11 @@ class Chaos:
         lines = [line for log in logs for line in log.read_text().splitlines(True)]
         return [json.loads(line) for line in lines if line.endswith("\n")]
 
+    def missed(self, harms):
+        """Those of the harms that have not struck, and a kill if no job has had to restart."""
+        has_restarts = any(outcome.get("restarts") for outcome in self.outcomes())
+        return [harm for harm in harms if not self.harms[harm]] + ([] if has_restarts else ["kill worker"])
+
     def strike(self, observer, harm):
         act, target = harm.split()
         if target not in ("client", "worker"):
@@ -336,9 +341,10 @@ def run(
             chaos.strike(observer, deck.pop())
         eventually(lambda: len(chaos.outcomes()) >= jobs, seconds=180)
         # A harm may miss every job, and only jobs that overlap resize each other. So a short run goes on.
-        while not any(outcome.get("restarts") for outcome in (done := chaos.outcomes())):
-            chaos.strike(observer, "kill worker")
-            eventually(lambda done=done: len(chaos.outcomes()) > len(done) + 1, seconds=180)
+        while missed := chaos.missed(first_harms):
+            done = len(chaos.outcomes())
+            chaos.strike(observer, missed[0])
+            eventually(lambda done=done: len(chaos.outcomes()) > done + 1, seconds=180)
         eventually(lambda: any(outcome.get("resizes") for outcome in chaos.outcomes()), seconds=120)
         (cluster.directory / "enough").touch()
         wrong = [f"a client exited with {code}" for each in chaos.clients if (code := each.wait(timeout=180))]
