@@ -50,7 +50,7 @@ def main(checkout: Path) -> None:
     assert {Path("gpuboost/py.typed"), Path("scheduler_plugins/py.typed")} <= files_in(INSTALL)
     model = train()
     assert "pip install scikit-learn" in complaint_of(lambda: gb.BoostingClassifier)
-    assert "pip install matplotlib" in complaint_of(model.plot_importance)
+    assert 'pip install ".[plot]"' in complaint_of(model.plot_importance)
     assert 'pip install ".[cuda13]"' in complaint_of(lambda: gb.train(None, ([[0], [1]], [0, 1]), n_gpus=1))
     print(f"gpuboost {gb.__version__} in {INSTALL} trains, alone and on two workers.")
 
