@@ -113,7 +113,7 @@ class ModelEstimator(ClusterEstimator):
         Returns
         -------
         shap.TreeExplainer
-            It explains the margin, and takes the rows that `predict` takes.
+            It explains the margin, and takes rows in memory.
         """
         return self._model.explainer(device)
 
@@ -129,7 +129,7 @@ class ModelEstimator(ClusterEstimator):
 
     @property
     def intercept_(self) -> np.ndarray:
-        """The base score of each output, as in XGBoost: with two classes a probability, with more margins."""
+        """The base score of each output. It is a probability for two classes, and a margin for more."""
         return model_data_of(self._model).ensemble.base_score.copy()
 
     def __sklearn_is_fitted__(self) -> bool:

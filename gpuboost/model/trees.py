@@ -52,11 +52,15 @@ class Trees:
     def is_pruned(self) -> np.ndarray:
         return self._parent_counts() == 0
 
+    def splits_and_children(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the nodes that split, and their children as `[2, splits]`, counted through all trees."""
+        splits = np.flatnonzero(self.left != LEAF)
+        return splits, self.roots[splits] + np.array([self.left[splits], self.right[splits]])
+
     def _parent_counts(self) -> np.ndarray:
         """Return each node's number of parents. A root counts as having one."""
-        roots, is_split = self.roots, self.left != LEAF
-        entered = [self.starts[:-1], *((child + roots)[is_split] for child in (self.left, self.right))]
-        return np.bincount(np.concatenate(entered), minlength=len(roots))
+        entered = np.append(self.starts[:-1], self.splits_and_children()[1])
+        return np.bincount(entered, minlength=len(self.left))
 
     def with_more_categories(self, nodes: np.ndarray, codes: np.ndarray) -> "Trees":
         """Return a copy in which `codes[i]` also goes right at `nodes[i]`, with sorted sets."""

@@ -184,8 +184,9 @@ def require_known_keywords(called: Callable[..., Any], request: Mapping[str, Any
         return
     known = [*inspect.signature(called).parameters, *inspect.signature(reserve).parameters]
     for name in request:
-        if name in ("filters", "storage_options") and name not in known:
-            raise TypeError(f"{called.__name__} takes no keyword {name!r}. Pass `Dataset(path, {name}=...)`.")
-        if name not in known:
-            hints = [f" Did you mean {nearest!r}?" for nearest in get_close_matches(name, known, 1, 0.75)]
-            raise TypeError(f"{called.__name__} takes no keyword {name!r}.{''.join(hints)}")
+        if name in known:
+            continue
+        hints = [f" Did you mean {nearest!r}?" for nearest in get_close_matches(name, known, 1, 0.75)]
+        if name in ("filters", "storage_options"):
+            hints = [f" Pass `Dataset(path, {name}=...)`."]
+        raise TypeError(f"{called.__name__} takes no keyword {name!r}.{''.join(hints)}")

@@ -19,7 +19,7 @@ from gpuboost.runtime.arrays import Array
 # still matter together with others, so they get none only if it has sets to show that.
 _FEW_CUTS, _MIN_STANDARD_ERRORS = 6, 3.0
 # A model's file holds the means, and that of a single row would be its label. So fewer rows have none.
-MIN_ROWS = 2
+_MIN_ROWS_FOR_MEAN = 2
 _SUM_BITS = 32
 _OTHER_FOLDS = (FOLDS - 1) / FOLDS
 _MIN_FLOAT32, _MAX_FLOAT32 = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
@@ -65,7 +65,7 @@ class OccupiedCells:
 
         def steps(of: Array, rows: Array, damping: float) -> Array:
             step = residuals(of) / xp.maximum(of[1].astype(np.float64) + damping, 1.0)
-            return xp.where(rows < MIN_ROWS, 0.0, step)
+            return xp.where(rows < _MIN_ROWS_FOR_MEAN, 0.0, step)
 
         def scaled(of: Array) -> Array:
             means = xp.clip(of * scale, -_MAX_FLOAT32 / 2, _MAX_FLOAT32 / 2)

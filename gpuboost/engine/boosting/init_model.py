@@ -68,25 +68,30 @@ def initial_model(given: Any) -> ModelData:
     return replace(contents, ensemble=replace(ensemble, trees=trees))
 
 
-def _require_default_eta(ensemble: Ensemble, params: BoostingParams) -> None:
-    """Refuse to refresh at the default `eta` a model that had another. No model records it.
+def _estimate_eta(ensemble: Ensemble, reg_lambda: float) -> float | None:
+    """Estimate the `eta` that a model was trained with, which it does not record. None if it has no splits.
 
-    Two sibling leaves tell it, since their values are scaled by `eta` and their split's gain is not.
+    Leaves are scaled by `eta` and gains are not. So the gain that is recomputed from two sibling leaves is
+    the stored one times the square of `eta`.
     """
-    trees, penalty = ensemble.trees, 1.0 if params.reg_lambda is None else params.reg_lambda
-    splits = np.flatnonzero((trees.left != LEAF) & (trees.gain > 0))
-    children = trees.roots[splits] + np.array([trees.left[splits], trees.right[splits]])
-    is_last = (trees.left[children] == LEAF).all(axis=0) & (trees.cover[children] > 0).all(axis=0)
-    values, damped = (
-        trees.value[children[:, is_last]],
-        trees.cover[children[:, is_last]].astype(float) + penalty,
-    )
-    sums = values * damped
-    scaled_gains = (values * sums).sum(axis=0) - sums.sum(axis=0) ** 2 / (damped.sum(axis=0) - penalty)
-    if not is_last.any():
-        return
-    eta = math.sqrt(max(np.median(scaled_gains / trees.gain[splits[is_last]]), 0)) * ensemble.parallel_trees
-    if not math.isclose(eta, params.eta_at(0), rel_tol=0.2):
+    trees = ensemble.trees
+    splits, children = trees.splits_and_children()
+    has_two_leaves = ((trees.left[children] == LEAF) & (trees.cover[children] > 0)).all(axis=0)
+    is_usable = has_two_leaves & (trees.gain[splits] > 0)
+    if not is_usable.any():
+        return None
+    splits, leaves = splits[is_usable], children[:, is_usable]
+    values, hessians = trees.value[leaves], trees.cover[leaves].astype(float) + reg_lambda
+    gradients = values * hessians
+    parent_scores = gradients.sum(axis=0) ** 2 / (hessians.sum(axis=0) - reg_lambda)
+    gains = (values * gradients).sum(axis=0) - parent_scores
+    return math.sqrt(max(np.median(gains / trees.gain[splits]), 0)) * ensemble.parallel_trees
+
+
+def _require_default_eta(ensemble: Ensemble, params: BoostingParams) -> None:
+    """Refuse to refresh at the default `eta` a model that was trained with another."""
+    eta = _estimate_eta(ensemble, 1.0 if params.reg_lambda is None else params.reg_lambda)
+    if eta is not None and not math.isclose(eta, params.eta_at(0), rel_tol=0.2):
         raise DataError(
             f"init_model's leaves look like those of eta={eta:.1g}, and refreshing would use the default "
             f"{params.eta_at(0)}. Pass the eta of its training, which for a forest is 1 with lambda=0."

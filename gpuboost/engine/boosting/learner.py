@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -53,6 +53,7 @@ class BoostingLearner(Learner):
     bins_likely_pairs: bool = False
 
     model_kind = "boosted trees"
+    can_refresh: ClassVar[bool] = False
 
     def estimate_memory(
         self,
@@ -136,7 +137,8 @@ class BoostingLearner(Learner):
         return replace(self, params=params, rounds=rounds)
 
     def define_task(self, labels: LabelInfo, comm: Communicator, classes: Classes | None) -> LearningTask:
-        self.require_suitable_params()
+        if self.params.process_type == "update" and not self.can_refresh:
+            raise DataError('Only `train` and an estimator\'s `fit` take process_type="update".')
         task = super().define_task(labels, comm, classes)
         if not self.early_stopping_rounds:
             return task
@@ -149,10 +151,6 @@ class BoostingLearner(Learner):
                 "objective takes them for log odds. Set eval_metric in params, or give the label as booleans."
             )
         return task
-
-    def require_suitable_params(self) -> None:
-        if self.params.process_type == "update":
-            raise DataError('Only `train` and an estimator\'s `fit` take process_type="update".')
 
     def adapt_schema(self, schema: Schema) -> Schema:
         return with_ordinal_features(schema, self.params.monotone_constraints)

@@ -28,7 +28,7 @@ from gpuboost.errors import DataError, TrainingError
 from gpuboost.model.ensemble import Ensemble
 from gpuboost.model.model_data import ModelData
 from gpuboost.model.predict.batches import Encoded, slice_batch
-from gpuboost.model.trees import LEAF, Trees
+from gpuboost.model.trees import Trees
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class RefreshLearner(BoostingLearner):
     """XGBoost's `process_type="update"`. A round refreshes the trees of one round of `init_model`."""
 
     model_kind = "refreshed trees"
+    can_refresh = True
 
     @classmethod
     def of(cls, asked: BoostingLearner) -> Self:
@@ -66,9 +67,6 @@ class RefreshLearner(BoostingLearner):
     @property
     def needs_raw_rows(self) -> bool:
         return True
-
-    def require_suitable_params(self) -> None:
-        """`of` has checked them."""
 
     def starting_ensemble(self, schema: Schema, earlier: TreeBatch | None) -> None:
         """The trainer has the unbinned rows, and adds earlier rounds itself."""
@@ -166,7 +164,7 @@ class _Refresher(Trainer):
                     # CUDA adds only unsigned 64-bit integers atomically, which gives the same bits.
                     xp.add.at(target.view(np.uint64), nodes, xp.rint(scaled).astype(np.int64).view(np.uint64))
         sums = context.comm.allreduce(backend.download(on_device)).T
-        splits, left, right = _splits_of(trees)
+        splits, (left, right) = trees.splits_and_children()
         while (sums[splits] != (of_children := sums[left] + sums[right])).any():  # One level at a time.
             sums[splits] = of_children
         return sums * np.repeat(units[outputs], np.diff(trees.starts), axis=0)
@@ -180,7 +178,7 @@ class _Refresher(Trainer):
         weight = np.divide(-shrunk, damped, out=np.zeros_like(shrunk), where=hessian > 0)
         weight = np.clip(weight, -(max_weight := objective.max_delta_step or math.inf), max_weight)
         score, gain = -weight * (2 * shrunk + damped * weight), np.zeros(len(weight), np.float32)
-        splits, left, right = _splits_of(trees)
+        splits, (left, right) = trees.splits_and_children()
         gain[splits] = score[left] + score[right] - score[splits]
         trees = replace(trees, gain=gain, cover=hessian.astype(np.float32))
         if not params.refresh_leaf:
@@ -226,10 +224,3 @@ class _Refresher(Trainer):
             ):
                 yield filled + span.start, filled + span.stop, values
             filled += block.rows
-
-
-def _splits_of(trees: Trees) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the nodes that split, and their left and right children, counted through all trees."""
-    splits = np.flatnonzero(trees.left != LEAF)
-    roots = trees.roots[splits]
-    return splits, roots + trees.left[splits], roots + trees.right[splits]
