@@ -44,7 +44,7 @@ class Ensemble:
 
     @property
     def trees_per_round(self) -> int:
-        return self.outputs * self.parallel_trees
+        return self.parallel_trees * (1 if self.trees.has_vector_leaves else self.outputs)
 
     @property
     def rounds(self) -> int:

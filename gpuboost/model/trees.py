@@ -30,7 +30,8 @@ class Trees:
     feature: np.ndarray  # int32 [nodes]
     threshold: np.ndarray  # float32 [nodes]
     missing_left: np.ndarray  # bool [nodes]
-    value: np.ndarray  # float32 [nodes]: what the node adds to the margin, if it is a leaf
+    # float32 [nodes]: what the node adds to the margin, if it is a leaf. Vector leaves are [nodes, outputs].
+    value: np.ndarray
     gain: np.ndarray  # float32 [nodes]
     cover: np.ndarray  # float32 [nodes]
     category_starts: np.ndarray  # int64 [nodes + 1]
@@ -38,6 +39,11 @@ class Trees:
 
     def __len__(self) -> int:
         return len(self.starts) - 1
+
+    @property
+    def has_vector_leaves(self) -> bool:
+        """Whether each tree adds to all outputs. Its gains and covers are then sums over the outputs."""
+        return self.value.ndim == 2
 
     @property
     def roots(self) -> np.ndarray:
