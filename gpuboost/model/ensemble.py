@@ -23,11 +23,11 @@ FOREST_OBJECTIVE = "reg:squarederror"  # Its values are plain sums of leaves.
 class Ensemble:
     """A model's trees with their objective and base score. It knows nothing of column names or classes."""
 
-    trees: Trees  # Round by round, and within a round output by output.
+    trees: Trees  # Round by round, and within a round output by output unless the leaves are vectors.
     objective_name: str
     base_score: np.ndarray  # float32 [outputs]
     settings: ObjectiveParams = field(default_factory=ObjectiveParams)
-    parallel_trees: int = 1  # For each output, in each round.
+    parallel_trees: int = 1  # In each round: for each output, or with vector leaves for all at once.
     derived: DerivedFeatures = field(default_factory=DerivedFeatures)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -52,8 +52,8 @@ class Ensemble:
 
     @property
     def output_of_trees(self) -> np.ndarray:
-        """For each tree, the output that it adds to."""
-        return np.arange(len(self.trees)) // self.parallel_trees % self.outputs
+        """For each tree, the output that it adds to. With vector leaves it is 0, as in XGBoost's file."""
+        return np.arange(len(self.trees)) % self.trees_per_round // self.parallel_trees
 
     def trees_of(self, rounds: range) -> range:
         """Return the numbers of the trees that belong to `rounds`."""
@@ -74,11 +74,8 @@ class Ensemble:
             trees.categories,
         ):
             checksum.update(array.astype("<i8").tobytes())
-        for array in (
-            self.base_score,
-            np.where(trees.left == LEAF, trees.value, trees.threshold),
-            trees.missing_left,
-        ):
+        vectors = [trees.value[trees.left == LEAF]] if trees.has_vector_leaves else []
+        for array in (self.base_score, trees.payloads, trees.missing_left, *vectors):
             checksum.update((array.astype("<f4") + np.float32(0)).tobytes())  # The sum makes -0 into 0.
         for table in self.derived.tables:
             keys = () if table.keys is None else table.keys
@@ -105,6 +102,8 @@ class Ensemble:
         arguments = (self.trees_of(rounds), self.parallel_trees, margins)
         if library_of(values) is np:
             cpu_traverse.add_margins(values, self._cpu_trees, *arguments, threads)
+        elif self.trees.has_vector_leaves:
+            traverse.add_vector_margins(values, self.packed, self.trees_of(rounds), self.trees.value, margins)
         elif is_on_gpu(values) and self.outputs <= dense_trees.MAX_OUTPUTS and self._dense_trees:
             dense_trees.add_margins(values, self._dense_trees, *arguments)
         else:

@@ -46,6 +46,11 @@ class Trees:
         return self.value.ndim == 2
 
     @property
+    def payloads(self) -> np.ndarray:
+        """For each node, its threshold, or its value if it is a leaf. A vector leaf has 0."""
+        return np.where(self.left == LEAF, 0 if self.has_vector_leaves else self.value, self.threshold)
+
+    @property
     def roots(self) -> np.ndarray:
         """For each node, the position of its tree's root."""
         return np.repeat(self.starts[:-1], np.diff(self.starts))
@@ -119,7 +124,8 @@ class Trees:
         parent_counts = self._parent_counts()
         require((parent_counts == 1) | ((parent_counts == 0) & ~is_split), "a node has no parent, or two")
         require((self.feature >= 0) & (self.feature < len(category_counts)), "a split names no feature")
-        require(np.isfinite([self.threshold, self.value, self.gain, self.cover]), "a number is not finite")
+        for numbers in (self.threshold, self.value, self.gain, self.cover):
+            require(np.isfinite(numbers), "a number is not finite")
         listed, available = np.diff(self.category_starts), category_counts[self.feature]
         suits = np.where(is_split, (listed > 0) | (available == 0), listed == 0)
         require(suits, "a split does not suit its feature's type")

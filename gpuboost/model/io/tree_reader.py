@@ -10,18 +10,34 @@ from gpuboost.model.io.xgboost_writer import DELETED
 from gpuboost.model.trees import LEAF, LOWEST_VALUE, Trees, require
 
 
-def read_trees(trees: Sequence[Any], weights: Any) -> Trees:
-    """Join the document's trees into flat arrays. DART's `weights`, if any, go into the leaves."""
+def has_vector_leaves(trees: Sequence[Any], outputs: int) -> bool:
+    """Return whether the document's trees have vector leaves. Either all or none must have them."""
+    sizes = {max(int(tree["tree_param"]["size_leaf_vector"]), 1) for tree in trees}  # It was once 0.
+    require(sizes <= {1, outputs}, "its leaves do not have a value for each output")
+    require(
+        len(sizes) <= 1,
+        "only some of its trees have vector leaves. Train all rounds with the same multi_strategy",
+    )
+    return max(sizes, default=1) > 1
+
+
+def read_trees(trees: Sequence[Any], weights: Any, leaf_size: int = 1) -> Trees:
+    """Join the document's trees into flat arrays. DART's `weights`, if any, go into the leaves.
+
+    `leaf_size` is the number of values in a leaf.
+    """
     sizes = [int(tree["tree_param"]["num_nodes"]) for tree in trees]
     require([tree["id"] for tree in trees] == list(range(len(trees))), "its trees are out of order")
     require(
-        all(int(tree["tree_param"]["size_leaf_vector"]) <= 1 for tree in trees),
-        "its leaves are vectors, which gpuboost lacks. Train it with multi_strategy='one_output_per_tree'",
+        leaf_size == 1 or all("leaf_weights" in tree for tree in trees),
+        "its vector leaves are in the layout of XGBoost 3.1 and earlier, which lacks gains and covers. "
+        "Train it with XGBoost 3.2 or later",
     )
     trees = [_in_current_layout(tree) for tree in trees]
 
-    def joined(key: str, dtype: type) -> np.ndarray:
-        require([len(tree[key]) for tree in trees] == sizes, f"a tree's {key} has the wrong length")
+    def joined(key: str, dtype: type, width: int = 1) -> np.ndarray:
+        lengths = [size * width for size in sizes]
+        require([len(tree[key]) for tree in trees] == lengths, f"a tree's {key} has the wrong length")
         return np.concatenate([np.empty(0, dtype), *(read_array(tree[key], dtype) for tree in trees)])
 
     left, feature = joined("left_children", np.int32), joined("split_indices", np.int32)
@@ -35,18 +51,24 @@ def read_trees(trees: Sequence[Any], weights: Any) -> Trees:
     # Pruning leaves a node's old split behind.
     categories = categories[np.repeat(~is_leaf, category_counts)]
     category_counts[is_leaf] = 0
-    value = np.where(is_leaf, conditions, joined("base_weights", np.float32))
+    right, value = joined("right_children", np.int32), joined("base_weights", np.float32, leaf_size)
+    value = value.reshape(-1, leaf_size)
+    if leaf_size == 1:
+        value[is_leaf, 0] = conditions[is_leaf]
+    elif trees:
+        value[is_leaf] = np.concatenate([_leaf_vectors(tree, leaf_size) for tree in trees])
+        right[is_leaf] = LEAF
     with np.errstate(over="ignore", invalid="ignore"):  # What overflows is refused as not finite.
-        value *= np.repeat(_tree_weights(weights, len(trees)), sizes)
+        value *= np.repeat(_tree_weights(weights, len(trees)), sizes)[:, None]
     return Trees(
         starts=np.cumulative_sum(sizes, dtype=np.int64, include_initial=True),
         left=left,
-        right=joined("right_children", np.int32),
+        right=right,
         feature=np.where(is_leaf & (feature == DELETED), 0, feature),
         # XGBoost splits off missing values at an infinite threshold.
         threshold=np.where(is_leaf | is_categorical, 0, conditions.clip(LOWEST_VALUE, -LOWEST_VALUE)),
         missing_left=(joined("default_left", np.int32) != 0) & ~is_leaf,
-        value=value,
+        value=value if leaf_size > 1 else value.ravel(),
         gain=joined("loss_changes", np.float32),
         cover=joined("sum_hessian", np.float32),
         category_starts=np.cumulative_sum(category_counts, include_initial=True),
@@ -80,6 +102,16 @@ def _in_current_layout(tree: Any) -> Any:
     keys = ("categories", "categories_nodes", "categories_segments", "categories_sizes")
     absent: dict[str, list[int]] = {key: [] for key in keys}
     return absent | ({} if "split_type" in tree else {"split_type": [0] * len(flags)}) | tree
+
+
+def _leaf_vectors(tree: Any, leaf_size: int) -> np.ndarray:
+    """Return the values of a tree's leaves, in the nodes' order. A leaf's right child says where they are."""
+    is_leaf = read_array(tree["left_children"], np.int32) == LEAF
+    places = read_array(tree["right_children"], np.int32)[is_leaf]
+    weights = read_array(tree["leaf_weights"], np.float32)
+    require(len(weights) == len(places) * leaf_size, "a tree's leaf_weights has the wrong length")
+    require(np.sort(places) == np.arange(len(places)), "a tree's leaves and leaf_weights disagree")
+    return weights.reshape(-1, leaf_size)[places]
 
 
 def _set_sizes(tree: Any) -> list[int]:

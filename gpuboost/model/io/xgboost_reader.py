@@ -20,7 +20,14 @@ from gpuboost.data.schema import Feature, Schema
 from gpuboost.data.zeros import ZeroStorage
 from gpuboost.model.ensemble import FOREST_OBJECTIVE, Ensemble
 from gpuboost.model.io.derived_metadata import extra_column_count, fitted_to, read_compact
-from gpuboost.model.io.tree_reader import are_all, are_integers, read_array, read_integers, read_trees
+from gpuboost.model.io.tree_reader import (
+    are_all,
+    are_integers,
+    has_vector_leaves,
+    read_array,
+    read_integers,
+    read_trees,
+)
 from gpuboost.model.io.xgboost_writer import ATTRIBUTE, FORMAT_VERSION, INTEGER_TYPES
 from gpuboost.model.model_data import History, ModelData
 from gpuboost.model.stored_form import category_counts
@@ -42,7 +49,7 @@ def from_document(document: Any) -> ModelData:
     if has_metadata:
         _check_version(metadata["format_version"])
     booster = _booster(learner["gradient_booster"])
-    ensemble, encodings = _ensemble(learner, booster), booster.get("cats", {"enc": []})["enc"]
+    ensemble, encodings = _ensemble(learner, booster, metadata), booster.get("cats", {"enc": []})["enc"]
     if not has_metadata:
         _check_untruncated_names(encodings, document["version"])
         metadata = _default_metadata(ensemble)
@@ -208,31 +215,34 @@ def _booster(stored: Any) -> Any:
     return stored["model"]
 
 
-def _ensemble(learner: Any, booster: Any) -> Ensemble:
+def _ensemble(learner: Any, booster: Any, metadata: Any) -> Ensemble:
     name, settings = from_config(learner["objective"])
     require(name in OBJECTIVES, f"its objective {name!r} is unknown to this release")
     base_score = _base_score(learner["learner_model_param"], OBJECTIVES[name])
-    trees = read_trees(booster["trees"], booster.get("weight_drop", []))
+    stored, outputs = booster["trees"], len(base_score)
+    has_vectors = has_vector_leaves(stored, outputs) if stored else metadata.get("vector_leaves") is True
+    trees = read_trees(stored, booster.get("weight_drop", []), outputs if has_vectors else 1)
     return Ensemble(
         trees=trees,
         objective_name=name,
         base_score=base_score,
         settings=settings,
-        parallel_trees=_parallel_trees(booster, len(base_score)),
+        parallel_trees=_parallel_trees(booster, 1 if has_vectors else outputs),
     )
 
 
-def _parallel_trees(booster: Any, outputs: int) -> int:
+def _parallel_trees(booster: Any, groups: int) -> int:
+    """Return the trees in each of a round's `groups`: one for each output, or just one for vector leaves."""
     count, sizes = len(booster["trees"]), booster["gbtree_model_param"]
     output_of = read_integers(booster["tree_info"])
     require(count == len(output_of) == int(sizes["num_trees"]), "its rounds are incomplete")
     parallel = int(sizes.get("num_parallel_tree", 1))
     require(1 <= parallel < 2**31, "its num_parallel_tree is out of range")
-    round_starts = list(range(0, count + 1, outputs * parallel))
+    round_starts = list(range(0, count + 1, groups * parallel))
     require(
         round_starts[-1] == count
         and read_integers(booster.get("iteration_indptr", round_starts)) == round_starts
-        and output_of == [tree // parallel % outputs for tree in range(count)],
+        and output_of == [tree // parallel % groups for tree in range(count)],
         "its rounds do not all have the same number of trees for each output",
     )
     return parallel

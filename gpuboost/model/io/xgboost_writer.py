@@ -130,6 +130,7 @@ def _metadata(model_data: ModelData) -> dict[str, Any]:
         "best_iteration": model_data.best_iteration,
         "stops_at_best": model_data.stops_at_best,
         "rounds": model_data.ensemble.rounds,
+        "vector_leaves": model_data.ensemble.trees.has_vector_leaves,  # For a model without trees.
     }
 
 
@@ -180,14 +181,19 @@ def _tree(trees: Trees, index: int, features: int, is_pruned: np.ndarray) -> dic
     parents[left[splits]] = parents[right[splits]] = splits
     category_starts = trees.category_starts[begin : end + 1]
     sizes = np.diff(category_starts)
-    conditions = np.where(left == LEAF, trees.value[nodes], trees.threshold[nodes])
-    return {
+    value = trees.value[nodes].astype(np.float32)
+    conditions = np.where(left == LEAF, 0 if trees.has_vector_leaves else value, trees.threshold[nodes])
+    vectors: dict[str, Any] = {}
+    if trees.has_vector_leaves:  # A leaf's right child is its place among the leaves' weights.
+        right = np.where(left == LEAF, np.cumsum(left == LEAF) - 1, right)
+        parents[0], vectors = LEAF, {"leaf_weights": value[left == LEAF].ravel()}
+    return vectors | {
         "id": index,
         "tree_param": {
             "num_deleted": str(pruned.sum()),
             "num_feature": str(features),
             "num_nodes": str(len(left)),
-            "size_leaf_vector": "1",
+            "size_leaf_vector": str(value[0].size),
         },
         "left_children": left.astype(np.int32),
         "right_children": right.astype(np.int32),
@@ -196,7 +202,7 @@ def _tree(trees: Trees, index: int, features: int, is_pruned: np.ndarray) -> dic
         "split_conditions": conditions.astype(np.float32),
         "split_type": (sizes > 0).astype(np.uint8),
         "default_left": (trees.missing_left[nodes] | pruned).astype(np.uint8),
-        "base_weights": trees.value[nodes].astype(np.float32),
+        "base_weights": value.ravel(),
         "loss_changes": trees.gain[nodes].astype(np.float32),
         "sum_hessian": trees.cover[nodes].astype(np.float32),
         "categories": trees.categories[category_starts[0] : category_starts[-1]].astype(np.int32),

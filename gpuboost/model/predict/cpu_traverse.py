@@ -48,6 +48,7 @@ class CpuTrees(NamedTuple):
     depths: np.ndarray  # int32 [trees]
     nodes: np.ndarray  # int32 [nodes, 4]. Only a categorical split has flags beside its column.
     floats: np.ndarray  # The same as float32, for thresholds and leaf values.
+    vectors: np.ndarray  # float32 [nodes, outputs]: the values of vector leaves. Otherwise it is [0, 0].
     sets: np.ndarray
     features: np.ndarray  # int64 [columns]
     missing_values: np.ndarray  # float32 [columns]
@@ -74,6 +75,9 @@ def as_cpu_trees(trees: Trees) -> CpuTrees:
         depths=_depths_of(starts, nodes),
         nodes=nodes,
         floats=nodes.view(np.float32),
+        vectors=np.ascontiguousarray(
+            trees.value if trees.has_vector_leaves else np.empty((0, 0), np.float32)
+        ),
         sets=sets,
         features=used // 2,
         missing_values=np.where(used % 2, np.inf, np.nan).astype(np.float32),
@@ -122,6 +126,7 @@ class _Scratch(NamedTuple):
     positions: np.ndarray  # uint32 [rows]: the node that each is in
     spare: np.ndarray  # uint32 [rows]
     top: np.ndarray  # uint32: the nodes of a tree's top levels, in heap order
+    sums: np.ndarray  # float32 [rows, outputs]: the margins, laid out so that a vector leaf is added at once
 
 
 def _run(
@@ -135,7 +140,8 @@ def _run(
 ) -> None:
     dense, csr = (None, CsrRows.of(values)) if isinstance(values, CsrMatrix) else (values, None)
     bounds, wanted = (chosen.start, chosen.stop), _columns_read_by(trees, chosen)
-    block_rows = max(min(_MAX_BLOCK_VALUES // len(trees.features), _MAX_BLOCK_ROWS), 1)
+    vector_size = 0 if margins is None else trees.vectors.shape[1]
+    block_rows = max(min(_MAX_BLOCK_VALUES // (len(trees.features) + vector_size), _MAX_BLOCK_ROWS), 1)
 
     def run_range(begin: int, end: int) -> None:
         step = max(min(block_rows, end - begin), 1)
@@ -146,6 +152,7 @@ def _run(
             positions=np.empty(step, np.uint32),
             spare=np.empty(step, np.uint32),
             top=np.empty(2 << _TOP_LEVELS, np.uint32),
+            sums=np.empty((step, vector_size), np.float32),
         )
         _traverse(dense, csr, trees, *bounds, parallel_trees, margins, leaves, scratch, begin, end)
 
@@ -174,13 +181,15 @@ def _traverse(
     begin: int,
     end: int,
 ) -> None:
-    block, wanted, positions, spare, top = scratch
+    block, wanted, positions, spare, top, sums = scratch
     for first in range(begin, end, len(positions)):
         rows = min(len(positions), end - first)
         if dense is not None:
             _copy_dense(dense[first : first + rows], trees, wanted, block)
         if csr is not None:
             _copy_sparse(csr, max(first - len(positions), begin), first, first + rows, trees, block)
+        if margins is not None:
+            _transpose(margins[: sums.shape[1], first : first + rows], sums)
         for tree in range(first_tree, end_tree):
             root, depth = trees.starts[tree], trees.depths[tree]
             nodes, floats = trees.nodes[root:], trees.floats[root:]
@@ -194,13 +203,32 @@ def _traverse(
                 levels = min(depth, _TOP_LEVELS)
                 reached = _pass_top(block, nodes, floats, levels, top, spare[:rows], positions)
                 _walk(block, nodes, floats, trees.sets, depth - reached, spare[:rows], positions)
-            if margins is not None:
+            if sums.shape[1]:
+                _add_vectors(trees.vectors[root:], positions[:rows], sums)
+            elif margins is not None:
                 own = margins[tree // parallel_trees % len(margins), first:]
                 for row in range(rows):
                     own[row] += floats[positions[row], PAYLOAD]
             if leaves is not None:
                 for row in range(rows):
                     leaves[first + row, tree - first_tree] = positions[row]
+        if margins is not None:
+            _transpose(sums[:rows], margins[:, first:])
+
+
+@inlined
+def _transpose(source: np.ndarray, target: np.ndarray) -> None:
+    for row in range(source.shape[0]):
+        for column in range(source.shape[1]):
+            target[column, row] = source[row, column]
+
+
+@subroutine
+def _add_vectors(vectors: np.ndarray, positions: np.ndarray, sums: np.ndarray) -> None:
+    for row in range(len(positions)):
+        leaf = positions[row]
+        for output in range(sums.shape[1]):
+            sums[row, output] += vectors[leaf, output]
 
 
 @subroutine

@@ -81,6 +81,23 @@ struct AddMargins {
   }
 };
 
+struct AddVectorMargins {
+  PackedTrees trees;
+  i64 first_tree, end_tree;
+  const float* vectors;  // [nodes, outputs]
+  i64 outputs, rows;
+  float* margins;
+
+  // Adds in tree order, as the CPU does.
+  template <class ValueOf>
+  __device__ void operator()(i64 row, ValueOf value_of) const {
+    for (i64 tree = first_tree; tree < end_tree; ++tree) {
+      const float* leaf = vectors + (trees.starts[tree] + leaf_of(trees, tree, value_of).number) * outputs;
+      for (i64 output = 0; output < outputs; ++output) margins[output * rows + row] += leaf[output];
+    }
+  }
+};
+
 struct FindLeaves {
   PackedTrees trees;
   i64 first_tree, end_tree;
@@ -103,6 +120,19 @@ extern "C" __global__ void add_margins(StridedMatrix values, i64 is_staged, Pack
 extern "C" __global__ void add_margins_of_sparse(CsrRows csr, PackedTrees trees, i64 first_tree, i64 end_tree,
                                                  i64 parallel_trees, i64 outputs, float* margins) {
   with_thread_row(csr, AddMargins{trees, first_tree, end_tree, parallel_trees, outputs, csr.rows, margins});
+}
+
+extern "C" __global__ void add_vector_margins(StridedMatrix values, i64 is_staged, PackedTrees trees,
+                                              i64 first_tree, i64 end_tree, const float* vectors, i64 outputs,
+                                              float* margins) {
+  with_thread_row(values, is_staged,
+                  AddVectorMargins{trees, first_tree, end_tree, vectors, outputs, values.rows, margins});
+}
+
+extern "C" __global__ void add_vector_margins_of_sparse(CsrRows csr, PackedTrees trees, i64 first_tree,
+                                                        i64 end_tree, const float* vectors, i64 outputs,
+                                                        float* margins) {
+  with_thread_row(csr, AddVectorMargins{trees, first_tree, end_tree, vectors, outputs, csr.rows, margins});
 }
 
 extern "C" __global__ void find_leaves(StridedMatrix values, i64 is_staged, PackedTrees trees, i64 first_tree,

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuboost.data.adapters.sparse import CsrMatrix
 from gpuboost.model.predict.batches import CsrRows, Encoded, library_of, shape_of
-from gpuboost.model.trees import LEAF, LOWEST_VALUE, MAX_CODES, Trees
+from gpuboost.model.trees import LOWEST_VALUE, MAX_CODES, Trees
 from gpuboost.runtime.arrays import Array
 from gpuboost.runtime.cpu.threads import inlined
 from gpuboost.runtime.cuda.launch import Kernel, StridedMatrix, blocks_for
@@ -37,7 +37,7 @@ def pack(trees: Trees) -> PackedTrees:
     """Convert trees to the layout that the kernels read."""
     is_categorical = trees.is_categorical
     set_starts, sets = _bit_sets(trees, is_categorical)
-    payload = np.where(trees.left == LEAF, trees.value, trees.threshold).view(np.int32)
+    payload = trees.payloads.view(np.int32)
     payload[is_categorical] = set_starts
     flags = np.where(trees.missing_left, MISSING_LEFT, 0) | np.where(is_categorical, CATEGORICAL, 0)
     feature = trees.feature | flags
@@ -62,6 +62,14 @@ def add_margins(
 ) -> None:
     """Add each row's leaf values to `margins`, which is `[outputs, rows]`. `trees` are whole rounds."""
     _launch("add_margins", values, packed, trees.start, trees.stop, parallel_trees, len(margins), margins)
+
+
+def add_vector_margins(
+    values: Encoded, packed: PackedTrees, trees: range, vectors: np.ndarray, margins: Array
+) -> None:
+    """Do the same for vector leaves, whose values are `vectors`: float32 `[nodes, outputs]`."""
+    on_gpu = library_of(values).asarray(np.ascontiguousarray(vectors))
+    _launch("add_vector_margins", values, packed, trees.start, trees.stop, on_gpu, len(margins), margins)
 
 
 def find_leaves(values: Encoded, packed: PackedTrees, trees: range) -> Array:

@@ -8,6 +8,7 @@ its test rows' margins.
 
 import hashlib
 import json
+import math
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -61,6 +62,7 @@ def to_bytes(saved: Checkpoint) -> bytes:
     trees, model_header = saved.batch.trees, saved.batch.header
     assert model_header is not None
     assert model_header.checksums is not None
+    assert trees.value.shape[1:] == model_header.empty_model.ensemble.trees.value.shape[1:]
     header = {
         "settings": saved.settings,
         "functions": saved.functions,
@@ -107,7 +109,8 @@ def _parse(body: bytes) -> Checkpoint:
     trees_end = len(arrays) - 4 * header.get("margins", 0)
     require(0 <= trees_end <= len(arrays), "its sizes disagree")
     margins = np.frombuffer(arrays[trees_end:], "<f4").astype(np.float32)
-    empty_model, trees = from_document(header["model"]), _trees(header["sizes"], arrays[:trees_end])
+    empty_model = from_document(header["model"])
+    trees = _trees(header["sizes"], empty_model.ensemble.trees.value.shape[1:], arrays[:trees_end])
     categories = [len(one.categories) if one.is_split_by_sets else 0 for one in empty_model.schema.features]
     trees.check(np.array(categories + [0] * len(empty_model.ensemble.derived)))
     rounds, odd_trees = divmod(len(trees), empty_model.ensemble.trees_per_round)
@@ -130,9 +133,11 @@ def _evaluation_sets(settings: dict[str, Any]) -> list[str]:
     return settings["evals"] + ([VALIDATION_SET] if settings.get("validation_fraction") else [])
 
 
-def _trees(sizes: dict[str, int], data: bytes) -> Trees:
+def _trees(sizes: dict[str, int], leaf_shape: tuple[int, ...], data: bytes) -> Trees:
+    """Read the trees' arrays. `leaf_shape` is `(outputs,)` for vector leaves, and otherwise empty."""
     nodes, categories = sizes["nodes"], sizes["categories"]
     counts = {"starts": sizes["trees"] + 1, "category_starts": nodes + 1, "categories": categories}
+    counts["value"] = nodes * math.prod(leaf_shape)
     require(min(sizes.values()) >= 0, "a size is negative")
     arrays, offset = {}, 0
     for name, dtype in _ARRAYS.items():
@@ -143,6 +148,7 @@ def _trees(sizes: dict[str, int], data: bytes) -> Trees:
     for starts, total in ((arrays["starts"], nodes), (arrays["category_starts"], categories)):
         is_rising = bool((starts[1:] >= starts[:-1]).all())
         require(starts[0] == 0 and starts[-1] == total and is_rising, "its sizes disagree")
+    arrays["value"] = arrays["value"].reshape(nodes, *leaf_shape)
     return Trees(**arrays)
 
 

@@ -179,7 +179,6 @@ def uneven():
     ("make", "message"),
     [
         (lambda: xgb.train({"booster": "gblinear"}, xgb.DMatrix(VALUES, LABEL), 1), "booster is gblinear"),
-        (lambda: boosted({"multi_strategy": "multi_output_tree"}, label=TARGETS), "leaves are vectors"),
         (uneven, "the same number of trees"),
         (xgb.XGBRegressor, "Fit it first"),
         (dict, "got a dict"),
