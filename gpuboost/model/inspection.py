@@ -58,7 +58,7 @@ def categories_at(model_data: ModelData, node: int) -> list[Category]:
 
 
 def trees_to_dataframe(model_data: ModelData) -> "pd.DataFrame":
-    """Return a row for each node, with the columns of XGBoost's `trees_to_dataframe`."""
+    """Return a row for each node, as XGBoost's method does. A vector leaf has a row for each output."""
     import pandas as pd
 
     trees = model_data.ensemble.trees
@@ -83,11 +83,19 @@ def trees_to_dataframe(model_data: ModelData) -> "pd.DataFrame":
         "Yes": ids(np.where(is_categorical, trees.right, trees.left)),
         "No": ids(np.where(is_categorical, trees.left, trees.right)),
         "Missing": ids(np.where(trees.missing_left, trees.left, trees.right)).where(is_input),
-        "Gain": np.where(is_split, trees.gain, trees.value).astype(np.float64),
+        "Gain": np.where(is_split, trees.gain, trees.payloads).astype(np.float64),
         "Cover": trees.cover.astype(np.float64),
         "Category": sets,
     }
-    return pd.DataFrame(columns)[~trees.is_pruned].reset_index(drop=True)
+    table = pd.DataFrame(columns)[~trees.is_pruned]
+    if trees.has_vector_leaves:
+        table = table.loc[table.index.repeat(np.where(is_split[table.index], 1, trees.value.shape[1]))]
+        target, is_leaf = table.groupby(level=0).cumcount(), ~is_split[table.index]
+        table = table.assign(
+            Target=target.astype("Int64").where(is_leaf),  # A split serves all outputs.
+            Gain=np.where(is_leaf, trees.value[table.index, target], table["Gain"]),
+        )
+    return table.reset_index(drop=True)
 
 
 def impurity_importances(model_data: ModelData) -> np.ndarray:
@@ -104,8 +112,8 @@ def impurity_importances(model_data: ModelData) -> np.ndarray:
 def forest_leaves(leaves: Array, model_data: ModelData) -> Array:
     """Return one leaf number for each row and tree of a forest, from the leaves in each output's copy.
 
-    A forest stores a copy of each tree for each output. A leaf of the tree itself is reached by the copy for
-    any class that occurs in it, and by all copies for targets.
+    With scalar leaves, each tree is copied for each output. A leaf of the tree itself is reached by the copy
+    for any class that occurs in it, and by all copies for targets.
     """
     xp, ensemble = namespace_of(leaves), model_data.ensemble
     by_output = leaves.reshape(len(leaves), ensemble.outputs, -1)
@@ -142,7 +150,8 @@ def _summary(model_data: ModelData, report: Report | None) -> Iterator[str]:
         names = model_data.schema.names
         sources = dict.fromkeys(" & ".join(names[source] for source in table.sources) for table in tables)
         yield _row("Statistics of", format_list(list(sources)))
-    yield _row("Rounds", f"{ensemble.rounds:,}, with {len(ensemble.trees):,} trees and {leaves:,} leaves")
+    kind = "vector leaves" if ensemble.trees.has_vector_leaves else "leaves"
+    yield _row("Rounds", f"{ensemble.rounds:,}, with {len(ensemble.trees):,} trees and {leaves:,} {kind}")
     if model_data.best_iteration is not None:
         yield _row("Best round", str(model_data.best_iteration))
     if report:

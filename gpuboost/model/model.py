@@ -158,7 +158,7 @@ class Model:
             Where to compute; by default, where the rows are. It does not change the result or its type.
         strict_shape : bool, default False
             Whether to keep the axis `outputs` whatever the model, as XGBoost's keyword does. Leaves then have
-            the shape `[rows, rounds, outputs, parallel trees]`.
+            the shape `[rows, rounds, outputs, parallel trees]`, where vector leaves count as one output.
 
         Returns
         -------
@@ -238,7 +238,8 @@ class Model:
         pandas.DataFrame
             A row for each node, with XGBoost's columns. A leaf's value is under `Gain`. `Category` lists the
             categories that go to `Yes` by value, where XGBoost lists their codes. A split on a statistic of
-            categories has a `Feature` such as "city: mean", and no `Missing`.
+            categories has a `Feature` such as "city: mean", and no `Missing`. A vector leaf has a row for
+            each `Target`, and the splits above it have no `Target`.
         """
         return inspection.trees_to_dataframe(self._model_data)
 
@@ -280,6 +281,8 @@ class Model:
 
     def plot_tree(self, tree: int = 0, *, max_depth: int = 4, ax: Any = None) -> Any:
         """Draw the top of one tree. This needs matplotlib.
+
+        A vector leaf shows the two outputs that it changes most.
 
         Parameters
         ----------
@@ -400,7 +403,7 @@ def load(path: Any) -> Model:
     ------
     DataError
         If the file is damaged, has a newer format, or holds something that gpuboost lacks, such as a linear
-        booster or vector leaves.
+        booster.
     """
     return Model(model_data_of(path))
 

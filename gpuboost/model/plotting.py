@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
 
+import numpy as np
+
 from gpuboost.data.adapters.columns import FeatureKind
 from gpuboost.errors import DataError
 from gpuboost.extras import import_extra
@@ -25,6 +27,7 @@ _MAX_LABEL_CHARACTERS = 40
 _LEVEL_INCHES, _LINE_INCHES, _FONT_POINTS = 2.5, 0.36, 9
 _MAX_CHARACTERS, _MAX_CATEGORIES, _MAX_ENDS = 22, 3, 512
 _SPLIT_COLOUR, _RISE_COLOUR, _FALL_COLOUR, _CUT_COLOUR = "#f4f4f4", "#fde0c5", "#d2e3f3", "white"
+_VECTOR_COLOUR = "#e2efd9"
 
 
 def plot_history(model_data: ModelData, metric: str | None, ax: Any) -> Any:
@@ -141,6 +144,8 @@ def _caption(model_data: ModelData, box: _Box) -> tuple[str, str]:
     trees = model_data.ensemble.trees
     if trees.left[box.node] == LEAF:
         value = trees.value[box.node]
+        if trees.has_vector_leaves:
+            return _vector_caption(model_data, value), _VECTOR_COLOUR
         return f"{value:+.4g}", _RISE_COLOUR if value > 0 else _FALL_COLOUR
     if not box.children:
         return "\N{HORIZONTAL ELLIPSIS}", _CUT_COLOUR
@@ -151,6 +156,14 @@ def _caption(model_data: ModelData, box: _Box) -> tuple[str, str]:
         _condition(model_data, box.node),
     )
     return name + (" " if len(name) + len(condition) < _MAX_CHARACTERS else "\n") + condition, _SPLIT_COLOUR
+
+
+def _vector_caption(model_data: ModelData, values: np.ndarray) -> str:
+    """Name the outputs that a vector leaf changes most. A box has room for only two lines."""
+    largest = np.argsort(-abs(values), kind="stable")[:2]
+    labels = model_data.output_labels
+    lines = [f"{_shortened(labels[one], _MAX_CHARACTERS // 2)}: {values[one]:+.4g}" for one in largest]
+    return "\n".join(lines) + (" \N{HORIZONTAL ELLIPSIS}" if len(values) > len(lines) else "")
 
 
 def _is_derived(model_data: ModelData, node: int) -> bool:
@@ -196,7 +209,9 @@ def _title(model_data: ModelData, tree: int) -> str:
     ensemble = model_data.ensemble
     title = f"Tree {tree}: round {tree // ensemble.trees_per_round}"
     label = _shortened(model_data.output_labels[ensemble.output_of_trees[tree]], _MAX_CHARACTERS)
-    return f"{title}, output {label}" if ensemble.outputs > 1 else title
+    return (
+        f"{title}, output {label}" if ensemble.outputs > 1 and not ensemble.trees.has_vector_leaves else title
+    )
 
 
 def _axes_for(ax: Any, width: float, height: float) -> Any:

@@ -73,6 +73,10 @@ class Trees:
         entered = np.append(self.starts[:-1], self.splits_and_children()[1])
         return np.bincount(entered, minlength=len(self.left))
 
+    def for_output(self, output: int) -> "Trees":
+        """Return the same trees with scalar leaves, which hold one output of these vector leaves."""
+        return replace(self, value=np.ascontiguousarray(self.value[:, output]))
+
     def with_more_categories(self, nodes: np.ndarray, codes: np.ndarray) -> "Trees":
         """Return a copy in which `codes[i]` also goes right at `nodes[i]`, with sorted sets."""
         counts = np.diff(self.category_starts)

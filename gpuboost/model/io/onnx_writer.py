@@ -18,7 +18,7 @@ from gpuboost.errors import DataError
 from gpuboost.model.derived import CategoryTable
 from gpuboost.model.model_data import ModelData
 from gpuboost.model.predict.predictor import class_array
-from gpuboost.model.trees import LEAF, LOWEST_VALUE
+from gpuboost.model.trees import LEAF, LOWEST_VALUE, Trees
 from gpuboost.objectives import links
 from scheduler_plugins.version import __version__
 
@@ -87,7 +87,7 @@ def to_onnx(model_data: ModelData) -> onnx.ModelProto:
     """Return the graph that predicts as `Model.predict` does by default."""
     ensemble, schema, float32 = model_data.ensemble, model_data.schema, np.dtype(np.float32)
     graph, outputs, link = _Graph(schema.names), ensemble.outputs, ensemble.objective.link
-    sums = graph("TreeEnsemble", _features(graph, model_data), **_tree_attributes(model_data))
+    sums = _leaf_sums(graph, _features(graph, model_data), model_data)
     if schema.base_margin is None:
         margins = graph("Add", sums, link.base_margin(ensemble.base_score).astype(np.float32))
     else:
@@ -160,15 +160,26 @@ def _look_up(graph: _Graph, table: CategoryTable, entries: dict[int, str]) -> st
     return graph("Gather", table.values.T, found)
 
 
-def _tree_attributes(model_data: ModelData) -> dict[str, Any]:
-    """Return the trees as the operator lists them: the splits in one list, and the leaves in another.
+def _leaf_sums(graph: _Graph, features: str, model_data: ModelData) -> str:
+    """Return the sums of the trees as `[rows, outputs]`.
 
-    A tree that is a single leaf gets a split with that leaf on both sides.
+    The operator's leaves are scalars, so trees with vector leaves are listed once for each output.
     """
     ensemble, trees = model_data.ensemble, model_data.ensemble.trees
     count = model_data.default_rounds * ensemble.trees_per_round
     if not count:  # The operator needs a tree.
         raise DataError("A model without trees cannot be converted to ONNX.")
+    parts = map(trees.for_output, range(ensemble.outputs)) if trees.has_vector_leaves else [trees]
+    targets = ensemble.output_of_trees
+    sums = [graph("TreeEnsemble", features, **_tree_attributes(part, count, targets)) for part in parts]
+    return graph("Concat", *sums, axis=1) if trees.has_vector_leaves else sums[0]
+
+
+def _tree_attributes(trees: Trees, count: int, targets: np.ndarray) -> dict[str, Any]:
+    """Return the first `count` trees as the operator lists them: the splits, and apart from them the leaves.
+
+    A tree that is a single leaf gets a split with that leaf on both sides.
+    """
     nodes, roots = np.arange(trees.starts[count]), trees.starts[:count]
     is_leaf = trees.left[nodes] == LEAF
     splits, leaves = np.union1d(nodes[~is_leaf], roots), nodes[is_leaf]
@@ -178,13 +189,13 @@ def _tree_attributes(model_data: ModelData) -> dict[str, Any]:
         for child in (trees.left, trees.right)
     )
     attributes = {
-        "n_targets": ensemble.outputs,
+        "n_targets": int(targets.max()) + 1,
         "tree_roots": splits.searchsorted(roots).tolist(),
         "nodes_featureids": trees.feature[splits].tolist(),
         "nodes_modes": np.where(is_set, _BRANCH_MEMBER, _BRANCH_LT).astype(np.uint8),
         "nodes_splits": trees.threshold[splits],
         "nodes_missing_value_tracks_true": (trees.missing_left[splits] != is_set).astype(int).tolist(),
-        "leaf_targetids": np.repeat(ensemble.output_of_trees, np.diff(trees.starts))[leaves].tolist(),
+        "leaf_targetids": np.repeat(targets, np.diff(trees.starts))[leaves].tolist(),
         "leaf_weights": trees.value[leaves],
     }
     # A row goes left if it is below a threshold, but right if it is in a set.

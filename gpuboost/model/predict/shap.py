@@ -138,8 +138,12 @@ def of_dense_rows(
         results[:, :, features] = start.T
     packed, output_of = PackedTrees(*map(xp.asarray, ensemble.packed)), ensemble.output_of_trees[chosen]
     for output in range(ensemble.outputs):
-        mean, of_output = 0.0, chosen[output_of == output]
-        for traversal, trees_mean in plan_traversals(ensemble.trees, of_output, features, condition):
+        if ensemble.trees.has_vector_leaves:
+            trees, of_output = ensemble.trees.for_output(output), chosen
+        else:
+            trees, of_output = ensemble.trees, chosen[output_of == output]
+        mean = 0.0
+        for traversal, trees_mean in plan_traversals(trees, of_output, features, condition):
             mean += trees_mean
             if is_on_gpu(values):
                 _add_on_gpu(values, packed, traversal, results, output)
