@@ -67,9 +67,11 @@ class Workload:
         bins = bins or features * min(params.max_bin, math.ceil(rows * density) + 1)
         size = cls(rows, max(features, bins // BINS), bins, depth=params.max_depth or 0, density=density)
         if isinstance(params, BoostingParams):
+            objective = str(params.objective or ("multi:softprob" if has_classes else "reg:squarederror"))
             return replace(
                 size,
-                trees=outputs * params.num_parallel_tree,
+                # Each output of a sketch costs about as much as a tree.
+                trees=params.trees_per_round(outputs) * params.histograms_per_node(outputs, objective),
                 leaves=params.max_leaves,
                 row_share=params.subsample,
                 tree_share=params.colsample_bytree,

@@ -35,6 +35,8 @@ class BoostingKeywords:
     colsample_bynode: float | None = None
     feature_weights: Any = None
     num_parallel_tree: int | None = None
+    multi_strategy: str | None = None
+    sketch_size: int | None = None
     monotone_constraints: Any = None
     interaction_constraints: Any = None
     max_cat_to_onehot: int | None = None
@@ -80,7 +82,6 @@ class BoostingKeywords:
     nthread: int | None = None
     # XGBoost's own. `train` accepts the values that describe what it does.
     tree_method: str | None = None
-    multi_strategy: str | None = None
     verbosity: int | None = None
     validate_parameters: bool | None = None
     # LightGBM's: those of its estimators, and the main name of each other one that `train` translates.

@@ -28,6 +28,7 @@ from gpuboost.kernels.ranking_structs import (
     SwapDeltas,
 )
 from gpuboost.kernels.structs import AllowedFeatures, Level, RandomStream, SplitBuffers, SplitParams, Tree
+from gpuboost.kernels.vector_structs import SketchHistograms
 from gpuboost.runtime.arrays import Array
 from gpuboost.runtime.elementwise import Apply
 from gpuboost.runtime.scratch import Scratch, ScratchBuffer
@@ -249,8 +250,12 @@ class Backend(Protocol):
         features: AllowedFeatures,
         buffers: SplitBuffers,
         params: SplitParams,
+        sketch: SketchHistograms | None = None,
     ) -> None:
-        """Get the siblings' histograms by subtraction, and find each node's best split."""
+        """Get the siblings' histograms by subtraction, and find each node's best split.
+
+        With a `sketch`, gains and hessians are summed over its outputs, and candidates have no sums.
+        """
 
     def apply_splits(
         self,
@@ -263,6 +268,20 @@ class Backend(Protocol):
         max_pairs: int,
     ) -> None:
         """Split each node that has a split key, and create the next level, of at most `max_pairs`."""
+
+    # Vector leaves. Gradients are float32 `[outputs, rows, 2]`, and `leaves` are node numbers in float32.
+
+    def sketch_gradients(self, gradients: Array, members: Array, chosen: Array | None, sketch: Array) -> None:
+        """Deal the int32 `members` in turn to the outputs of `sketch`, and write the sum of each one's pairs.
+
+        A member is twice an output, plus 1 to negate its gradients. Row `i` goes to any `chosen[i]`.
+        """
+
+    def sum_by_leaf(self, gradients: Array, units: Array, leaves: Array, sums: Array) -> None:
+        """Add each row's pairs, quantized as for a histogram, to its leaf in int64 `[outputs, nodes, 2]`."""
+
+    def add_leaf_vectors(self, leaves: Array, values: Array, margins: Array, scale: float = 1.0) -> None:
+        """Add `scale` times each row's leaf in float32 `[outputs, nodes]` to `[outputs, rows]`."""
 
     # Messages between ranks
 

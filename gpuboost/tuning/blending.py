@@ -51,9 +51,9 @@ def weighted_mean(members: Sequence[tuple[float, Ensemble]], uses_base_score: bo
 
 def _in_first_round(ensemble: Ensemble, by_output: np.ndarray) -> np.ndarray:
     """Return for each node what it must add, so that the trees together add `by_output`."""
-    by_tree = np.zeros(len(ensemble.trees), np.float32)
+    by_tree = np.zeros((len(ensemble.trees), *ensemble.trees.value.shape[1:]), np.float32)
     by_tree[: ensemble.trees_per_round : ensemble.parallel_trees] = by_output
-    return np.repeat(by_tree, np.diff(ensemble.trees.starts))
+    return np.repeat(by_tree, np.diff(ensemble.trees.starts), axis=0)
 
 
 def _scaled(trees: Trees, weight: float) -> Trees:

@@ -60,7 +60,7 @@ class Portfolio:
         cls, data: DataSummary, fixed: BoostingParams, fixed_names: Set[str], max_trees: float
     ) -> Self:
         """Return the portfolio for those rows, in which no model has more than `max_trees`."""
-        if max_trees < (per_round := data.task.outputs * fixed.num_parallel_tree):
+        if max_trees < (per_round := fixed.trees_per_round(data.task.outputs)):
             raise DataError(f"max_trees is {max_trees:,}, but one round has {per_round:,} trees. Raise it.")
         enough_rounds = max(_ENOUGH_TREES // data.task.outputs, _ENOUGH_ROUNDS)
         return cls(

@@ -14,6 +14,7 @@ import numpy as np
 from gpuboost.engine.boosting.margins import PredictionCache
 from gpuboost.engine.boosting.params import BoostingParams
 from gpuboost.engine.random import hashed
+from gpuboost.engine.tree.vector_leaves import VectorTree, add_tree, upload_tree
 from gpuboost.kernels.backend import Backend
 from gpuboost.kernels.structs import Tree
 from gpuboost.model.trees import Trees
@@ -77,9 +78,8 @@ def apply_dart_weights(trees: Trees, params: BoostingParams, trees_per_round: in
     drops = DropSchedule(params, trees_per_round, first_round)
     for _ in range(len(trees) // trees_per_round):
         drops.next()
-    return replace(
-        trees, value=(trees.value * np.repeat(drops.scales, np.diff(trees.starts))).astype(np.float32)
-    )
+    scaled = trees.value.T * np.repeat(drops.scales, np.diff(trees.starts))  # A vector leaf is a row.
+    return replace(trees, value=scaled.T.astype(np.float32, order="C"))
 
 
 class Dart:
@@ -94,13 +94,13 @@ class Dart:
         backend: Backend,
     ) -> None:
         self._pages = [page for one in caches for page in one.pages]
-        self._outputs, self._parallel, self._backend = outputs, params.num_parallel_tree, backend
+        self._outputs, self._params, self._backend = outputs, params, backend
         self._caches = caches
-        self._drops = DropSchedule(params, outputs * self._parallel, first_round)
+        self._drops = DropSchedule(params, params.trees_per_round(outputs), first_round)
         self._dropped_margins = [
             backend.row_array(cached.margins.shape, np.float32) for cached in self._pages
         ]
-        self._trees: list[Tree] = []
+        self._trees: list[Tree | VectorTree] = []
 
     def begin_round(self) -> float:
         """Subtract this round's dropped trees from the margins, and return the weight of its new trees."""
@@ -127,7 +127,7 @@ class Dart:
 
         Margins are rounded at every drop, so only the same steps lead to the same bits.
         """
-        per_round = self._outputs * self._parallel
+        per_round = self._params.trees_per_round(self._outputs)
         for first in range(0, len(trees), per_round):
             self.begin_round()
             self.restore()
@@ -137,21 +137,16 @@ class Dart:
             self._backend.wait()
 
     def _add_tree(self, number: int, scale: float, sums: Sequence[Array]) -> None:
-        output = number // self._parallel % self._outputs
+        output = self._params.outputs_of_tree(number, self._outputs)
         for bins, page_sums in zip(
             chain.from_iterable(one.data.bins for one in self._caches), sums, strict=True
         ):
-            self._backend.add_leaves(bins, None, self._trees[number], page_sums[output], scale)
+            add_tree(self._trees[number], bins, page_sums[output], self._backend, scale)
 
     def _add_dropped(self, factor: float) -> None:
         for cached, dropped in zip(self._pages, self._dropped_margins, strict=True):
             margins = cached.margins.reshape(-1)
             self._backend.apply(_add_scaled, (margins, dropped.reshape(-1), factor), (margins,))
-
-
-def upload_tree(tree: Tree, backend: Backend) -> Tree:
-    """Copy a tree's arrays to the device."""
-    return tree._replace(**{part: backend.upload(getattr(tree, part)) for part in tree._fields[:-1]})
 
 
 def _add_scaled(margin: Array, dropped: Array, factor: Array) -> Array:

@@ -28,6 +28,9 @@ def inherit(initial: ModelData, params: BoostingParams, given: Mapping[str, Any]
     named = given_names(given)
     is_multiclass = ensemble.objective.task == Task.MULTICLASS
     fixed: dict[str, Any] = {"num_parallel_tree": ensemble.parallel_trees}
+    if ensemble.outputs > 1:
+        is_vector = ensemble.trees.has_vector_leaves
+        fixed["multi_strategy"] = "multi_output_tree" if is_vector else "one_output_per_tree"
     if not callable(params.objective):
         fixed["objective"] = ensemble.objective_name
     if is_multiclass:
@@ -55,7 +58,8 @@ def inherit(initial: ModelData, params: BoostingParams, given: Mapping[str, Any]
     for name, value in own.items():
         if _changes_objective(ensemble, name, value):
             raise _conflict(name, getattr(ensemble.settings, name), value)
-    if params.process_type == "update" and params.refresh_leaf and "eta" not in named:
+    is_refreshed = params.process_type == "update" and not ensemble.trees.has_vector_leaves
+    if is_refreshed and params.refresh_leaf and "eta" not in named:
         _require_default_eta(ensemble, params)
     return replace(params, loss=replace(ensemble.settings, **own), **fixed)
 

@@ -78,7 +78,7 @@ class BoostingLearner(Learner):
             for index in {0, *range(len(spec.roles), len(rows))}:  # The training rows, and any copy.
                 by_input[index] = add_fold_memory(by_input[index], rows[0], task, params, device)
         return MemoryEstimate(
-            by_input, estimate_tree_memory(columns, params, rows[0].total_rows, task.outputs, device, ranks)
+            by_input, estimate_tree_memory(columns, params, rows[0].total_rows, task, device, ranks)
         )
 
     def trainer(self, context: TrainContext) -> Trainer:
@@ -106,7 +106,8 @@ class BoostingLearner(Learner):
 
     @property
     def row_sample_rate(self) -> float:
-        return self.params.subsample
+        # A sketch is not compacted, so no memory is set aside for that.
+        return 1.0 if self.params.asks_for_vector_leaves else self.params.subsample
 
     @property
     def binning_key(self) -> Hashable:
@@ -140,6 +141,8 @@ class BoostingLearner(Learner):
         if self.params.process_type == "update" and not self.can_refresh:
             raise DataError('Only `train` and an estimator\'s `fit` take process_type="update".')
         task = super().define_task(labels, comm, classes)
+        if self.params.leaf_size(task.outputs) > 1:
+            _require_suits_vector_leaves(self.params)
         if not self.early_stopping_rounds:
             return task
         if not task.metrics:
@@ -185,3 +188,14 @@ class BoostingLearner(Learner):
         trees = join_trees(parts)
         used = derived.used_by(trees)
         return replace(empty.ensemble, trees=derived.renumber(trees, used), derived=used)
+
+
+def _require_suits_vector_leaves(params: BoostingParams) -> None:
+    unsuited = {
+        "monotone_constraints": any(sign for _, sign in params.monotone_constraints),
+        'sampling_method="gradient_based"': params.subsample < 1 and params.sampling_method != "uniform",
+    }
+    if found := [name for name, is_given in unsuited.items() if is_given]:
+        raise DataError(
+            f'multi_strategy="multi_output_tree" does not work with {found[0]}. Leave one of them out.'
+        )

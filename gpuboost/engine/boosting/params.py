@@ -36,6 +36,8 @@ from gpuboost.validation import (
 
 _MAX_PARALLEL_TREES = 65_536
 _MAX_PLAIN_CATEGORIES = 16
+# A sketch mixes its outputs' hessians. That costs nothing where all are equal, and accuracy where not.
+_SQUARED_ERROR_SKETCH_SIZE, _SKETCH_SIZE = 8, 32
 _MAX_INT32 = 2**31 - 1
 
 
@@ -47,6 +49,8 @@ class BoostingParams(CommonParams):
     class_weight: ClassWeight = None
     eta: float | tuple[float, ...] = 0.3  # A tuple has one for each round.
     num_parallel_tree: int = 1
+    multi_strategy: str = "one_output_per_tree"
+    sketch_size: int | None = None  # It depends on the objective.
     max_depth: int = 6  # 0 is no limit, here and next.
     max_leaves: int = 0
     grow_policy: str = "depthwise"
@@ -95,6 +99,27 @@ class BoostingParams(CommonParams):
             return _MAX_INT32
         return max(_MAX_PLAIN_CATEGORIES, self.max_cat_to_onehot - 1)
 
+    @property
+    def asks_for_vector_leaves(self) -> bool:
+        return self.multi_strategy == "multi_output_tree"
+
+    def leaf_size(self, outputs: int) -> int:
+        """Return how many values a leaf holds in a model with so many outputs."""
+        return outputs if self.asks_for_vector_leaves else 1
+
+    def histograms_per_node(self, outputs: int, objective: str) -> int:
+        """Return for how many outputs a tree builds histograms: 1, or the size of its gradient sketch."""
+        is_squared_error = objective == "reg:squarederror" and not callable(self.objective)
+        default = _SQUARED_ERROR_SKETCH_SIZE if is_squared_error else _SKETCH_SIZE
+        return min(self.leaf_size(outputs), self.sketch_size or default)
+
+    def trees_per_round(self, outputs: int) -> int:
+        return outputs // self.leaf_size(outputs) * self.num_parallel_tree
+
+    def outputs_of_tree(self, number: int, outputs: int) -> int | slice:
+        """Return the index, among arrays by output, of what a model's tree `number` adds to."""
+        return slice(None) if self.leaf_size(outputs) > 1 else number // self.num_parallel_tree % outputs
+
     def eta_at(self, round_number: int) -> float:
         return self.eta[round_number] if isinstance(self.eta, tuple) else self.eta
 
@@ -134,6 +159,8 @@ _CHECKS: dict[str, Validator] = {
     "class_weight": class_weight_validator("balanced"),
     "eta": _number_or_list(0),
     "num_parallel_tree": integer(1, _MAX_PARALLEL_TREES),
+    "multi_strategy": one_of("one_output_per_tree", "multi_output_tree"),
+    "sketch_size": integer(1, MAX_CLASSES),
     "max_depth": integer(0, _MAX_INT32),
     "max_leaves": integer(0, _MAX_INT32),
     "grow_policy": one_of("depthwise", "lossguide"),
@@ -192,7 +219,6 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "booster": ("gbtree", "dart"),
     "tree_method": ("hist", "auto"),
     "enable_categorical": (True,),
-    "multi_strategy": ("one_output_per_tree",),
     "updater": ("grow_quantile_histmaker", "grow_gpu_hist", "refresh"),
     "default_direction": ("learn",),
     "opt_dense_col": (),

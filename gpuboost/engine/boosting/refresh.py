@@ -23,6 +23,7 @@ from gpuboost.engine.boosting.quantize import GradientQuantizer, choose_scaling
 from gpuboost.engine.context import TrainContext
 from gpuboost.engine.learner import Trainer
 from gpuboost.engine.random import hashed
+from gpuboost.engine.tree.vector_leaves import newton_step
 from gpuboost.engine.tree_batches import GrownRounds, TreeBatch, join_trees, slice_trees
 from gpuboost.errors import DataError, TrainingError
 from gpuboost.model.ensemble import Ensemble
@@ -53,6 +54,7 @@ class RefreshLearner(BoostingLearner):
             "early_stopping_rounds": asked.early_stopping_rounds,
             "validation_fraction": asked.validation_fraction,
             "DART": params.uses_dart,
+            "vector leaves": initial.ensemble.trees.has_vector_leaves,
             "monotone_constraints, which new leaves could break": params.refresh_leaf
             and any(sign for _, sign in params.monotone_constraints),
         }
@@ -171,16 +173,13 @@ class _Refresher(Trainer):
 
     def _refreshed(self, trees: Trees, sums: np.ndarray, number: int) -> Trees:
         """Return the trees with the covers, gains and values of those sums, by the grower's formulas."""
-        params, objective, (gradient, hessian) = self._params, self._context.task.objective, sums.T
+        params, objective = self._params, self._context.task.objective
         reg_lambda = self._regularization if params.reg_lambda is None else params.reg_lambda
-        shrunk = np.sign(gradient) * np.maximum(np.abs(gradient) - params.reg_alpha, 0)
-        damped = hessian + reg_lambda
-        weight = np.divide(-shrunk, damped, out=np.zeros_like(shrunk), where=hessian > 0)
-        weight = np.clip(weight, -(max_weight := objective.max_delta_step or math.inf), max_weight)
-        score, gain = -weight * (2 * shrunk + damped * weight), np.zeros(len(weight), np.float32)
+        weight, score = newton_step(sums, reg_lambda, params.reg_alpha, objective.max_delta_step or math.inf)
+        gain = np.zeros(len(weight), np.float32)
         splits, (left, right) = trees.splits_and_children()
         gain[splits] = score[left] + score[right] - score[splits]
-        trees = replace(trees, gain=gain, cover=hessian.astype(np.float32))
+        trees = replace(trees, gain=gain, cover=sums[:, 1].astype(np.float32))
         if not params.refresh_leaf:
             return trees
         step = np.clip(

@@ -13,7 +13,7 @@ from gpuboost.data.binning.pages import BinnedMatrix
 from gpuboost.data.diagnostics import format_list
 from gpuboost.engine.boosting.base_score import estimate_base_score
 from gpuboost.engine.boosting.category_statistics import CategoryStatistics
-from gpuboost.engine.boosting.dart import Dart, upload_tree
+from gpuboost.engine.boosting.dart import Dart
 from gpuboost.engine.boosting.divergence import DivergenceCheck
 from gpuboost.engine.boosting.evaluation import make_evaluators
 from gpuboost.engine.boosting.gradients import make_gradient_computer, make_quantizer
@@ -30,6 +30,7 @@ from gpuboost.engine.round_buffers import STRETCH_ROUNDS, RoundQueue
 from gpuboost.engine.tree.export import export_trees, import_trees
 from gpuboost.engine.tree.grower import make_grower
 from gpuboost.engine.tree.level import GrowerInputs
+from gpuboost.engine.tree.vector_leaves import VectorTree, add_tree, upload_tree
 from gpuboost.engine.tree_batches import GrownRounds, RanksDisagree, join_trees
 from gpuboost.errors import DataError, TrainingError
 from gpuboost.kernels.structs import RoundState, Tree
@@ -58,7 +59,8 @@ class BoostingTrainer(Trainer):
         job, dataset, task, backend = context.job, context.dataset, context.task, context.backend
         self._context, self._params, self._backend, self._comm = context, params, backend, context.comm
         self._first_round = job.learner.first_round
-        self._trees_per_round = task.outputs * params.num_parallel_tree
+        self._trees_per_round = params.trees_per_round(task.outputs)
+        self._leaf_size = params.leaf_size(task.outputs)
         self._exported: list[Trees] = []
 
         learned, validation = _split_rows(context, params, validation_fraction)
@@ -98,10 +100,10 @@ class BoostingTrainer(Trainer):
         self._objective.compute(self._gradients, self._round.key)
 
     def _grow_trees(self) -> None:
-        """Grow a tree for each output from the quantized gradients, and add it to all margins."""
+        """Grow a tree for each output, or one for all, and add it to all margins."""
         self._quantizer.choose(self._gradients)
         for number in range(self._trees_per_round):
-            output = number // self._params.num_parallel_tree
+            output = self._params.outputs_of_tree(number, self._context.task.outputs)
             gradients = [pairs[output] for pairs in self._gradients]
             margins = [page.margins[output] for page in self._training.pages]
             tree = self._grower.grow(number, gradients, self._quantizer.units[output], margins)
@@ -124,7 +126,9 @@ class BoostingTrainer(Trainer):
             yield from map(self._checked, self._collect(batch))
 
     def export(self, grown: Sequence[GrownRounds]) -> Trees:
-        trees = export_trees([tree for one in grown for tree in one.trees], self._bin_columns)
+        trees = export_trees(
+            [tree for one in grown for tree in one.trees], self._bin_columns, self._leaf_size
+        )
         if self._comm.size > 1:
             self._exported.append(trees)
         return trees
@@ -135,7 +139,7 @@ class BoostingTrainer(Trainer):
             self._dart.replay(trees)
             return
         for number, tree in enumerate(trees):
-            output = number % self._trees_per_round // self._params.num_parallel_tree
+            output = self._params.outputs_of_tree(number, self._context.task.outputs)
             self._add_leaves([self._training, *self._held_out], upload_tree(tree, self._backend), output)
 
     def finish(self) -> Sequence[object]:
@@ -231,6 +235,7 @@ class BoostingTrainer(Trainer):
             round_state=self._round,
             subset=subset,
             category_pairs=[table.sources for table in tables if table.keys is not None],
+            leaf_size=self._leaf_size,
         )
         self._grower = make_grower(inputs, self._trees_per_round, backend, comm)
         self._objective = make_gradient_computer(learned, scaling.has_wide_sums)
@@ -266,7 +271,8 @@ class BoostingTrainer(Trainer):
 
         It depends on sizes, not on time, since every rank must enqueue the same collectives before it waits.
         """
-        if self._dart or not self._backend.is_async:  # Any DART round may drop the trees of the one before.
+        # Any DART round may drop the trees of the one before, and a vector leaf's values come from the host.
+        if self._dart or self._leaf_size > 1 or not self._backend.is_async:
             return 1
         bins = len(self._context.dataset.bin_columns) * self._training.data.total_rows
         additions = max(self._trees_per_round * bins // self._comm.size, 1)
@@ -279,10 +285,12 @@ class BoostingTrainer(Trainer):
         etas = (params.eta_at(number) * tree_weight / params.num_parallel_tree for number in batch)
         return np.array(list(zip(keys, etas, strict=True)), _ROUND_STATE).view(np.int64).reshape(-1, 2)
 
-    def _add_leaves(self, inputs: Sequence[PredictionCache], tree: Tree, output: int) -> None:
+    def _add_leaves(
+        self, inputs: Sequence[PredictionCache], tree: Tree | VectorTree, output: int | slice
+    ) -> None:
         for one in inputs:
             for bins, page in zip(one.data.bins, one.pages, strict=True):
-                self._backend.add_leaves(bins, None, tree, page.margins[output])
+                add_tree(tree, bins, page.margins[output], self._backend)
 
     def _collect(self, batch: range) -> Iterator[GrownRounds]:
         """Bring a batch's trees and metrics to the host."""
@@ -336,7 +344,7 @@ def _new_header(context: TrainContext, params: BoostingParams, learned: BinnedMa
                 f"{format_list(init_model.ensemble.base_score.tolist())}. Leave it out of params."
             )
         base_score = init_model.ensemble.base_score
-    no_trees = export_trees([], context.dataset.bin_columns)
+    no_trees = export_trees([], context.dataset.bin_columns, params.leaf_size(context.task.outputs))
     ensemble = Ensemble(no_trees, objective.name, base_score, objective.settings, params.num_parallel_tree)
     return context.dataset.raw.header(ensemble)
 

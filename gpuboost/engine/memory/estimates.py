@@ -25,6 +25,7 @@ _CUSTOM_FUNCTION = 48  # For each output: the function's copies and temporaries.
 
 _MAX_DEPTH = 40  # Beyond this, only the number of rows bounds a level.
 _PARTITIONER_NODE_BYTES = 16
+_VECTOR_LEAF_BYTES = 24  # For each node and output: its sums, and its value in this tree and the last.
 _PAGE_OVERHEAD_BYTES = {"cpu": 1024, "cuda": 5120}  # A GPU's pool rounds each array up to 512 bytes.
 SPECULATION = 4  # A tree with a leaf limit grows about this many times its nodes before it is pruned.
 # The trees that wait on the device to be downloaded.
@@ -92,6 +93,8 @@ def estimate_row_memory(
             temporary += 2 * _FLOAT
         if params.min_child_samples > 1:
             mappable += 2 * _FLOAT  # The pair that counts the row.
+        if params.leaf_size(outputs) > 1:  # The sketch, and the row's leaf.
+            mappable += _FLOAT * (2 * params.histograms_per_node(outputs, objective.name) + 1)
         if objective.task == Task.RANKING or objective.name == "survival:cox":
             unmappable += _SORTING
         elif objective.levels or objective.base_score_method == BaseScoreMethod.MEDIAN:
@@ -154,7 +157,7 @@ def _input_columns(rows: EncodedRows) -> int:
 
 
 def estimate_tree_memory(
-    columns: BinColumns, params: BoostingParams, total_rows: int, outputs: int, device: str, ranks: int
+    columns: BinColumns, params: BoostingParams, total_rows: int, task: LearningTask, device: str, ranks: int
 ) -> TreeMemory:
     """Estimate the histograms and nodes of boosted trees that grow as large as the parameters allow."""
     depth = min(params.max_depth or _MAX_DEPTH, _MAX_DEPTH)
@@ -171,12 +174,14 @@ def estimate_tree_memory(
     tree = nodes * (
         NODE.itemsize + SPLIT_CONDITION.itemsize + 4 * MASK_WORDS * parts + _PARTITIONER_NODE_BYTES
     )
-    pending = min(tree * outputs * params.num_parallel_tree * _PENDING_ROUNDS, _MAX_PENDING_TREE_BYTES)
+    sketch_size = params.histograms_per_node(task.outputs, task.objective.name)
+    vectors = nodes * task.outputs * _VECTOR_LEAF_BYTES if params.leaf_size(task.outputs) > 1 else 0
+    pending = min(tree * params.trees_per_round(task.outputs) * _PENDING_ROUNDS, _MAX_PENDING_TREE_BYTES)
     candidates = 2 * pairs[depth - 1] * (CANDIDATE.itemsize * parts + len(columns))
     partitioner = _PARTITIONER_NODE_BYTES * min(nodes, total_rows // 8 + 1)
     return TreeMemory(
-        min_histogram_bytes=min_pool_bytes(columns),
-        max_histogram_bytes=pool_bytes_for(last_levels) + messages,
-        tree_bytes=max(3 * tree, pending) + candidates,
+        min_histogram_bytes=sketch_size * min_pool_bytes(columns),
+        max_histogram_bytes=sketch_size * pool_bytes_for(last_levels) + messages,
+        tree_bytes=max(3 * tree, pending) + candidates + vectors,
         page_overhead_bytes=_PAGE_OVERHEAD_BYTES[device] + partitioner,
     )

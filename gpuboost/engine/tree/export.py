@@ -6,14 +6,15 @@ import numpy as np
 
 from gpuboost.data.binning.bin_columns import NUMERIC, BinColumns
 from gpuboost.data.sort_keys import order_key
+from gpuboost.engine.tree.vector_leaves import node_type
 from gpuboost.kernels.layouts import BINS, FIRST_CATEGORY_BIN, VALUES_PER_COLUMN
-from gpuboost.kernels.structs import CATEGORICAL, MASK_WORDS, MISSING_LEFT, NODE, SPLIT_CONDITION, Tree
+from gpuboost.kernels.structs import CATEGORICAL, MASK_WORDS, MISSING_LEFT, SPLIT_CONDITION, Tree
 from gpuboost.model.trees import LEAF, LOWEST_VALUE, Trees
 
 
-def export_trees(grown: Sequence[Tree], bin_columns: BinColumns) -> Trees:
-    """Convert grown trees to the model's form."""
-    nodes = _concatenate([tree.nodes for tree in grown], NODE)
+def export_trees(grown: Sequence[Tree], bin_columns: BinColumns, leaf_size: int = 1) -> Trees:
+    """Convert grown trees, whose leaves hold `leaf_size` values, to the model's form."""
+    nodes = _concatenate([tree.nodes for tree in grown], node_type(leaf_size))
     conditions = _concatenate([tree.conditions for tree in grown], SPLIT_CONDITION)
     is_split = conditions["left"] > 0
     is_categorical = is_split & (conditions["flags"] & CATEGORICAL > 0)
@@ -66,7 +67,8 @@ def _concatenate(arrays: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
 
 def import_trees(trees: Trees, bin_columns: BinColumns) -> list[Tree]:
     """Convert a model's trees back, so that they can be traversed on the bins that they were grown on."""
-    nodes, conditions = np.zeros(len(trees.left), NODE), _split_conditions(trees, bin_columns)
+    leaf_size = trees.value.shape[1] if trees.has_vector_leaves else 1
+    nodes, conditions = np.zeros(len(trees.left), node_type(leaf_size)), _split_conditions(trees, bin_columns)
     nodes["value"] = trees.value
     words, no_levels = MASK_WORDS * bin_columns.max_per_categorical, np.zeros(2, np.int32)
     spans = map(slice, trees.starts[:-1], trees.starts[1:])

@@ -1,4 +1,7 @@
-"""Grows a tree level by level, with a static or a dynamic grower. Both give the same tree."""
+"""Grows a tree level by level, with a static or a dynamic grower. Both give the same tree.
+
+Trees with vector leaves have a dynamic grower of their own.
+"""
 
 from collections.abc import Sequence
 from itertools import accumulate, count, pairwise
@@ -16,6 +19,13 @@ from gpuboost.engine.tree.histogram_pool import (
 )
 from gpuboost.engine.tree.level import EvaluatedLevel, GrowerInputs, LevelBuilder
 from gpuboost.engine.tree.max_leaves import LeafLimit, prune
+from gpuboost.engine.tree.vector_leaves import (
+    VectorTree,
+    numbered_nodes,
+    sum_by_node,
+    upload_tree,
+    with_vector_leaves,
+)
 from gpuboost.kernels.backend import Backend, as_records
 from gpuboost.kernels.structs import MASK_WORDS, NODE, SPLIT_CONDITION, Tree
 from gpuboost.runtime.arrays import Array
@@ -33,12 +43,14 @@ class TreeGrower(Protocol):
     is_capturable: bool  # Whether a CUDA graph can replay `grow` and `keep`.
     max_pending_rounds: int  # How many rounds may be kept before they are collected.
 
-    def grow(self, number: int, gradients: Sequence[Array], units: Array, margins: Sequence[Array]) -> Tree:
+    def grow(
+        self, number: int, gradients: Sequence[Array], units: Array, margins: Sequence[Array]
+    ) -> Tree | VectorTree:
         """Fit a round's tree `number` to each page's gradient pairs, and add it to each page's margins.
 
         A page's `gradients` are float32 `[rows, 2]`, and its `margins` float32 `[rows]`. `units` is the
-        gradient and the hessian that the integer 1 stands for, from a `GradientQuantizer`. The result is on
-        the device, and valid until the next call.
+        gradient and the hessian that the integer 1 stands for, from a `GradientQuantizer`. For vector leaves,
+        each has a first axis of outputs. The result is on the device, and valid until the next call.
         """
 
     def keep(self) -> None:
@@ -52,6 +64,8 @@ def make_grower(inputs: GrowerInputs, trees: int, backend: Backend, comm: Commun
     """Choose a grower for `trees` a round. The choice depends on sizes alone, so all ranks agree."""
     depth, leaves, budget = inputs.params.max_depth, inputs.params.max_leaves, inputs.budget
     levels = LevelBuilder(inputs, backend, comm)
+    if inputs.leaf_size > 1:
+        return VectorGrower(inputs, levels, backend, comm)
     if (
         backend.is_async
         and budget.is_resident
@@ -181,12 +195,30 @@ class DynamicGrower:
         self._tree = _new_tree(_FIRST_NODES, _mask_words(inputs), backend)
         self._grown: list[Tree] = []
         levels.fit_to(self._tree)
-        levels.pool.reserve(min(inputs.budget.histogram_bytes, _FIRST_HISTOGRAM_BYTES))
+        levels.pool.reserve(_FIRST_HISTOGRAM_BYTES // inputs.sketch_size)
 
-    def grow(self, number: int, gradients: Sequence[Array], units: Array, margins: Sequence[Array]) -> Tree:
+    def grow(
+        self, number: int, gradients: Sequence[Array], units: Array, margins: Sequence[Array]
+    ) -> Tree | VectorTree:
+        self._levels.start_tree(number, gradients, units)
+        size, last_depth, leaf_ancestors = self._grow_levels()
+        if leaf_ancestors is not None:  # Rows are already in the nodes that will be pruned.
+            self._tree.nodes[:size] = self._tree.nodes[self._backend.upload(leaf_ancestors)]
+        self._levels.update_margins(self._tree, last_depth, margins)
+        self._grown.append(self._download(size, leaf_ancestors))
+        return self._tree
+
+    def keep(self) -> None:
+        pass
+
+    def collect(self) -> list[Tree]:
+        grown, self._grown = self._grown, []
+        return grown
+
+    def _grow_levels(self) -> tuple[int, int, np.ndarray | None]:
+        """Return the tree's size, its last depth that was searched, and under `max_leaves` what to prune."""
         params, levels = self._params, self._levels
         limit = LeafLimit(params.max_leaves, params.grow_policy == "lossguide") if params.max_leaves else None
-        levels.start_tree(number, gradients, units)
         size = width = 1  # The nodes of the tree, and of its deepest level.
         for depth in count():
             is_last = depth + 1 == params.max_depth
@@ -197,18 +229,7 @@ class DynamicGrower:
             levels.apply_splits(self._tree, evaluated, width // 2)
             if is_last or not width:
                 break
-        leaf_ancestors = self._copy_leaves_down(limit, size) if limit else None
-        levels.update_margins(self._tree, depth, margins)
-        grown = self._download(size)
-        self._grown.append(grown if leaf_ancestors is None else prune(grown, leaf_ancestors))
-        return self._tree
-
-    def keep(self) -> None:
-        pass
-
-    def collect(self) -> list[Tree]:
-        grown, self._grown = self._grown, []
-        return grown
+        return size, depth, limit.leaf_ancestors(size) if limit else None
 
     def _choose_splits(self, evaluated: EvaluatedLevel, width: int, limit: LeafLimit | None) -> int:
         """Cancel the splits that `max_leaves` rules out, and return how many of the `width` nodes split."""
@@ -226,21 +247,56 @@ class DynamicGrower:
             after[: len(before)] = before
         self._levels.fit_to(self._tree)
 
-    def _copy_leaves_down(self, limit: LeafLimit, size: int) -> np.ndarray:
-        """Give each node that will be pruned the value of the leaf above it, since rows are already there."""
-        leaf_ancestors = limit.leaf_ancestors(size)
-        self._tree.nodes[:size] = self._tree.nodes[self._backend.upload(leaf_ancestors)]
-        return leaf_ancestors
-
-    def _download(self, size: int) -> Tree:
+    def _download(self, size: int, leaf_ancestors: np.ndarray | None) -> Tree:
         nodes, conditions, masks, starts = (self._backend.download(array[:size]) for array in self._tree[:-1])
-        return Tree(
+        grown = Tree(
             nodes=as_records(nodes, NODE),
             conditions=as_records(conditions, SPLIT_CONDITION),
             masks=masks,
             level_starts=starts,
             mask_words=self._tree.mask_words,
         ).cut_to(size)
+        return grown if leaf_ancestors is None else prune(grown, leaf_ancestors)
+
+
+class VectorGrower(DynamicGrower):
+    """A grower that finds splits from a gradient sketch, and then fits each leaf to all outputs."""
+
+    def __init__(
+        self, inputs: GrowerInputs, levels: LevelBuilder, backend: Backend, comm: Communicator
+    ) -> None:
+        super().__init__(inputs, levels, backend)
+        self._inputs, self._comm = inputs, comm
+        self._leaves = [backend.row_array((page.rows,), np.float32) for page in inputs.data.pages]
+
+    def grow(
+        self, number: int, gradients: Sequence[Array], units: Array, margins: Sequence[Array]
+    ) -> Tree | VectorTree:
+        inputs, levels, backend = self._inputs, self._levels, self._backend
+        levels.start_tree(number, gradients, units)
+        size, last_depth, leaf_ancestors = self._grow_levels()
+        self._find_leaves(size, last_depth, leaf_ancestors)
+        grown = self._download(size, leaf_ancestors)
+        sums = sum_by_node(grown, self._leaves, gradients, units, inputs.subset, backend, self._comm)
+        if np.isnan(backend.download(levels.sketch_units)).any():  # The sketch overflowed.
+            sums[:] = np.nan
+        eta = float(backend.download(inputs.round_state.eta)[0])
+        self._grown.append(with_vector_leaves(grown, sums, levels.params, eta))
+        tree = upload_tree(self._grown[-1], backend)
+        assert isinstance(tree, VectorTree)
+        for leaves, page_margins in zip(self._leaves, margins, strict=True):
+            backend.add_leaf_vectors(leaves, tree.values, page_margins)
+        return tree
+
+    def _find_leaves(self, size: int, last_depth: int, leaf_ancestors: np.ndarray | None) -> None:
+        """Note each row's leaf, by the number that it has once the tree is pruned."""
+        numbers = np.arange(size)
+        if leaf_ancestors is not None:
+            numbers = np.cumsum(leaf_ancestors == numbers)[leaf_ancestors] - 1
+        for leaves in self._leaves:
+            leaves.fill(0)
+        numbered = self._tree._replace(nodes=self._backend.upload(numbered_nodes(numbers)))
+        self._levels.update_margins(numbered, last_depth, self._leaves)
 
 
 def _new_tree(nodes: int, mask_words: int, backend: Backend) -> Tree:

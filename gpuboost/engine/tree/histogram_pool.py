@@ -8,6 +8,7 @@ import numpy as np
 from gpuboost.data.binning.bin_columns import BinColumns
 from gpuboost.kernels.backend import Backend, as_records
 from gpuboost.kernels.structs import CANDIDATE, HISTOGRAM_BIN_BYTES, Level
+from gpuboost.kernels.vector_structs import SketchHistograms
 from gpuboost.runtime.arrays import Array
 
 # Deeper, room for the worst case costs more than asking the device for each level's size.
@@ -54,20 +55,25 @@ def all_columns_bytes(bin_columns: BinColumns) -> int:
 class HistogramPool:
     """One buffer for histograms. Levels use its two ends in turn, so the parents' histograms are still there.
 
-    Every rank is given the same limit, and so makes the same batches and the same all-reduces.
+    Every rank is given the same limit, and so makes the same batches and the same all-reduces. Each of the
+    `outputs` of a gradient sketch has an equal share, laid out as the first is. Sizes are of one share.
     """
 
-    def __init__(self, bin_columns: BinColumns, max_bytes: int, backend: Backend) -> None:
-        self._bin_columns, self._backend = bin_columns, backend
-        self.max_bytes = max_bytes - max_bytes % HISTOGRAM_BIN_BYTES
-        self._words = backend.xp.empty(0, np.int64)
-        self._above: Level | None = None  # If its histograms were kept.
+    def __init__(self, bin_columns: BinColumns, max_bytes: int, backend: Backend, outputs: int = 1) -> None:
+        self._bin_columns, self._backend, self._outputs = bin_columns, backend, outputs
+        self.max_bytes = max_bytes // (outputs * HISTOGRAM_BIN_BYTES) * HISTOGRAM_BIN_BYTES
+        self._allocate(0)
 
     def reserve(self, size: int) -> None:
         """Grow the buffer to `size` bytes, within the limit. Growing discards its contents."""
         if (size := min(size, self.max_bytes)) > self._words.nbytes:
-            self._words, self._above = self._backend.xp.empty(0, np.int64), None
-            self._words = self._backend.xp.empty(size // 8, np.int64)
+            self._allocate(0)  # So that the two never exist together.
+            self._allocate(size // HISTOGRAM_BIN_BYTES)
+
+    def _allocate(self, bins: int) -> None:
+        self._shares = self._backend.xp.empty((self._outputs, bins, 2), np.int64)
+        self._words = self._shares[0].reshape(2 * bins)
+        self._above: Level | None = None  # If its histograms were kept.
 
     def batches(self, depth: int, pairs: int, is_last: bool) -> list[Level]:
         """Plan the next level in the cheapest way that fits, and return its batches."""
@@ -96,6 +102,21 @@ class HistogramPool:
             as_records(
                 part(size, end, is_odd), CANDIDATE, (2 * level.pairs, level.end_column - level.first_column)
             ),
+        )
+
+    def sketch_histograms(self, level: Level, units: Array) -> SketchHistograms:
+        """Return where all outputs' histograms will lie for the batch that is entered next."""
+        capacity, is_odd = self._shares.shape[1], level.depth % 2
+        size, parents = (
+            n // HISTOGRAM_BIN_BYTES for n in (_histogram_bytes(level), self._parent_bytes(level))
+        )
+        return SketchHistograms(
+            sums=self._shares,
+            outputs=self._outputs,
+            capacity=capacity,
+            first=capacity - size if is_odd else 0,
+            first_parent=0 if is_odd else capacity - parents,
+            units=units,
         )
 
     def _parent_bytes(self, level: Level) -> int:

@@ -6,6 +6,8 @@
 3. Sum the histograms over the ranks.
 4. Evaluate the splits. If each rank evaluates a shard of the features, share the best.
 5. Apply the best splits, which creates the next level.
+
+For vector leaves, each output of a gradient sketch has histograms of its own, and step 4 reads them all.
 """
 
 import math
@@ -29,6 +31,7 @@ from gpuboost.engine.tree.column_sampling import ColumnSampler
 from gpuboost.engine.tree.compaction import Compactor
 from gpuboost.engine.tree.exchange import HistogramExchange
 from gpuboost.engine.tree.gradient_noise import GradientNoise
+from gpuboost.engine.tree.gradient_sketch import GradientSketch
 from gpuboost.engine.tree.histogram_pool import HistogramPool, all_columns_bytes
 from gpuboost.engine.tree.message_plan import HistogramSizes, plan_messages
 from gpuboost.engine.tree.row_counts import RowCounter
@@ -45,6 +48,7 @@ from gpuboost.kernels.structs import (
     SplitParams,
     Tree,
 )
+from gpuboost.kernels.vector_structs import SketchHistograms
 from gpuboost.objectives import Objective
 from gpuboost.runtime.arrays import Array
 
@@ -64,6 +68,12 @@ class GrowerInputs:
     round_state: RoundState
     subset: RowSubset | None = None  # If only these rows are learned from, only they have gradients.
     category_pairs: Sequence[tuple[int, ...]] = ()  # Those whose statistics may be split on.
+    leaf_size: int = 1  # The outputs of a vector leaf.
+
+    @property
+    def sketch_size(self) -> int:
+        """For how many outputs a tree builds histograms."""
+        return self.params.histograms_per_node(self.leaf_size, self.objective.name)
 
 
 class EvaluatedLevel(NamedTuple):
@@ -85,10 +95,14 @@ class LevelBuilder:
         self._inputs, self._backend, self._comm = inputs, backend, comm
         self._counter = _row_counter(inputs, backend)
         count_bits = self._counter.bits if self._counter else 0
-        self._params = _split_params(params, inputs.objective, inputs.scaling, count_bits)
+        self.params = _split_params(inputs, count_bits)
         self._exchange = _make_exchange(inputs, bool(self._counter), backend, comm)
         message_bytes = self._exchange.bytes if self._exchange else 0
-        self.pool = HistogramPool(inputs.bin_columns, budget.histogram_bytes - message_bytes, backend)
+        pool_bytes, is_wide = budget.histogram_bytes - message_bytes, inputs.scaling.has_wide_sums
+        self.pool = HistogramPool(inputs.bin_columns, pool_bytes, backend, inputs.sketch_size)
+        self._sketch = None
+        if inputs.leaf_size > 1:
+            self._sketch = GradientSketch(inputs.sketch_size, data, inputs.subset, is_wide, backend, comm)
         self._column_sampler = ColumnSampler(
             inputs.schema,
             inputs.bin_columns,
@@ -100,11 +114,9 @@ class LevelBuilder:
         )
         if self._exchange and not self._column_sampler.varies_by_tree:
             self._exchange.choose_features(self._column_sampler.needed)
-        self._row_sampler = make_row_sampler(
-            data, inputs.subset, params, backend, comm, inputs.scaling.has_wide_sums
-        )
+        self._row_sampler = make_row_sampler(data, inputs.subset, params, backend, comm, is_wide)
         self._compactor = Compactor(data.bins, budget.compact_rows, backend) if budget.compact_rows else None
-        self._measures_noise = inputs.bin_columns.has_sets_beside_statistics
+        self._measures_noise = inputs.bin_columns.has_sets_beside_statistics and not self._sketch
         page_rows = max((page.rows for page in data.pages), default=0)
         self._noise = GradientNoise(page_rows if self._measures_noise else 0, backend, comm)
         self._partitioners = [
@@ -129,6 +141,11 @@ class LevelBuilder:
 
     def start_tree(self, number: int, gradients: Sequence[Array], units: Array) -> None:
         """Sample the rows for the round's tree `number`, and compact them if the memory plan says so."""
+        if self._sketch:
+            random = RandomStream(self._inputs.round_state.key, hashed("sketch", number))
+            self.sketch_units = self._sketch.compute(gradients, units, random).copy()
+            # Rows are sampled and counted as for a tree of the first output.
+            gradients, units = [pairs[0] for pairs in gradients], self.sketch_units[0]
         if self._measures_noise:
             self._noise.measure(gradients, units)
         if self._row_sampler:
@@ -140,6 +157,8 @@ class LevelBuilder:
             self._units = self._counter.coarsened(units)
             learned = [self._compactor.page[2]] if self._compactor and self._is_compact else gradients
             self._count_pairs = self._counter.count_pairs(learned)
+        if self._sketch:
+            self.sketch_units[0] = self._units
 
     def evaluate_splits(self, tree: Tree, depth: int, pairs: int, is_last: bool) -> EvaluatedLevel:
         """Find the best split of each node of a level, in batches if its histograms do not fit at once."""
@@ -152,10 +171,14 @@ class LevelBuilder:
         batches = self.pool.batches(depth, pairs, is_last)
         best_splits = self._best_splits_for(pairs) if is_sharded or len(batches) > 1 else self._no_best_splits
         for batch in batches:
+            sketch = self.pool.sketch_histograms(batch, self.sketch_units) if self._sketch else None
             buffers, must_partition = self._buffers_for(batch, best_splits), depth > 0 and batch is batches[0]
-            self._partition_and_build_histograms(tree, batch, features, buffers, must_partition)
-            self._sum_over_ranks(tree, batch, buffers)
-            self._backend.evaluate_splits(tree, batch, self._inputs.tables, owned, buffers, self._params)
+            by_output = _buffers_by_output(buffers, sketch) if sketch else [buffers]
+            self._partition_and_build_histograms(tree, batch, features, by_output, must_partition)
+            self._sum_over_ranks(tree, batch, by_output)
+            self._backend.evaluate_splits(
+                tree, batch, self._inputs.tables, owned, buffers, self.params, sketch
+            )
         if exchange and is_sharded:
             exchange.share_best_splits(2 * pairs, buffers)
         return EvaluatedLevel(batch, features, buffers)
@@ -164,7 +187,7 @@ class LevelBuilder:
         """Split the level's nodes, which creates a next level of at most `max_pairs` sibling pairs."""
         level, features, buffers = evaluated
         self._backend.apply_splits(
-            tree, level, self._inputs.tables, features, buffers, self._params, max_pairs
+            tree, level, self._inputs.tables, features, buffers, self.params, max_pairs
         )
 
     def update_margins(self, tree: Tree, last_depth: int, margins: Sequence[Array]) -> None:
@@ -188,37 +211,47 @@ class LevelBuilder:
             noise=self._noise.value,
         )
 
-    def _sum_over_ranks(self, tree: Tree, level: Level, buffers: SplitBuffers) -> None:
+    def _sum_over_ranks(self, tree: Tree, level: Level, by_output: Sequence[SplitBuffers]) -> None:
         """Sum the built histograms over the ranks. The first histogram of a tree also gives its root."""
-        if self._exchange:
-            self._exchange.sum_histograms(buffers.histograms[: level.built], level.depth)
-        else:
-            self._comm.reduce_in_place(buffers.histograms[: level.built])
+        for buffers in by_output:
+            if self._exchange:
+                self._exchange.sum_histograms(buffers.histograms[: level.built], level.depth)
+            else:
+                self._comm.reduce_in_place(buffers.histograms[: level.built])
         if not level.depth and not level.first_column:
-            self._backend.make_root(tree, self._inputs.tables, buffers, self._params)
+            self._backend.make_root(tree, self._inputs.tables, by_output[0], self.params)
 
     def _partition_and_build_histograms(
-        self, tree: Tree, level: Level, features: AllowedFeatures, buffers: SplitBuffers, must_partition: bool
+        self,
+        tree: Tree,
+        level: Level,
+        features: AllowedFeatures,
+        by_output: Sequence[SplitBuffers],
+        must_partition: bool,
     ) -> None:
         """Partition and sum each page while it is loaded, so that only counting reads it a second time."""
         backend, tables, is_wide = self._backend, self._inputs.tables, self._inputs.scaling.has_wide_sums
         if not self._partitioners:  # This rank has no rows.
-            buffers.histograms[: level.built].fill(0)
-        for number, (bins, partitioner, pairs) in enumerate(self._pages()):
+            for buffers in by_output:
+                buffers.histograms[: level.built].fill(0)
+        for number, (bins, partitioner, own) in enumerate(self._pages()):
             if must_partition:
                 backend.partition_rows(bins, partitioner, tree, level)
-            backend.build_histograms(
-                bins, pairs, partitioner, tree, level, tables, features, buffers, number == 0, is_wide
-            )
+            gradients = self._sketch.pages[number] if self._sketch else [own]
+            for pairs, buffers in zip(gradients, by_output, strict=True):
+                backend.build_histograms(
+                    bins, pairs, partitioner, tree, level, tables, features, buffers, number == 0, is_wide
+                )
         if self._counter:
-            self._counter.make_room(buffers.histograms[: level.built])
-            counting = buffers._replace(units=self._counter.count_units)
+            self._counter.make_room(by_output[0].histograms[: level.built])
+            counting = by_output[0]._replace(units=self._counter.count_units)
             for (bins, partitioner, _), pairs in zip(self._pages(), self._count_pairs, strict=True):
                 backend.build_histograms(
                     bins, pairs, partitioner, tree, level, tables, features, counting, is_first=False
                 )
         if isinstance(self._inputs.data.bins.placement.layout, SparseLayout):
-            backend.fill_missing(level, tables, buffers)
+            for buffers in by_output:
+                backend.fill_missing(level, tables, buffers)
 
     def _pages(self) -> Iterable[tuple[Bins, Any, Array]]:
         if self._compactor and self._is_compact:
@@ -231,6 +264,15 @@ class LevelBuilder:
                 (2 * pairs, self._inputs.bin_columns.max_per_categorical), CANDIDATE
             )
         return self._best_splits
+
+
+def _buffers_by_output(first: SplitBuffers, sketch: SketchHistograms) -> list[SplitBuffers]:
+    """Return, for each output of the sketch, buffers in which to build its histograms."""
+    shape, end = first.histograms.shape, sketch.first + first.histograms.size // 2
+    return [
+        first._replace(histograms=sums[sketch.first : end].reshape(shape), units=units)
+        for sums, units in zip(sketch.sums, sketch.units, strict=True)
+    ]
 
 
 def _make_exchange(
@@ -252,7 +294,7 @@ def _make_exchange(
     )
     plan = plan_messages(sizes, bin_format, comm.size)
     nodes = plan.nodes_within(budget // 3)  # A level's histograms and their parents' take twice as much.
-    if plan.buffer_bytes(nodes) + all_columns_bytes(columns) > budget:
+    if plan.buffer_bytes(nodes) + inputs.sketch_size * all_columns_bytes(columns) > budget:
         return None
     return HistogramExchange(plan, nodes, columns, backend, comm)
 
@@ -262,6 +304,7 @@ def _has_unit_hessians(inputs: GrowerInputs) -> bool:
     params, objective = inputs.params, inputs.objective
     return (
         objective.name == "reg:squarederror"
+        and inputs.sketch_size == inputs.leaf_size
         and not callable(params.objective)
         and objective.settings.scale_pos_weight == 1
         and (params.subsample == 1 or params.sampling_method == "uniform")
@@ -277,15 +320,15 @@ def _row_counter(inputs: GrowerInputs, backend: Backend) -> RowCounter | None:
     return RowCounter(learned.total_rows, local_rows, inputs.scaling, backend)
 
 
-def _split_params(
-    params: BoostingParams, objective: Objective, scaling: GradientScaling, count_bits: int
-) -> SplitParams:
-    max_delta_step, default = objective.max_delta_step, scaling.regularization
+def _split_params(inputs: GrowerInputs, count_bits: int) -> SplitParams:
+    params, objective, default = inputs.params, inputs.objective, inputs.scaling.regularization
+    max_delta_step = objective.max_delta_step
+    min_child_weight = default if params.min_child_weight is None else params.min_child_weight
     return SplitParams(
         reg_lambda=default if params.reg_lambda is None else params.reg_lambda,
         reg_alpha=params.reg_alpha,
-        gamma=params.gamma,
-        min_child_weight=default if params.min_child_weight is None else params.min_child_weight,
+        gamma=params.gamma * (inputs.sketch_size / inputs.leaf_size),  # A sketch's gains are so much smaller.
+        min_child_weight=min_child_weight * inputs.leaf_size,  # It bounds the mean over the outputs.
         max_delta_step=max_delta_step or math.inf,
         max_leaf_value=objective.max_margin_change / params.num_parallel_tree,
         is_bounded=bool(max_delta_step or any(sign for _, sign in params.monotone_constraints)),

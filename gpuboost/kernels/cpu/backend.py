@@ -20,6 +20,8 @@ from gpuboost.kernels.cpu import (
     partition,
     row_sampling,
     sparse,
+    vector_leaves,
+    vector_splits,
 )
 from gpuboost.kernels.cpu.forest import CpuForestKernels
 from gpuboost.kernels.cpu.histogram_codegen import RowAdders
@@ -36,6 +38,7 @@ from gpuboost.kernels.structs import (
     SplitParams,
     Tree,
 )
+from gpuboost.kernels.vector_structs import SketchHistograms
 from gpuboost.runtime.arrays import Array, to_host
 from gpuboost.runtime.cpu.elementwise import CompiledElementwise
 from gpuboost.runtime.cpu.interruptible import InterruptibleThreads
@@ -349,6 +352,7 @@ class CpuBackend(CpuForestKernels, CpuMessageKernels, CpuRankingKernels):
         features: AllowedFeatures,
         buffers: SplitBuffers,
         params: SplitParams,
+        sketch: SketchHistograms | None = None,
     ) -> None:
         nodes = min(2 * level.pairs, _level_size(tree, level.depth) - 2 * level.first_pair)
         batch_columns, arguments = (
@@ -356,8 +360,16 @@ class CpuBackend(CpuForestKernels, CpuMessageKernels, CpuRankingKernels):
             (tree, level, bin_columns, features, buffers, params),
         )
         steps = level.total_bins // batch_columns * _SEARCH_STEPS
-        self.threads.spin_for(nodes * batch_columns, steps, evaluate_splits.evaluate_splits, *arguments)
-        if categorical := len(features.categorical_columns):
+        items, categorical = nodes * batch_columns, len(features.categorical_columns)
+        if sketch:
+            steps *= sketch.outputs
+            scratch = np.empty((self.threads.parts(items, steps), sketch.outputs, BINS, 2), np.int64)
+            self.threads.spin_for(
+                items, steps, vector_splits.evaluate_vector_splits, *arguments, sketch, scratch
+            )
+        else:
+            self.threads.spin_for(items, steps, evaluate_splits.evaluate_splits, *arguments)
+        if categorical and not sketch:
             steps *= 2  # Their bins are sorted first.
             parts, n_bins = (
                 self.threads.parts(nodes * categorical, steps),
@@ -405,6 +417,18 @@ class CpuBackend(CpuForestKernels, CpuMessageKernels, CpuRankingKernels):
         positions = _NO_POSITIONS if partitioner is None else partitioner.positions
         arguments = (_column_major(bins), tree, positions, np.float32(scale), margins)
         self.threads.spin_for(len(margins), _SEARCH_STEPS, partition.add_leaves, *arguments)
+
+    def sketch_gradients(self, gradients: Array, members: Array, chosen: Array | None, sketch: Array) -> None:
+        arguments = (gradients, members, _NO_POSITIONS if chosen is None else chosen, sketch)
+        self.threads.spin_for(gradients.shape[1], len(members), vector_leaves.sketch_gradients, *arguments)
+
+    def sum_by_leaf(self, gradients: Array, units: Array, leaves: Array, sums: Array) -> None:
+        steps = len(leaves) * _ROW_STEPS
+        self.threads.spin_for(len(sums), steps, vector_leaves.sum_by_leaf, gradients, units, leaves, sums)
+
+    def add_leaf_vectors(self, leaves: Array, values: Array, margins: Array, scale: float = 1.0) -> None:
+        arguments = (leaves, values, np.float32(scale), margins)
+        self.threads.spin_for(len(leaves), len(margins), vector_leaves.add_leaf_vectors, *arguments)
 
     def _add_up(
         self, function: Callable[..., None], items: int, steps: int, total: Array, *args: Any

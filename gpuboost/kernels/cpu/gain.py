@@ -85,6 +85,14 @@ def weight(evaluator: SplitEvaluator, sums: GradientSum) -> float:
 
 
 @subroutine
+def leaf_score(evaluator: SplitEvaluator, sums: GradientSum) -> float:
+    """Return by how much a leaf's weight lowers the regularized loss, times 2."""
+    if evaluator.params.is_bounded:
+        return _score_at(evaluator, sums, weight(evaluator, sums))
+    return -free_weight(evaluator, sums) * _shrunk(evaluator, sums)
+
+
+@subroutine
 def make_leaf(node: Any, sums: GradientSum, params: SplitParams, units: Any, eta: float) -> None:
     """Set the sums, value and cover of a node whose bounds are set."""
     evaluator = evaluator_for(node, params, units, 0)
@@ -127,11 +135,7 @@ def write_candidate(
 ) -> None:
     """Write the best split to its candidate, with a gain of 0 if it is not worth making."""
     score, order, left = best
-    sums = without_count(evaluator, total)
-    if evaluator.params.is_bounded:
-        unsplit = _score_at(evaluator, sums, weight(evaluator, sums))
-    else:
-        unsplit = -free_weight(evaluator, sums) * _shrunk(evaluator, sums)
+    unsplit = leaf_score(evaluator, without_count(evaluator, total))
     gain = score - unsplit
     candidate.gain = gain if gain > abs(unsplit) * GAIN_NOISE and gain >= evaluator.params.gamma else 0.0
     candidate.gradient, candidate.hessian = left

@@ -23,8 +23,9 @@ from gpuboost.kernels.cuda.feature_groups import (
 from gpuboost.kernels.cuda.forest import CudaForestKernels
 from gpuboost.kernels.cuda.messages import CudaMessageKernels
 from gpuboost.kernels.cuda.ranking import CudaRankingKernels
+from gpuboost.kernels.cuda.vector_leaves import CudaVectorLeafKernels
 from gpuboost.kernels.exact_sum import LIMBS
-from gpuboost.kernels.layouts import BinColumnTables, Bins, DenseBins, SparseBins
+from gpuboost.kernels.layouts import BINS, BinColumnTables, Bins, DenseBins, SparseBins
 from gpuboost.kernels.structs import (
     MASK_WORDS,
     AllowedFeatures,
@@ -34,6 +35,7 @@ from gpuboost.kernels.structs import (
     SplitParams,
     Tree,
 )
+from gpuboost.kernels.vector_structs import SketchHistograms
 from gpuboost.runtime.arrays import Array, to_gpu
 from gpuboost.runtime.budget import release_cached_memory
 from gpuboost.runtime.cuda.allocator import return_unused_memory
@@ -61,6 +63,7 @@ _FORBID_INTERACTIONS = Kernel("forbid_interactions", _HERE / "column_sampling.cu
 _MAKE_ROOT = Kernel("make_root", _HERE / "apply_splits.cu")
 _EVALUATE_NUMERIC_SPLITS = Kernel("evaluate_numeric_splits", _HERE / "evaluate_splits.cu")
 _EVALUATE_CATEGORICAL_SPLITS = Kernel("evaluate_categorical_splits", _HERE / "categorical_splits.cu")
+_EVALUATE_VECTOR_SPLITS = Kernel("evaluate_vector_splits", _HERE / "vector_splits.cu")
 _APPLY_SPLITS = Kernel("apply_splits", _HERE / "apply_splits.cu")
 _KEEP_BEST_SPLITS = Kernel("keep_best_splits", _HERE / "apply_splits.cu")
 _PLAN_SPANS = Kernel("plan_spans", _HERE / "partition_spans.cu")
@@ -92,7 +95,7 @@ class CudaRowPartitioner(NamedTuple):
     sampled: Array | None
 
 
-class CudaBackend(CudaForestKernels, CudaMessageKernels, CudaRankingKernels):
+class CudaBackend(CudaForestKernels, CudaMessageKernels, CudaRankingKernels, CudaVectorLeafKernels):
     """The `Backend` for CuPy arrays. That protocol documents its methods."""
 
     name = "cuda"
@@ -288,18 +291,18 @@ class CudaBackend(CudaForestKernels, CudaMessageKernels, CudaRankingKernels):
         features: AllowedFeatures,
         buffers: SplitBuffers,
         params: SplitParams,
+        sketch: SketchHistograms | None = None,
     ) -> None:
         arguments = (tree, level, bin_columns, features, buffers, params)
-        _EVALUATE_NUMERIC_SPLITS(
-            (level.pairs, blocks_for(level.end_column - level.first_column, _SPLIT_COLUMNS_PER_BLOCK)),
-            _SPLIT_THREADS,
-            *arguments,
-        )
-        _EVALUATE_CATEGORICAL_SPLITS(
-            (2 * level.pairs, len(features.categorical_columns)), _THREADS, *arguments
-        )
+        nodes, columns = 2 * level.pairs, level.end_column - level.first_column
+        if sketch:
+            _EVALUATE_VECTOR_SPLITS((nodes, columns), BINS, *arguments, sketch)
+        else:
+            grid = level.pairs, blocks_for(columns, _SPLIT_COLUMNS_PER_BLOCK)
+            _EVALUATE_NUMERIC_SPLITS(grid, _SPLIT_THREADS, *arguments)
+            _EVALUATE_CATEGORICAL_SPLITS((nodes, len(features.categorical_columns)), _THREADS, *arguments)
         if len(buffers.best_splits):
-            _KEEP_BEST_SPLITS(blocks_for(2 * level.pairs, _THREADS), _THREADS, *arguments[:-1])
+            _KEEP_BEST_SPLITS(blocks_for(nodes, _THREADS), _THREADS, *arguments[:-1])
 
     def apply_splits(
         self,
