@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpuboost.data import Dataset
-from gpuboost.errors import DataError
+from gpuboost.errors import DataError, GPUBoostError
 from gpuboost.extras import import_extra
 from gpuboost.model import inspection, plotting
 from gpuboost.model.inspection import to_html
@@ -326,8 +326,20 @@ class Model:
         -------
         xgboost.Booster
             The same trees. It predicts the same from the rows that `encode` returns.
+
+        Raises
+        ------
+        GPUBoostError
+            If the model has vector leaves and categorical splits, and XGBoost is older than 3.3.
         """
         xgboost = import_extra("xgboost", "get_booster")
+        trees = self._model_data.stored_form.ensemble.trees
+        is_old = [int(part) for part in xgboost.__version__.split(".")[:2]] < [3, 3]
+        if is_old and trees.has_vector_leaves and len(trees.categories):
+            raise GPUBoostError(
+                f"XGBoost {xgboost.__version__} loses categorical splits when it copies or saves a model "
+                "with vector leaves. Upgrade to XGBoost 3.3 or later."
+            )
         return xgboost.Booster(model_file=bytearray(to_ubjson(self._model_data)))
 
     def explainer(self, device: str | None = None) -> Any:

@@ -153,6 +153,14 @@ def _schema(learner: Any, encodings: Any, metadata: Any, trees: Trees) -> Schema
         and (not stored_types or is_marked[trees.feature[trees.is_categorical]].all()),
         "its features' types and categories disagree",
     )
+    has_threshold = (trees.left != LEAF) & ~trees.is_categorical
+    require(
+        not (
+            trees.has_vector_leaves and np.isin(trees.feature[has_threshold], np.flatnonzero(is_marked)).any()
+        ),
+        "some categorical splits have no categories. XGBoost 3.2 and earlier drop them when they save or "
+        "copy vector leaves, so use the original file",
+    )
     features = tuple(
         _with_integer_type(feature, INTEGER_TYPES[encoding["type"]])
         if encoding and "type" in encoding

@@ -39,10 +39,10 @@ def path(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def originals(path):
-    """A file of three classes, with categories and a date; one of two classes; and one without names."""
+    """Files of three classes with categories and a date, of vector leaves, of two classes, and of arrays."""
     values = np.arange(40.0).reshape(20, 2)
     frame = pd.DataFrame({"size": values[:, 0], "notes": None, "sold": values[:, 0] > 9})
-    files = [VERSION_1]
+    files = [VERSION_1, Path(__file__).with_name("format_3_vectors.json").read_bytes()]
     for data in (gb.Dataset(frame, label="sold"), (values, values[:, 0])):
         gb.train(None, data, n_workers=1, params={"max_depth": 2}, num_boost_round=2).save(path)
         files.append(path.read_bytes())
