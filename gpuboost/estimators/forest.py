@@ -42,6 +42,7 @@ class _ForestParams:
     categorical_features: Any = None
     max_bin: int = 256
     replicate: bool = False
+    multi_strategy: str = "one_output_per_tree"
     device: str | None = None
     memory_limit: int | str | None = None
 
@@ -88,7 +89,7 @@ class BaseForest(ModelEstimator, _ForestParams):
             A number that identifies the leaf within its tree, of shape `[rows, n_estimators]`.
         """
         leaves, model_data = as_array(super().apply(X)), model_data_of(self.model_)
-        if model_data.ensemble.outputs == 1:
+        if model_data.ensemble.trees_per_round == model_data.ensemble.parallel_trees:  # No tree is copied.
             return leaves
         if not dask.is_dask_collection(leaves):
             return forest_leaves(leaves, model_data)
@@ -177,6 +178,9 @@ class RandomForestRegressor(ModelRegressor, BaseForest):
         The seed. None is the same as 0.
     replicate : bool, default False
         Whether to copy the binned data to every GPU and divide the trees among them. The forest is the same.
+    multi_strategy : {"one_output_per_tree", "multi_output_tree"}, default "one_output_per_tree"
+        Whether the model holds a copy of each tree for each target or class, or holds it once with vector
+        leaves. The predictions are the same.
     max_bin, device, n_jobs, memory_limit
         As in the `params` of `train`.
 

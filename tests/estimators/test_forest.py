@@ -16,7 +16,7 @@ GRADES = np.array(["low", "mid", "top"])[np.digitize(SIGNAL, [0, 1])]
 def test_the_parameters_and_their_defaults_are_scikit_learns(name):
     ours, theirs = (getattr(module, name)().get_params() for module in (gb, ensemble))
     placement = {"client", "n_gpus", "n_workers", "elastic", "request"}
-    only_ours = placement | {"max_bin", "replicate", "device", "memory_limit"}
+    only_ours = placement | {"max_bin", "replicate", "multi_strategy", "device", "memory_limit"}
     assert {key for key, _ in ours.items() - theirs.items()} - {"categorical_features"} == only_ours
     assert getattr(gb, name)(7).n_estimators == 7
 
@@ -62,6 +62,26 @@ def test_apply_groups_rows_as_the_whole_trees_do():
     np.testing.assert_allclose(
         ours.predict_proba(lazy).compute(scheduler="sync"), theirs.predict_proba(VALUES), atol=1e-6
     )
+
+
+@pytest.mark.parametrize(
+    ("kind", "label", "out_of_bag"),
+    [
+        (gb.RandomForestClassifier, GRADES, "oob_decision_function_"),
+        (gb.RandomForestRegressor, np.stack([SIGNAL, SIGNAL**2], axis=1), "oob_prediction_"),
+    ],
+    ids=["classes", "targets"],
+)
+def test_vector_leaves_change_no_result(kind, label, out_of_bag):
+    copies, vectors = (
+        kind(30, max_depth=4, oob_score=True, multi_strategy=strategy).fit(VALUES, label)
+        for strategy in ("one_output_per_tree", "multi_output_tree")
+    )
+    np.testing.assert_array_equal(vectors.predict(VALUES), copies.predict(VALUES))
+    np.testing.assert_array_equal(getattr(vectors, out_of_bag), getattr(copies, out_of_bag))
+    np.testing.assert_allclose(vectors.feature_importances_, copies.feature_importances_, rtol=1e-5)
+    leaves, expected = vectors.apply(VALUES[:100]), copies.apply(VALUES[:100])
+    assert ((leaves[:, None] == leaves) == (expected[:, None] == expected)).all()
 
 
 def test_a_criterion_of_the_other_kind_is_refused():

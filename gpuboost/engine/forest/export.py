@@ -1,8 +1,8 @@
 """Exports a forest's grown trees in the model's format, and averages them into an ensemble.
 
-The export runs on the device, since a deep tree has too many nodes for the host. A leaf of the model holds
-one number, so a tree is written once for each output. A class's copy ends wherever the class has no rows,
-which keeps most copies small.
+The export runs on the device, since a deep tree has too many nodes for the host. With scalar leaves, a tree
+is written once for each output. A class's copy ends wherever the class has no rows, which keeps most copies
+small. With vector leaves there is a single copy.
 """
 
 from dataclasses import replace
@@ -27,8 +27,9 @@ _SETS_AT_ONCE = 1024  # Of categories. Each is unpacked to a byte a bin.
 class ForestExporter:
     """Converts the nodes of a grown batch to `Trees`, and their bins to thresholds and categories."""
 
-    def __init__(self, columns: BinColumns, backend: Backend) -> None:
+    def __init__(self, columns: BinColumns, backend: Backend, has_vector_leaves: bool) -> None:
         self._columns, self._backend, self._xp = columns, backend, backend.xp
+        self._has_vector_leaves = has_vector_leaves
         thresholds = np.zeros((len(columns), BINS), np.float32)
         thresholds[:, 1], thresholds[:, 2:] = LOWEST_VALUE, columns.cuts[:, :-2]
         self._threshold_bits = backend.upload(thresholds.view(np.int32).ravel())
@@ -36,7 +37,7 @@ class ForestExporter:
         self._has_categories = bool((columns.first_category != NUMERIC).any())
 
     def export(self, grown: GrownTrees, batch: SampledBatch) -> Trees:
-        """Return the batch tree by tree, and within a tree output by output. It empties `grown`."""
+        """Return the batch tree by tree, and within a tree copy by copy. It empties `grown`."""
         xp, roots = self._xp, len(grown.trees[0])
         tree = self._concatenate(grown.trees)
         parents = self._concatenate([xp.empty(0, np.int64), *grown.parents])
@@ -54,12 +55,16 @@ class ForestExporter:
         conditions = self._conditions(candidates, is_split.sum(axis=1)[parents])
         arrays = {name: by_copy(values[splits], 0) for name, values in conditions.items()}
         arrays["threshold"] = arrays["threshold"].view(np.float32)
+        if self._has_vector_leaves:  # Their cover is a sum over the outputs.
+            value, cover = self._float32(means)[copies], cover * means.shape[1]
+        else:
+            value = self._float32(means.ravel()[copies])
         return Trees(
             starts=self._backend.download(starts),
             left=by_copy(left, LEAF),
             right=by_copy(left + 1, LEAF),
-            value=self._backend.download(self._float32(means.ravel()[copies])),
-            cover=self._backend.download(self._float32(cover)[copies // means.shape[1]]),
+            value=self._backend.download(value),
+            cover=self._backend.download(self._float32(cover)[copies // is_split.shape[1]]),
             **arrays,
             **self._categories(candidates, splits, inner, len(copies)),
         )
@@ -80,12 +85,12 @@ class ForestExporter:
         return amounts / weight[:, None], weight
 
     def _is_split(self, parents: Array, means: Array, grown: GrownTrees, batch: SampledBatch) -> Array:
-        """Return which nodes are split in each output's copy, as bool `[nodes, outputs]`."""
-        is_split = self._xp.zeros(means.shape, bool)
+        """Return which nodes are split in each copy of their tree, as bool `[nodes, copies]`."""
+        is_split = self._xp.zeros((len(means), 1) if self._has_vector_leaves else means.shape, bool)
         is_split[parents] = True
         if grown.is_chosen is not None:
             is_split &= self._backend.upload(grown.is_chosen)[:, None]
-        if batch.statistics.has_classes and means.shape[1] > 1:
+        if batch.statistics.has_classes and is_split.shape[1] > 1:
             is_split &= means > 0
         return is_split
 
@@ -154,9 +159,10 @@ def average_trees(trees: Trees, outputs: int) -> Ensemble:
 
     It is one round of parallel trees, which is how XGBoost stores its own forests.
     """
-    count = len(trees) // outputs
-    if outputs > 1:
-        trees = _reordered(trees, np.arange(len(trees)).reshape(count, outputs).T.ravel())
+    copies = 1 if trees.has_vector_leaves else outputs
+    count = len(trees) // copies
+    if copies > 1:
+        trees = _reordered(trees, np.arange(len(trees)).reshape(count, copies).T.ravel())
     trees = replace(trees, value=_divided(trees.value, count))
     return Ensemble(trees, FOREST_OBJECTIVE, np.zeros(outputs, np.float32), parallel_trees=count)
 

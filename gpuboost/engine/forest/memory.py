@@ -22,8 +22,8 @@ from gpuboost.runtime.budget import MemoryBudget
 
 WORKSPACE_BYTES = 200_000_000
 _SAMPLE_BYTES = 9  # For each row in each tree: its node, its count, and its place in a list.
-# At the peak, which is in the export. The model has a copy of a node for each output.
-_NODE_BYTES, _STATISTIC_BYTES, _COPY_BYTES = 100, 28, 64
+# At the peak, which is in the export. The model has a copy of a node for each output, or one with a vector.
+_NODE_BYTES, _STATISTIC_BYTES, _COPY_BYTES, _VECTOR_ITEM_BYTES = 100, 28, 64, 8
 _TYPICAL_DEPTH = 32
 _DRAWN_FRACTION = 0.7  # Of the rows, by a bootstrap of full size; on the safe side.
 # A batch has about this many rows, over all its trees: enough to hide what a step costs in Python.
@@ -120,8 +120,10 @@ def _node_bytes(rows: int, task: LearningTask, params: ForestParams) -> int:
         2 ** min(params.max_depth or 62, 62),
         SPECULATION * (params.max_leaf_nodes or rows),
     )
+    node = _NODE_BYTES + _STATISTIC_BYTES * statistic_count(task.classes, task.targets)
+    if params.has_vector_leaves(task.outputs):
+        return 2 * leaves * (node + _COPY_BYTES + _VECTOR_ITEM_BYTES * task.outputs)
     copies = 2 * leaves * task.outputs
     if task.classes:  # A split is copied only for the classes of its rows.
         copies = min(copies, 2 * int(drawn) * min(params.max_depth or _TYPICAL_DEPTH, _TYPICAL_DEPTH))
-    node = _NODE_BYTES + _STATISTIC_BYTES * statistic_count(task.classes, task.targets)
     return 2 * leaves * node + copies * _COPY_BYTES

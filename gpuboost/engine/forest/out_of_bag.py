@@ -86,12 +86,13 @@ def predict_out_of_bag(
     """
     if not blocks:
         return []
-    outputs = len(grown[0].trees) // len(grown[0].rounds)
+    trees = grown[0].trees
+    outputs = trees.value.shape[1] if trees.has_vector_leaves else len(trees) // len(grown[0].rounds)
     totals = [(block, np.zeros((outputs, block.rows)), np.zeros(block.rows, np.int64)) for block in blocks]
     for numbers, ensemble in _tree_groups(grown, outputs, chunk_bytes // 2):
         for block, sums, counts in totals:
             for rows, values in prediction_chunks(
-                block, ensemble, 3 * len(ensemble.trees), backend, chunk_bytes // 2
+                block, ensemble, 3 * ensemble.rounds * outputs, backend, chunk_bytes // 2
             ):
                 is_out = sampler.counts_in(_page_of(block, rows, backend), numbers) == 0
                 added = _add_leaves(backend.upload(sums[:, rows]), ensemble, values, is_out, backend, threads)
@@ -111,11 +112,13 @@ def predict_out_of_bag(
 def _tree_groups(grown: Sequence[TreeBatch], outputs: int, size: int) -> Iterator[tuple[range, Ensemble]]:
     """Yield trees that can be traversed in about `size` bytes. After a fault, one batch has all so far."""
     for batch in grown:
-        largest = int(np.diff(batch.trees.starts[::outputs]).max())
-        step = max(1, size // (_TRAVERSED_NODE_BYTES * largest))
+        copies = len(batch.trees) // len(batch.rounds)
+        largest = int(np.diff(batch.trees.starts[::copies]).max())
+        vector_bytes = batch.trees.value[0].nbytes if batch.trees.has_vector_leaves else 0
+        step = max(1, size // ((_TRAVERSED_NODE_BYTES + vector_bytes) * largest))
         for first in range(0, len(batch.rounds), step):
             numbers = batch.rounds[first : first + step]
-            trees = slice_trees(batch.trees, first * outputs, (first + len(numbers)) * outputs)
+            trees = slice_trees(batch.trees, first * copies, (first + len(numbers)) * copies)
             yield numbers, Ensemble(trees, FOREST_OBJECTIVE, np.zeros(outputs, np.float32))
 
 
@@ -140,7 +143,9 @@ def _add_leaves(
     trees = ensemble.trees
     roots = backend.upload(trees.starts[:-1, None])
     nodes = ensemble.leaves(values, range(ensemble.rounds), threads).T + roots
-    leaves = backend.upload(trees.value)[nodes].reshape(ensemble.rounds, -1, shape_of(values)[0])
-    for of_tree, mask in zip(leaves, is_out, strict=True):
+    leaves = backend.upload(trees.value)[nodes]
+    if trees.has_vector_leaves:
+        leaves = leaves.swapaxes(1, 2)
+    for of_tree, mask in zip(leaves.reshape(ensemble.rounds, -1, shape_of(values)[0]), is_out, strict=True):
         sums += of_tree * mask
     return sums

@@ -44,6 +44,11 @@ class ForestParams(CommonParams):
     class_weight: ClassWeight = None
     oob_score: bool = False
     replicate: bool = False
+    multi_strategy: str = "one_output_per_tree"
+
+    def has_vector_leaves(self, outputs: int) -> bool:
+        """Return whether the model holds each tree once for all outputs, and not a copy for each."""
+        return self.multi_strategy == "multi_output_tree" and outputs > 1
 
     def features_per_split(self, features: int, has_classes: bool) -> int:
         """Return how many features each node samples."""
@@ -103,6 +108,7 @@ _CHECKS: dict[str, Validator] = {
     "class_weight": class_weight_validator("balanced", "balanced_subsample"),
     "oob_score": boolean,
     "replicate": boolean,
+    "multi_strategy": one_of("one_output_per_tree", "multi_output_tree"),
     **{
         name: COMMON_VALIDATORS[COMMON_ALIASES.get(name, name)]
         for name in ("random_state", "n_jobs", "max_bin", "device", "memory_limit")

@@ -41,7 +41,8 @@ class ForestTrainer(Trainer):
             backend.free_cached_memory()
         self._context, self._comm, self._has_oob_score = context, comm, params.oob_score
         self._divides_trees = params.replicate and comm.size > 1
-        self.header = context.job.resumption.header if context.job.resumption else _new_header(context)
+        has_vector_leaves, resumption = params.has_vector_leaves(task.outputs), context.job.resumption
+        self.header = resumption.header if resumption else _new_header(context, has_vector_leaves)
         self._all_trees = [context.job.earlier_rounds] if context.job.earlier_rounds else []  # For oob_score.
 
         weight = total_weight(data, backend, comm)
@@ -65,7 +66,7 @@ class ForestTrainer(Trainer):
         )
         splitter = Splitter(columns, dataset.tables, size, budget.histogram_bytes, backend, peers)
         self._grower = ForestGrower(splitter, limits, backend)
-        self._exporter = ForestExporter(columns, backend)
+        self._exporter = ForestExporter(columns, backend, has_vector_leaves)
         self._batch_trees = 1 + budget.tree_bytes // bytes_per_tree(data.total_rows, task, params)
 
     def grow(self, numbers: range, meanwhile: Callable[[], None]) -> Iterator[GrownRounds]:
@@ -117,9 +118,11 @@ class ForestTrainer(Trainer):
         return join_trees(parts) if parts else self.header.empty_model.ensemble.trees
 
 
-def _new_header(context: TrainContext) -> ModelHeader:
+def _new_header(context: TrainContext, has_vector_leaves: bool) -> ModelHeader:
     # Until the trees are averaged, the objective only says how the label was read.
     task, no_trees = context.task, export_trees([], context.dataset.bin_columns)
+    if has_vector_leaves:
+        no_trees = replace(no_trees, value=np.empty((0, task.outputs), np.float32))
     ensemble = Ensemble(no_trees, task.objective.name, np.full(task.outputs, 0.5, np.float32))
     return context.dataset.raw.header(ensemble)
 

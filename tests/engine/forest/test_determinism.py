@@ -26,6 +26,7 @@ CASES = {
     "two classes": ("sold", {"max_features": 1, "class_weight": "balanced_subsample"}),
     "three classes": ("grade", {"criterion": "entropy", "min_samples_leaf": 3, "oob_score": True}),
     "many classes": ("kind", {"criterion": "gini", "max_depth": 8}),
+    "vector leaves": ("grade", {"multi_strategy": "multi_output_tree", "max_depth": 5, "oob_score": True}),
 }
 
 

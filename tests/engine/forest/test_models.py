@@ -15,6 +15,7 @@ from tests.samples import FEATURES, mixed_frame, numeric_rows
 
 FRAME = mixed_frame(800)
 FRAME["city"] = FRAME["city"].str.encode("ascii", "replace").str.decode("ascii")
+VECTORS = {"multi_strategy": "multi_output_tree"}
 
 
 def train(label, checkpoint=None, **params):
@@ -44,6 +45,34 @@ def test_values_are_probabilities_that_name_the_class_and_that_contributions_add
     assert (model.predict(FRAME, "class") == model.classes[probabilities.argmax(axis=1)]).all()
     assert (model.predict(FRAME, "class") == FRAME[label]).mean() > 0.85
     np.testing.assert_allclose(model.predict(FRAME, "contributions").sum(axis=-1), values, atol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"max_leaf_nodes": 9}], ids=["whole", "pruned"])
+@pytest.mark.parametrize(("label", "outputs"), [("grade", 3), (["price", "weight"], 2)], ids=str)
+def test_vector_leaves_hold_each_tree_once_and_predict_the_same(label, outputs, options, tmp_path):
+    copies, vectors = train(label, **options), train(label, **options, **VECTORS)
+    trees, rows = vectors._model_data.ensemble.trees, mixed_frame(100, seed=1)[FEATURES]
+    assert (len(trees), trees.value.shape[1], vectors.num_boosted_rounds) == (6, outputs, 1)
+    copied = copies._model_data.ensemble.trees
+    assert trees.cover[0] == outputs * copied.cover[0]
+    assert vectors.importance("total_gain") == pytest.approx(copies.importance("total_gain"), rel=1e-5)
+    np.testing.assert_array_equal(vectors.predict(rows), copies.predict(rows))
+    np.testing.assert_allclose(*(one.predict(rows, "contributions") for one in (vectors, copies)), atol=1e-5)
+    vectors.save(path := tmp_path / "forest.ubj")
+    theirs = xgb.Booster(model_file=path).inplace_predict(vectors.encode(rows))
+    np.testing.assert_allclose(theirs, vectors.predict(rows), atol=1e-5)
+    assert everything_in(gb.load(path)) == everything_in(vectors)
+
+
+def test_one_output_has_scalar_leaves_with_either_strategy():
+    assert everything_in(train("sold", **VECTORS)) == everything_in(train("sold"))
+
+
+def test_a_forest_with_vector_leaves_resumes_from_its_checkpoint(tmp_path):
+    train("grade", path := tmp_path / "forest", n_estimators=2, **VECTORS)
+    with pytest.raises(gb.DataError, match="multi_strategy was 'multi_output_tree'"):
+        train("grade", path)
+    assert everything_in(train("grade", path, **VECTORS)) == everything_in(train("grade", **VECTORS))
 
 
 def test_a_stored_forest_of_format_1_still_opens():
