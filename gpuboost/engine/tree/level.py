@@ -304,7 +304,7 @@ def _has_unit_hessians(inputs: GrowerInputs) -> bool:
     params, objective = inputs.params, inputs.objective
     return (
         objective.name == "reg:squarederror"
-        and inputs.sketch_size == inputs.leaf_size
+        and inputs.leaf_size == 1
         and not callable(params.objective)
         and objective.settings.scale_pos_weight == 1
         and (params.subsample == 1 or params.sampling_method == "uniform")
