@@ -57,17 +57,28 @@ PLAIN = {
     "epsilon": _EPSILON,
     "airline": Shape(115_000_000, 13, "binary:logistic"),
 }
-SHAPES = PLAIN | {
-    "depth-6": replace(_HIGGS, params={"max_depth": 6}),
-    "depth-12": replace(_HIGGS, params={"max_depth": 12}),
-    "skewed": replace(_HIGGS, recast=_skewed),
-    "few-values": replace(_HIGGS, recast=_of_few_values),
-    "missing": replace(_HIGGS, recast=partial(with_missing, 0.8)),
-    **({"flights": FLIGHTS} if "GPUBOOST_TEST_DATA" in os.environ else {}),
-    "classes": Shape(581_000, 54, "multi:softprob", {"num_class": 7}),
-    "lossguide": replace(_HIGGS, params={"grow_policy": "lossguide", "max_leaves": 255, "max_depth": 0}),
-    "sampled": replace(_EPSILON, params={"subsample": 0.5, "colsample_bytree": 0.5}),
+# Wide data of five values a feature, of which a tree samples a tenth.
+WIDE = {
+    f"wide-{depth}": Shape(
+        2_000_000, 2400, "reg:squarederror", {"max_depth": depth, "colsample_bytree": 0.1}, _of_few_values
+    )
+    for depth in (6, 10)
 }
+SHAPES = (
+    PLAIN
+    | WIDE
+    | {
+        "depth-6": replace(_HIGGS, params={"max_depth": 6}),
+        "depth-12": replace(_HIGGS, params={"max_depth": 12}),
+        "skewed": replace(_HIGGS, recast=_skewed),
+        "few-values": replace(_HIGGS, recast=_of_few_values),
+        "missing": replace(_HIGGS, recast=partial(with_missing, 0.8)),
+        **({"flights": FLIGHTS} if "GPUBOOST_TEST_DATA" in os.environ else {}),
+        "classes": Shape(581_000, 54, "multi:softprob", {"num_class": 7}),
+        "lossguide": replace(_HIGGS, params={"grow_policy": "lossguide", "max_leaves": 255, "max_depth": 0}),
+        "sampled": replace(_EPSILON, params={"subsample": 0.5, "colsample_bytree": 0.5}),
+    }
+)
 
 
 def make_rows(shape: Shape) -> tuple[Any, Any]:

@@ -25,7 +25,7 @@ from benchmarks.speed.reporting import apart, failed, gpu_count, is_as_good, pri
 HIGGS, SMALL = PLAIN["higgs"], Shape(10_000, 28, "binary:logistic")
 PARTITIONS = 8
 ON_GPU, FROM_PARQUET, ONE_ROUND = "higgs, on the GPU", "higgs, from Parquet", "One round on 10,000 rows"
-MIN_SPEEDUPS, MAX_ONE_ROUND_SECONDS, MAX_FIRST_JOB_SECONDS = {ON_GPU: 4, FROM_PARQUET: 2}, 0.2, 15
+MIN_SPEEDUPS, MAX_ONE_ROUND_SECONDS, MAX_FIRST_JOB_SECONDS = {ON_GPU: 4, FROM_PARQUET: 2}, 0.2, 5
 _CACHES = ("XDG_CACHE_HOME", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH", "NUMBA_CACHE_DIR")
 
 Margins = Callable[[Any], Any]

@@ -91,7 +91,7 @@ _BINARY, _SQUARED = "binary:logistic", "reg:squarederror"
 _SAMPLED = {"subsample": 0.8, "colsample_bytree": 0.8}
 _CONSTRAINED = {"monotone_constraints": (0, 0, 0, 1), "colsample_bynode": 0.5}
 _BY_GRADIENT = {"sampling_method": "gradient_based", "subsample": 0.3}
-_VECTOR_LEAVES = {"multi_strategy": "multi_output_tree"}
+VECTOR_LEAVES = {"multi_strategy": "multi_output_tree"}
 JOBS = {
     "categories": Job(
         5_000_000, 37, 200, _params(_BINARY, 8, eval_metric="auc", **_SAMPLED), with_categories, 1, True
@@ -100,7 +100,7 @@ JOBS = {
     "host": Job(10_000_000, 60, 100, _params(_SQUARED, 6), is_on_host=True, watches=False),
     "small": Job(20_000, 50, 1000, _params(_SQUARED, 6), is_on_host=True),
     "classes": Job(500_000, 80, 15, _params("multi:softprob", 6, num_class=100), outputs=100),
-    "targets": Job(300_000, 100, 20, _params(_SQUARED, 6), outputs=64, xgboost_params=_VECTOR_LEAVES),
+    "targets": Job(300_000, 100, 20, _params(_SQUARED, 6), outputs=64, xgboost_params=VECTOR_LEAVES),
     "ranking": Job(2_000_000, 136, 60, _params("rank:ndcg", 8, eval_metric="ndcg@10")),
     "sparse": Job(3_000_000, 4500, 60, _params(_BINARY, 8), one_hot, is_on_host=True),
     "quantiles": Job(3_000_000, 40, 40, _params("reg:quantileerror", 7, quantile_alpha=[0.1, 0.5, 0.9])),
@@ -150,36 +150,41 @@ def compare(names: list[str], run: Run) -> list[str]:
 
 
 def measure_all(system: str, names: list[str], run: Run) -> list[Result]:
-    return [_measure(_SYSTEMS[system], JOBS[name], run) for name in names]
+    return [measure(system, JOBS[name], run) for name in names]
 
 
 def _rows_of(job: Job, run: Run) -> int:
     return int(job.rows * run.scale)
 
 
-def _measure(train: Callable[..., Callable[[], float]], job: Job, run: Run) -> Result:
+def draw(job: Job, run: Run, seed: int) -> tuple[Rows, Rows]:
+    """Return the job's training set and its evaluation set."""
     xp = import_module("numpy" if job.is_on_host or run.device == "cpu" else "cupy")
-    params, rows, times, losses = job.params | {"device": run.device}, _rows_of(job, run), [], []
+    rng, rows = xp.random.default_rng(1 + seed), _rows_of(job, run)
+    return job.make(job, rows, rng, xp), job.make(job, rows // 5, rng, xp)
+
+
+def measure(system: str, job: Job, run: Run) -> Result:
+    train, params, times, losses = _SYSTEMS[system], job.params | {"device": run.device}, [], []
     for seed in range(run.seeds):
-        rng = xp.random.default_rng(1 + seed)
-        data = job.make(job, rows, rng, xp), job.make(job, rows // 5, rng, xp)
+        data = draw(job, run, seed)
         train(job, params, *data, 2)  # Loads the kernels.
         for _ in range(-(-REPEATS // run.seeds)):
             start = now(run.device)
-            final_score = train(job, params, *data, job.rounds)
+            scores = train(job, params, *data, job.rounds)
             times.append(now(run.device) - start)
         is_gain = params.get("eval_metric", "").startswith(("auc", "ndcg"))
-        losses.append(1 - final_score() if is_gain else final_score())
+        losses.append(1 - scores()[-1] if is_gain else scores()[-1])
     return Result(statistics.median(times), losses)
 
 
-def _train_gpuboost(job: Job, params: dict[str, Any], rows: Rows, test: Rows, rounds: int) -> Any:
+def train_gpuboost(job: Job, params: dict[str, Any], rows: Rows, test: Rows, rounds: int) -> Any:
     import gpuboost as gb
 
     training, held_out = (gb.Dataset(one.values, label=one.label, group=one.query) for one in (rows, test))
     evals = {"test": held_out} if job.watches else None
     model = gb.train(None, training, params=params, num_boost_round=rounds, evals=evals, progress=False)
-    return lambda: _last(model.history) if job.watches else _rmse(model.predict(test.values), test)
+    return lambda: _scores(model.history) if job.watches else [_rmse(model.predict(test.values), test)]
 
 
 def _train_xgboost(job: Job, params: dict[str, Any], rows: Rows, test: Rows, rounds: int) -> Any:
@@ -196,17 +201,17 @@ def _train_xgboost(job: Job, params: dict[str, Any], rows: Rows, test: Rows, rou
     evals = [(binned(test, training), "test")] if job.watches else []
     options = {"evals": evals, "evals_result": history, "verbose_eval": False}
     model = xgb.train(params | job.xgboost_params, training, rounds, **options)
-    return lambda: _last(history) if job.watches else _rmse(model.inplace_predict(test.values), test)
+    return lambda: _scores(history) if job.watches else [_rmse(model.inplace_predict(test.values), test)]
 
 
-def _last(history: dict[str, dict[str, list[float]]]) -> float:
+def _scores(history: dict[str, dict[str, list[float]]]) -> list[float]:
     (values,) = history["test"].values()
-    return values[-1]
+    return values
 
 
 def _rmse(predictions: np.ndarray, test: Rows) -> float:
     return float(np.sqrt(np.mean((predictions - test.label) ** 2, dtype=np.float64)))
 
 
-# Each trains, and returns a function that gives the model's held-out score.
-_SYSTEMS = {"xgboost": _train_xgboost, "gpuboost": _train_gpuboost}
+# Each trains, and returns a function that gives the held-out scores, of which the last is the model's.
+_SYSTEMS = {"xgboost": _train_xgboost, "gpuboost": train_gpuboost}

@@ -71,6 +71,7 @@ def train_falcata(values: Any, label: Any, params: dict[str, Any], rounds: int) 
         "max_depth": params["max_depth"],
         "num_leaves": 2 ** params["max_depth"],
         "learning_rate": params["eta"],
+        "feature_fraction": params.get("colsample_bytree", 1),
         "lambda_l2": 1,
         "device_type": "cuda",
         "cuda_precision": "fp32",

@@ -7,13 +7,14 @@ from importlib.util import find_spec
 from typing import Any
 
 from benchmarks.peaks import peak_of_async_pool, peak_of_cupy
-from benchmarks.shapes import PLAIN, REPEATS, ROUNDS, SHAPES, Shape, loss_of, make_rows, now
+from benchmarks.shapes import PLAIN, REPEATS, ROUNDS, SHAPES, WIDE, Shape, loss_of, make_rows, now
 from benchmarks.speed.floor import bandwidth, bytes_a_tree
 from benchmarks.speed.reporting import apart, beside, failed, is_as_good, print_header, print_row
 from benchmarks.speed.systems import SYSTEMS, Trained
 
 # Minimum speedups against each peer on the plain shapes: the geometric mean, and the worst shape.
-MIN_PLAIN = {"xgboost": (6, 4), "falcata": (1.8, 1.3)}
+MIN_PLAIN = {"xgboost": (10, 4), "falcata": (3, 1.3)}
+MIN_WIDE = 1.3  # Against Falcata.
 MIN_OTHER, MIN_BY_SHAPE = 3, {"classes": 4, "lossguide": 4, "sampled": 4, "flights": 4}
 MIN_BINNING = MIN_PREDICTING = 2
 PEAKS = {"xgboost": peak_of_async_pool, "gpuboost": peak_of_cupy}
@@ -39,12 +40,13 @@ def compare(shapes: list[str]) -> list[str]:
     plain = [name for name in shapes if name in PLAIN]
     ours, xgboost = (apart(measure_all, system, shapes) for system in ("gpuboost", "xgboost"))
     missed = _rounds(ours, xgboost) + _around_rounds(ours, xgboost) + _means(ours, xgboost, "xgboost")
-    if not plain:
+    if plain:
+        _print_floors({name: ours[name] for name in plain})
+    if not (compared := [name for name in shapes if name in PLAIN | WIDE]):
         return missed
-    _print_floors({name: ours[name] for name in plain})
     if not find_spec("falcata"):
         return [*missed, "falcata: not installed"]
-    falcata = apart(measure_all, "falcata", plain)
+    falcata = apart(measure_all, "falcata", compared)
     return missed + _beside_falcata(ours, falcata) + _means(ours, falcata, "falcata")
 
 
@@ -139,12 +141,15 @@ def _print_floors(ours: Results) -> None:
 def _beside_falcata(ours: Results, theirs: Results) -> list[str]:
     header = "Tree, ms: Falcata", "gpuboost", "Times as fast", "Held-out loss: Falcata", "gpuboost"
     print_header("Shape", *header)
+    missed = []
     for name, other in theirs.items():
         own = ours[name]
         print_row(name, *beside(other.round_ms, own.round_ms), f"{other.loss:.4f}", f"{own.loss:.4f}")
-    return failed(
-        "falcata", {f"loss on {name}": is_as_good(ours[name].loss, theirs[name].loss) for name in theirs}
-    )
+        is_fast = name not in WIDE or other.round_ms / own.round_ms >= MIN_WIDE
+        missed += failed(
+            "falcata", {f"time on {name}": is_fast, f"loss on {name}": is_as_good(own.loss, other.loss)}
+        )
+    return missed
 
 
 def _means(ours: Results, theirs: Results, peer: str) -> list[str]:
