@@ -14,6 +14,7 @@ from gpuboost.engine.job_size import JobSize, RanksReady
 from gpuboost.engine.learner import Trainer
 from gpuboost.engine.load import load
 from gpuboost.engine.tree_batches import TreeBatchSender
+from gpuboost.errors import TrainingError
 from gpuboost.runtime.budget import MemoryBudget
 from gpuboost.runtime.cpu.interruptible import InterruptibleThreads
 
@@ -51,7 +52,13 @@ def _train(job: Job, rank: TrainingRank, dataset: BinnedDataset, budget: MemoryB
             sender.send()
         # Otherwise the last rounds wait for its checks, so that no checkpoint looks complete without them.
         last_batch = sender.take()
-        extras = () if is_paused else trainer.finish()
+        try:
+            extras = () if is_paused else trainer.finish()
+        except TrainingError:
+            # A callback may yet stop the job before the rounds at fault, however fast they were grown.
+            if rank.comm.rank == 0 and len(last_batch.rounds) > 1:
+                rank.send(last_batch.until(last_batch.rounds.stop - 1))
+            raise
     return RankResult(
         last_batch=last_batch if rank.comm.rank == 0 else None,
         extras=extras,

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import gpuboost as gb
+from gpuboost.engine import tree_batches
 from tests.objectives.cases import CASES, ROWS, SIGNAL, VALUES, train, train_on_ranks
 
 RAN_AWAY = "training loss ran away"
@@ -52,7 +53,9 @@ def test_neither_a_checkpoint_nor_early_stopping_nor_a_search_hides_it(tmp_path)
         gb.GridSearchCV(gb.BoostingRegressor(n_estimators=10), {"learning_rate": [3]}, cv=2).fit(*rows)
 
 
-def test_a_job_that_a_callback_stopped_warns():
+@pytest.mark.parametrize("seconds", [0, 1e6], ids=["stopped at once", "grown to the end"])
+def test_a_job_that_a_callback_stopped_warns(seconds, monkeypatch):
+    monkeypatch.setattr(tree_batches, "_SECONDS_BETWEEN_BATCHES", seconds)
     with pytest.warns(UserWarning, match=RAN_AWAY):
         model = gb.train(None, (VALUES, SIGNAL), params={"eta": 3}, callbacks=[lambda round, _: round == 6])
     assert model.num_boosted_rounds == 7
