@@ -60,8 +60,8 @@ def test_a_range_keeps_the_workers_that_are_slow_to_stop(client, latch, monkeypa
         latch.hold() if rank.comm.rank == 1 else until_aborted(latch, rank)
 
     def clear_with_short_timeout(self):
-        monkeypatch.setattr(scheduler_lease, "KEPT_SECONDS", 0.05)
-        asyncio.get_running_loop().call_later(0.5, latch.open)
+        monkeypatch.setattr(scheduler_lease, "KEPT_SECONDS", 1.0)
+        asyncio.get_running_loop().call_later(2.5, latch.open)
         return usual(self)
 
     usual = scheduler_lease.LeaseState.clear_for_successor
