@@ -71,7 +71,7 @@ class Workload:
             return replace(
                 size,
                 # Each output of a sketch costs about as much as a tree.
-                trees=params.trees_per_round(outputs) * params.histograms_per_node(outputs, objective),
+                trees=params.trees_per_round(outputs) * params.sketch_size_for(outputs, objective),
                 leaves=params.max_leaves,
                 row_share=params.subsample,
                 tree_share=params.colsample_bytree,

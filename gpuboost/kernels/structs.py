@@ -119,7 +119,8 @@ class SplitBuffers(NamedTuple):
     best_split_keys: Array  # int64 [nodes of the level]; 0 for no split, and between levels
     units: Array  # float64 [2]: what 1 stands for in a gradient and in a hessian sum
     eta: Array  # float64 [1]
-    noise: Array  # float64 [1]: see `GradientNoise`. Read only for features past `max_plain_categories`.
+    # float64 [1, or a sketch's outputs]: see `GradientNoise`. Read only past `max_plain_categories`.
+    noise: Array
 
 
 class AllowedFeatures(NamedTuple):

@@ -196,6 +196,4 @@ def _require_suits_vector_leaves(params: BoostingParams) -> None:
         'sampling_method="gradient_based"': params.subsample < 1 and params.sampling_method != "uniform",
     }
     if found := [name for name, is_given in unsuited.items() if is_given]:
-        raise DataError(
-            f'multi_strategy="multi_output_tree" does not work with {found[0]}. Leave one of them out.'
-        )
+        raise DataError(f'Vector leaves (multi_strategy="multi_output_tree") do not work with {found[0]}.')

@@ -107,8 +107,8 @@ class BoostingParams(CommonParams):
         """Return how many values a leaf holds in a model with so many outputs."""
         return outputs if self.asks_for_vector_leaves else 1
 
-    def histograms_per_node(self, outputs: int, objective: str) -> int:
-        """Return for how many outputs a tree builds histograms: 1, or the size of its gradient sketch."""
+    def sketch_size_for(self, outputs: int, objective: str) -> int:
+        """Return the size of a tree's gradient sketch, or 1 if it has none. A node has so many histograms."""
         is_squared_error = objective == "reg:squarederror" and not callable(self.objective)
         default = _SQUARED_ERROR_SKETCH_SIZE if is_squared_error else _SKETCH_SIZE
         return min(self.leaf_size(outputs), self.sketch_size or default)

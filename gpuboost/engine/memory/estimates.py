@@ -94,7 +94,7 @@ def estimate_row_memory(
         if params.min_child_samples > 1:
             mappable += 2 * _FLOAT  # The pair that counts the row.
         if params.leaf_size(outputs) > 1:  # The sketch, and the row's leaf.
-            mappable += _FLOAT * (2 * params.histograms_per_node(outputs, objective.name) + 1)
+            mappable += _FLOAT * (2 * params.sketch_size_for(outputs, objective.name) + 1)
         if objective.task == Task.RANKING or objective.name == "survival:cox":
             unmappable += _SORTING
         elif objective.levels or objective.base_score_method == BaseScoreMethod.MEDIAN:
@@ -174,7 +174,7 @@ def estimate_tree_memory(
     tree = nodes * (
         NODE.itemsize + SPLIT_CONDITION.itemsize + 4 * MASK_WORDS * parts + _PARTITIONER_NODE_BYTES
     )
-    sketch_size = params.histograms_per_node(task.outputs, task.objective.name)
+    sketch_size = params.sketch_size_for(task.outputs, task.objective.name)
     vectors = nodes * task.outputs * _VECTOR_LEAF_BYTES if params.leaf_size(task.outputs) > 1 else 0
     pending = min(tree * params.trees_per_round(task.outputs) * _PENDING_ROUNDS, _MAX_PENDING_TREE_BYTES)
     candidates = 2 * pairs[depth - 1] * (CANDIDATE.itemsize * parts + len(columns))

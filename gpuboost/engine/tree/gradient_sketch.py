@@ -14,6 +14,7 @@ from gpuboost.data.binning.pages import BinnedMatrix
 from gpuboost.engine.boosting.quantize import GradientQuantizer
 from gpuboost.engine.folds import RowSubset
 from gpuboost.engine.random import hashed
+from gpuboost.engine.tree.gradient_noise import GradientNoise
 from gpuboost.kernels.backend import Backend
 from gpuboost.kernels.structs import RandomStream
 from gpuboost.runtime.arrays import Array
@@ -32,6 +33,7 @@ class GradientSketch:
         comm: Communicator,
     ) -> None:
         self.size, self._backend = size, backend
+        self.units, self.noise = backend.zeros((size, 2), np.float64), backend.zeros((size,), np.float64)
         self.pages = [backend.row_array((size, page.rows, 2), np.float32) for page in data.pages]
         for pairs in self.pages:  # Rows outside the subset are never written.
             pairs.fill(0)
@@ -41,16 +43,21 @@ class GradientSketch:
         rows = (subset.data if subset else data).total_rows
         self._quantizer = GradientQuantizer(size, rows, backend, comm, is_wide)
 
-    def compute(self, gradients: Sequence[Array], units: Array, random: RandomStream) -> Array:
-        """Fill `pages` from the learned pages' float32 `[outputs, rows, 2]`, and return their new units."""
+    def compute(self, gradients: Sequence[Array], units: Array, random: RandomStream) -> None:
+        """Fill `pages` and `units` from the learned pages' float32 `[outputs, rows, 2]`."""
         outputs = len(units)
         members = self._backend.upload(self._deal(outputs, random))
         for pairs, (chosen, sketch) in zip(gradients, self._targets, strict=True):
             self._backend.sketch_gradients(pairs, members, chosen, sketch)
-        if outputs == self.size:
-            return units
-        self._quantizer.choose(self.pages)
-        return self._quantizer.units
+        if outputs > self.size:
+            self._quantizer.choose(self.pages)
+        self.units[:] = self._quantizer.units if outputs > self.size else units
+
+    def measure_noise(self, meter: GradientNoise) -> None:
+        """Fill `noise` for each of the sketch's outputs."""
+        for output, units in enumerate(self.units):
+            meter.measure([pairs[output] for pairs in self.pages], units)
+            self.noise[output : output + 1] = meter.value
 
     def _deal(self, outputs: int, random: RandomStream) -> np.ndarray:
         """Return the `members` that `Backend.sketch_gradients` takes."""

@@ -5,7 +5,7 @@ Trees with vector leaves have a dynamic grower of their own.
 
 from collections.abc import Sequence
 from itertools import accumulate, count, pairwise
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -184,6 +184,14 @@ class StaticGrower:
         return layout.trees_in(self._backend.download(copied))
 
 
+class _GrownShape(NamedTuple):
+    """What the host knows of a tree whose levels have been grown on the device."""
+
+    size: int
+    last_depth: int  # Of the last level that was searched.
+    leaf_ancestors: np.ndarray | None  # Under `max_leaves`; see `LeafLimit`.
+
+
 class DynamicGrower:
     """A grower that reads each level's splits on the host, and so can grow trees of any depth."""
 
@@ -215,8 +223,7 @@ class DynamicGrower:
         grown, self._grown = self._grown, []
         return grown
 
-    def _grow_levels(self) -> tuple[int, int, np.ndarray | None]:
-        """Return the tree's size, its last depth that was searched, and under `max_leaves` what to prune."""
+    def _grow_levels(self) -> _GrownShape:
         params, levels = self._params, self._levels
         limit = LeafLimit(params.max_leaves, params.grow_policy == "lossguide") if params.max_leaves else None
         size = width = 1  # The nodes of the tree, and of its deepest level.
@@ -229,7 +236,7 @@ class DynamicGrower:
             levels.apply_splits(self._tree, evaluated, width // 2)
             if is_last or not width:
                 break
-        return size, depth, limit.leaf_ancestors(size) if limit else None
+        return _GrownShape(size, depth, limit.leaf_ancestors(size) if limit else None)
 
     def _choose_splits(self, evaluated: EvaluatedLevel, width: int, limit: LeafLimit | None) -> int:
         """Cancel the splits that `max_leaves` rules out, and return how many of the `width` nodes split."""
@@ -278,7 +285,8 @@ class VectorGrower(DynamicGrower):
         self._find_leaves(size, last_depth, leaf_ancestors)
         grown = self._download(size, leaf_ancestors)
         sums = sum_by_node(grown, self._leaves, gradients, units, inputs.subset, backend, self._comm)
-        if np.isnan(backend.download(levels.sketch_units)).any():  # The sketch overflowed.
+        assert levels.sketch is not None
+        if np.isnan(backend.download(levels.sketch.units)).any():  # The sketch overflowed.
             sums[:] = np.nan
         eta = float(backend.download(inputs.round_state.eta)[0])
         self._grown.append(with_vector_leaves(grown, sums, levels.params, eta))

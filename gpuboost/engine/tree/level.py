@@ -73,7 +73,7 @@ class GrowerInputs:
     @property
     def sketch_size(self) -> int:
         """For how many outputs a tree builds histograms."""
-        return self.params.histograms_per_node(self.leaf_size, self.objective.name)
+        return self.params.sketch_size_for(self.leaf_size, self.objective.name)
 
 
 class EvaluatedLevel(NamedTuple):
@@ -100,9 +100,9 @@ class LevelBuilder:
         message_bytes = self._exchange.bytes if self._exchange else 0
         pool_bytes, is_wide = budget.histogram_bytes - message_bytes, inputs.scaling.has_wide_sums
         self.pool = HistogramPool(inputs.bin_columns, pool_bytes, backend, inputs.sketch_size)
-        self._sketch = None
+        self.sketch = None
         if inputs.leaf_size > 1:
-            self._sketch = GradientSketch(inputs.sketch_size, data, inputs.subset, is_wide, backend, comm)
+            self.sketch = GradientSketch(inputs.sketch_size, data, inputs.subset, is_wide, backend, comm)
         self._column_sampler = ColumnSampler(
             inputs.schema,
             inputs.bin_columns,
@@ -116,7 +116,7 @@ class LevelBuilder:
             self._exchange.choose_features(self._column_sampler.needed)
         self._row_sampler = make_row_sampler(data, inputs.subset, params, backend, comm, is_wide)
         self._compactor = Compactor(data.bins, budget.compact_rows, backend) if budget.compact_rows else None
-        self._measures_noise = inputs.bin_columns.has_sets_beside_statistics and not self._sketch
+        self._measures_noise = inputs.bin_columns.has_sets_beside_statistics
         page_rows = max((page.rows for page in data.pages), default=0)
         self._noise = GradientNoise(page_rows if self._measures_noise else 0, backend, comm)
         self._partitioners = [
@@ -141,12 +141,14 @@ class LevelBuilder:
 
     def start_tree(self, number: int, gradients: Sequence[Array], units: Array) -> None:
         """Sample the rows for the round's tree `number`, and compact them if the memory plan says so."""
-        if self._sketch:
+        if self.sketch:
             random = RandomStream(self._inputs.round_state.key, hashed("sketch", number))
-            self.sketch_units = self._sketch.compute(gradients, units, random).copy()
-            # Rows are sampled and counted as for a tree of the first output.
-            gradients, units = [pairs[0] for pairs in gradients], self.sketch_units[0]
-        if self._measures_noise:
+            self.sketch.compute(gradients, units, random)
+            if self._measures_noise:
+                self.sketch.measure_noise(self._noise)
+            # Rows are sampled and counted as for a tree of the sketch's first output.
+            gradients, units = [pairs[0] for pairs in gradients], self.sketch.units[0]
+        elif self._measures_noise:
             self._noise.measure(gradients, units)
         if self._row_sampler:
             random = RandomStream(self._inputs.round_state.key, hashed("rows", number))
@@ -157,8 +159,8 @@ class LevelBuilder:
             self._units = self._counter.coarsened(units)
             learned = [self._compactor.page[2]] if self._compactor and self._is_compact else gradients
             self._count_pairs = self._counter.count_pairs(learned)
-        if self._sketch:
-            self.sketch_units[0] = self._units
+            if self.sketch:
+                self.sketch.units[0] = self._units
 
     def evaluate_splits(self, tree: Tree, depth: int, pairs: int, is_last: bool) -> EvaluatedLevel:
         """Find the best split of each node of a level, in batches if its histograms do not fit at once."""
@@ -171,7 +173,7 @@ class LevelBuilder:
         batches = self.pool.batches(depth, pairs, is_last)
         best_splits = self._best_splits_for(pairs) if is_sharded or len(batches) > 1 else self._no_best_splits
         for batch in batches:
-            sketch = self.pool.sketch_histograms(batch, self.sketch_units) if self._sketch else None
+            sketch = self.pool.sketch_histograms(batch, self.sketch.units) if self.sketch else None
             buffers, must_partition = self._buffers_for(batch, best_splits), depth > 0 and batch is batches[0]
             by_output = _buffers_by_output(buffers, sketch) if sketch else [buffers]
             self._partition_and_build_histograms(tree, batch, features, by_output, must_partition)
@@ -208,7 +210,7 @@ class LevelBuilder:
             best_split_keys=self._best_split_keys,
             units=self._units,
             eta=self._inputs.round_state.eta,
-            noise=self._noise.value,
+            noise=self.sketch.noise if self.sketch else self._noise.value,
         )
 
     def _sum_over_ranks(self, tree: Tree, level: Level, by_output: Sequence[SplitBuffers]) -> None:
@@ -237,7 +239,7 @@ class LevelBuilder:
         for number, (bins, partitioner, own) in enumerate(self._pages()):
             if must_partition:
                 backend.partition_rows(bins, partitioner, tree, level)
-            gradients = self._sketch.pages[number] if self._sketch else [own]
+            gradients = self.sketch.pages[number] if self.sketch else [own]
             for pairs, buffers in zip(gradients, by_output, strict=True):
                 backend.build_histograms(
                     bins, pairs, partitioner, tree, level, tables, features, buffers, number == 0, is_wide
@@ -327,7 +329,8 @@ def _split_params(inputs: GrowerInputs, count_bits: int) -> SplitParams:
     return SplitParams(
         reg_lambda=default if params.reg_lambda is None else params.reg_lambda,
         reg_alpha=params.reg_alpha,
-        gamma=params.gamma * (inputs.sketch_size / inputs.leaf_size),  # A sketch's gains are so much smaller.
+        # An output of a sketch sums its members' hessians too, and so gains about the mean of their gains.
+        gamma=params.gamma * (inputs.sketch_size / inputs.leaf_size),
         min_child_weight=min_child_weight * inputs.leaf_size,  # It bounds the mean over the outputs.
         max_delta_step=max_delta_step or math.inf,
         max_leaf_value=objective.max_margin_change / params.num_parallel_tree,

@@ -1,7 +1,5 @@
 """The CPU kernel that finds the best set of categories. `cuda/categorical_splits.cu` explains the choices."""
 
-import math
-
 import numpy as np
 
 from gpuboost.kernels.cpu.evaluate_splits import node_histogram
@@ -10,6 +8,7 @@ from gpuboost.kernels.cpu.gain import (
     BestSplit,
     GradientSum,
     SplitEvaluator,
+    chance_gain,
     consider,
     evaluator_for,
     free_weight,
@@ -137,16 +136,10 @@ def _best_set(
             left = (before[0] - hist[hist_bin, 0], before[1] - hist[hist_bin, 1])
             score, order, sums = consider(NO_SPLIT, evaluator, left, missing, total, 2 * taken + is_far)
             if noise:
-                score -= noise * _chance_gain(taken, len(ordered))
+                score -= noise * chance_gain(taken, len(ordered))
             if score > best[0] or (score == best[0] and order < best[1]):
                 best = (score, order, sums)
     return best
-
-
-@subroutine
-def _chance_gain(taken: int, present: int) -> float:
-    root = math.sqrt(4.0 * taken * (present - taken)) / present
-    return present * root * math.sqrt(root)
 
 
 @subroutine

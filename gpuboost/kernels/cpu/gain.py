@@ -125,6 +125,13 @@ def consider(
 
 
 @subroutine
+def chance_gain(taken: int, present: int) -> float:
+    """Return a bound on what the best set of so many categories gains by chance, in units of the noise."""
+    root = math.sqrt(4.0 * taken * (present - taken)) / present
+    return present * root * math.sqrt(root)
+
+
+@subroutine
 def write_candidate(
     candidate: Any,
     best: BestSplit,

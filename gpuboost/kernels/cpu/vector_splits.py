@@ -11,6 +11,7 @@ import numpy as np
 from gpuboost.kernels.cpu.gain import (
     GradientSum,
     SplitEvaluator,
+    chance_gain,
     evaluator_for,
     free_weight,
     leaf_score,
@@ -75,8 +76,7 @@ def evaluate_vector_splits(
         candidates[0].gain = 0
         if bin_columns.first_category[column] >= 0:
             categories = features.categories[feature]
-        is_searched = bin_columns.first_category[column] <= 0 and categories <= params.max_plain_categories
-        if not (is_searched and features.in_tree[feature]):
+        if bin_columns.first_category[column] > 0 or not features.in_tree[feature]:
             continue
         is_allowed = features.in_node[in_level if features.node_step else 0, feature]
         is_one_hot = 0 < categories < params.max_cat_to_onehot
@@ -85,13 +85,21 @@ def evaluate_vector_splits(
             first = bin_columns.first_bin[column + part]
             bins = min(bin_columns.first_bin[column + part + 1] - first, BINS)
             _load(node, level, in_level, sketch, first - level.first_bin, hists, has_rows[:bins])
-            orders = 2 * sketch.outputs if categories and not is_one_hot else 1
-            for number in range(orders if is_allowed else 0):
+            if not is_allowed:
+                continue
+            has_sets = categories > 0 and not is_one_hot
+            leading = _leading_output(hists, bins, node, params, sketch.units) if has_sets else 0
+            noise = buffers.noise[leading] if categories > params.max_plain_categories else 0.0
+            evaluator, bits = (
+                evaluator_for(node, params, sketch.units[leading], 0),
+                _count_bits(leading, params),
+            )
+            for sign in range(1, -2 if has_sets else 0, -2):
                 count = _put_in_order(
-                    hists, has_rows[:bins], categories > 0, number, node, params, sketch.units, order
+                    hists[leading], has_rows[:bins], sign if categories else 0, evaluator, bits, order
                 )
                 best = _best_in_order(
-                    hists, bins, order[:count], categories > 0, is_one_hot, node, params, sketch.units
+                    hists, bins, order[:count], categories > 0, is_one_hot, noise, node, params, sketch.units
                 )
                 if best.gain <= candidates[0].gain:
                     continue
@@ -142,24 +150,43 @@ def _copy(source: np.ndarray, target: np.ndarray, bins: int) -> None:
 
 
 @subroutine
+def _count_bits(output: int, params: SplitParams) -> int:
+    return 0 if output else params.count_bits
+
+
+@subroutine
+def _leading_output(hists: np.ndarray, bins: int, node: Any, params: SplitParams, units: np.ndarray) -> int:
+    """Return the output, among the first `BINS`, that would gain most if each category had its own leaf."""
+    top, leading = 0.0, 0
+    for output in range(min(len(hists), BINS)):
+        evaluator, bits = evaluator_for(node, params, units[output], 0), _count_bits(output, params)
+        spread, total = 0.0, (0, 0)
+        for hist_bin in range(FIRST_CATEGORY_BIN, bins):
+            gradient, hessian = hists[output, hist_bin, 0], hists[output, hist_bin, 1]
+            spread += _score(evaluator, (gradient, hessian >> bits))
+            total = (total[0] + gradient, total[1] + hessian)
+        spread -= _score(evaluator, (total[0], total[1] >> bits))
+        if spread > top:
+            top, leading = spread, output
+    return leading
+
+
+@subroutine
 def _put_in_order(
-    hists: np.ndarray,
+    hist: np.ndarray,
     has_rows: np.ndarray,
-    is_categorical: bool,
-    number: int,
-    node: Any,
-    params: SplitParams,
-    units: np.ndarray,
+    sign: int,
+    evaluator: SplitEvaluator,
+    count_bits: int,
     order: np.ndarray,
 ) -> int:
-    """List the bins that hold rows, and return how many. Categories are sorted by one output's weights."""
-    keys, count, output = on_stack((BINS,), np.float64), 0, number // 2
-    evaluator, count_bits = evaluator_for(node, params, units[output], 0), 0 if output else params.count_bits
-    for hist_bin in range(FIRST_CATEGORY_BIN if is_categorical else 0, len(has_rows)):
+    """List the bins that hold rows, and return how many. With a `sign`, sort them by `sign * weight`."""
+    keys, count = on_stack((BINS,), np.float64), 0
+    for hist_bin in range(FIRST_CATEGORY_BIN if sign else 0, len(has_rows)):
         if not has_rows[hist_bin]:
             continue
-        sums, at = (hists[output, hist_bin, 0], hists[output, hist_bin, 1] >> count_bits), count
-        key = free_weight(evaluator, sums) * (1 - number % 2 * 2) if is_categorical and sums[1] else 0.0
+        sums, at = (hist[hist_bin, 0], hist[hist_bin, 1] >> count_bits), count
+        key = free_weight(evaluator, sums) * sign if sign and sums[1] else 0.0
         while at and keys[at - 1] > key:
             keys[at], order[at] = keys[at - 1], order[at - 1]
             at -= 1
@@ -175,6 +202,7 @@ def _best_in_order(
     order: np.ndarray,
     is_categorical: bool,
     is_one_hot: bool,
+    noise: float,
     node: Any,
     params: SplitParams,
     units: np.ndarray,
@@ -192,7 +220,7 @@ def _best_in_order(
     for output in range(len(hists)):
         hist, evaluator = hists[output], evaluator_for(node, params, units[output], 0)
         total = _sum_lefts(hist[:bins], order[:count], is_categorical, is_one_hot, lefts)
-        bits = 0 if output else params.count_bits
+        bits = _count_bits(output, params)
         unsplit += _score(evaluator, (total[0], total[1] >> bits))
         for way in range(ways):
             moved = (way * hist[0, 0], way * hist[0, 1])
@@ -204,12 +232,10 @@ def _best_in_order(
 
     top, at, flags = -math.inf, 0, 0
     for position in range(count):
+        penalty = noise * chance_gain(position + 1, len(order)) if noise else 0.0
         for way in range(ways):
-            score, of_left, of_right = (
-                scores[way, _SCORE, position],
-                scores[way, _LEFT, position],
-                scores[way, _RIGHT, position],
-            )
+            score = scores[way, _SCORE, position] - penalty
+            of_left, of_right = scores[way, _LEFT, position], scores[way, _RIGHT, position]
             lighter = min(of_left, of_right)
             is_valid = has_enough_rows[way, position] and lighter > 0 and lighter >= params.min_child_weight
             if is_valid and score > top:
@@ -230,8 +256,8 @@ def _sum_lefts(
         gradient, hessian = gradient + hist[hist_bin, 0], hessian + hist[hist_bin, 1]
     through = (0, 0)
     for position in range(np.uint64(len(order))):
-        hist_bin, before = np.uint64(order[position]), (0, 0) if is_one_hot else through
-        through = (before[0] + hist[hist_bin, 0], before[1] + hist[hist_bin, 1])
+        listed, before = np.uint64(order[position]), (0, 0) if is_one_hot else through
+        through = (before[0] + hist[listed, 0], before[1] + hist[listed, 1])
         lefts[0, position] = gradient - through[0] if is_categorical else through[0]
         lefts[1, position] = hessian - through[1] if is_categorical else through[1]
     return gradient, hessian

@@ -67,13 +67,6 @@ __device__ int next_keys(const Categories& categories, bool is_far, i64 floor, i
   return min(held, wanted);
 }
 
-// A bound on what the best set of `taken` among `present` categories gains by chance, in units of the noise.
-// It is near the bits that name such a set, but needs no logarithm, which devices round differently.
-__device__ double chance_gain(int taken, int present) {
-  const double root = sqrt(4.0 * taken * (present - taken)) / present;
-  return present * root * sqrt(root);
-}
-
 // The keys that go right.
 struct Chosen {
   i64 first, last;

@@ -66,6 +66,13 @@ struct SplitEvaluator {
   }
 };
 
+// A bound on what the best set of `taken` among `present` categories gains by chance, in units of the noise.
+// It is near the bits that name such a set, but needs no logarithm, which devices round differently.
+__device__ inline double chance_gain(int taken, int present) {
+  const double root = sqrt(4.0 * taken * (present - taken)) / present;
+  return present * root * sqrt(root);
+}
+
 // The best split that a thread has seen. Of equal scores the lower `order` wins; its last bit is set if
 // missing values go right.
 struct BestSplit {

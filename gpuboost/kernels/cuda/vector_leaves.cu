@@ -2,8 +2,8 @@
 #include "structs.cuh"
 
 // A thread for each row. blockIdx.y is the sketch's output.
-extern "C" __global__ void sketch_gradients(const float2* gradients, i64 rows, const int* members, i64 outputs,
-                                            const int* chosen, float2* sketch, i64 sketch_rows) {
+extern "C" __global__ void sketch_gradients(const float2* gradients, i64 rows, const int* members,
+                                            i64 outputs, const int* chosen, float2* sketch, i64 sketch_rows) {
   const i64 row = (i64)blockIdx.x * blockDim.x + threadIdx.x;
   if (row >= rows) return;
   float2 sum = {0, 0};
@@ -15,8 +15,8 @@ extern "C" __global__ void sketch_gradients(const float2* gradients, i64 rows, c
   sketch[blockIdx.y * sketch_rows + (chosen ? chosen[row] : row)] = sum;
 }
 
-// blockIdx.y is the output. A small tree's leaves are summed in shared memory first, or all blocks would queue
-// at a few addresses. Only unsigned integers add atomically, which gives the same bits.
+// blockIdx.y is the output. A small tree's leaves are summed in shared memory first, or all blocks would
+// queue at a few addresses. Only unsigned integers add atomically, which gives the same bits.
 extern "C" __global__ void sum_by_leaf(const float2* gradients, i64 rows, const double* units,
                                        const float* leaves, i64 nodes, i64 is_staged, u64* all_sums) {
   extern __shared__ u64 staged[];

@@ -1,9 +1,9 @@
 // Finds the splits of a tree with vector leaves, by the sum of the gains of a gradient sketch's outputs.
 //
 // A column's bins are put in an order, and each position in it is a split: in a numeric column the bins up to
-// it go left, and in a categorical one they go right. No single order of categories is best for all outputs,
-// so each output's leaf weights give two, rising and falling. A set stays within one column of its feature.
-// A feature with category statistics is split on those alone, since its sets would fit noise.
+// it go left, and in a categorical one they go right. No order of categories is best for all outputs, so they
+// are sorted by the leaf weights of the output in which they differ most, rising and then falling. A set
+// stays within one column of its feature.
 #include "gain.cuh"
 
 // See kernels/vector_structs.py.
@@ -20,8 +20,8 @@ struct VectorColumn {
   int bins;
   static constexpr i64 kNowhere = -1;
 
-  __device__ VectorColumn(const Node& node, int in_level, int column, Level level, BinColumnTables bin_columns,
-                          SketchHistograms sketch)
+  __device__ VectorColumn(const Node& node, int in_level, int column, Level level,
+                          BinColumnTables bin_columns, SketchHistograms sketch)
       : sketch(sketch), bins(bin_columns.bin_count(column)) {
     const i64 first = bin_columns.first_bin[column] - level.first_bin;
     const bool is_built = level.is_built(node);
@@ -49,7 +49,8 @@ struct VectorColumn {
   }
 };
 
-__device__ SplitEvaluator evaluator_of(int output, const Node& node, SplitParams params, const double* units) {
+__device__ SplitEvaluator evaluator_of(int output, const Node& node, SplitParams params,
+                                       const double* units) {
   if (output) params.count_bits = 0;
   return SplitEvaluator(node, params, units + 2 * output);
 }
@@ -77,10 +78,11 @@ __device__ GradientSum block_sums(GradientSum value, GradientSum& total) {
 __device__ int bin_in_order(bool is_listed, double key) {
   __shared__ double keys[kBins];
   __shared__ int order[kBins];
-  const double own = keys[threadIdx.x] = is_listed ? key : -no_score();
+  const double own = keys[threadIdx.x] = is_listed && !isnan(key) ? key : -no_score();
   __syncthreads();
   int position = 0;
-  for (int bin = 0; bin < kBins; ++bin) position += keys[bin] < own || (keys[bin] == own && bin < threadIdx.x);
+  for (int bin = 0; bin < kBins; ++bin)
+    position += keys[bin] < own || (keys[bin] == own && bin < threadIdx.x);
   order[position] = threadIdx.x;
   __syncthreads();
   return order[threadIdx.x];
@@ -100,6 +102,26 @@ __device__ bool is_best_of_block(double score) {
   return threads[best] == threadIdx.x;
 }
 
+// Returns the output, among the first kBins, that would gain most if each category had a leaf of its own.
+__device__ int leading_output(const VectorColumn& hist, const Node& node, SplitParams params) {
+  __shared__ int leading;
+  double spread = no_score();
+  if (threadIdx.x < hist.sketch.outputs) {
+    const SplitEvaluator evaluator = evaluator_of(threadIdx.x, node, params, hist.sketch.units);
+    GradientSum total{};
+    spread = 0;
+    for (int bin = kFirstCategoryBin; bin < hist.bins; ++bin) {
+      const GradientSum sum = hist.at(threadIdx.x, bin);
+      spread += score_of(evaluator, sum);
+      total = total + sum;
+    }
+    spread = fmax(spread - score_of(evaluator, total), 0.0);  // Never NaN.
+  }
+  if (is_best_of_block(spread)) leading = threadIdx.x;
+  __syncthreads();
+  return leading;
+}
+
 // One thread's split. Its score and its gain are those of the better side for missing values.
 struct Choice {
   double score, gain;
@@ -107,8 +129,9 @@ struct Choice {
 };
 
 // For a whole block. `bin` is the one at this thread's position, and all bins are at some position.
+// The `penalty` is what the split would gain by chance.
 __device__ Choice evaluate_position(const VectorColumn& hist, int bin, bool has_missing, bool is_categorical,
-                                    bool is_one_hot, const Node& node, SplitParams params) {
+                                    bool is_one_hot, double penalty, const Node& node, SplitParams params) {
   double scores[2] = {}, covers[2][2] = {}, unsplit = 0;
   bool has_rows[2] = {};
   for (int output = 0; output < hist.sketch.outputs; ++output) {
@@ -131,6 +154,7 @@ __device__ Choice evaluate_position(const VectorColumn& hist, int bin, bool has_
   Choice best{no_score(), 0, 0};
 #pragma unroll
   for (int way = 0; way < 2; ++way) {
+    scores[way] -= penalty;
     const double lighter = fmin(covers[way][0], covers[way][1]), gain = scores[way] - unsplit;
     if (!(has_rows[way] && lighter > 0 && lighter >= params.min_child_weight && scores[way] > best.score))
       continue;
@@ -152,15 +176,13 @@ extern "C" __global__ void __launch_bounds__(kBins)
   const int in_level = 2 * level.first_pair + blockIdx.x, column = level.first_column + blockIdx.y;
   const int feature = bin_columns.feature[column], first_category = bin_columns.first_category[column];
   const int categories = first_category < 0 ? 0 : features.categories[feature];
-  if (in_level >= tree.level_size(level.depth) || !features.in_tree[feature] || first_category > 0 ||
-      categories > params.max_plain_categories)
-    return;
+  if (in_level >= tree.level_size(level.depth) || !features.in_tree[feature] || first_category > 0) return;
   const Node node = tree.nodes[tree.level_starts[level.depth] + in_level];
   Candidate* const candidates = buffers.candidate(level, in_level, column);
   const bool is_one_hot = categories && categories < params.max_cat_to_onehot;
   const bool has_sets = categories && !is_one_hot;
   const int parts = max((categories + kValuesPerColumn - 1) / kValuesPerColumn, 1);
-  const int orders = !features.allows(feature, in_level) ? 0 : has_sets ? 2 * sketch.outputs : 1;
+  const int orders = !features.allows(feature, in_level) ? 0 : has_sets ? 2 : 1;
   if (threadIdx.x == 0) best_gain = 0;
 
   for (int part = 0; part < parts; ++part) {
@@ -169,17 +191,21 @@ extern "C" __global__ void __launch_bounds__(kBins)
     const bool is_listed = has_rows && (!categories || threadIdx.x >= kFirstCategoryBin);
     const bool has_missing = __syncthreads_or(has_rows && threadIdx.x == kMissingBin);
     const int listed = __syncthreads_count(is_listed);
+    const int leading = has_sets && orders ? leading_output(hist, node, params) : 0;
+    const double noise = categories > params.max_plain_categories ? buffers.noise[leading] : 0;
     for (int number = 0; number < orders; ++number) {
       int bin = threadIdx.x;
       bool is_split = is_listed;
       if (categories) {
-        const SplitEvaluator evaluator = evaluator_of(number / 2, node, params, sketch.units);
-        const GradientSum sum = hist.at(number / 2, threadIdx.x);
+        const SplitEvaluator evaluator = evaluator_of(leading, node, params, sketch.units);
+        const GradientSum sum = hist.at(leading, threadIdx.x);
         const double weight = evaluator.hessian(sum) ? evaluator.free_weight(sum) : 0;
-        bin = bin_in_order(is_listed, number % 2 ? -weight : weight);
+        bin = bin_in_order(is_listed, number ? -weight : weight);
         is_split = threadIdx.x < listed && (is_one_hot || threadIdx.x < params.max_cat_threshold);
       }
-      const Choice choice = evaluate_position(hist, bin, has_missing, categories, is_one_hot, node, params);
+      const double penalty = noise && is_split ? noise * chance_gain(threadIdx.x + 1, listed) : 0;
+      const Choice choice =
+          evaluate_position(hist, bin, has_missing, categories, is_one_hot, penalty, node, params);
       const bool is_best = is_best_of_block(is_split ? choice.score : no_score());
       const bool is_better = is_best && is_split && choice.gain > best_gain;
       if (is_better) {

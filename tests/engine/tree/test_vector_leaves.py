@@ -11,6 +11,7 @@ from scipy.sparse import csr_array
 from sklearn.metrics import log_loss
 
 import gpuboost as gb
+from gpuboost.engine.boosting.statistics_layout import MAX_MEANS
 from gpuboost.engine.tree import level
 from gpuboost.engine.tree.histogram_pool import HistogramPool, min_pool_bytes
 from gpuboost.engine.tree.message_plan import MessagePlan
@@ -112,6 +113,23 @@ def test_a_set_is_found_in_any_column_of_a_feature(device_name):
     label = np.isin(codes, [300, 333, 480])[:, None] * np.float32([1, -2])
     params = {"max_depth": 1, "eta": 1, "reg_lambda": 0, "category_statistics": False, "device": device_name}
     np.testing.assert_allclose(train((frame, label), 1, **params).predict(frame), label, atol=1e-5)
+
+
+def test_a_category_is_learned_by_more_classes_than_it_has_means(device_name):
+    codes = np.random.default_rng(0).integers(0, MAX_MEANS + 16, 3000)
+    frame = pd.DataFrame({"kind": pd.Categorical(codes)})
+    model = train((frame, codes), 20, objective="multi:softprob", device=device_name)
+    np.testing.assert_array_equal(model.predict(frame, "class"), codes)
+
+
+def test_a_column_of_random_ids_costs_under_two_percent(device_name):
+    (values, label), ids = rows_with_targets(6000, 5), np.random.default_rng(1).integers(0, 400, 6000)
+    plain = pd.DataFrame(values).add_prefix("f")
+    without, with_ids = (
+        np.std(train((one[:4000], label[:4000]), 20, device=device_name).predict(one[4000:]) - label[4000:])
+        for one in (plain, plain.assign(id=pd.Categorical(ids)))
+    )
+    assert with_ids < 1.02 * without
 
 
 @pytest.mark.parametrize("sketch_size", [2, 5])
