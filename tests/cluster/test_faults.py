@@ -58,6 +58,7 @@ def test_a_killed_worker_fails_the_run_by_name(cluster, client, latch):
             assert again.run(lambda comm: comm.allgather(comm.rank)) == [[0, 1]] * 2
 
 
+@pytest.mark.slow
 def test_a_rank_that_will_not_stop_costs_its_worker_a_restart(cluster, client, latch):
     cluster.add_workers(["stubborn=1"], nanny=True)
     held = reserve(client, n_workers=1, worker_labels=["stubborn"])
@@ -81,6 +82,7 @@ def test_a_dead_workers_task_does_not_run_again(cluster, client, latch):
     assert latch.arrivals() == 1
 
 
+@pytest.mark.slow
 def test_a_task_costs_its_worker_a_restart_only_once_it_is_cancelled(cluster, client, latch):
     cluster.add_workers(["slow=1"], nanny=True)
     slow = {"n_workers": 1, "worker_labels": ["slow"]}

@@ -90,6 +90,7 @@ def test_a_frozen_scheduler_is_given_up_on(cluster):
     assert "answers" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_scheduler_that_freezes_in_the_middle_is_given_up_on(cluster):
     program = (
         "import os, signal, sys; from gpuboost.cli import main, options\n"

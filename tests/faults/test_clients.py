@@ -78,6 +78,7 @@ def user(cluster, gil_seconds=0):
     return cluster.user_process(command, "holding")
 
 
+@pytest.mark.slow
 def test_a_frozen_client_loses_its_workers_and_is_told_when_it_wakes(cluster, client):
     with user(cluster) as frozen:
         configure(client, lease=3)
@@ -89,6 +90,7 @@ def test_a_frozen_client_loses_its_workers_and_is_told_when_it_wakes(cluster, cl
         assert "gave no sign of life for 3 s (gpuboost.lease)" in frozen.communicate("\n")[0]
 
 
+@pytest.mark.slow
 def test_a_client_that_wakes_resumes_its_job_and_its_requests_unless_they_were_cancelled(
     cluster, client, latch
 ):

@@ -130,6 +130,7 @@ def test_an_estimator_fits_on_the_jobs_reservation_and_many_fits_leave_no_files_
     assert opened < 15
 
 
+@pytest.mark.slow
 def test_a_function_is_over_when_it_returns_whatever_it_leaves_running(client):
     def work(reservation):
         child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[300])

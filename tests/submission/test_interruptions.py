@@ -141,6 +141,7 @@ def test_training_resumes_on_what_is_left_when_the_worker_of_its_process_dies(cl
     assert "Resuming after round" in job.logs()
 
 
+@pytest.mark.slow
 def test_a_job_whose_worker_freezes_starts_again_only_once_its_first_run_is_gone(cluster, client):
     job = submit_command(client, ["python", "-c", EXCLUSIVE], requeue=True)
     await_log(job, "pid")

@@ -55,6 +55,7 @@ def test_a_job_that_lost_the_only_gpu_waits_for_it_and_takes_no_cpu_worker(clien
             client.sync(second.close)
 
 
+@pytest.mark.slow
 def test_a_range_keeps_the_workers_that_are_slow_to_stop(client, latch, monkeypatch):
     def second_is_slow(rank):
         latch.hold() if rank.comm.rank == 1 else until_aborted(latch, rank)

@@ -140,6 +140,7 @@ def test_a_file_cut_anywhere_is_refused(path, length):
     assert load_or_refuse(VERSION_1[:length], path) is None
 
 
+@pytest.mark.slow
 @seeded
 @given(st.data())
 def test_changed_bytes_are_refused_or_harmless(originals, path, data):
@@ -166,6 +167,7 @@ def test_a_binary_file_cannot_ask_for_memory_by_stating_a_length(opening, length
     assert load_or_refuse(b"{i\1a" + opening + b"L" + length.to_bytes(8, signed=True) + b"}", path) is None
 
 
+@pytest.mark.slow
 @seeded
 @given(st.data())
 def test_changed_values_are_refused_or_harmless(originals, path, data):
@@ -183,6 +185,7 @@ def test_changed_values_are_refused_or_harmless(originals, path, data):
     load_or_refuse(closed(document), path)
 
 
+@pytest.mark.slow
 @seeded
 @given(st.data())
 def test_rewired_trees_are_refused_or_harmless(path, data):

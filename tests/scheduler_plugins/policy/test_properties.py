@@ -291,6 +291,7 @@ def test_the_same_holds_on_a_quiet_cluster_where_elastic_holders_grow_and_shrink
     assert min(seen[kind] for kind in ("grown", "shrunk", "forced")) > seeds / 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seeds", "with_operators"), [(20, False), (10, True)])
 def test_the_requests_that_a_cycle_skips_would_have_changed_nothing(monkeypatch, seeds, with_operators):
     def decisions():
@@ -404,6 +405,7 @@ def starts_on_a_day(seed, is_elastic, **settings):
     ],
     ids=["no limit", "quotas and a limit", "a user's limit"],
 )
+@pytest.mark.slow
 def test_if_holders_step_down_at_once_every_job_starts_as_if_nothing_were_lent(monkeypatch, settings):
     # Borrowing is charged for, which rightly changes the order of the queue.
     monkeypatch.setattr(UsageLedger, "usage_score", lambda *_: 0)
@@ -413,6 +415,7 @@ def test_if_holders_step_down_at_once_every_job_starts_as_if_nothing_were_lent(m
         assert len(resizes) > 20
 
 
+@pytest.mark.slow
 def test_a_team_gets_its_quota_promptly_whatever_the_others_do():
     teams = {"a": team(quota=3), "b": team(quota=2), "c": team(), "owed": team(quota=3)}
     waits = []
