@@ -174,7 +174,7 @@ class LeaseState:
             self._controller.record_final_ending(self.id, reason)
 
     def forbid_renewal(self, reason: str) -> None:
-        self.interruption, self.renewal_refusal = None, reason
+        self.interruption, self.renewal_refusal = None, self.renewal_refusal or reason
         self.forget_once_vacated()  # Its exchange may wait for ever on a frozen client.
 
     def forget_once_vacated(self) -> None:

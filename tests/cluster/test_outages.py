@@ -141,6 +141,7 @@ def test_a_drained_worker_that_returns_runs_no_task_before_it_is_recognised(clie
     usual, told = registry.WorkerRegistry._description, asyncio.Event()
     monkeypatch.setattr(registry.WorkerRegistry, "_description", when_told)
     task = client.submit(abs, -1)
+    eventually(lambda: task.key in client.cluster.scheduler.tasks)
     worker = start("drained")
     eventually(
         lambda: client.sync(client.scheduler.identity)["workers"][worker.address]["status"] == "running"

@@ -22,7 +22,7 @@ from gpuboost.cluster.client.reservation import ReservationOptions, acquire_rese
 from scheduler_plugins.dask_internals import reconnection
 from scheduler_plugins.multiplexing import Multiplexer
 from scheduler_plugins.reservations import handler, tickets
-from tests.cluster.helpers import in_background, pending_names, resuming, shuffled, until_aborted
+from tests.cluster.helpers import in_background, pending_names, plugin_of, resuming, shuffled, until_aborted
 from tests.clusters import IN_PROCESS, eventually
 
 
@@ -271,6 +271,21 @@ def test_a_repeated_request_does_not_wait_for_ever_for_unknown_workers(client, l
         drop_connection(client, laptop)
         with pytest.raises(gb.ReservationError, match=r"not rejoined.*asked for 2"):
             waiting()
+
+
+def test_a_job_that_asks_again_late_hears_the_first_reason_why_it_cannot_go_on(client, laptop):
+    async def end(*reasons, interruption=None):
+        for reason in reasons:
+            controller.end(controller.attached_leases(), reason, interruption)
+
+    controller = plugin_of(client)._controller
+    with gb.reserve(laptop, n_workers=1) as held, lease_of(held).surviving("fault"):
+        lease = lease_of(held)
+        client.sync(end, "a worker left", interruption="fault")
+        eventually(lambda: lease.grant.interruption)
+        client.sync(end, "the cluster was shut down", "the scheduler is closing")
+        with pytest.raises(gb.ReservationLost, match="could not go on: the cluster was shut down"):
+            lease.renew(lease.grant, None)
 
 
 @pytest.mark.parametrize("closer", ["cluster", "another client", "own client"])
