@@ -67,7 +67,7 @@ class Controller:
         self.on_decided: Callable[[list[policy.Event | policy.Decision]], None] = lambda entries: None
         self._events: list[policy.Event] | None = None  # While some are being gathered or handled.
         self._timer: asyncio.TimerHandle | None = None
-        self._explainer = policy.Explainer(self.cluster, -1)
+        self._explainer, self._explained_at = policy.Explainer(self.cluster, -math.inf), -math.inf
 
     @property
     def is_in_use(self) -> bool:
@@ -105,8 +105,11 @@ class Controller:
 
     def explainer(self, since: float) -> policy.Explainer:
         """Return an explainer whose view of the cluster is no older than `since`."""
-        if self._explainer.now < since:
+        if self._explained_at < since:
             self._explainer = policy.Explainer(self.cluster, self.now())
+            _ = self._explainer.positions
+            # After the forecast, or a slow one would be out of date at once, and each caller would repeat it.
+            self._explained_at = self.now()
         return self._explainer
 
     def identify(self, certified: str | None, claimed: str, token: str | None) -> Caller:

@@ -24,6 +24,7 @@ class Timeline:
     allocations: dict[str, Allocation]
     quotas: QuotaUsage
     settings: Settings
+    visits: int = 0  # The units and allocations that `earliest` has looked at, which is what it costs.
     # The allocations of each user with a limit that has been asked about, in the order of their ends.
     _of_user: dict[str, list[Allocation]] = field(default_factory=dict)
 
@@ -59,14 +60,15 @@ class Timeline:
         """
         request = pending.request
         units = [unit for unit in pending.request_class.pool.workers if unit in among]
+        self.visits += len(units)
         if len(units) < request.count:
             return inf, ()
         ends = (lambda allocation: sooner.get(allocation, allocation.ends)) if sooner else attrgetter("ends")
         ready = self.free_at
         if request.fraction < WHOLE_GPU:
-            ready = {
-                unit: _fits_at(self.allocations_on.get(unit, ()), request.fraction, ends) for unit in units
-            }
+            sharing = {unit: self.allocations_on.get(unit, ()) for unit in units}
+            self.visits += sum(map(len, sharing.values()))
+            ready = {unit: _fits_at(on_unit, request.fraction, ends) for unit, on_unit in sharing.items()}
         elif sooner:
             ready = ready | {
                 unit: max(map(ends, self.allocations_on[unit])) for held in sooner for unit in held.held
@@ -112,6 +114,7 @@ class Timeline:
             allocations = [
                 allocation for allocation in allocations if allocation.request.team == request.team
             ]
+        self.visits += len(self.allocations)
         for allocation in sorted(allocations, key=ends):
             if ends(allocation) == inf:
                 break

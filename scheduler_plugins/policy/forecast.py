@@ -14,9 +14,9 @@ from scheduler_plugins.policy.inventory import WorkerPool
 from scheduler_plugins.policy.queue import PendingRequest
 from scheduler_plugins.policy.records import Allocation
 
-# These keep a forecast to a few milliseconds of the scheduler's event loop.
+# These keep a forecast to some tens of milliseconds of the scheduler's event loop.
 MAX_FORECAST_REQUESTS = 500
-_MAX_UNITS_VISITED = 10_000
+_MAX_VISITS = 10_000  # Later requests get a place, but no start.
 # So that one user's requests, which hold up nobody else, do not crowd the others out of the forecast.
 _MAX_DEFERRED_PER_USER = 100
 
@@ -48,7 +48,7 @@ class _Simulation:
 
     def __init__(self, cluster: ClusterState, now: float) -> None:
         self._cluster, self._now = cluster, now
-        self._timeline, self._budget = Timeline.of(cluster).copy(), _MAX_UNITS_VISITED
+        self._timeline = Timeline.of(cluster).copy()
         self._windows = BackfillWindows()
         self._positions: dict[str, QueuePosition] = {}
         self._competing: Counter[WorkerPool] = Counter()
@@ -84,6 +84,10 @@ class _Simulation:
             self._place_next_deferred()
         return self._positions
 
+    @property
+    def _may_book(self) -> bool:
+        return self._timeline.visits < _MAX_VISITS
+
     def _defer(self, pending: PendingRequest) -> None:
         user = pending.request.user
         if user not in self._deferred:
@@ -94,7 +98,7 @@ class _Simulation:
             self._windows[pending.request_class] = -inf
 
     def _is_overtaken_by_deferred(self, pending: PendingRequest) -> bool:
-        if not self._next_turns or self._next_turns[0][0] == inf or self._budget <= 0:
+        if not self._next_turns or self._next_turns[0][0] == inf or not self._may_book:
             return False
         start, _ = self._timeline.earliest(pending, pending.request_class.usable)
         return self._next_turns[0][0] <= max(start, self._now)
@@ -109,7 +113,7 @@ class _Simulation:
             del self._deferred[user]
 
     def _place(self, pending: PendingRequest) -> None:
-        start = self._book(pending) if self._budget > 0 else inf
+        start = self._book(pending) if self._may_book else inf
         position = QueuePosition(self._count_ahead(pending), start if start < inf else None)
         self._positions[pending.request.id] = position
         self._competing[pending.request_class.pool] += 1
@@ -120,7 +124,6 @@ class _Simulation:
 
     def _book(self, pending: PendingRequest) -> float:
         request, request_class, timeline = pending.request, pending.request_class, self._timeline
-        self._budget -= len(request_class.usable)
         start, units = timeline.earliest(pending, request_class.usable)
         start = max(start, self._now)
         if start == inf and timeline.quotas.remaining_quota(request) >= request_class.gpus:
@@ -133,9 +136,9 @@ class _Simulation:
     def _book_survivors(self, pending: PendingRequest) -> None:
         """Book the workers that a job keeps for a while, though they are too few for it to start."""
         request_class, until = pending.request_class, keeps_place_until(pending)
-        if self._budget <= 0 or until <= self._now:
+        if not self._may_book or until <= self._now:
             return
-        self._budget -= len(request_class.usable)
+        self._timeline.visits += len(request_class.usable)
         request = replace(
             pending.request, team="", user="", preemptible=True, time_limit=until - pending.since
         )

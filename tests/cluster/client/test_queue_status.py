@@ -18,10 +18,11 @@ from gpuboost.cluster import reserve_for_job
 from gpuboost.cluster.client import admin, lease, queue_status, session
 from gpuboost.training import progress
 from scheduler_plugins import plugin, protocol
+from scheduler_plugins.policy import explain
 from scheduler_plugins.reservations import stalls
 from scheduler_plugins.workers import registry
 from tests.cluster.client.test_retry import FRAME
-from tests.cluster.helpers import frozen, in_background
+from tests.cluster.helpers import frozen, in_background, plugin_of
 from tests.clusters import IN_PROCESS, eventually
 
 
@@ -49,6 +50,26 @@ def test_hundreds_of_requests_share_one_connection_and_all_are_served(cluster, o
                 gb.reserve(client, 1, timeout=1.5)
             assert wakings() == asleep  # Thousands that woke now and then would starve the event loop.
         assert [job.result(timeout=60) for job in jobs] == [[number] for number in range(200)]
+
+
+def test_waiting_requests_share_a_forecast_however_long_it_takes(monkeypatch):
+    def forecast(*args):
+        nonlocal elapsed
+        elapsed += 60
+        return usual(*args)
+
+    async def explain_to_all():
+        with monkeypatch.context() as patched:
+            patched.setattr(controller, "now", lambda: start + elapsed)
+            patched.setattr(explain, "forecast", forecast)
+            return [controller.explainer(since=controller.now() - 1).positions for _ in range(5)]
+
+    usual, elapsed = explain.forecast, 0
+    with LocalCluster(n_workers=0, **IN_PROCESS) as local, Client(local, set_as_default=False) as client:
+        gb.status(client)
+        controller = plugin_of(client)._controller
+        start = controller.now()
+        assert (client.sync(explain_to_all), elapsed) == ([{}] * 5, 60)
 
 
 def test_a_timeout_holds_on_a_frozen_scheduler_and_a_wait_without_one_says_why(cluster, client, monkeypatch):

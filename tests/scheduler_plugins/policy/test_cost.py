@@ -2,10 +2,13 @@
 
 from unittest.mock import patch
 
-from scheduler_plugins.policy import Requested, Tick, WorkerJoined, cycle, explain, fair_share
+import pytest
+
+from scheduler_plugins.policy import Requested, Tick, WorkerJoined, backfill, cycle, explain, fair_share
 from scheduler_plugins.policy.backfill import Timeline
 from scheduler_plugins.policy.inventory import Inventory
-from tests.scheduler_plugins.policy.driver import Policy, cpu, gpus, granted, limits, request
+from scheduler_plugins.policy.quotas import QuotaUsage
+from tests.scheduler_plugins.policy.driver import Policy, cpu, gpus, granted, limits, request, team
 
 
 def full(size, requests):
@@ -73,6 +76,18 @@ def test_timeouts_in_a_long_queue_share_a_forecast():
     with spy(explain, "forecast") as forecasts:
         assert len(policy.wait(5.5)) == 51
     assert forecasts.call_count == 1
+
+
+@pytest.mark.parametrize(("size", "teams"), [(0.25, {}), (1, {"a": team(limit=2)})])
+def test_a_forecast_does_not_visit_all_earlier_requests_for_each_of_a_long_queue(size, teams):
+    policy = Policy(*gpus(4), teams=teams)
+    queue = [request(str(i), size, user="analyst", team="a" * len(teams), time_limit=100) for i in range(500)]
+    policy.allocator.handle(*map(Requested, queue))
+    with spy(backfill, "_fits_at") as fits, spy(QuotaUsage, "change") as changes:
+        positions = list(explain.forecast(policy.cluster, 0).values())
+    assert sum(len(call.args[0]) for call in fits.call_args_list) + changes.call_count < 12_000
+    assert [position.ahead for position in positions] == list(range(len(policy.cluster.queue.pending)))
+    assert positions[0].start == 100
 
 
 def test_restored_jobs_of_one_class_keep_their_place_in_one_turn():
