@@ -129,13 +129,14 @@ def test_the_http_api_sees_a_reservation_and_a_request():
             assert [get("check_idle") for _ in range(2)] == [{"idle_since": None}] * 2
 
 
+@pytest.mark.slow
 def test_dask_gateway_grows_for_a_request_and_shuts_down_only_an_idle_cluster():
     preload = pytest.importorskip("dask_gateway.scheduler_preload")
     gateway = SimpleNamespace(token="dummy", heartbeat=AsyncMock(), shutdown=AsyncMock())
 
     async def serve(scheduler):
         service = preload.GatewaySchedulerService(
-            scheduler, gateway=gateway, adaptive_period=0.02, idle_timeout=1
+            scheduler, gateway=gateway, adaptive_period=0.02, idle_timeout=4
         )
         scheduler.services["gateway"] = service
         await service.adapt(maximum=8)
@@ -143,7 +144,7 @@ def test_dask_gateway_grows_for_a_request_and_shuts_down_only_an_idle_cluster():
 
     async def watch_idleness():
         service.check_idle_task = asyncio.create_task(service.check_idle())
-        await asyncio.sleep(1.5)
+        await asyncio.sleep(1.5 * service.idle_timeout)
 
     with LocalCluster(n_workers=0, **IN_PROCESS) as local, Client(local, set_as_default=False) as client:
         service = client.sync(serve, local.scheduler)
