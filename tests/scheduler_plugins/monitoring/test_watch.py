@@ -25,7 +25,9 @@ def watching(cluster, *options, output=subprocess.PIPE):
     words = ["status", "--watch", "--interval", "100ms", "--scheduler", cluster.address, *options]
     env = cluster.env | {"TERM": "xterm", "COLUMNS": "160", "LINES": "24"}
     streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-m", "gpuboost", *words], env=env, **streams) as process:
+    # A test run in the background would otherwise hand down an ignored SIGINT.
+    program = ["env", "--default-signal=INT", sys.executable, "-m", "gpuboost"]
+    with subprocess.Popen([*program, *words], env=env, **streams) as process:
         try:
             yield process
         finally:
