@@ -327,10 +327,15 @@ class _ReserveExchange:
             return False
         interruption, planned = lease.interruption, lease.was_planned
         self._peer.send(message(Op.LOST, reason=reason, interruption=interruption, planned=planned))
-        asks_again = interruption is not None and await client_op == Op.RENEW
-        if asks_again and not lease.interruption:
-            raise _refusal(lease.renewal_refusal, has_run=bool(lease.ranks or lease.request.interrupted_by))
-        return asks_again
+        if interruption is None:
+            return False
+        # A refusal is sent unasked, since the scheduler may be gone by the time that the client asks.
+        outcomes: list[asyncio.Future[Any]] = [client_op, lease.renewal_refusal]
+        await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
+        if lease.renewal_refusal.done():
+            has_run = bool(lease.ranks or lease.request.interrupted_by)
+            raise _refusal(lease.renewal_refusal.result(), has_run=has_run)
+        return client_op.result() == Op.RENEW
 
     async def _end_on_client_message(self, lease: LeaseState) -> str | None:
         """End the lease when its client releases it, renews it or hangs up. Return the message's type."""
@@ -343,6 +348,6 @@ class _ReserveExchange:
         return client_op
 
 
-def _refusal(reason: str | None, *, has_run: bool) -> InvalidRequest:
+def _refusal(reason: str, *, has_run: bool) -> InvalidRequest:
     """Return the error for a request that was ended. A job that has run puts it in a sentence of its own."""
     return InvalidRequest(f"{reason}." if has_run else f"No workers were granted: {reason}.")

@@ -64,7 +64,7 @@ class LeaseState:
         self.ended: asyncio.Future[str] = loop.create_future()  # With the reason.
         self.vacated: asyncio.Future[None] = loop.create_future()
         self.interruption: Interruption | None = None  # While it is set, the client may renew.
-        self.renewal_refusal: str | None = None  # Why it no longer may.
+        self.renewal_refusal: asyncio.Future[str] = loop.create_future()  # Why it no longer may.
         self.is_blameless = False  # It was interrupted by a restart on request, or by its client's silence.
         self.closing_workers: set[str] = set()  # Those of its workers that are shutting down in good order.
         self.obstructed: set[str] = set()  # The workers on its GPUs that still run others' tasks.
@@ -174,8 +174,10 @@ class LeaseState:
             self._controller.record_final_ending(self.id, reason)
 
     def forbid_renewal(self, reason: str) -> None:
-        self.interruption, self.renewal_refusal = None, self.renewal_refusal or reason
-        self.forget_once_vacated()  # Its exchange may wait for ever on a frozen client.
+        self.interruption = None
+        if not self.renewal_refusal.done():
+            self.renewal_refusal.set_result(reason)
+        self.forget_once_vacated()
 
     def forget_once_vacated(self) -> None:
         self.vacated.add_done_callback(lambda _: self._forget())

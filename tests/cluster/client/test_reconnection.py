@@ -22,7 +22,15 @@ from gpuboost.cluster.client.reservation import ReservationOptions, acquire_rese
 from scheduler_plugins.dask_internals import reconnection
 from scheduler_plugins.multiplexing import Multiplexer
 from scheduler_plugins.reservations import handler, tickets
-from tests.cluster.helpers import in_background, pending_names, plugin_of, resuming, shuffled, until_aborted
+from tests.cluster.helpers import (
+    in_background,
+    pending_names,
+    plugin_of,
+    remove,
+    resuming,
+    shuffled,
+    until_aborted,
+)
 from tests.clusters import IN_PROCESS, eventually
 
 
@@ -286,6 +294,19 @@ def test_a_job_that_asks_again_late_hears_the_first_reason_why_it_cannot_go_on(c
         client.sync(end, "the cluster was shut down", "the scheduler is closing")
         with pytest.raises(gb.ReservationLost, match="could not go on: the cluster was shut down"):
             lease.renew(lease.grant, None)
+
+
+def test_a_job_that_has_yet_to_ask_again_does_not_wait_for_a_scheduler_that_was_shut_down(client, laptop):
+    with gb.reserve(laptop, n_workers=1) as held, lease_of(held).surviving("fault"):
+        lease = lease_of(held)
+        remove(client, held.workers[0])
+        eventually(lambda: lease.grant.interruption)
+        client.cluster.close()
+        with (
+            in_background(partial(lease.renew, lease.grant, None)) as renewal,
+            pytest.raises(gb.ReservationLost, match="could not go on: the cluster was shut down"),
+        ):
+            renewal()
 
 
 @pytest.mark.parametrize("closer", ["cluster", "another client", "own client"])
