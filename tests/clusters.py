@@ -80,7 +80,9 @@ class Cluster:
 
     def stop_scheduler(self, signal: int = SIGKILL) -> None:
         """End the scheduler, and then the workers of `add_workers`, which cannot outlive it."""
-        self._workers = {name: each for name, each in self._workers.items() if each[0].poll() is None}
+        # If a test has ended the scheduler itself, workers that exited with it must start again too.
+        kept = (None,) if self.processes[0].poll() is None else (None, 0)
+        self._workers = {name: each for name, each in self._workers.items() if each[0].poll() in kept}
         self.processes[0].send_signal(signal)
         self.processes[0].wait()
         for process, _, _ in self._workers.values():
