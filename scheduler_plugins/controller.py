@@ -107,8 +107,9 @@ class Controller:
         """Return an explainer whose view of the cluster is no older than `since`."""
         if self._explained_at < since:
             self._explainer = policy.Explainer(self.cluster, self.now())
+            # Make the forecast now, and count its age from its end. Otherwise a slow one would be out of date
+            # at once, and each caller would repeat it.
             _ = self._explainer.positions
-            # After the forecast, or a slow one would be out of date at once, and each caller would repeat it.
             self._explained_at = self.now()
         return self._explainer
 

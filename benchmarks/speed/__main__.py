@@ -44,7 +44,9 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES), help="for trees")
     parser.add_argument("--jobs", nargs="+", choices=jobs.JOBS, default=list(jobs.JOBS))
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="for jobs to prediction")
+    parser.add_argument(
+        "--device", choices=["cuda", "cpu"], default="cuda", help="for jobs, evaluation, vectors, prediction"
+    )
     parser.add_argument("--scale", type=float, default=1, help="the part of their rows that the jobs take")
     parser.add_argument("--seeds", type=int, default=1, help="how many draws of the data each job runs on")
     parser.add_argument("--gpus", type=int, default=1, help="how many of this host's GPUs the calls use")

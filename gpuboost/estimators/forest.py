@@ -89,7 +89,7 @@ class BaseForest(ModelEstimator, _ForestParams):
             A number that identifies the leaf within its tree, of shape `[rows, n_estimators]`.
         """
         leaves, model_data = as_array(super().apply(X)), model_data_of(self.model_)
-        if model_data.ensemble.trees_per_round == model_data.ensemble.parallel_trees:  # No tree is copied.
+        if model_data.ensemble.tree_groups == 1:  # No tree is copied.
             return leaves
         if not dask.is_dask_collection(leaves):
             return forest_leaves(leaves, model_data)

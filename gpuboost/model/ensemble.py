@@ -43,8 +43,13 @@ class Ensemble:
         return len(self.base_score)
 
     @property
+    def tree_groups(self) -> int:
+        """The groups of parallel trees in a round: one for each output, or with vector leaves one for all."""
+        return 1 if self.trees.has_vector_leaves else self.outputs
+
+    @property
     def trees_per_round(self) -> int:
-        return self.parallel_trees * (1 if self.trees.has_vector_leaves else self.outputs)
+        return self.tree_groups * self.parallel_trees
 
     @property
     def rounds(self) -> int:

@@ -209,9 +209,7 @@ def _title(model_data: ModelData, tree: int) -> str:
     ensemble = model_data.ensemble
     title = f"Tree {tree}: round {tree // ensemble.trees_per_round}"
     label = _shortened(model_data.output_labels[ensemble.output_of_trees[tree]], _MAX_CHARACTERS)
-    return (
-        f"{title}, output {label}" if ensemble.outputs > 1 and not ensemble.trees.has_vector_leaves else title
-    )
+    return f"{title}, output {label}" if ensemble.tree_groups > 1 else title
 
 
 def _axes_for(ax: Any, width: float, height: float) -> Any:

@@ -16,7 +16,7 @@ from scheduler_plugins.policy.records import Allocation
 
 # These keep a forecast to some tens of milliseconds of the scheduler's event loop.
 MAX_FORECAST_REQUESTS = 500
-_MAX_VISITS = 10_000  # Later requests get a place, but no start.
+_MAX_VISITS = 10_000  # Later requests get a place in the queue, but no expected start.
 # So that one user's requests, which hold up nobody else, do not crowd the others out of the forecast.
 _MAX_DEFERRED_PER_USER = 100
 

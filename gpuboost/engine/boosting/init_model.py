@@ -58,6 +58,7 @@ def inherit(initial: ModelData, params: BoostingParams, given: Mapping[str, Any]
     for name, value in own.items():
         if _changes_objective(ensemble, name, value):
             raise _conflict(name, getattr(ensemble.settings, name), value)
+    # `RefreshLearner` refuses vector leaves, so their eta need not be checked.
     is_refreshed = params.process_type == "update" and not ensemble.trees.has_vector_leaves
     if is_refreshed and params.refresh_leaf and "eta" not in named:
         _require_default_eta(ensemble, params)

@@ -65,8 +65,7 @@ class Predictor:
         """The shape of one row's result."""
         ensemble = self.model_data.ensemble
         if self.output == "leaf":
-            groups = ensemble.trees_per_round // ensemble.parallel_trees
-            by_round = (len(self.rounds), groups, ensemble.parallel_trees)
+            by_round = (len(self.rounds), ensemble.tree_groups, ensemble.parallel_trees)
             return by_round if self.strict_shape else (math.prod(by_round),)
         count = 1 if self._picks_one_class else ensemble.outputs
         outputs = (count,) if count > 1 or self.strict_shape else ()
