@@ -19,6 +19,8 @@ def client(cluster):
     with cluster.client() as client:
         write_note(client, "cpu link within a host", None)
         yield client
+        for job in gb.jobs(client):  # That of a failed test would hold the workers for good.
+            gb.Job(client, job["id"]).cancel()
         eventually(lambda: not gb.status(client)["running"])
 
 

@@ -113,7 +113,7 @@ def test_a_submitted_job_steps_down_without_a_restart(client, other, tmp_path):
         with gb.reserve(other, n_workers=2, timeout=20):
             eventually(lambda: sizes_in(rounds()) == [3, 1])
             last = rounds()[-1][1]
-            eventually(lambda: job.status()["progress"]["done"] > last)
+            eventually(lambda: (progress := job.status()["progress"]) and progress["done"] > last)
             latch.open()
             model = job.result()
     assert (model.report.resizes, job.status()["restarts"]) == (1, 0)
