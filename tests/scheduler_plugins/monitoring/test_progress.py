@@ -44,7 +44,7 @@ def test_status_shows_the_rounds_and_metrics_of_a_job_until_it_ends(cluster, cli
 
 
 def test_the_outermost_job_speaks_and_is_asked_only_once_a_beat(client):
-    calls = []
+    calls, start = [], time.monotonic()
 
     def search():
         calls.append(time.monotonic())
@@ -57,7 +57,8 @@ def test_the_outermost_job_speaks_and_is_asked_only_once_a_beat(client):
     ):
         seen = eventually(lambda: (now := progress_of(client)) and now["done"] >= 3 and now)
     assert (seen["unit"], seen["metrics"]) == ("fits", {r"<u>\n\x1b[31m\ud800": None})
-    assert calls[2] - calls[0] >= 1.99 * protocol.BEAT_SECONDS
+    # Not from the first call, which may come late in its beat.
+    assert all(at - start >= 0.995 * beats * protocol.BEAT_SECONDS for beats, at in enumerate(calls, 1))
 
 
 def test_a_client_cannot_report_for_another(cluster, client):

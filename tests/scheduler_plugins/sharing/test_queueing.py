@@ -46,7 +46,8 @@ def test_a_team_takes_back_its_quota_from_a_holder_that_sees_the_notice(client, 
             assert run.result(timeout=30) == [True] * 4
             assert eventually(lambda: borrowed.preempted)
             assert borrowed.run(lambda comm: comm.preempted) == [True] * 4
-            (request,), (holder,) = waiting(client, 1), gb.status(client)["running"]
+            seen = gb.status(client)  # Each answer converts its times to the calendar's by itself.
+            (request,), (holder,) = seen["pending"], seen["running"]
             assert (request["team"], holder["state"]) == ("vision", "preempted")
             assert request["expected_start"] == pytest.approx(holder["deadline"], abs=0.1)
         owed.result(timeout=30).release()
@@ -86,17 +87,19 @@ def test_a_short_job_is_backfilled_and_a_waiting_train_says_why_and_until_when(c
             job = pool.submit(gb.train, client, numeric_rows(100, 2), 4, params=CPU, num_boost_round=1)
             (request,) = waiting(client, 1)
             assert request["expected_start"] == pytest.approx(time.time() + 7200, abs=120)
+            # Before the short job changes the reason, since the log gets only one in a minute.
+            news = "asked for 4 GPUs; 1 of 4 is free, user 'analyst' holds 3. Expected to start by"
+            eventually(lambda: news in caplog.text)
             gb.reserve(client, 1, time_limit="1h", timeout=0).release()
             with pytest.raises(gb.ReservationTimeout, match="1 request is ahead"):
                 gb.reserve(client, 1, time_limit="3h", timeout=0)
-            news = "asked for 4 GPUs; 1 of 4 is free, user 'analyst' holds 3. Expected to start by"
-            eventually(lambda: news in caplog.text)
         assert len(job.result(timeout=120).report.workers) == 4
 
 
 def test_the_progress_bar_shows_the_wait_as_text(client, other, capsys):
     with gb.reserve(other, 4, user="[red]analyst", time_limit="2h"), pytest.raises(gb.ReservationTimeout):
-        gb.train(client, numeric_rows(100, 2), params=CPU, progress=True, timeout=1)
+        # A scheduler that is held up until the timeout never says why the request waits.
+        gb.train(client, numeric_rows(100, 2), params=CPU, progress=True, timeout=5)
     shown = capsys.readouterr().err
     assert all(word in shown for word in ("'[red]analyst'", "Expected"))
 

@@ -15,6 +15,7 @@ from distributed import Client, LocalCluster
 import gpuboost as gb
 from gpuboost.cluster.client.admin import ask_scheduler
 from scheduler_plugins.admin.accounting import StateStore
+from scheduler_plugins.workers import autoscaling
 from tests.clusters import IN_PROCESS, eventually, start_cluster
 from tests.deploy.launching import LAUNCH, environment
 from tests.samples import numeric_rows
@@ -123,7 +124,6 @@ def test_use_and_drains_outlast_the_scheduler_and_its_holders_are_told(tmp_path,
         cluster.processes[0].wait()
         with pytest.raises(gb.ReservationLost):
             held.run(print)
-        client.close(timeout=1)
     with start_cluster(0, env=env) as cluster, cluster.client() as client:
         assert [gpu["state"] for gpu in gb.status(client)["gpus"]] == ["down"]
         cluster.add_workers(["GPU=1"])
@@ -172,8 +172,11 @@ def test_an_adaptive_cluster_grows_only_as_far_as_a_team_may_go_and_grants_no_wo
     ):
         patch.setitem(dask.config.config, "gpuboost", {"teams": {"capped": {"limit": 3}}})
         gb.status(client)
-        assert len(ask("workers_to_close", n=1)) == 1
-        assert gb.status(client)["gpus"][0]["state"] == "retiring"
+        with patch.context() as slowly:
+            slowly.setattr(autoscaling, "_CLOSING_SECONDS", 3600)  # Or it may be free again before we look.
+            assert len(ask("workers_to_close", n=1)) == 1
+            assert gb.status(client)["gpus"][0]["state"] == "retiring"
+        assert len(ask("workers_to_close", n=1)) == 1  # This offer lapses in the usual time.
         with gb.reserve(client, 1, team="capped", timeout=30):
             for size, team in [(2, "capped")] * 3 + [(0.25, None)] * 5:
                 pool.submit(gb.reserve, client, size, team=team, wait_for_workers=True)
