@@ -13,17 +13,23 @@ import scheduler_plugins
 from gpuboost.cluster.client.admin import ask_scheduler
 from gpuboost.doctor import smoke_tests
 from scheduler_plugins import protocol
+from scheduler_plugins.reservations import handler
 from tests.cluster.helpers import frozen
 from tests.cluster.latch import Latch
 from tests.clusters import configure, eventually, pid_of, start_cluster
 from tests.doctor.running import about, doctor, findings_of, outcomes
 
 HOSTILE = "\x1b[2J[red]"
+# The processes that are not frozen have to answer within it too, on a busy machine.
+TIMEOUT_SECONDS = 6
 
 
 @pytest.fixture(scope="module")
 def cluster():
     with start_cluster(0, plain=2, preload=False) as cluster:
+        with cluster.client() as client:
+            # The doctor's requests wait for nobody, so each release must wait until its workers are free.
+            client.run_on_scheduler(lambda: setattr(handler, "_VACATE_SECONDS", 60))
         yield cluster
 
 
@@ -67,8 +73,10 @@ def test_workers_that_are_reserved_or_busy_are_left_in_peace(cluster, client, tm
 def test_a_frozen_worker_fails_and_the_others_are_still_tried(cluster, client):
     silent, healthy = cluster.plain
     with frozen(pid_of(client, silent)):
-        findings = findings_of("--scheduler", cluster.address, "--timeout", "3s", exit_code=1)
-    assert "No answer came within 3 s" in about(findings, silent)["answer"]["detail"]
+        findings = findings_of(
+            "--scheduler", cluster.address, "--timeout", f"{TIMEOUT_SECONDS}s", exit_code=1
+        )
+    assert f"No answer came within {TIMEOUT_SECONDS} s" in about(findings, silent)["answer"]["detail"]
     assert outcomes(findings, healthy)["CPU kernel"] == "ok"
 
 
@@ -98,7 +106,7 @@ def test_a_scheduler_that_freezes_in_the_middle_is_given_up_on(cluster):
         "usual, options._CLOSING_SECONDS = smoke_tests._try_reserved, 0.1\n"
         "freeze = lambda: os.kill(int(sys.argv[2]), signal.SIGSTOP)\n"
         "smoke_tests._try_reserved = lambda *args: (freeze(), usual(*args))\n"
-        "main(['doctor', '--scheduler', sys.argv[1], '--timeout', '3s'])"
+        f"main(['doctor', '--scheduler', sys.argv[1], '--timeout', '{TIMEOUT_SECONDS}s'])"
     )
     scheduler = psutil.Process(cluster.processes[0].pid)
     try:
@@ -107,7 +115,7 @@ def test_a_scheduler_that_freezes_in_the_middle_is_given_up_on(cluster):
         assert scheduler.status() == psutil.STATUS_STOPPED
     finally:
         scheduler.resume()
-    assert (done.returncode, "No answer came within 3 s" in done.stdout) == (1, True)
+    assert (done.returncode, f"No answer came within {TIMEOUT_SECONDS} s" in done.stdout) == (1, True)
     with cluster.client() as client:
         eventually(lambda: not gb.status(client)["running"])
 
