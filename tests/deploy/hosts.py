@@ -146,9 +146,9 @@ def _submit_and_kill(credentials):
     with client_of(_ADDRESS, workers=2) as client:
         job = gb.job(client, "nightly")
         eventually(lambda: "round 3" in job.logs() and has_stored_checkpoint(client, job), seconds=90)
-        client.run(lambda: Path.home().joinpath("hurry").touch())
         os.kill(client.run_on_scheduler(os.getpid), signal.SIGKILL)
     with client_of(_ADDRESS, workers=2) as tomorrow:
+        tomorrow.run(lambda: Path.home().joinpath("hurry").touch())  # Any sooner, it might beat the kill.
         job = gb.job(tomorrow, "nightly")
         model = job.result(timeout=180)
         return {

@@ -57,8 +57,10 @@ def pretended_gpus(folder, count):
 
 
 def on_free_ports():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
+    with socket.create_server(("127.0.0.1", 0)) as probe, socket.create_connection(probe.getsockname()):
         port = probe.getsockname()[1]
+        # In TIME_WAIT, the port goes to nobody who asks for any port, and the scheduler can still bind it.
+        probe.accept()[0].close()
     return {"GPUBOOST_SCHEDULER": f"127.0.0.1:{port}", "GPUBOOST_DASHBOARD": "127.0.0.1:0"}
 
 
