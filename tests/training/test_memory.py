@@ -37,6 +37,8 @@ def cluster(tmp_path_factory):
 def client(cluster):
     with cluster.client() as connected:
         yield connected
+        # A job's workers may still be stopping, and a range takes only those that are free.
+        eventually(lambda: not gb.status(connected)["running"])
 
 
 @pytest.fixture(scope="module")
