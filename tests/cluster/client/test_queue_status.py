@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -97,9 +98,9 @@ def test_a_timeout_holds_on_a_frozen_scheduler_and_a_wait_without_one_says_why(c
 
 @pytest.fixture
 def local(monkeypatch):
-    """A client whose scheduler, in this process, is quick to call a job stalled."""
+    """A client whose scheduler, in this process, is quick to see what blocks a job, and ignores slowness."""
     monkeypatch.setattr(plugin, "CHECK_SECONDS", 0.05)
-    monkeypatch.setattr(stalls, "_NO_PROGRESS_SECONDS", 0.6)
+    monkeypatch.setattr(stalls, "_NO_PROGRESS_SECONDS", math.inf)
     with (
         LocalCluster(n_workers=2, memory_limit=0, **IN_PROCESS) as cluster,
         Client(cluster, set_as_default=False) as client,
@@ -157,12 +158,13 @@ def test_a_paused_worker_is_granted_only_once_it_runs_again(local):
         request().release()
 
 
-def test_a_job_names_the_rank_that_keeps_the_others_waiting(local, latch):
+def test_a_job_names_the_rank_that_keeps_the_others_waiting(local, latch, monkeypatch):
     def read_slowly(part):
         if get_worker().address == held_workers[1]:
             latch.hold()
         return part
 
+    monkeypatch.setattr(stalls, "_NO_PROGRESS_SECONDS", 0.6)
     with gb.reserve(local, n_workers=2) as held:
         held_workers = held.workers
         lazy = dd.from_pandas(FRAME, 2).map_partitions(read_slowly, meta=FRAME[:0])
@@ -184,5 +186,6 @@ def test_a_timeout_does_not_wait_for_a_worker_that_never_describes_itself(local,
 
     monkeypatch.setattr(registry.WorkerRegistry, "_description", never)
     monkeypatch.setattr(protocol, "MIN_WAIT_SECONDS", 0.1)
+    monkeypatch.setattr(lease, "_ANSWER_SECONDS", 10)  # It must also cover the start of the plugin.
     with pytest.raises(gb.ReservationTimeout, match="waiting for workers to join"):
         gb.reserve(local, n_workers=1, timeout=0.1)

@@ -230,13 +230,15 @@ def test_data_that_a_restart_cancels_is_computed_again_however_late_the_job_hear
 @pytest.mark.parametrize("ending", ["cancelled", "time limit"])
 def test_an_ending_that_the_client_did_not_hear_of_is_final(client, laptop, latch, ending):
     with (
-        gb.reserve(laptop, n_workers=1, time_limit=2 if ending == "time limit" else None) as held,
+        gb.reserve(laptop, n_workers=1) as held,
         in_background(resuming(held, partial(until_aborted, latch))) as job,
     ):
         lose_messages_to(laptop)
         latch.await_arrivals(1)
         if ending == "cancelled":
             ask_scheduler(client, "cancel", jobs=[held.id])
+        else:  # Only now, so that it cannot run out before the job has started.
+            ask_scheduler(client, "update", job=held.id, time_limit=1)
         eventually(lambda: not gb.status(client)["running"])
         drop_connection(client, laptop)
         with pytest.raises(gb.ReservationLost, match=f"could not go on.*{ending}"):

@@ -60,11 +60,19 @@ def test_a_range_keeps_the_workers_that_are_slow_to_stop(client, latch, monkeypa
     def second_is_slow(rank):
         latch.hold() if rank.comm.rank == 1 else until_aborted(latch, rank)
 
+    def keep_for(seconds):
+        monkeypatch.setattr(scheduler_lease, "KEPT_SECONDS", seconds)
+
+    def let_it_stop():
+        keep_for(60)
+        latch.open()
+
     def clear_with_short_timeout(self):
-        monkeypatch.setattr(scheduler_lease, "KEPT_SECONDS", 1.0)
-        asyncio.get_running_loop().call_later(2.5, latch.open)
+        keep_for(1.0)  # Only while the rank is slow, so that it limits no other step.
+        asyncio.get_running_loop().call_later(2.5, let_it_stop)
         return usual(self)
 
+    keep_for(60)
     usual = scheduler_lease.LeaseState.clear_for_successor
     monkeypatch.setattr(scheduler_lease.LeaseState, "clear_for_successor", clear_with_short_timeout)
     with (
