@@ -21,6 +21,11 @@ def assert_freed(client, address):
     reserve(client, workers=[address], timeout=20).release()
 
 
+def has_only_cancelled(key, dask_worker):
+    """Whether the worker knows that this running task is cancelled, and has none to start after it."""
+    return dask_worker.state.tasks[key].state == "cancelled" and not dask_worker.state.ready
+
+
 def hold_seceded(latch):
     with worker_client():
         latch.hold()
@@ -43,6 +48,7 @@ def test_a_lost_reservations_tasks_are_cancelled_and_its_worker_waits_for_their_
     assert finished.result() == idle
     assert_freed(other, idle)
     assert_stopping(other, busy)
+    eventually(lambda: client.run(has_only_cancelled, running.key, workers=[busy])[busy])
     latch.open()
     assert_freed(other, busy)
     assert latch.arrivals() == 1
@@ -86,6 +92,7 @@ def wanting(client, key):
 def test_work_from_before_the_grant_is_not_cancelled(cluster, client, latch):
     earlier = client.submit(where, client.submit(latch.hold, workers=cluster.plain))
     latch.await_arrivals(1)
+    eventually(lambda: is_known(client, earlier.key))
     held = reserve(client, 1)
     doomed = client.submit(where, earlier)
     eventually(lambda: is_known(client, doomed.key))

@@ -6,6 +6,7 @@ import io
 import pytest
 
 from gpuboost.cluster.worker import cache
+from tests.clusters import eventually
 
 
 @pytest.mark.parametrize(
@@ -25,7 +26,10 @@ def test_cached_data_outlasts_its_reservation_only_for_the_job_that_resumes(
         await worker.forget("job", may_resume)
         if next_run:
             assert ((await worker.open(next_run)).item is item) == is_kept
-        await asyncio.sleep(0.1)
+        if is_kept:
+            await asyncio.sleep(0.1)
+        else:  # The end of the loop would cancel a clearing that is late.
+            await asyncio.to_thread(eventually, lambda: item.closed, seconds=10)
 
     asyncio.run(live())
     assert item.closed != is_kept
