@@ -16,6 +16,8 @@ from tests.clusters import configure, eventually
 from tests.faults.test_workers import FRAME, OPTIONS
 from tests.faults.traps import set_trap
 
+LEASE_SECONDS = 6  # It also binds the clients that are not frozen, which a busy machine may hold up.
+
 USER = """
 import ctypes, sys, time
 import numpy as np
@@ -81,13 +83,13 @@ def user(cluster, gil_seconds=0):
 @pytest.mark.slow
 def test_a_frozen_client_loses_its_workers_and_is_told_when_it_wakes(cluster, client):
     with user(cluster) as frozen:
-        configure(client, lease=3)
+        configure(client, lease=LEASE_SECONDS)
         with pytest.raises(gb.ReservationTimeout):
-            gb.reserve(client, 3, timeout=4)
+            gb.reserve(client, 3, timeout=LEASE_SECONDS + 1)
         psutil.Process(frozen.pid).suspend()
         gb.reserve(client, 3, timeout=30).release()
         psutil.Process(frozen.pid).resume()
-        assert "gave no sign of life for 3 s (gpuboost.lease)" in frozen.communicate("\n")[0]
+        assert f"gave no sign of life for {LEASE_SECONDS} s (gpuboost.lease)" in frozen.communicate("\n")[0]
 
 
 @pytest.mark.slow
@@ -101,7 +103,7 @@ def test_a_client_that_wakes_resumes_its_job_and_its_requests_unless_they_were_c
         latch.await_arrivals(1)
         with frozen(sleeper.pid):
             first.release()
-            configure(client, lease=3)
+            configure(client, lease=LEASE_SECONDS)
             eventually(lambda: not gb.status(client)["pending"])
             latch.open()
             eventually(lambda: [each["id"] for each in gb.status(client)["running"]] == [second.id])

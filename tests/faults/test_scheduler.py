@@ -43,6 +43,7 @@ def impatient_client(cluster, **options):
     """Dask alone would close it long before a new scheduler has started."""
     client = Client(cluster.address, security=cluster.security, set_as_default=False, **options)
     client._timeout = 10 if options else 1
+    client.close = partial(client.close, timeout=30)  # By default it gets twice the timeout.
     return client
 
 
@@ -96,6 +97,7 @@ def test_a_job_and_the_queue_behind_it_outlast_the_scheduler(cluster, client, la
             idle.run(print)
         cluster.start_scheduler()
         cluster.start_workers([CPU])
+        eventually(lambda: client.status == "running")  # Until then, `status` raises.
         eventually(lambda: pending_names(client) == ["running", *calls])
         cluster.start_workers([GPU])
         model = job.result(timeout=120)

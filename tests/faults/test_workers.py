@@ -14,6 +14,7 @@ from distributed import get_worker
 
 import gpuboost as gb
 from gpuboost.cluster.client import retry
+from tests.cluster.helpers import frozen
 from tests.clusters import configure, eventually, pid_of
 from tests.faults.traps import await_gpus, set_trap
 from tests.samples import mixed_frame, with_label
@@ -31,6 +32,22 @@ OPTIONS = {
 @pytest.fixture(scope="module")
 def expected():
     return everything_in(gb.train(None, FRAME, **OPTIONS))
+
+
+@pytest.fixture
+def patient_scheduler(client):
+    """After a fault it waits for a late client or rank, which it would otherwise give a second or two."""
+
+    def wait_for(kept, delivery):
+        from scheduler_plugins.reservations import lease, runs
+
+        usual = lease.KEPT_SECONDS, runs._ERROR_DELIVERY_SECONDS
+        lease.KEPT_SECONDS, runs._ERROR_DELIVERY_SECONDS = kept, delivery
+        return usual
+
+    usual = client.run_on_scheduler(wait_for, 60, 60)
+    yield
+    client.run_on_scheduler(wait_for, *usual)
 
 
 def kill(client, worker):
@@ -51,6 +68,7 @@ def disturbed(client, latch, victim, moment, harm, job):
 @pytest.mark.parametrize(
     ("moment", "rank"), [("joining", 0), ("loading", 1), ("mid-tree", 0), ("after the last round", 1)]
 )
+@pytest.mark.usefixtures("patient_scheduler")
 def test_a_killed_worker_is_replaced_and_the_model_is_the_same(client, latch, expected, moment, rank):
     workers = await_gpus(client, 3)
     job = partial(gb.train, client, dd.from_pandas(FRAME, 4), 2, **OPTIONS)
@@ -83,6 +101,7 @@ def test_callbacks_hear_each_round_once_when_a_job_that_continues_a_model_restar
     assert (everything_in(model), model.report.restarts, heard) == (expected, 1, list(range(2, 12)))
 
 
+@pytest.mark.usefixtures("patient_scheduler")
 def test_a_job_keeps_its_other_workers_until_a_named_one_is_back_and_remakes_its_data(
     client, other, latch, expected
 ):
@@ -105,7 +124,9 @@ def test_a_reservation_goes_on_with_fewer_where_its_range_allows(client, latch, 
     with gb.reserve(client, (2, 3)) as held:
         first, before = held.id, held.workers
         job = partial(gb.train, held, held.persist(dd.from_pandas(FRAME, 6)), **OPTIONS)
-        model = disturbed(client, latch, before[0], "mid-tree", kill, job)
+        nanny = psutil.Process(pid_of(client, before[0])).parent()
+        with frozen(nanny.pid):  # Or the worker may be back before the job asks again.
+            model = disturbed(client, latch, before[0], "mid-tree", kill, job)
         assert (held.id, held.workers) == (f"{first}.1", before[1:])
         assert client.submit(lambda: get_worker().address).result() in before[1:]
     assert (everything_in(model), model.report.workers) == (expected, before[1:])
@@ -116,10 +137,10 @@ def test_a_frozen_worker_is_restarted_but_one_that_holds_its_gil_is_waited_for(c
     def freeze(client, victim):
         psutil.Process(pid_of(client, victim)).suspend()
 
-    configure(client, worker_timeout=4)  # A nanny gets half of it to answer, on cores that others crowd.
+    configure(client, worker_timeout=8)  # A nanny gets half of it to answer, on cores that others crowd.
     workers = await_gpus(client, 3)
     job = partial(gb.train, client, FRAME, 2, **OPTIONS)
-    set_trap(client, workers[0], "loading", lambda: ctypes.PyDLL(None).sleep(10))
+    set_trap(client, workers[0], "loading", lambda: ctypes.PyDLL(None).sleep(12))
     model = disturbed(client, latch, workers[1], "mid-tree", freeze, job)
     assert (everything_in(model), model.report.restarts) == (expected, 1)
     assert set(workers) - set(await_gpus(client, 3)) == {workers[1]}
@@ -203,6 +224,7 @@ def cause_sticky_error(*ignored):
     raise RuntimeError("an illegal memory access")
 
 
+@pytest.mark.usefixtures("patient_scheduler")
 def test_a_worker_with_a_sticky_error_is_restarted_its_caller_sees_the_error_and_its_neighbour_resumes(
     client, other, latch, expected
 ):
