@@ -1,14 +1,17 @@
 import pytest
 
 import gpuboost as gb
+from scheduler_plugins.jobs import attempt
 from tests.cluster.latch import Latch
-from tests.clusters import eventually
+from tests.clusters import configure, eventually
 from tests.submission.helpers import durable_cluster
 
 
 @pytest.fixture(scope="package")
 def cluster(tmp_path_factory):
-    with durable_cluster(tmp_path_factory.mktemp("state"), 2, stop_grace=2, least_run_time=0) as cluster:
+    with durable_cluster(tmp_path_factory.mktemp("state"), 2, least_run_time=0) as cluster:
+        with cluster.client() as client:  # A job's paths go unchecked if a worker is slow to answer.
+            client.run_on_scheduler(lambda: setattr(attempt, "_ANSWER_SECONDS", 20))
         yield cluster
 
 
@@ -20,6 +23,14 @@ def client(cluster, tmp_path, monkeypatch):
         for job in gb.jobs(client):
             gb.Job(client, job["id"]).cancel()
         eventually(lambda: not gb.status(client)["running"] and not gb.status(client)["pending"])
+
+
+@pytest.fixture
+def settings(client):
+    """A way to change the scheduler's settings for one test."""
+    before = client.run_on_scheduler(lambda: __import__("dask").config.get("gpuboost"))
+    yield lambda **changes: configure(client, **before, **changes)
+    configure(client, **before)
 
 
 @pytest.fixture

@@ -94,7 +94,8 @@ def test_a_download_waits_for_what_a_cancelled_job_saves_and_keeps_links_inside_
         shell(client, "true", working_dir="project")
 
 
-def test_cancelling_ends_the_whole_process_tree_and_restarts_no_worker(client):
+def test_cancelling_ends_the_whole_process_tree_and_restarts_no_worker(client, settings):
+    settings(stop_grace=2)
     workers, job = client.run(os.getpid), shell(client, STUBBORN)
     pids = eventually(lambda: len(found := pids_in(job.logs())) == 2 and found)
     assert job.cancel()

@@ -14,7 +14,7 @@ from distributed.comm.tcp import TCP
 import gpuboost as gb
 from gpuboost.cli import main
 from scheduler_plugins.jobs.protocol import HEAD_BYTES
-from tests.clusters import configure, eventually
+from tests.clusters import eventually
 from tests.submission.helpers import ROWS, held_by, shell
 
 
@@ -28,14 +28,6 @@ def run(cluster, client):
         return done.output
 
     return run
-
-
-@pytest.fixture
-def settings(client):
-    """A way to change the scheduler's settings for one test."""
-    before = client.run_on_scheduler(lambda: __import__("dask").config.get("gpuboost"))
-    yield lambda **changes: configure(client, **before, **changes)
-    configure(client, **before)
 
 
 def appends(client, word, **keywords):

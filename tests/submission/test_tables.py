@@ -38,7 +38,7 @@ def stored_files(dask_scheduler, id):
 
 def test_jobs_keep_their_version_and_show_no_secret(tmp_path):
     deltalake, latch = pytest.importorskip("deltalake"), Latch(tmp_path)
-    settings = {"STATE_PATH": str(tmp_path / "state.sqlite"), "STOP_GRACE": "1", "LEAST_RUN_TIME": "0"}
+    settings = {"STATE_PATH": str(tmp_path / "state.sqlite"), "LEAST_RUN_TIME": "0"}
     env = {f"DASK_GPUBOOST__{name}": value for name, value in settings.items()}
     with (
         s3_store() as store,
