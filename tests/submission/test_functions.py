@@ -133,9 +133,11 @@ def test_an_estimator_fits_on_the_jobs_reservation_and_many_fits_leave_no_files_
 @pytest.mark.slow
 def test_a_function_is_over_when_it_returns_whatever_it_leaves_running(client):
     def work(reservation):
-        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[300])
+        forking = multiprocessing.get_context("fork")
+        has_started = forking.Event()
+        child = forking.Process(target=lambda: has_started.set() or time.sleep(300))
         child.start()
-        time.sleep(0.2)
+        has_started.wait()  # Python drops a signal that comes just after the fork.
         child.terminate()
         child.join()
         threading.Thread(target=time.sleep, args=[300]).start()

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import gpuboost as gb
+from gpuboost.cluster.client.reservation import grant_of
 from gpuboost.submission.submit import submit_command
 from tests.cluster.helpers import frozen
 from tests.clusters import eventually, pid_of, start_cluster
@@ -21,6 +22,7 @@ from tests.submission.helpers import (
     await_log,
     durable_cluster,
     has_stored_checkpoint,
+    held_by,
     is_gone,
     shell,
     undisturbed,
@@ -31,7 +33,7 @@ ROUNDS = 300
 EXCLUSIVE = """
 import fcntl, os, time
 fcntl.flock(lock := open("lock", "w"), fcntl.LOCK_EX | fcntl.LOCK_NB)
-print("pid", os.getpid())
+print(f"pid {os.getpid()}")  # In one write, so that the log never has half of it.
 time.sleep(0 if int(os.environ["TORCHELASTIC_RESTART_COUNT"]) else 300)
 """
 
@@ -56,7 +58,8 @@ def slowed_training(reservation, marker, data=ROWS):
     def pace(round, metrics):
         if round == 10 and not marker.exists():
             print("halfway")
-        if round >= 10 and not marker.exists():
+        # Once it must stop, a long batch of rounds would use up the time for saving its checkpoint.
+        if round >= 10 and not marker.exists() and grant_of(reservation).is_held:
             time.sleep(0.2)
 
     return gb.train(reservation, data, **TRAINING | {"num_boost_round": ROUNDS}, callbacks=[pace])
@@ -162,7 +165,7 @@ def test_what_survives_a_kill_of_the_worker_and_the_supervisor_is_ended_before_t
     assert (job.wait(90)["state"], is_gone(orphan.pid)) == ("done", True), job.logs()
 
 
-def test_jobs_outlast_a_restart_with_wrong_settings_and_the_retirement_of_all_workers(cluster, client):
+def test_jobs_outlast_a_restart_with_wrong_settings_and_the_retirement_of_all_workers(cluster, client, latch):
     running = shell(client, '[ "$TORCHELASTIC_RESTART_COUNT" = 1 ] || sleep 300', n_gpus=2, requeue=True)
     queued = shell(client, "true", n_gpus=2)
     eventually(lambda: running.status()["state"] == "running")
@@ -174,7 +177,8 @@ def test_jobs_outlast_a_restart_with_wrong_settings_and_the_retirement_of_all_wo
     cluster.restart_scheduler()
     assert [job.wait(90)["state"] for job in (running, queued)] == ["done", "done"]
 
-    (held := shell(client, "true", after=(first := shell(client, "sleep 1")))).hold()
+    (held := shell(client, "true", after=(first := held_by(client, latch)))).hold()
+    latch.open()
     first.wait()
     client.retire_workers(cluster.labelled, close_workers=True)
     for process in cluster.processes[-2:]:
