@@ -2,6 +2,7 @@ import pytest
 
 import gpuboost as gb
 from gpuboost.cluster.client.survey import write_note
+from scheduler_plugins.reservations import handler
 from tests.clusters import eventually, start_cluster
 
 
@@ -11,6 +12,8 @@ def cluster(tmp_path_factory):
     state = tmp_path_factory.mktemp("state") / "state.sqlite"
     env = {"DASK_GPUBOOST__RESIZE_INTERVAL": "0", "DASK_GPUBOOST__STATE_PATH": str(state)}
     with start_cluster(0, plain=3, env=env) as cluster:
+        with cluster.client() as client:  # A range is granted without the workers that are slow to clear.
+            client.run_on_scheduler(lambda: setattr(handler, "_VACATE_SECONDS", 10))
         yield cluster
 
 

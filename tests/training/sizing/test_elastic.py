@@ -1,6 +1,5 @@
 """Jobs that change their number of workers as they run."""
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 
@@ -11,6 +10,7 @@ from distributed import futures_of
 import gpuboost as gb
 from gpuboost.cluster import pending_resize
 from gpuboost.search import trial_queue
+from gpuboost.search.coordinator import SearchCoordinator
 from gpuboost.training import executor, size_watch
 from tests.cluster.latch import Latch
 from tests.clusters import bytes_sent, eventually
@@ -127,46 +127,51 @@ def test_a_search_gains_and_loses_workers_between_fits_and_none_loads_twice(
     caplog.set_level("DEBUG", "gpuboost")
     monkeypatch.setattr(trial_queue, "_MIN_SAVED_SECONDS", -60)  # These fits are too short to repay anything.
     X, y = numeric_rows(600, 4)
-    steps, take = threading.Semaphore(0), trial_queue.TrialQueue.take
-    groups = []
+    turns, take = [], SearchCoordinator._take  # For each rationed fit, the search's size and the group.
 
     def search(**placement):
         estimator = gb.BoostingRegressor(n_estimators=2, device="cpu", **placement)
         return gb.GridSearchCV(estimator, {"reg_lambda": list(range(40))}, cv=2).fit(X, y)
 
-    def take_when_let(queue, group):
-        steps.acquire()
-        groups.append(group)
-        return take(queue, group)
+    def take_in_turn(coordinator, group):
+        """Give each group one fit at each size until the last resize, so that the fits outlast any delay."""
+        reservation = coordinator.executor.reservation
+        if len(turns) == 1 + 3:
+            return take(coordinator, group)
+        if (turn := (len(reservation.workers), group)) in turns or (id := take(coordinator, group)) is None:
+            return None
+        turns.append(turn)
+        if len(turns) in (1, 1 + 3):
+            eventually(lambda: pending_resize(reservation), seconds=60)
+        return id
 
-    def step_until(condition):
-        """Let one fit start at a time, with time for the scheduler to hear the search's wish."""
-        while not threading.Event().wait(0.1) and not condition():
-            assert not searching.done(), searching.result()
-            steps.release()
+    def wishes(dask_scheduler):
+        holders = dask_scheduler.plugins["gpuboost"]._controller.cluster.elastic.values()
+        return [holder.elasticity.wish.workers for holder in holders]
+
+    def while_searching(condition):
+        eventually(lambda: searching.done() or condition(), seconds=60)
+        assert not searching.done(), searching.result()
 
     undisturbed = search()
     caplog.clear()
-    monkeypatch.setattr(trial_queue.TrialQueue, "take", take_when_let)
-    with ThreadPoolExecutor(2) as pool:
-        try:
-            with gb.reserve(other, n_workers=2):
-                placement = {"n_workers": (1, 3), "elastic": True, "request": {"name": "job"}}
-                searching = pool.submit(search, client=client, **placement)
-                step_until(lambda: groups)
-            step_until(lambda: len(set(groups)) == 3)
-            waiting = pool.submit(gb.reserve, other, n_workers=2, timeout=20)
-            step_until(waiting.done)
-        finally:
-            steps.release(1000)
-        with waiting.result():
+    monkeypatch.setattr(SearchCoordinator, "_take", take_in_turn)
+    with ThreadPoolExecutor(1) as pool:
+        with gb.reserve(other, n_workers=2):
+            placement = {"n_workers": (1, 3), "elastic": True, "request": {"name": "job"}}
+            searching = pool.submit(search, client=client, **placement)
+            # Before its first fit it may wish for fewer, and would then grow in two steps.
+            while_searching(lambda: turns and other.run_on_scheduler(wishes) == [3])
+        while_searching(lambda: len(turns) == 1 + 3)
+        with gb.reserve(other, n_workers=2, timeout=20):
             found = searching.result()
 
+    assert [size for size, _ in turns] == [1, 3, 3, 3]
     assert (
         found.cv_results_["mean_test_score"].tolist() == undisturbed.cv_results_["mean_test_score"].tolist()
     )
     report = found.best_estimator_.model_.report
-    assert (report.resizes, report.restarts, report.workers) == (2, 0, list(groups[0]))
+    assert (report.resizes, report.restarts, report.workers) == (2, 0, list(turns[0][1]))
     binned = [line for line in caplog.messages if line.startswith("Binned the data")]
     assert len(binned) == len(set(binned)) == 3
 
