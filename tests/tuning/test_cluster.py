@@ -1,5 +1,6 @@
 """`tune` on real workers, attached and as a job. The test that kills one comes last."""
 
+import json
 import threading
 
 import dask.dataframe as dd
@@ -108,26 +109,32 @@ def test_a_bad_argument_is_refused_at_submission_with_the_error_of_tune(client, 
 
 
 def test_a_submitted_call_keeps_its_fits_through_a_kill_of_the_scheduler(tmp_path, due):
-    def tune_and_wait(reservation, rows=ROWS, options=QUICK, marker=tmp_path / "has run"):
+    marker = tmp_path / "has run"
+
+    def tune_and_wait(reservation, rows=ROWS, options=QUICK):
+        from gpuboost.cluster.client.submitted import current_job  # As a global it would be a copy.
+
         model = gb.tune(reservation, rows, **options)
         if not marker.exists():
-            marker.write_text(repr(model.leaderboard.seconds.tolist()))
+            fits = [path.name for path in current_job.files.glob("checkpoint-*")]
+            marker.write_text(json.dumps([fits, model.leaderboard.seconds.tolist()]))
             threading.Event().wait()
         return model
 
     def stored_files(dask_scheduler, id):
-        return len(dask_scheduler.plugins["gpuboost"]._jobs.get(id).record.files)
+        return set(dask_scheduler.plugins["gpuboost"]._jobs.get(id).record.files)
 
     with durable_cluster(tmp_path, 1) as cluster:
         with cluster.client() as client:
             id = gb.submit(client, tune_and_wait).id
-            eventually(lambda: (tmp_path / "has run").exists(), seconds=90)
-            eventually(lambda: client.run_on_scheduler(stored_files, id=id) >= 7)
+            fits, seconds = json.loads(eventually(lambda: marker.exists() and marker.read_text(), seconds=90))
+            assert len(fits) >= 6
+            eventually(lambda: client.run_on_scheduler(stored_files, id=id) >= set(fits))
         cluster.restart_scheduler()
         with cluster.client() as client:
             found = gb.job(client, id).result()
     assert_same(found, due)
-    assert repr(found.leaderboard.seconds.tolist()) == (tmp_path / "has run").read_text()
+    assert found.leaderboard.seconds.tolist() == seconds
 
 
 def test_a_worker_that_is_killed_after_the_first_fit_changes_nothing(cluster, client, due, monkeypatch):
