@@ -6,7 +6,7 @@ On a cluster they run under reservations that wait for nobody, and make nobody w
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ import numpy as np
 from distributed import Client
 
 from gpuboost.cluster import Reservation, reserve_for_job
+from gpuboost.cluster.client.admin import ask_scheduler
 from gpuboost.collective import Communicator, SingleRank
 from gpuboost.collective.nccl import NcclCommunicator
 from gpuboost.doctor.findings import (
@@ -37,6 +38,7 @@ from scheduler_plugins.validation import MAX_PRIORITY
 
 # Enough to import CuPy from a cold network disk.
 SMOKE_TEST_SECONDS = 120
+_CLEARING_SECONDS = 10
 
 _COUNT = 256
 _SQUARES = (
@@ -186,6 +188,7 @@ def try_each_worker(client: Client, workers: Sequence[WorkerReport]) -> list[Wor
             if not held:
                 break
             _try_reserved([worker for worker in waiting if worker.address in held], held)
+        _wait_until_free(client, {reservation.id for reservation in held.values()})
         waiting = [worker for worker in waiting if worker.address not in held]
     for worker in waiting:
         worker.findings.append(skipped("kernels", f"It could not be reserved at once: {refusals[worker]}"))
@@ -235,6 +238,17 @@ def _reserve(client: Client, among: Sequence[WorkerReport], min_workers: int = 1
         wait_for_workers=False,
         on_wait=None,
     )
+
+
+def _wait_until_free(client: Client, released: set[str]) -> None:
+    """Wait a while for workers that are slow to clear, since the next request would pass them over."""
+    deadline = time.monotonic() + _CLEARING_SECONDS
+    with suppress(ReservationError):  # The next request reports a scheduler that does not answer.
+        while time.monotonic() < deadline:
+            status, _ = ask_scheduler(client, "status")
+            if released.isdisjoint(row["id"] for row in status["running"]):
+                return
+            time.sleep(0.1)
 
 
 def _try_reserved(workers: Sequence[WorkerReport], held: dict[str, Reservation]) -> None:

@@ -1,5 +1,6 @@
 """The doctor and the checks of versions, on a real cluster."""
 
+import asyncio
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import scheduler_plugins
 from gpuboost.cluster.client.admin import ask_scheduler
 from gpuboost.doctor import smoke_tests
 from scheduler_plugins import protocol
-from scheduler_plugins.reservations import handler
+from scheduler_plugins.reservations.runs import RunManager
 from tests.cluster.helpers import frozen
 from tests.cluster.latch import Latch
 from tests.clusters import configure, eventually, pid_of, start_cluster
@@ -27,9 +28,6 @@ TIMEOUT_SECONDS = 6
 @pytest.fixture(scope="module")
 def cluster():
     with start_cluster(0, plain=2, preload=False) as cluster:
-        with cluster.client() as client:
-            # The doctor's requests wait for nobody, so each release must wait until its workers are free.
-            client.run_on_scheduler(lambda: setattr(handler, "_VACATE_SECONDS", 60))
         yield cluster
 
 
@@ -49,6 +47,19 @@ def test_a_healthy_cluster_passes_with_a_measured_all_reduce(cluster, client, mo
     figures = about(findings, "CPU workers")["all-reduce"]["figures"]
     assert figures["ranks"] == 2
     assert figures["latency_seconds"] > 0 < figures["bytes_per_second"]
+
+
+def test_workers_that_are_slow_to_clear_after_the_kernels_take_part_in_the_all_reduce(cluster, client):
+    def slow_down():
+        async def clear_slowly(*arguments, usual=RunManager._clear):
+            RunManager._clear = usual
+            await asyncio.sleep(4)
+            await usual(*arguments)
+
+        RunManager._clear = clear_slowly
+
+    client.run_on_scheduler(slow_down)
+    assert outcomes(findings_of("--scheduler", cluster.address), "CPU workers") == {"all-reduce": "ok"}
 
 
 def test_workers_that_are_reserved_or_busy_are_left_in_peace(cluster, client, tmp_path):
