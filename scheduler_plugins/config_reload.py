@@ -151,10 +151,9 @@ class ConfigWatcher:
 
     def check(self) -> None:
         """Apply what `dask.config.set` or `dask.config.refresh` has changed."""
-        raw = dask.config.config.get(ROOT)
-        if raw == self._seen:
+        if dask.config.config.get(ROOT) == self._seen:
             return
-        self._seen = deepcopy(raw)
+        raw = self._seen = deepcopy(dask.config.config.get(ROOT))
         try:
             sources = read_sources(self._sources)
         except InvalidConfig as error:
@@ -163,8 +162,10 @@ class ConfigWatcher:
             return
         if self._may_lack_files and sources.by_file and isinstance(raw, dict | None):
             raw = dask.config.merge(deepcopy(sources.settings), raw or {})
+        # Needless writing would undo what another thread has set meanwhile, as it can in a `LocalCluster`.
+        put_into_force = self._enforce if raw == self._seen else self.adopt
         try:
-            self.adopt(CandidateConfig(parse_config(raw), raw or {}, sources))
+            put_into_force(CandidateConfig(parse_config(raw), raw or {}, sources))
         except InvalidConfig as error:
             self._sources = self._sources if self.was_ever_valid else sources
             self._refuse(error, raw)
@@ -186,10 +187,13 @@ class ConfigWatcher:
         return CandidateConfig(parse_config(raw), raw, sources)
 
     def adopt(self, candidate: CandidateConfig) -> None:
-        """Put the candidate's settings into force."""
+        """Put the candidate's settings into force, and into Dask's configuration."""
         if candidate.raw != (dask.config.config.get(ROOT) or {}):
             dask.config.config[ROOT] = candidate.raw
         self._seen = deepcopy(dask.config.config.get(ROOT))
+        self._enforce(candidate)
+
+    def _enforce(self, candidate: CandidateConfig) -> None:
         self.config, self._sources = candidate.config, candidate.sources
         self.problem, self.was_ever_valid, self._may_lack_files = None, True, False
         self._apply(self.config)

@@ -5,6 +5,7 @@ import asyncio
 import dask.config
 import pytest
 
+from scheduler_plugins import config_reload
 from scheduler_plugins.config import InvalidConfig, changes_between, parse_config
 from scheduler_plugins.config_reload import ConfigWatcher
 
@@ -116,3 +117,16 @@ def test_changes_are_listed_by_their_effective_values():
         {"setting": "operators", "old": ["root"], "new": None},
         {"setting": "teams.text.limit", "old": 1, "new": None},
     ]
+
+
+def test_a_setting_that_another_thread_makes_during_a_check_is_kept(file, monkeypatch):
+    def read_and_be_overtaken(earlier, usual=config_reload.read_sources):
+        dask.config.config["gpuboost"] = {"lease": 77}
+        return usual(earlier)
+
+    file.unlink()
+    monkeypatch.setattr(config_reload, "read_sources", read_and_be_overtaken)
+    watch = started()
+    assert dask.config.get("gpuboost.lease") == 77
+    watch.check()
+    assert watch.config.lease == 77
