@@ -17,6 +17,7 @@ from scheduler_plugins.protocol import Message, Op, message
 T = TypeVar("T")
 
 DISCONNECTED = "the connection to the scheduler closed"
+_CLIENT_CLOSED = "its client closed"
 # The scheduler starts one run at a time, so further threads need no connection while they wait.
 _MAX_OPEN_RUNS = 8
 
@@ -86,7 +87,7 @@ class GrantedWorkers:
     def reason(self) -> str:
         """Why the grant has ended."""
         if self.final_message.cancelled():  # With its client's event loop.
-            return DISCONNECTED
+            return _CLIENT_CLOSED
         return self.final_message.result().get(
             "reason", "it was resized" if self.successor else "it was released"
         )
@@ -95,10 +96,10 @@ class GrantedWorkers:
         """Raise `ReservationError` if the workers were released or lost."""
         if self.released:
             raise ReservationError(f"Reservation {self.id} was released. Reserve again.")
-        if self.client.status == "closed":
-            raise self._lost("its client closed")
         if self.final_message.done():
             raise self._lost(self.reason)
+        if self.client.status == "closed":
+            raise self._lost(_CLIENT_CLOSED)
 
     def wait_on(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Run a coroutine on the client's event loop. Raises `ReservationLost` if the grant ends first."""
@@ -198,7 +199,7 @@ class GrantedWorkers:
     def _disconnection(self) -> Message:
         """Return what stands in for the scheduler's last message, if the stream breaks before that."""
         if self.client.status in ("closing", "closed"):
-            return message(Op.LOST, reason="its client closed")
+            return message(Op.LOST, reason=_CLIENT_CLOSED)
         interruption = "preemption" if self.preempted else "fault"
         return message(Op.LOST, reason=DISCONNECTED, interruption=interruption, planned=True)
 

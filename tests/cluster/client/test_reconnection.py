@@ -311,6 +311,15 @@ def test_a_job_that_has_yet_to_ask_again_does_not_wait_for_a_scheduler_that_was_
             renewal()
 
 
+def test_a_reservation_says_why_it_ended_also_once_its_client_has_closed(client, laptop):
+    held = gb.reserve(laptop, n_workers=1)
+    ask_scheduler(client, "cancel", jobs=[held.id])
+    eventually(lambda: not lease_of(held).grant.is_held)
+    laptop.close()
+    with pytest.raises(gb.ReservationLost, match="cancelled"):
+        held.run(print)
+
+
 @pytest.mark.parametrize("closer", ["cluster", "another client", "own client"])
 def test_a_shutdown_ends_a_job_and_a_request_for_good(client, laptop, latch, monkeypatch, closer):
     held = gb.reserve(laptop, n_workers=2)
