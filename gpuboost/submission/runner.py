@@ -141,7 +141,8 @@ def _log_to_stderr() -> None:
 
 def _stop(number: int, frame: object) -> None:
     # Training ends by itself with the reservation, and must not be interrupted as it saves its checkpoint.
-    if not current_job.trainings:
+    # Nor afterwards, since its error carries the finished rounds.
+    if not (current_job.trainings or current_job.was_told_to_stop):
         raise _Stopped
 
 

@@ -157,6 +157,21 @@ def test_a_job_that_reaches_its_time_limit_gives_its_finished_rounds(client):
     assert raised.value.model.fingerprint == undisturbed(num_boost_round=rounds)
 
 
+def test_the_finished_rounds_outlast_a_sigterm_that_comes_after_training_has_ended(client):
+    def work(reservation, rows=ROWS, options=TRAINING | {"num_boost_round": 10**6}):
+        try:
+            gb.train(reservation, rows, **options, callbacks=[lambda round, _: print("round", round)])
+        finally:
+            signal.raise_signal(signal.SIGTERM)
+
+    job = gb.submit(client, work)
+    await_log(job, "round")
+    job.update(time_limit=0.1)
+    with pytest.raises(gb.ReservationLost, match="time limit") as raised:
+        job.result()
+    assert raised.value.model.num_boosted_rounds > 0
+
+
 def test_what_cannot_work_later_is_refused_now(client):
     def anything(reservation, *args):
         pass

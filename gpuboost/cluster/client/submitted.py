@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
+from gpuboost.errors import ReservationLost
 from scheduler_plugins.jobs.protocol import CHECKPOINT
 
 
@@ -14,6 +15,7 @@ class CurrentJob:
     def __init__(self) -> None:
         self.files: Path | None = None  # The folder whose checkpoints its worker sends to the scheduler.
         self.trainings: set[Path] = set()  # The checkpoints of the calls that are under way.
+        self.was_told_to_stop = False  # Whether a call has ended with the loss of its reservation.
         self._numbers = count()
 
     @contextmanager
@@ -28,6 +30,9 @@ class CurrentJob:
         self.trainings.add(checkpoint := self.files / f"{CHECKPOINT}{next(self._numbers)}")
         try:
             yield checkpoint
+        except ReservationLost:
+            self.was_told_to_stop = True
+            raise
         finally:
             self.trainings.remove(checkpoint)
 
