@@ -8,6 +8,7 @@ import pytest
 
 import gpuboost as gb
 from gpuboost.cluster import ProgressUpdate, reporting_progress
+from gpuboost.cluster.client.reservation import grant_of
 from tests.cluster.latch import Latch
 from tests.clusters import configure, eventually
 from tests.scheduler_plugins.idling import HOUR, MINUTE, let_pass, make_overdue
@@ -132,6 +133,7 @@ def test_only_the_longest_idle_of_those_in_the_way_ends_and_its_results_stay(cli
             make_overdue(client)
             with gb.reserve(other, 2, timeout=60) as granted:
                 assert set(granted.workers) == set(older.workers)
+            eventually(lambda: not grant_of(older).is_held)  # Its client may hear of it later than the other.
             with pytest.raises(gb.ReservationLost, match=r"idle for over 2 h.*gpuboost\.idle-timeout"):
                 client.submit(abs, -1)
         assert [states(client)[held.id] for held in (cpu, newer)] == ["reserved"] * 2
