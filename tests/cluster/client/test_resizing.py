@@ -20,6 +20,7 @@ from gpuboost.cluster import (
     trim,
     wishing,
 )
+from gpuboost.cluster.client.reservation import grant_of
 from gpuboost.errors import ReservationError
 from tests.cluster.helpers import force, in_background, places
 from tests.clusters import configure, eventually, start_cluster
@@ -77,6 +78,7 @@ class CountingJob:
     held: gb.Reservation
     wish: SizeWish | None = None
     heeds_stop: bool = True
+    awaits_notice: bool = False  # Otherwise it starts and stops again until it hears of the resize.
     is_finished: bool = False
     rounds: list = field(default_factory=list)  # Each one's number and size.
     runs: list = field(default_factory=list)  # For each that returned, by worker, whether it found its cache.
@@ -94,6 +96,8 @@ class CountingJob:
         done = run_job(self.held, count, [], on_message=self._receive, stops_for_resize=True)
         self.runs.append(dict(zip(done.workers, done.results, strict=True)))
         if done.stopped_for_resize and not self.is_finished:
+            if self.awaits_notice:
+                eventually(lambda: pending_resize(self.held) or not grant_of(self.held).is_held)
             raise ResizePending
 
     def _receive(self, message):
@@ -117,7 +121,7 @@ def running(job):
 
 def test_a_job_grows_into_idle_workers_and_steps_down_for_a_request_without_losing_a_round(client, other):
     blocker = gb.reserve(other, n_gpus=3)
-    with running(CountingJob(elastic(client, (1, 3)), SizeWish(3))) as job:
+    with running(CountingJob(elastic(client, (1, 3)), SizeWish(3), awaits_notice=True)) as job:
         job.await_size(1)
         id, (first,) = job.held.id, job.held.workers
         blocker.release()
