@@ -38,6 +38,7 @@ from scheduler_plugins.validation import MAX_PRIORITY
 
 # Enough to import CuPy from a cold network disk.
 SMOKE_TEST_SECONDS = 120
+# How long to wait for released workers to become free.
 _CLEARING_SECONDS = 10
 
 _COUNT = 256

@@ -141,8 +141,8 @@ def _log_to_stderr() -> None:
 
 def _stop(number: int, frame: object) -> None:
     # Training ends by itself with the reservation, and must not be interrupted as it saves its checkpoint.
-    # Nor afterwards, since its error carries the finished rounds.
-    if not (current_job.trainings or current_job.was_told_to_stop):
+    # The error that it then raises carries the finished rounds, and must not be replaced.
+    if not (current_job.trainings or current_job.has_lost_reservation):
         raise _Stopped
 
 

@@ -15,7 +15,7 @@ class CurrentJob:
     def __init__(self) -> None:
         self.files: Path | None = None  # The folder whose checkpoints its worker sends to the scheduler.
         self.trainings: set[Path] = set()  # The checkpoints of the calls that are under way.
-        self.was_told_to_stop = False  # Whether a call has ended with the loss of its reservation.
+        self.has_lost_reservation = False  # Whether a training call has raised `ReservationLost`.
         self._numbers = count()
 
     @contextmanager
@@ -31,7 +31,7 @@ class CurrentJob:
         try:
             yield checkpoint
         except ReservationLost:
-            self.was_told_to_stop = True
+            self.has_lost_reservation = True
             raise
         finally:
             self.trainings.remove(checkpoint)
