@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from signal import SIGKILL
+from types import ModuleType
 from typing import TypeVar
 
 import dask.config
@@ -282,6 +283,17 @@ def _addresses_if_running(client: Client, names: Sequence[str]) -> list[str] | N
 def configure(client: Client, **settings: object) -> None:
     """Replace the scheduler's gpuboost settings."""
     client.run_on_scheduler(lambda: dask.config.set(gpuboost=settings) and None)
+
+
+@contextmanager
+def patched_on_scheduler(client: Client, module: ModuleType, name: str, value: object) -> Iterator[None]:
+    """Replace a module's constant in the scheduler's process during this block."""
+    usual = client.run_on_scheduler(lambda: getattr(module, name))
+    client.run_on_scheduler(lambda: setattr(module, name, value))
+    try:
+        yield
+    finally:
+        client.run_on_scheduler(lambda: setattr(module, name, usual))
 
 
 def http_root(client: Client) -> str:

@@ -14,8 +14,9 @@ from distributed import get_worker
 
 import gpuboost as gb
 from gpuboost.cluster.client import retry
+from scheduler_plugins.reservations import lease, runs
 from tests.cluster.helpers import frozen
-from tests.clusters import configure, eventually, pid_of
+from tests.clusters import configure, eventually, patched_on_scheduler, pid_of
 from tests.faults.traps import await_gpus, set_trap
 from tests.samples import mixed_frame, with_label
 from tests.training.interruptions import everything_in
@@ -37,17 +38,11 @@ def expected():
 @pytest.fixture
 def patient_scheduler(client):
     """After a fault it waits for a late client or rank, which it would otherwise give a second or two."""
-
-    def wait_for(kept, delivery):
-        from scheduler_plugins.reservations import lease, runs
-
-        usual = lease.KEPT_SECONDS, runs._ERROR_DELIVERY_SECONDS
-        lease.KEPT_SECONDS, runs._ERROR_DELIVERY_SECONDS = kept, delivery
-        return usual
-
-    usual = client.run_on_scheduler(wait_for, 60, 60)
-    yield
-    client.run_on_scheduler(wait_for, *usual)
+    with (
+        patched_on_scheduler(client, lease, "KEPT_SECONDS", 60),
+        patched_on_scheduler(client, runs, "_ERROR_DELIVERY_SECONDS", 60),
+    ):
+        yield
 
 
 def kill(client, worker):

@@ -4,7 +4,7 @@ import gpuboost as gb
 from scheduler_plugins.jobs import attempt
 from tests.cluster.latch import Latch
 from tests.clusters import configure, eventually
-from tests.submission.helpers import durable_cluster
+from tests.submission.helpers import cancel_all_jobs, durable_cluster
 
 
 @pytest.fixture(scope="package")
@@ -20,8 +20,7 @@ def client(cluster, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with cluster.client() as client:
         yield client
-        for job in gb.jobs(client):
-            gb.Job(client, job["id"]).cancel()
+        cancel_all_jobs(client)
         eventually(lambda: not gb.status(client)["running"] and not gb.status(client)["pending"])
 
 

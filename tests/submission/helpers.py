@@ -27,6 +27,11 @@ def held_by(client, latch, **keywords):
     return shell(client, script, latch.directory, **keywords)
 
 
+def cancel_all_jobs(client):
+    for job in gb.jobs(client):
+        gb.Job(client, job["id"]).cancel()
+
+
 def await_log(job, text):
     return eventually(lambda: text in (log := job.logs()) and log, seconds=90)
 

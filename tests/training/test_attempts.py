@@ -24,8 +24,9 @@ from gpuboost.engine.job import DatasetSpec, Job, TrainingRank
 from gpuboost.training.checkpoint.format import from_bytes
 from gpuboost.training.inputs import as_dataset, open_source
 from gpuboost.training.state import TrainingState
+from scheduler_plugins.reservations import handler
 from tests.cluster.latch import Latch
-from tests.clusters import eventually, start_cluster
+from tests.clusters import patched_on_scheduler, start_cluster
 from tests.samples import mixed_frame, with_label
 from tests.training.interruptions import at_round, everything_in, raising
 
@@ -231,9 +232,9 @@ def test_optuna_prunes_trials_and_the_workers_are_free_or_still_linked(client):
         return endless(where, n_gpus, callbacks=[report]).history["test"]["rmse"][-1]
 
     study = optuna.create_study(pruner=optuna.pruners.ThresholdPruner(upper=0, n_warmup_steps=3))
-    study.optimize(partial(objective, client, 2), n_trials=1)
-    assert all(row["state"] == "stopping" for row in gb.status(client)["running"])
-    eventually(lambda: not gb.status(client)["running"])  # A release waits for slow ranks only a second.
+    with patched_on_scheduler(client, handler, "_VACATE_SECONDS", 30):  # A release then waits for slow ranks.
+        study.optimize(partial(objective, client, 2), n_trials=1)
+    assert not gb.status(client)["running"]
     with gb.reserve(client, 2) as held:
         links = links_of(held)
         study.optimize(partial(objective, held, None), n_trials=2)

@@ -46,7 +46,7 @@ def test_a_team_takes_back_its_quota_from_a_holder_that_sees_the_notice(client, 
             assert run.result(timeout=30) == [True] * 4
             assert eventually(lambda: borrowed.preempted)
             assert borrowed.run(lambda comm: comm.preempted) == [True] * 4
-            seen = gb.status(client)  # Each answer converts its times to the calendar's by itself.
+            seen = gb.status(client)  # Times from two answers could differ by the delay between them.
             (request,), (holder,) = seen["pending"], seen["running"]
             assert (request["team"], holder["state"]) == ("vision", "preempted")
             assert request["expected_start"] == pytest.approx(holder["deadline"], abs=0.1)

@@ -4,6 +4,7 @@ import gpuboost as gb
 from gpuboost.cluster.client.survey import write_note
 from scheduler_plugins.reservations import handler
 from tests.clusters import eventually, start_cluster
+from tests.submission.helpers import cancel_all_jobs
 
 
 @pytest.fixture(scope="package")
@@ -22,8 +23,7 @@ def client(cluster):
     with cluster.client() as client:
         write_note(client, "cpu link within a host", None)
         yield client
-        for job in gb.jobs(client):  # That of a failed test would hold the workers for good.
-            gb.Job(client, job["id"]).cancel()
+        cancel_all_jobs(client)  # A job left by a failed test would hold the workers for good.
         eventually(lambda: not gb.status(client)["running"])
 
 
