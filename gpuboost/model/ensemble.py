@@ -10,6 +10,7 @@ import numpy as np
 from gpuboost.model.derived import DerivedFeatures
 from gpuboost.model.predict import cpu_traverse, dense_trees, traverse
 from gpuboost.model.predict.batches import Encoded, library_of, shape_of
+from gpuboost.model.predict.uploads import UploadCache
 from gpuboost.model.trees import LEAF, Trees
 from gpuboost.objectives import Objective, ObjectiveParams, objective_for
 from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of
@@ -108,11 +109,14 @@ class Ensemble:
         if library_of(values) is np:
             cpu_traverse.add_margins(values, self._cpu_trees, *arguments, threads)
         elif self.trees.has_vector_leaves:
-            traverse.add_vector_margins(values, self.packed, self.trees_of(rounds), self.trees.value, margins)
+            vectors = self._uploads.array(self.trees.value)
+            traverse.add_vector_margins(values, self._gpu_trees, self.trees_of(rounds), vectors, margins)
+        elif is_on_gpu(values) and margins.size <= traverse.FEW_MARGINS:
+            traverse.add_few_margins(values, self._gpu_trees, *arguments)
         elif is_on_gpu(values) and self.outputs <= dense_trees.MAX_OUTPUTS and self._dense_trees:
-            dense_trees.add_margins(values, self._dense_trees, *arguments)
+            dense_trees.add_margins(values, self._uploads.record(self._dense_trees), *arguments)
         else:
-            traverse.add_margins(values, self.packed, *arguments)
+            traverse.add_margins(values, self._gpu_trees, *arguments)
         return margins
 
     def leaves(self, values: Encoded, rounds: range, threads: Threads) -> Array:
@@ -120,7 +124,7 @@ class Ensemble:
         values, trees = self.derived.appended_to(values), self.trees_of(rounds)
         if library_of(values) is np:
             return cpu_traverse.find_leaves(values, self._cpu_trees, trees, threads)
-        return traverse.find_leaves(values, self.packed, trees)
+        return traverse.find_leaves(values, self._gpu_trees, trees)
 
     def predictions(self, margins: Array, threads: Threads) -> Array:
         """Apply the objective's link to `margins` in place, and return them."""
@@ -138,6 +142,14 @@ class Ensemble:
     @cached_property
     def packed(self) -> traverse.PackedTrees:
         return traverse.pack(self.trees)
+
+    @cached_property
+    def _uploads(self) -> UploadCache:
+        return UploadCache()
+
+    @property
+    def _gpu_trees(self) -> traverse.PackedTrees:
+        return self._uploads.record(self.packed)
 
     @cached_property
     def _cpu_trees(self) -> cpu_traverse.CpuTrees:

@@ -69,8 +69,8 @@ def predict_margins(
     features, for a range of the rank's rows.
     """
     results, derived = ensemble.outputs + ensemble.derived.row_bytes // 4, ensemble.derived
-    if append_derived:
-        ensemble = replace(ensemble, derived=DerivedFeatures())
+    # Always a copy, so that the trees leave the GPU with it.
+    ensemble = replace(ensemble, derived=DerivedFeatures() if append_derived else derived)
     margins, filled = backend.row_array((ensemble.outputs, rows.local_rows), np.float32), 0
     for block in rows.blocks:
         base, of_block = block.base_margin, margins[:, filled : filled + block.rows]

@@ -5,10 +5,11 @@
 using u32 = unsigned int;
 
 constexpr int kMaxThreads = 512, kTreesAtOnce = 4;
-constexpr u32 kNegated = 0x80000000;
+constexpr u32 kNegated = 0x80000000, kFirstContinues = 1 << 30, kPlaceMask = (1 << 29) - 1;
 
 struct DenseTrees {
   const int4* words;
+  const uint4* deep_splits;
   const int* features;
   i64 depth;
 };
@@ -27,6 +28,28 @@ __device__ void stage_rows(StridedMatrix values, const int* features, int count,
   }
 }
 
+// Goes on down several trees at once, so that their loads overlap, until each child is a leaf's value.
+template <class ValueOf>
+__device__ void follow_deep_splits(const uint4* deep_splits, ValueOf value_of, u32 (&children)[kTreesAtOnce],
+                                   u32 (&continues)[kTreesAtOnce]) {
+  while (true) {
+    uint4 splits[kTreesAtOnce];
+    u32 any = 0;
+#pragma unroll
+    for (int i = 0; i < kTreesAtOnce; ++i) {
+      splits[i] = continues[i] ? __ldg(deep_splits + children[i]) : uint4{0, 0, children[i], children[i]};
+      any |= continues[i];
+    }
+    if (!any) return;
+#pragma unroll
+    for (int i = 0; i < kTreesAtOnce; ++i) {
+      const bool is_second = value_of(splits[i].y) >= __uint_as_float(splits[i].x);
+      children[i] = is_second ? splits[i].w : splits[i].z;
+      continues[i] = splits[i].y & kFirstContinues >> is_second;
+    }
+  }
+}
+
 // With `kIsWide`, features past the first `staged_count` are read where they lie. `trees` are each output's.
 template <bool kIsWide>
 __device__ void add(StridedMatrix values, DenseTrees dense, u32 staged_count, int batch, int trees,
@@ -37,12 +60,12 @@ __device__ void add(StridedMatrix values, DenseTrees dense, u32 staged_count, in
   stage_rows(values, dense.features, staged_count, staged);
   const i64 row = (i64)blockIdx.x * blockDim.x + threadIdx.x, last = min(row, values.rows - 1);
   const auto value_of = [&](u32 word) {
-    const u32 place = word & ~kNegated;
+    const u32 place = word & kPlaceMask;
     const float value =
         kIsWide && place >= staged_count
             ? __ldg(values.data + last * values.row_stride +
                     __ldg(dense.features + place) * values.feature_stride)
-            : *(float*)((char*)(staged + threadIdx.x) + word * (4 * blockDim.x));  // Drops the sign.
+            : *(float*)((char*)(staged + threadIdx.x) + word * (4 * blockDim.x));  // Drops the flags.
     return __uint_as_float(__float_as_uint(value) ^ (word & kNegated));
   };
 
@@ -75,9 +98,18 @@ __device__ void add(StridedMatrix values, DenseTrees dense, u32 staged_count, in
           nodes[i] = 2 * nodes[i] + (value_of(split.y) >= __uint_as_float(split.x));
         }
       }
+      u32 children[kTreesAtOnce], continues[kTreesAtOnce];
+#pragma unroll
+      for (int i = 0; i < kTreesAtOnce; ++i) children[i] = ((const u32*)splits[i])[(1 << depth) + nodes[i]];
+      if (dense.deep_splits) {
+#pragma unroll
+        for (int i = 0; i < kTreesAtOnce; ++i)
+          continues[i] = splits[i][nodes[i] / 2].y & kFirstContinues >> nodes[i] % 2;
+        follow_deep_splits(dense.deep_splits, value_of, children, continues);
+      }
 #pragma unroll
       for (int i = 0; i < kTreesAtOnce; ++i) {  // In tree order, as the CPU adds.
-        if (slot + i < count) margin += ((const float*)splits[i])[(1 << depth) + nodes[i]];
+        if (slot + i < count) margin += __uint_as_float(children[i]);
       }
     }
   }

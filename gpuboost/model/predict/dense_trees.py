@@ -1,7 +1,7 @@
-"""Fast GPU prediction for shallow trees with only numeric splits.
+"""Fast GPU prediction for trees with only numeric splits.
 
-The trees are padded to complete binary trees of one depth, which a GPU traverses in shared memory without a
-branch.
+The trees' top levels are padded to complete binary trees of one depth, which a GPU traverses in shared memory
+without a branch. Rows that go deeper follow a list of splits in global memory.
 """
 
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuboost.model.trees import LEAF, LOWEST_VALUE, Trees
-from gpuboost.runtime.arrays import Array, to_gpu
+from gpuboost.runtime.arrays import Array
 from gpuboost.runtime.cuda.launch import Kernel, StridedMatrix, attribute, blocks_for
 
 _SOURCE = Path(__file__).with_name("dense_trees.cu")
@@ -19,7 +19,8 @@ _ADD_MARGINS = {True: Kernel("add_margins", _SOURCE), False: Kernel("add_margins
 MAX_OUTPUTS = 65_535  # The rows of a grid.
 _MIN_DEPTH, _MAX_DEPTH = 2, 10  # Whole 16-byte words; and four trees in the least shared memory.
 _MAX_FILLING = 8  # Leaves for each real node.
-_NEGATED = np.int32(-(2**31))
+# Flags beside a split's place in `features`. The last two say which children are splits too.
+_NEGATED, _FIRST_CONTINUES, _SECOND_CONTINUES = np.array([-(2**31), 2**30, 2**29], np.int32)
 _TREES_AT_ONCE = 4  # As in the kernel.
 _BATCH_BYTES, _MAX_SHARED_BYTES = 24 << 10, 112 << 10  # Two blocks share an H100's processor.
 
@@ -32,51 +33,57 @@ class DenseTrees(NamedTuple):
     are swapped and the value is negated.
     """
 
-    # int32 [trees, 3 * 2**depth]: each node's threshold and its place in `features`, whose sign bit says to
-    # negate; and then the leaves.
+    # int32 [trees, 3 * 2**depth]: each node's threshold and its place in `features`, with flags; and then the
+    # last level's children. A child is a leaf's value, or a row of `deep_splits`.
     words: Array
+    deep_splits: Array  # int32 [splits, 4]: those two words and two children; None if none is needed.
     features: Array  # int32: those that are split, the most visited first
     depth: int
 
 
 def as_dense_trees(trees: Trees) -> DenseTrees | None:
-    """Pad the trees to one depth. Return None if they are too deep, too unbalanced or have categories."""
-    depth = _depth_of(trees)
-    if (
-        depth > _MAX_DEPTH
-        or len(trees.categories)
-        or not 0 < len(trees) << depth <= _MAX_FILLING * len(trees.left)
-    ):
+    """Pad the trees' top levels to one depth. Return None if there are no trees, or they have categories."""
+    if len(trees.categories) or not len(trees):
         return None
+    filled_depth = (_MAX_FILLING * len(trees.left) // len(trees)).bit_length() - 1
+    depth = _depth_of(trees, min(filled_depth, _MAX_DEPTH))
     is_split, roots = trees.left != LEAF, trees.roots
     visits = np.bincount(trees.feature[is_split], np.abs(trees.cover[is_split]) + 1e-30, minlength=1)
     features = np.argsort(-visits, kind="stable")
     negates = is_split & ~trees.missing_left
     positions = np.argsort(features).astype(np.int32)[np.where(is_split, trees.feature, 0)]
     places = np.where(is_split, positions, 0) | np.where(negates, _NEGATED, 0)
-    splits = np.stack([_thresholds(trees, negates).view(np.int32), places], axis=1)
     children = np.stack([trees.left, trees.right], axis=1) + roots[:, None]
     children = np.where(negates[:, None], children[:, ::-1], children)
     children = np.where(is_split[:, None], children, np.arange(len(roots))[:, None])  # A leaf is repeated.
+    places |= np.where(is_split[children], [_FIRST_CONTINUES, _SECOND_CONTINUES], 0).sum(
+        axis=1, dtype=np.int32
+    )
+    splits = np.stack([_thresholds(trees, negates).view(np.int32), places], axis=1)
+    as_child = np.where(is_split, is_split.cumsum(dtype=np.int32) - 1, trees.value.view(np.int32))
     levels = [trees.starts[:-1, None]] * 2  # Node 0 is never read.
     for _ in range(depth):
         levels.append(children.take(levels[-1], axis=0).reshape(len(trees), -1))
     inner = splits.take(np.hstack(levels[:-1]), axis=0).reshape(len(trees), -1)
-    words = np.hstack([inner, trees.value[levels[-1]].view(np.int32)])
-    return DenseTrees(words, features[: max(np.count_nonzero(visits), 1)].astype(np.int32), depth)
+    goes_deeper = is_split[levels[-1]].any()
+    return DenseTrees(
+        words=np.hstack([inner, as_child[levels[-1]]]),
+        deep_splits=np.hstack([splits[is_split], as_child[children[is_split]]]) if goes_deeper else None,
+        features=features[: max(np.count_nonzero(visits), 1)].astype(np.int32),
+        depth=depth,
+    )
 
 
 def add_margins(values: Array, dense: DenseTrees, trees: range, parallel_trees: int, margins: Array) -> None:
-    """Do what `traverse.add_margins` does, for dense rows on a GPU."""
-    tree_bytes, features = dense.words[0].nbytes, len(dense.features)
+    """Do what `traverse.add_margins` does, for dense rows. They and the trees are on a GPU."""
+    tree_bytes, features = 4 * dense.words.shape[1], len(dense.features)
     batch = max(_BATCH_BYTES // tree_bytes // _TREES_AT_ONCE, 1) * _TREES_AT_ONCE
     capacity = (min(attribute("MaxSharedMemoryPerBlockOptin"), _MAX_SHARED_BYTES) - batch * tree_bytes) // 4
     threads = 512 if 512 * features <= capacity else 256  # More rows share the work of fetching each tree.
     staged = min(features, capacity // threads)
-    on_gpu = DenseTrees(to_gpu(dense.words[trees.start : trees.stop]), to_gpu(dense.features), dense.depth)
     arguments = (
         StridedMatrix.of(values),
-        on_gpu,
+        dense._replace(words=dense.words[trees.start : trees.stop]),
         staged,
         batch,
         len(trees) // len(margins),
@@ -90,16 +97,16 @@ def add_margins(values: Array, dense: DenseTrees, trees: range, parallel_trees: 
     _ADD_MARGINS[staged == features](grid, threads, *arguments, shared_bytes=shared_bytes)
 
 
-def _depth_of(trees: Trees) -> int:
-    """Return the depth to pad the trees to, or `_MAX_DEPTH + 1` if they are deeper than that allows."""
+def _depth_of(trees: Trees, max_depth: int) -> int:
+    """Return the depth of the deepest tree, within `_MIN_DEPTH` and `max_depth`."""
     roots = nodes = trees.starts[:-1]
-    for depth in range(_MAX_DEPTH + 1):
+    for depth in range(max_depth):
         is_split = trees.left[nodes] != LEAF
         if not is_split.any():
             return max(depth, _MIN_DEPTH)
         nodes, roots = nodes[is_split], np.tile(roots[is_split], 2)
         nodes = np.concatenate([trees.left[nodes], trees.right[nodes]]) + roots
-    return _MAX_DEPTH + 1
+    return max_depth
 
 
 def _thresholds(trees: Trees, negates: np.ndarray) -> np.ndarray:

@@ -117,6 +117,27 @@ extern "C" __global__ void add_margins(StridedMatrix values, i64 is_staged, Pack
                   AddMargins{trees, first_tree, end_tree, parallel_trees, outputs, values.rows, margins});
 }
 
+// A warp for each margin. Its threads find the leaves of 32 trees at once, and add them in tree order.
+extern "C" __global__ void add_few_margins(StridedMatrix values, PackedTrees trees, i64 first_tree,
+                                           i64 end_tree, i64 parallel_trees, i64 outputs, float* margins) {
+  constexpr int kWarp = 32;
+  const int item = (blockIdx.x * blockDim.x + threadIdx.x) / kWarp, thread = threadIdx.x % kWarp;
+  if (item >= outputs * values.rows) return;
+  const int output = item / values.rows, count = (end_tree - first_tree) / outputs, parallel = parallel_trees;
+  const float* row = values.data + item % values.rows * values.row_stride;
+  float margin = margins[item];
+  for (int first = 0; first < count; first += kWarp) {
+    const int own = min(first + thread, count - 1);
+    const i64 tree = first_tree + (own / parallel * outputs + output) * parallel + own % parallel;
+    const float value =
+        leaf_of(trees, tree, [&](int feature) { return row[feature * values.feature_stride]; }).value;
+    for (int other = 0; other < min(kWarp, count - first); ++other)
+      margin += __shfl_sync(0xffffffff, value, other);
+  }
+  __syncwarp();
+  if (thread == 0) margins[item] = margin;
+}
+
 extern "C" __global__ void add_margins_of_sparse(CsrRows csr, PackedTrees trees, i64 first_tree, i64 end_tree,
                                                  i64 parallel_trees, i64 outputs, float* margins) {
   with_thread_row(csr, AddMargins{trees, first_tree, end_tree, parallel_trees, outputs, csr.rows, margins});

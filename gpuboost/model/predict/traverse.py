@@ -22,6 +22,8 @@ MISSING_LEFT, CATEGORICAL = 1 << FEATURE_BITS, 2 << FEATURE_BITS
 _SOURCE = Path(__file__).with_name("traverse.cu")
 _GPU_THREADS = 128
 _MAX_STAGED_BYTES = 48 * 1024
+FEW_MARGINS = 8192  # Up to here, a thread for each margin would leave most of a GPU idle.
+_WARP = 32
 
 
 class PackedTrees(NamedTuple):
@@ -64,12 +66,29 @@ def add_margins(
     _launch("add_margins", values, packed, trees.start, trees.stop, parallel_trees, len(margins), margins)
 
 
+def add_few_margins(
+    values: Array, packed: PackedTrees, trees: range, parallel_trees: int, margins: Array
+) -> None:
+    """Do the same for a few dense rows, with a warp for each margin, whose threads share the trees."""
+    arguments = (
+        StridedMatrix.of(values),
+        packed,
+        trees.start,
+        trees.stop,
+        parallel_trees,
+        len(margins),
+        margins,
+    )
+    Kernel("add_few_margins", _SOURCE)(
+        blocks_for(margins.size * _WARP, _GPU_THREADS), _GPU_THREADS, *arguments
+    )
+
+
 def add_vector_margins(
-    values: Encoded, packed: PackedTrees, trees: range, vectors: np.ndarray, margins: Array
+    values: Encoded, packed: PackedTrees, trees: range, vectors: Array, margins: Array
 ) -> None:
     """Do the same for vector leaves, whose values are `vectors`: float32 `[nodes, outputs]`."""
-    on_gpu = library_of(values).asarray(np.ascontiguousarray(vectors))
-    _launch("add_vector_margins", values, packed, trees.start, trees.stop, on_gpu, len(margins), margins)
+    _launch("add_vector_margins", values, packed, trees.start, trees.stop, vectors, len(margins), margins)
 
 
 def find_leaves(values: Encoded, packed: PackedTrees, trees: range) -> Array:
@@ -81,13 +100,13 @@ def find_leaves(values: Encoded, packed: PackedTrees, trees: range) -> Array:
 
 def _launch(name: str, values: Encoded, packed: PackedTrees, *arguments: Array | int) -> None:
     rows, features = shape_of(values)
-    blocks, on_gpu = blocks_for(rows, _GPU_THREADS), PackedTrees(*map(library_of(values).asarray, packed))
+    blocks = blocks_for(rows, _GPU_THREADS)
     if isinstance(values, CsrMatrix):
-        Kernel(f"{name}_of_sparse", _SOURCE)(blocks, _GPU_THREADS, CsrRows.of(values), on_gpu, *arguments)
+        Kernel(f"{name}_of_sparse", _SOURCE)(blocks, _GPU_THREADS, CsrRows.of(values), packed, *arguments)
         return
     staged_bytes = features * _GPU_THREADS * values.itemsize
     is_staged = staged_bytes <= _MAX_STAGED_BYTES
-    arguments = (StridedMatrix.of(values), int(is_staged), on_gpu, *arguments)
+    arguments = (StridedMatrix.of(values), int(is_staged), packed, *arguments)
     Kernel(name, _SOURCE)(blocks, _GPU_THREADS, *arguments, shared_bytes=staged_bytes if is_staged else 0)
 
 
