@@ -6,12 +6,15 @@ always flushes subnormal floats to zero, which the CPU does not. A compute capab
 
 import hashlib
 import re
+import threading
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from gpuboost.errors import GPUBoostError
+from gpuboost.runtime.cpu.threads import available_cores
 from gpuboost.runtime.kernel_cache import cache_folder, write_cache_file
 
 # Volta. The kernels use its warp intrinsics, such as `__match_any_sync`.
@@ -28,6 +31,7 @@ INSTALL_CUDA = (
 # Without fused multiply-add, a GPU rounds exactly as a CPU does.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--generate-line-info", "--device-as-default-execution-space")
 _INCLUDE = re.compile(r'^#include "([^"]*/)?([^"/]+)"', re.MULTILINE)
+_compiling: dict[Path, threading.Lock] = {}  # By cubin, so that a thread waits for one that is under way.
 
 
 def why_too_old(capability: int) -> str | None:
@@ -98,9 +102,24 @@ def cached_cubin(name: str, source: str, headers: Mapping[str, str], architectur
     if (folder := cache_folder()) is None:
         raise GPUBoostError("No folder can be written for compiled kernels. Set XDG_CACHE_HOME to one.")
     path = folder / f"{Path(name).stem}-{hashlib.sha256(identity.encode()).hexdigest()[:24]}.cubin"
-    if not path.exists():
-        write_cache_file(path, compile_source(name, source, headers, architecture))
+    with _compiling.setdefault(path, threading.Lock()):
+        if not path.exists():
+            write_cache_file(path, compile_source(name, source, headers, architecture))
     return path
+
+
+def cached_cubin_of(file: Path, architecture: int) -> Path:
+    """Do the same for a file and the headers that it includes."""
+    return cached_cubin(file.name, file.read_text(), headers_of(file), architecture)
+
+
+@cache
+def compile_ahead(files: tuple[Path, ...], architecture: int) -> None:
+    """Start to compile files side by side, and return at once. An error is left for the first launch."""
+    pool = ThreadPoolExecutor(available_cores(), thread_name_prefix="gpuboost-compile")
+    for file in files:
+        pool.submit(cached_cubin_of, file, architecture)
+    pool.shutdown(wait=False)
 
 
 def headers_of(path: Path) -> dict[str, str]:

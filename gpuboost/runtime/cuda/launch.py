@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuboost.runtime.arrays import Array
-from gpuboost.runtime.cuda.compiler import INSTALL_CUDA, cached_cubin, headers_of, why_not_compilable
+from gpuboost.runtime.cuda.compiler import INSTALL_CUDA, cached_cubin, cached_cubin_of, why_not_compilable
 
 _DEFAULT_SHARED_BYTES = 48 * 1024
 
@@ -174,7 +174,7 @@ def _load(name: str, source: Path | str, device_id: int) -> Any:
 
     architecture = int(cupy.cuda.Device(device_id).compute_capability)
     if isinstance(source, Path):
-        cubin = cached_cubin(source.name, source.read_text(), headers_of(source), architecture)
+        cubin = cached_cubin_of(source, architecture)
     else:
         cubin = cached_cubin(f"{name}.cu", source, {}, architecture)
     return cupy.RawModule(path=str(cubin)).get_function(name)

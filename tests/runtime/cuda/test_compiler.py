@@ -1,5 +1,6 @@
 """Every kernel compiles with NVRTC. No GPU is needed."""
 
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -72,6 +73,23 @@ def test_a_cubin_is_compiled_once_and_again_when_a_header_changes(tmp_path, monk
         == written
     )
     assert compiler.cached_cubin("f.cu", source, {"a.cuh": "constexpr int kValue = 2;"}, 90) != first
+
+
+def test_files_that_are_compiled_ahead_are_not_compiled_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(compiler, "cache_folder", lambda: tmp_path)
+    compile_source, compiled = compiler.compile_source, []
+    monkeypatch.setattr(
+        compiler, "compile_source", lambda *given: compiled.append(given[0]) or compile_source(*given)
+    )
+    files = tuple(tmp_path / f"{name}.cu" for name in "abc")
+    for file in files:
+        file.write_text(f"__global__ void {file.stem}() {{}}")
+    compiler.compile_ahead(files, 90)
+    assert compiler.cached_cubin_of(files[0], 90).read_bytes().startswith(ELF)
+    for thread in threading.enumerate():
+        if thread.name.startswith("gpuboost-compile"):
+            thread.join()
+    assert sorted(compiled) == ["a.cu", "b.cu", "c.cu"]
 
 
 @pytest.mark.parametrize("function", [np.exp, lambda x: x if x > 0 else -x])
