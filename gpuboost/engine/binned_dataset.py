@@ -131,7 +131,13 @@ class BinnedDataset:
                 "the binned data. Use more workers for each fit, or raise memory_limit."
             )
         compact_rows = planned.compact_rows if learner.row_sample_rate < 1 else 0
-        return replace(planned, histogram_bytes=histograms, tree_bytes=trees, compact_rows=compact_rows)
+        return replace(
+            planned,
+            histogram_bytes=histograms,
+            tree_bytes=trees,
+            compact_rows=compact_rows,
+            spare_bytes=left - trees - histograms,
+        )
 
 
 class DatasetTooLarge(TrainingError):

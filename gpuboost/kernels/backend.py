@@ -4,7 +4,7 @@ The engine is written once against `Backend`. `CpuBackend` and `CudaBackend` imp
 results bit for bit. Each kernel is compiled when it is first called.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, Protocol
 
@@ -17,13 +17,14 @@ from gpuboost.kernels.forest_structs import (
     NodeBatch,
     Statistics,
 )
-from gpuboost.kernels.layouts import BinColumnTables, Bins, DenseBins, DenseLayout, SparseBins
+from gpuboost.kernels.layouts import BinColumnTables, Bins, ColumnUse, DenseBins, DenseLayout, SparseBins
 from gpuboost.kernels.message_structs import BinFormat, SentBins
 from gpuboost.kernels.ranking_structs import (
     GroupLayout,
     LambdaSums,
     PairSampling,
     PositionBias,
+    RocSums,
     SortOrder,
     SwapDeltas,
 )
@@ -53,6 +54,15 @@ class StagingBuffer(Protocol):
 
     def copy_to_host(self, size: int) -> np.ndarray:
         """Return a lasting copy of the first `size` bytes, in host memory from which `load` is fast."""
+
+
+class ColumnCompactor(Protocol):
+    """A compact page, which stands in for a dense one while a tree is grown."""
+
+    page: DenseBins
+
+    def gather(self, in_tree: Array) -> None:
+        """Fill the page with column 0 and the columns of the features that are set in uint8 `in_tree`."""
 
 
 class Backend(Protocol):
@@ -91,6 +101,9 @@ class Backend(Protocol):
 
         `step` must make the same calls on the same arrays every time.
         """
+
+    def run_concurrently(self, steps: Sequence[Callable[[], None]]) -> None:
+        """Run independent steps that allocate nothing and never wait. A GPU gives each a stream."""
 
     def copy_in_turn(self, source: Array, target: Array, counters: Array) -> None:
         """Copy row `n` of one int64 matrix to row `n` of another, where `n` counts the earlier calls.
@@ -188,6 +201,11 @@ class Backend(Protocol):
 
         With float64 `weights` from 1e-30 to 1, each next feature is drawn in proportion to its weight.
         """
+
+    def new_column_compactor(
+        self, page: DenseBins, bin_columns: BinColumnTables, use: ColumnUse, max_bytes: int
+    ) -> ColumnCompactor | None:
+        """Return a compactor for a resident page, unless it would not pay or would need more memory."""
 
     def forbid_interactions(
         self, tree: Tree, depth: int, bin_columns: BinColumnTables, groups: Array, allowed: Array
@@ -417,6 +435,14 @@ class Backend(Protocol):
 
     def count_lower_scores(self, layout: GroupLayout, scores: Array, counts: Array) -> None:
         """Count, for each row, 2 for each later row of its group with a lower score and 1 for a tie."""
+
+    def roc_area(
+        self, ranking: SortOrder, sums: RocSums, all_pairs: float, scale: float, area: Array
+    ) -> None:
+        """Set int64 `[1]` to `scale` times the area under the ROC curve of one sorted group.
+
+        `all_pairs` is the product of the positive and the negative weight.
+        """
 
 
 def as_records(array: Array, dtype: np.dtype, shape: tuple[int, ...] = (-1,)) -> Array:

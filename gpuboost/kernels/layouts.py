@@ -35,11 +35,34 @@ class PageShape(NamedTuple):
     entries: int  # Counted only in sparse pages.
 
 
+class ColumnUse(NamedTuple):
+    """How the trees of a fit use the bin columns."""
+
+    max_columns: int  # That one tree builds histograms for.
+    max_bins: int  # Of any column.
+    passes: float  # About how often a tree sums each row.
+    varies_by_tree: bool
+
+
+class ColumnPacking(NamedTuple):
+    """Which bin columns the bytes of a compact page hold.
+
+    Columns of few bins share a byte, as the digits of one number, and one histogram of that byte gives all of
+    theirs.
+    """
+
+    sources: Array  # int32 [capacity]: the columns of each byte in turn, lowest digit first; then -1
+    capacity: int
+    per_byte: int
+    radix: int
+
+
 class DenseBins(NamedTuple):
     """A dense page: its bins in row-major feature groups, column-major, or both. Either may be `None`."""
 
     feature_groups: Array  # uint8 [groups, rows, bin columns of a group], for histograms
     columns: Array  # uint8 [bin columns, rows], for partitioning rows
+    packing: ColumnPacking | None = None  # If the feature groups hold only some of the columns.
 
     def write(self, column: int, rows: slice, bins: Array) -> None:
         """Replace the bins of a range of rows in one column."""

@@ -10,6 +10,7 @@ from gpuboost.runtime.arrays import Array
 # What swapping a pair is worth.
 PAIRWISE, NDCG, MAP = 0, 1, 2
 MAX_COST = 100.0  # Of one pair, in `PositionBias.costs`.
+ROC_TILE = 1024  # The slots that one block of a GPU sums.
 
 
 class GroupLayout(NamedTuple):
@@ -73,3 +74,12 @@ class LambdaSums(NamedTuple):
     gradients: Array  # int64, by slot
     hessians: Array  # int64, by slot
     lambda_sums: Array  # int64, by group: the sum of its pairs' gradients.
+
+
+class RocSums(NamedTuple):
+    """The weights of the two classes in fixed point, and scratch space for their sums."""
+
+    positive: Array  # int64, by row
+    negative: Array  # int64, by row
+    before_slots: Array  # int64 [rows + 1]
+    before_tiles: Array  # int64 [rows // ROC_TILE + 1]

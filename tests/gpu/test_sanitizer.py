@@ -13,6 +13,7 @@ import gpuboost as gb
 from gpuboost.engine.memory.layouts import LayoutChooser
 from gpuboost.kernels.cuda.feature_groups import dense_layouts
 from gpuboost.model.model import predictor_of
+from gpuboost.model.predict import traverse
 from tests.samples import FEATURES, mixed_frame, numeric_rows
 
 pytestmark = pytest.mark.gpu
@@ -49,6 +50,7 @@ def wide_trees():
 
     from gpuboost.kernels.cuda import histogram
 
+    traverse.FEW_MARGINS = 0
     histogram._MIN_BYTES_TO_REPLACE = 0
     values, label = numeric_rows(600, 300)
     label[:3] = 1e3  # They carry.
@@ -56,6 +58,31 @@ def wide_trees():
     model.predict(cupy.asarray(values)).get()
     options = {"params": {"device": "cpu", "colsample_bynode": 0.01}, "num_boost_round": 9}
     gb.train(None, (values, label), **options).predict(cupy.asarray(values)).get()
+
+
+def compact_columns():
+    from gpuboost.kernels.cuda import column_compaction
+
+    column_compaction._MIN_SAVED_ADDITIONS = 0
+    values, label = numeric_rows(700, 301)
+    for max_bin in (5, 256):
+        params = {"max_depth": 3, "colsample_bytree": 0.2, "max_bin": max_bin}
+        gb.train(None, (values, label), 1, params=params, num_boost_round=1)
+
+
+def sorted_rows_and_deep_trees():
+    import cupy
+
+    from gpuboost.kernels.cuda import ranking
+
+    ranking._MIN_RADIX_ROWS = 0
+    values, label = numeric_rows(2100, 3)
+    params = {"objective": "binary:logistic", "eval_metric": "auc", "max_depth": 1}
+    gb.train(
+        None, (values, label > 0), 1, params=params, num_boost_round=1, evals={"test": (values, label > 0)}
+    )
+    model = gb.train(None, (values, label), params={"device": "cpu", "max_depth": 0}, num_boost_round=2)
+    model.predict(cupy.asarray(np.tile(values, (4, 1)))).get()
 
 
 def one_narrow_feature_group():
@@ -131,6 +158,8 @@ def launch(work):
     [
         plain_trees,
         wide_trees,
+        compact_columns,
+        sorted_rows_and_deep_trees,
         one_narrow_feature_group,
         sampling_and_constraints,
         pages_and_batches,

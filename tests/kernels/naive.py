@@ -14,7 +14,7 @@ from gpuboost.data.schema import Feature, Schema
 from gpuboost.engine.boosting.params import parse_params
 from gpuboost.engine.boosting.quantize import GradientScaling
 from gpuboost.engine.memory.plan import TreeBudget
-from gpuboost.engine.tree.grower import make_grower
+from gpuboost.engine.tree.grower import StaticGrower, make_grower
 from gpuboost.engine.tree.level import GrowerInputs, LevelBuilder
 from gpuboost.kernels.layouts import SparseLayout
 from gpuboost.kernels.structs import CATEGORICAL, MISSING_LEFT, RoundState
@@ -171,6 +171,7 @@ class TreeFixture:
         comm=None,
         layout=None,
         is_wide=False,
+        spare_bytes=0,
         **params,
     ):
         self.device, self.bin_columns = device, bin_columns
@@ -191,11 +192,13 @@ class TreeFixture:
         # The objective computes nothing here, but squared error would promise hessians of 1.
         objective = objective_for(self.params.objective or "reg:pseudohubererror", self.params.loss)
         scaling = GradientScaling(1.0, is_wide)
-        pool_bytes = TreeBudget(pool_bytes, 1 << 28, True)
+        budget = TreeBudget(pool_bytes, 1 << 28, True, spare_bytes=spare_bytes)
         inputs = GrowerInputs(
-            data, bin_columns.schema, bin_columns, tables, pool_bytes, self.params, objective, scaling, clock
+            data, bin_columns.schema, bin_columns, tables, budget, self.params, objective, scaling, clock
         )
         self.grower = make_grower(inputs, 1, device, comm or Communicator(SingleRank()))
+        is_static = isinstance(self.grower, StaticGrower)
+        self.builder = self.grower._builders[0] if is_static else self.grower._levels
 
     def grow(self):
         self.on_device = self.grower.grow(0, [self.gradients], self.device.upload(self.units), [self.margins])

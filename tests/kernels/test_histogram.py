@@ -115,7 +115,7 @@ def test_histograms_that_are_written_without_being_cleared_give_the_same_tree(
             fixture = naive.TreeFixture(
                 device, values, bin_columns, gradients, units=(units, units), max_depth=7
             )
-            fixture.grower._levels.pool._words.fill(12345)
+            fixture.builder.pool._words.fill(12345)
             tree = fixture.grow()
             trees.append(
                 [tree.nodes[field].tolist() for field in ("gradient", "hessian")] + [tree.conditions.tolist()]

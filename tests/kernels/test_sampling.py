@@ -15,7 +15,7 @@ def fixture_for(device, features=2, gradients=None, **params):
 
 
 def sampled_rows(fixture):
-    return fixture.device.download(fixture.grower._levels._partitioners[0].sampled).astype(bool)
+    return fixture.device.download(fixture.builder._partitioners[0].sampled).astype(bool)
 
 
 @pytest.mark.parametrize("share", [0.01, 0.5, 0.9])

@@ -102,7 +102,10 @@ class BoostingTrainer(Trainer):
     def _grow_trees(self) -> None:
         """Grow a tree for each output, or one for all, and add it to all margins."""
         self._quantizer.choose(self._gradients)
-        for number in range(self._trees_per_round):
+        self._backend.run_concurrently([partial(self._grow_lane, lane) for lane in self._grower.lanes])
+
+    def _grow_lane(self, numbers: Sequence[int]) -> None:
+        for number in numbers:
             output = self._params.outputs_of_tree(number, self._context.task.outputs)
             gradients = [pairs[output] for pairs in self._gradients]
             margins = [page.margins[output] for page in self._training.pages]

@@ -37,13 +37,14 @@ _HOST_FRACTION = 0.7  # For a GPU's pages. The rest is for the rows that are yet
 class TreeBudget:
     """The memory in which one fit grows its trees.
 
-    All fields but the last are the same on every rank, since they shape the all-reduces.
+    All fields but the last two are the same on every rank, since they shape the all-reduces.
     """
 
     histogram_bytes: int
     tree_bytes: int
     is_resident: bool  # Whether all pages of all ranks are on their devices.
     compact_rows: int = 0  # How many sampled rows can be gathered on the device.
+    spare_bytes: int = 0  # What nothing else needs, and the fit may spend on speed.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,6 +154,7 @@ class MemoryPlanner:
                 tree_bytes=trees,
                 is_resident=is_resident,
                 compact_rows=compact_rows,
+                spare_bytes=unused,
             ),
             chunk_bytes=min(division.histograms + division.trees + unused, _MAX_CHUNK_BYTES),
             mapped_bytes=division.mapped,

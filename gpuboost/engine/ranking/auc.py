@@ -26,7 +26,9 @@ from gpuboost.engine.ranking.groups import (
     to_fixed_point,
     to_float64,
 )
+from gpuboost.engine.round_buffers import STRETCH_ROUNDS, RoundLog
 from gpuboost.errors import DataError
+from gpuboost.kernels.ranking_structs import ROC_TILE, RocSums
 from gpuboost.objectives.objectives import Task
 from gpuboost.runtime.arrays import Array
 
@@ -64,7 +66,7 @@ def make_auc(context: DatasetContext, name: str) -> MetricEvaluator:
     """Return the evaluator of `auc`, over all rows or as a mean over query groups."""
     if _is_ranking(context):
         return _mean_over_valid(context, [_ordered_pairs(queries) for queries in page_groups_of(context)])
-    return _gathered_area(context, name, _roc_area, by_prevalence=True)
+    return _RocArea(context, name)
 
 
 def make_aucpr(context: DatasetContext, name: str) -> MetricEvaluator:
@@ -72,7 +74,7 @@ def make_aucpr(context: DatasetContext, name: str) -> MetricEvaluator:
     if _is_ranking(context):
         _require_unit_labels(context, name)
         return _mean_over_valid(context, [_grouped_pr_area(queries) for queries in page_groups_of(context)])
-    return _gathered_area(context, name, _pr_area, by_prevalence=False)
+    return _gathered_pr_area(context, name)
 
 
 def make_ams(context: DatasetContext, name: str) -> MetricEvaluator:
@@ -128,11 +130,6 @@ def _class_weights(
     return positive, _ClassWeights(groups, to_fixed_point(1.0 - target, weight)[rows], ties)
 
 
-def _roc_area(groups: QueryGroups, positive: _ClassWeights, negative: _ClassWeights) -> Array:
-    all_pairs = groups.xp.maximum(positive.total * negative.total, 1.0)
-    return groups.sums((0.5 * positive.tied() + positive.above()) * negative.own() / groups.spread(all_pairs))
-
-
 def _pr_area(groups: QueryGroups, positive: _ClassWeights, negative: _ClassWeights) -> Array:
     group_weights = _precision(groups, positive, negative).clip(0.0, 1.0) * positive.own()
     return groups.sums(group_weights / groups.spread(groups.xp.maximum(positive.total, 1.0)))
@@ -147,37 +144,98 @@ def _precision(groups: QueryGroups, positive: _ClassWeights, negative: _ClassWei
     return (positive.tied() - lag) / tied
 
 
-def _gathered_area(
-    context: DatasetContext,
-    name: str,
-    area: Callable[[QueryGroups, _ClassWeights, _ClassWeights], Array],
-    by_prevalence: bool,
-) -> MetricEvaluator:
-    """Evaluate the mean over outputs. `by_prevalence` weights classes, but never the columns of a label."""
+def _gathered_classes(context: DatasetContext, name: str) -> GatheredRows:
+    """Gather rows whose labels are either classes, or a number from 0 to 1 for each output."""
     gathered, outputs = GatheredRows(context, name), context.task.outputs
-    has_classes = context.task.objective.task == Task.MULTICLASS
-    if not has_classes:
+    if not _has_classes(context):
         _require_unit_labels(context, name)
         if len(gathered.labels) != outputs:
             raise DataError(f"{name} needs a label for each of {outputs} outputs. Use another eval_metric.")
+    return gathered
+
+
+def _has_classes(context: DatasetContext) -> bool:
+    return context.task.objective.task == Task.MULTICLASS
+
+
+def _mean_area(areas: np.ndarray, positives: np.ndarray, negatives: np.ndarray, by_prevalence: bool) -> float:
+    if not (positives.all() and negatives.all()):
+        return math.nan
+    weights = positives if by_prevalence else np.ones(len(areas))
+    return min(math.fsum(areas * weights) / math.fsum(weights), 1.0)
+
+
+def _gathered_pr_area(context: DatasetContext, name: str) -> MetricEvaluator:
+    """Evaluate the plain mean over outputs."""
+    gathered, outputs = _gathered_classes(context, name), context.task.outputs
     weight, _ = _scaled_weight(gathered, context)
 
     def measure() -> Array:
         scores, results = gathered.scores(), []
         for output in range(outputs):
-            target = gathered.labels[0] == output if has_classes else gathered.labels[output]
+            target = gathered.labels[0] == output if _has_classes(context) else gathered.labels[output]
             positive, negative = _class_weights(gathered.groups, scores(output), target, weight)
-            results += [area(gathered.groups, positive, negative), positive.total, negative.total]
+            results += [_pr_area(gathered.groups, positive, negative), positive.total, negative.total]
         return gathered.groups.xp.concatenate(results)
 
     def finish(results: np.ndarray) -> float:
         areas, positives, negatives = results.reshape(outputs, 3).T
-        if not (positives.all() and negatives.all()):
-            return math.nan
-        weights = positives if has_classes and by_prevalence else np.ones(outputs)
-        return min(math.fsum(areas * weights) / math.fsum(weights), 1.0)
+        return _mean_area(areas, positives, negatives, by_prevalence=False)
 
     return DeviceEvaluator(context, measure, finish)
+
+
+class _RocArea:
+    """Evaluates the mean over outputs. Classes weigh by their prevalence, and a label's columns equally."""
+
+    is_capturable = True
+
+    def __init__(self, context: DatasetContext, name: str) -> None:
+        self._context, self._gathered = context, _gathered_classes(context, name)
+        backend, outputs, rows = context.backend, context.task.outputs, context.cache.data.total_rows
+        weight, _ = _scaled_weight(self._gathered, context)
+        self._weight = backend.xp.broadcast_to(backend.xp.asarray(weight), (rows,))
+        sizes = (rows, rows, rows + 1, rows // ROC_TILE + 1)
+        self._sums = RocSums(*(backend.xp.empty(size, np.int64) for size in sizes))
+        self._totals = np.empty((outputs, 2))
+        for output in range(outputs):
+            self._weigh_classes(output)
+            self._totals[output] = [int(weights.sum()) for weights in self._sums[:2]]
+        self._areas = backend.zeros((outputs, 1), np.int64)
+        self._kept = RoundLog(self._areas, STRETCH_ROUNDS, backend)
+
+    def measure(self) -> None:
+        groups, scores = self._gathered.groups, self._gathered.scores()
+        for output, (area, totals) in enumerate(zip(self._areas, self._totals.tolist(), strict=True)):
+            if len(self._areas) > 1:
+                self._weigh_classes(output)
+            groups.sort(scores(output))
+            groups.backend.roc_area(groups.ranking, self._sums, max(math.prod(totals), 1.0), ONE, area)
+
+    def keep(self) -> None:
+        self._kept.append()
+
+    def collect(self) -> list[float]:
+        by_round = self._context.backend.download(self._kept.take())[:, :, 0] / ONE
+        positives, negatives = self._totals.T
+        return [_mean_area(areas, positives, negatives, _has_classes(self._context)) for areas in by_round]
+
+    def _weigh_classes(self, output: int) -> None:
+        apply, labels = self._context.backend.apply, self._gathered.labels
+        if _has_classes(self._context):
+            apply(_weights_of_class, (labels[0], self._weight, float(output)), self._sums[:2])
+        else:
+            apply(_weights_of_target, (labels[output], self._weight), self._sums[:2])
+
+
+def _weights_of_class(label: Array, weight: Array, number: Array) -> tuple[Array, Array]:
+    return _weights_of_target(label == number, weight)
+
+
+def _weights_of_target(target: Array, weight: Array) -> tuple[Array, Array]:
+    """Divide a row's weight between the positive and the negative class, in fixed point."""
+    target = target.astype(np.float64)
+    return np.rint(target * weight).astype(np.int64), np.rint((1.0 - target) * weight).astype(np.int64)
 
 
 class _GroupValues(NamedTuple):

@@ -122,26 +122,39 @@ class GatheredRows:
             )
         self.groups = QueryGroups(np.array([0, data.total_rows]), context.backend)
         self._positions = [positions_of(page, context.backend) for page in data.pages]
+        self._is_in_order = context.comm.size == 1 and [len(page.runs) for page in data.pages] == [1]
+        self._predictions = [context.backend.xp.empty_like(cached.margins) for cached in context.cache.pages]
+        self._scores = self._new_column()
         columns = max(context.comm.allgather(max((len(page.labels) for page in data.pages), default=0)))
-        self.labels = [self._gather([page.labels[c] for page in data.pages]) for c in range(columns)]
+        self.labels = [
+            self._gather([page.labels[c] for page in data.pages], self._new_column()) for c in range(columns)
+        ]
 
     def weight(self) -> Array | None:
         """Return all rows' weights, or None if there are none."""
         if not has_weights(self._context):
             return None
-        return self._gather([page.weight for page in self._context.cache.data.pages])
+        return self._gather([page.weight for page in self._context.cache.data.pages], self._new_column())
 
     def scores(self) -> Callable[[int], Array]:
-        """Return a function from an output to this round's predictions, so that only one output is held at
-        once.
-        """
-        pages = [predictions_of(cached, self._context) for cached in self._context.cache.pages]
-        return lambda output: self._gather([values[output] for values in pages])
+        """Return a function from an output to this round's predictions, which are valid until its next call.
 
-    def _gather(self, by_page: list[Array]) -> Array:
+        Neither allocates, so both can be captured.
+        """
+        context, link = self._context, self._context.task.objective.link
+        for cached, values in zip(context.cache.pages, self._predictions, strict=True):
+            link.predict(context.backend.apply, cached.margins, cached.scratch, values)
+        return lambda output: self._gather([values[output] for values in self._predictions], self._scores)
+
+    def _new_column(self) -> Array:
+        return self._context.backend.xp.empty(0 if self._is_in_order else self.groups.layout.rows, np.int32)
+
+    def _gather(self, by_page: list[Array], bits: Array) -> Array:
         """Gather by summing bits with zeros, since on a GPU only an all-reduce never waits for the host."""
-        bits = self._context.backend.xp.zeros(self.groups.layout.rows, np.int32)
+        if self._is_in_order:
+            return by_page[0]
+        bits.fill(0)
         for positions, values in zip(self._positions, by_page, strict=True):
-            bits[positions] = values.view(np.int32)
+            bits.put(positions, values.view(np.int32))
         self._context.comm.reduce_in_place(bits)
         return bits.view(np.float32)

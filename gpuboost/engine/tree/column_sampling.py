@@ -42,7 +42,11 @@ class ColumnSampler:
         self._by_level = _fraction_of(self._by_tree, params.colsample_bylevel)
         self._by_node = _fraction_of(self._by_level, params.colsample_bynode)
         self._levels_ahead = _levels_ahead(self._count, params) if draws_ahead else 0
-        self.varies_by_tree = self._by_tree < self._count or self._levels_ahead > 0
+        self.samples_by_tree = self._by_tree < self._count
+        # Column 0 is built for every tree.
+        most_columns = int(np.sort(np.bincount(bin_columns.feature))[-self._by_tree :].sum()) + 1
+        self.max_columns_of_a_tree = min(most_columns, len(bin_columns))
+        self.varies_by_tree = self.samples_by_tree or self._levels_ahead > 0
 
         def padded(by_feature: np.ndarray) -> Array:
             table = np.zeros((*by_feature.shape[:-1], self._width), by_feature.dtype)
@@ -58,7 +62,7 @@ class ColumnSampler:
             weights = np.append(weights, [weights[list(pair)].min() for pair in pairs])
             self._weights = padded(np.maximum(weights / weights.max(), _MIN_WEIGHT))
         self._all, in_tree, self._in_level = padded(np.ones((3, 1, self._count), np.uint8))
-        self._in_nodes = self._all[:0]
+        self._in_nodes, self.in_tree = self._all[:0], in_tree[0]
         # uint8 [levels, features]: the features that each level may split on, or one row for all levels.
         self.needed = (
             backend.zeros((self._levels_ahead, self._width), np.uint8) if self._levels_ahead else in_tree
@@ -71,7 +75,7 @@ class ColumnSampler:
             directions=padded(monotone_table(params.monotone_constraints, schema)),
             categories=padded(categories),
             categorical_columns=backend.upload(categorical_columns),
-            in_tree=in_tree[0],
+            in_tree=self.in_tree,
             in_node=in_tree,
             node_step=0,
         )
@@ -87,7 +91,7 @@ class ColumnSampler:
     ) -> AllowedFeatures:
         """Return the allowed features for a level of the round's tree `number`."""
         allowed, nodes = self._features.in_node, self._in_nodes[: 2 * pairs]
-        if self._by_tree < self._count and not depth:
+        if self.samples_by_tree and not depth:
             self._keep(self._by_tree, self._all, allowed, "tree", number)
         if self._levels_ahead:
             for level in () if depth else range(self._levels_ahead):

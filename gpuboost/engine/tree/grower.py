@@ -4,6 +4,7 @@ Trees with vector leaves have a dynamic grower of their own.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate, count, pairwise
 from typing import NamedTuple, Protocol
 
@@ -34,6 +35,9 @@ from gpuboost.runtime.arrays import Array
 _MAX_STATIC_HISTOGRAM_BYTES = 1 << 31
 # Deep trees seldom fill their room. From here on, not downloading the rest repays a wait for their sizes.
 _MIN_TRIMMED_BYTES = 1 << 22
+# The short kernels of a tree's levels leave most of a GPU idle, so trees of different outputs overlap.
+_MAX_LANES, _MAX_VALUES_TO_OVERLAP = 8, 1 << 28
+_LANE_ROW_BYTES = 64  # At most: a row's places in partitioners, and its sampled, counted and squared pairs.
 _FIRST_NODES, _FIRST_HISTOGRAM_BYTES = 1 << 7, 1 << 30
 
 
@@ -42,6 +46,8 @@ class TreeGrower(Protocol):
 
     is_capturable: bool  # Whether a CUDA graph can replay `grow` and `keep`.
     max_pending_rounds: int  # How many rounds may be kept before they are collected.
+    # The numbers of a round's trees. Each lane grows in its own order, and lanes may grow at the same time.
+    lanes: Sequence[Sequence[int]]
 
     def grow(
         self, number: int, gradients: Sequence[Array], units: Array, margins: Sequence[Array]
@@ -65,7 +71,7 @@ def make_grower(inputs: GrowerInputs, trees: int, backend: Backend, comm: Commun
     depth, leaves, budget = inputs.params.max_depth, inputs.params.max_leaves, inputs.budget
     levels = LevelBuilder(inputs, backend, comm)
     if inputs.leaf_size > 1:
-        return VectorGrower(inputs, levels, backend, comm)
+        return VectorGrower(inputs, trees, levels, backend, comm)
     if (
         backend.is_async
         and budget.is_resident
@@ -77,8 +83,21 @@ def make_grower(inputs: GrowerInputs, trees: int, backend: Backend, comm: Commun
             plan.histogram_bytes <= min(levels.pool.max_bytes, _MAX_STATIC_HISTOGRAM_BYTES)
             and plan.max_pending_rounds > 0
         ):
-            return StaticGrower(plan, levels, backend)
-    return DynamicGrower(inputs, levels, backend)
+            lanes = 1 if comm.size > 1 or levels.column_compactor else _count_lanes(inputs, plan)
+            others = replace(inputs, budget=replace(budget, spare_bytes=0))
+            builders = [levels, *(LevelBuilder(others, backend, comm) for _ in range(1, lanes))]
+            return StaticGrower(plan, builders, backend)
+    return DynamicGrower(inputs, trees, levels, backend)
+
+
+def _count_lanes(inputs: GrowerInputs, plan: "_StaticTreePlan") -> int:
+    rows, columns = inputs.data.total_rows, len(inputs.bin_columns)
+    if rows * columns > _MAX_VALUES_TO_OVERLAP:
+        return 1
+    lane_bytes = plan.histogram_bytes + _LANE_ROW_BYTES * rows + plan.layout.nodes * (columns + NODE.itemsize)
+    return min(
+        plan.trees // plan.parallel_trees, _MAX_LANES, 1 + inputs.budget.spare_bytes // (2 * lane_bytes)
+    )
 
 
 class _TreeLayout:
@@ -133,7 +152,11 @@ class _StaticTreePlan:
     """The levels and memory of the largest tree that the depth and the row count allow."""
 
     def __init__(self, inputs: GrowerInputs, trees: int) -> None:
-        depth, self.trees = inputs.params.max_depth, trees
+        depth, self.trees, self.parallel_trees = (
+            inputs.params.max_depth,
+            trees,
+            inputs.params.num_parallel_tree,
+        )
         self.pairs = max_pairs_by_level(depth, inputs.data.total_rows)
         self.levels = [
             full_level(inputs.bin_columns, level, self.pairs[level], level < depth - 1)
@@ -151,18 +174,24 @@ class StaticGrower:
 
     is_capturable = True
 
-    def __init__(self, plan: _StaticTreePlan, levels: LevelBuilder, backend: Backend) -> None:
+    def __init__(self, plan: _StaticTreePlan, builders: Sequence[LevelBuilder], backend: Backend) -> None:
+        """There is a builder for each lane. An output's trees share a lane, since they add to its margins."""
         self.max_pending_rounds = plan.max_pending_rounds
-        self._plan, self._levels, self._backend = plan, levels, backend
+        self._plan, self._builders, self._backend = plan, builders, backend
+        self._lane_of = np.arange(plan.trees) // plan.parallel_trees % len(builders)
+        self.lanes: Sequence[Sequence[int]] = [
+            np.flatnonzero(self._lane_of == lane).tolist() for lane in range(len(builders))
+        ]
         self._round = backend.zeros((plan.trees, plan.layout.tree_bytes), np.uint8)
         self._trees = [plan.layout.tree_in(data) for data in self._round]
         self._kept = RoundLog(self._round, plan.max_pending_rounds, backend)
-        levels.fit_to(self._trees[0])
-        levels.reserve(plan.levels[-1].pairs)
-        levels.pool.reserve(plan.histogram_bytes)
+        for levels in builders:
+            levels.fit_to(self._trees[0])
+            levels.reserve(plan.levels[-1].pairs)
+            levels.pool.reserve(plan.histogram_bytes)
 
     def grow(self, number: int, gradients: Sequence[Array], units: Array, margins: Sequence[Array]) -> Tree:
-        tree, levels = self._trees[number], self._levels
+        tree, levels = self._trees[number], self._builders[self._lane_of[number]]
         levels.start_tree(number, gradients, units)
         for level, next_pairs in zip(self._plan.levels, self._plan.pairs[1:], strict=True):
             evaluated = levels.evaluate_splits(
@@ -198,7 +227,8 @@ class DynamicGrower:
     is_capturable = False
     max_pending_rounds = 1 << 31
 
-    def __init__(self, inputs: GrowerInputs, levels: LevelBuilder, backend: Backend) -> None:
+    def __init__(self, inputs: GrowerInputs, trees: int, levels: LevelBuilder, backend: Backend) -> None:
+        self.lanes: Sequence[Sequence[int]] = [range(trees)]
         self._params, self._levels, self._backend = inputs.params, levels, backend
         self._tree = _new_tree(_FIRST_NODES, _mask_words(inputs), backend)
         self._grown: list[Tree] = []
@@ -270,9 +300,9 @@ class VectorGrower(DynamicGrower):
     """A grower that finds splits from a gradient sketch, and then fits each leaf to all outputs."""
 
     def __init__(
-        self, inputs: GrowerInputs, levels: LevelBuilder, backend: Backend, comm: Communicator
+        self, inputs: GrowerInputs, trees: int, levels: LevelBuilder, backend: Backend, comm: Communicator
     ) -> None:
-        super().__init__(inputs, levels, backend)
+        super().__init__(inputs, trees, levels, backend)
         self._inputs, self._comm = inputs, comm
         self._leaves = [backend.row_array((page.rows,), np.float32) for page in inputs.data.pages]
 

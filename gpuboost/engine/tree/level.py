@@ -1,6 +1,6 @@
 """The steps that add a level to a tree.
 
-1. Sample the columns, and apply the interaction constraints.
+1. Sample the columns, and apply the interaction constraints. At the root, compact the columns if that pays.
 2. Partition the rows by the previous level's splits, and build the histograms. For `min_child_samples`, count
    the rows too.
 3. Sum the histograms over the ranks.
@@ -36,8 +36,8 @@ from gpuboost.engine.tree.histogram_pool import HistogramPool, all_columns_bytes
 from gpuboost.engine.tree.message_plan import HistogramSizes, plan_messages
 from gpuboost.engine.tree.row_counts import RowCounter
 from gpuboost.engine.tree.row_sampling import make_row_sampler
-from gpuboost.kernels.backend import Backend
-from gpuboost.kernels.layouts import BinColumnTables, Bins, SparseLayout
+from gpuboost.kernels.backend import Backend, ColumnCompactor
+from gpuboost.kernels.layouts import BinColumnTables, Bins, ColumnUse, DenseBins, SparseLayout
 from gpuboost.kernels.structs import (
     CANDIDATE,
     AllowedFeatures,
@@ -51,6 +51,9 @@ from gpuboost.kernels.structs import (
 from gpuboost.kernels.vector_structs import SketchHistograms
 from gpuboost.objectives import Objective
 from gpuboost.runtime.arrays import Array
+
+# The lighter child of each split has about this part of the rows, and a tree with no limit about this depth.
+_BUILT_PART, _USUAL_DEPTH = 0.4, 10
 
 
 @dataclass(frozen=True)
@@ -114,6 +117,10 @@ class LevelBuilder:
         )
         if self._exchange and not self._column_sampler.varies_by_tree:
             self._exchange.choose_features(self._column_sampler.needed)
+        self.column_compactor = _column_compactor(inputs, self._column_sampler, backend)
+        self._bins: Iterable[Bins] = [self.column_compactor.page] if self.column_compactor else data.bins
+        if self.column_compactor and not self._column_sampler.samples_by_tree:
+            self.column_compactor.gather(self._column_sampler.in_tree)
         self._row_sampler = make_row_sampler(data, inputs.subset, params, backend, comm, is_wide)
         self._compactor = Compactor(data.bins, budget.compact_rows, backend) if budget.compact_rows else None
         self._measures_noise = inputs.bin_columns.has_sets_beside_statistics
@@ -166,6 +173,8 @@ class LevelBuilder:
         """Find the best split of each node of a level, in batches if its histograms do not fit at once."""
         self.reserve(pairs)
         features = self._column_sampler.choose(tree, self._number, depth, pairs, self._inputs.tables)
+        if self.column_compactor and not depth and self._column_sampler.samples_by_tree:
+            self.column_compactor.gather(features.in_tree)
         exchange = self._exchange
         if exchange and not depth and self._column_sampler.varies_by_tree:
             exchange.choose_features(self._column_sampler.needed)
@@ -195,9 +204,7 @@ class LevelBuilder:
     def update_margins(self, tree: Tree, last_depth: int, margins: Sequence[Array]) -> None:
         """Add each row's leaf value to its margin."""
         is_partitioned = last_depth > 0 and not self._is_compact
-        for bins, partitioner, margin in zip(
-            self._inputs.data.bins, self._partitioners, margins, strict=True
-        ):
+        for bins, partitioner, margin in zip(self._bins, self._partitioners, margins, strict=True):
             self._backend.add_leaves(bins, partitioner if is_partitioned else None, tree, margin)
 
     def _buffers_for(self, level: Level, best_splits: Array) -> SplitBuffers:
@@ -258,7 +265,7 @@ class LevelBuilder:
     def _pages(self) -> Iterable[tuple[Bins, Any, Array]]:
         if self._compactor and self._is_compact:
             return [self._compactor.page]
-        return zip(self._inputs.data.bins, self._partitioners, self._gradients, strict=True)
+        return zip(self._bins, self._partitioners, self._gradients, strict=True)
 
     def _best_splits_for(self, pairs: int) -> Array:
         if 2 * pairs > len(self._best_splits):
@@ -275,6 +282,26 @@ def _buffers_by_output(first: SplitBuffers, sketch: SketchHistograms) -> list[Sp
         first._replace(histograms=sums[sketch.first : end].reshape(shape), units=units)
         for sums, units in zip(sketch.sums, sketch.units, strict=True)
     ]
+
+
+def _column_compactor(
+    inputs: GrowerInputs, sampler: ColumnSampler, backend: Backend
+) -> ColumnCompactor | None:
+    """Each rank decides for itself, since the histograms are the same either way."""
+    params, bins = inputs.params, inputs.data.bins
+    if not inputs.budget.is_resident or len(inputs.data.pages) != 1:
+        return None
+    (page,) = bins
+    if not isinstance(page, DenseBins):
+        return None
+    levels = 1 + _BUILT_PART * (min(params.max_depth or _USUAL_DEPTH, _USUAL_DEPTH) - 1)
+    use = ColumnUse(
+        max_columns=sampler.max_columns_of_a_tree,
+        max_bins=int(np.diff(inputs.bin_columns.first_bin).max()),
+        passes=levels * params.subsample * inputs.sketch_size,
+        varies_by_tree=sampler.samples_by_tree,
+    )
+    return backend.new_column_compactor(page, inputs.tables, use, inputs.budget.spare_bytes // 2)
 
 
 def _make_exchange(

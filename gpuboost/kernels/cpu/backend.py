@@ -1,6 +1,6 @@
 """The CPU implementation of `Backend`, which runs the numba kernels on a rank's threads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
@@ -28,7 +28,15 @@ from gpuboost.kernels.cpu.histogram_codegen import RowAdders
 from gpuboost.kernels.cpu.messages import CpuMessageKernels
 from gpuboost.kernels.cpu.ranking import CpuRankingKernels
 from gpuboost.kernels.exact_sum import LIMBS
-from gpuboost.kernels.layouts import BINS, BinColumnTables, Bins, DenseBins, DenseLayout, SparseBins
+from gpuboost.kernels.layouts import (
+    BINS,
+    BinColumnTables,
+    Bins,
+    ColumnUse,
+    DenseBins,
+    DenseLayout,
+    SparseBins,
+)
 from gpuboost.kernels.structs import (
     MASK_WORDS,
     AllowedFeatures,
@@ -138,6 +146,10 @@ class CpuBackend(CpuForestKernels, CpuMessageKernels, CpuRankingKernels):
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         return step
+
+    def run_concurrently(self, steps: Sequence[Callable[[], None]]) -> None:
+        for step in steps:
+            step()
 
     def copy_in_turn(self, source: Array, target: Array, counters: Array) -> None:
         turn = int(counters[0])
@@ -261,6 +273,11 @@ class CpuBackend(CpuForestKernels, CpuMessageKernels, CpuRankingKernels):
             kept,
             np.empty(0) if weights is None else weights,
         )
+
+    def new_column_compactor(
+        self, page: DenseBins, bin_columns: BinColumnTables, use: ColumnUse, max_bytes: int
+    ) -> None:
+        return None
 
     def forbid_interactions(
         self, tree: Tree, depth: int, bin_columns: BinColumnTables, groups: Array, allowed: Array

@@ -10,6 +10,7 @@ from gpuboost.kernels.ranking_structs import (
     LambdaSums,
     PairSampling,
     PositionBias,
+    RocSums,
     SortOrder,
     SwapDeltas,
 )
@@ -75,6 +76,15 @@ class CpuRankingKernels:
         self.threads.parallel_for(
             layout.rows, layout.max_size, ranking_pairs.count_lower_scores, layout, scores, counts
         )
+
+    def roc_area(
+        self, ranking: SortOrder, sums: RocSums, all_pairs: float, scale: float, area: Array
+    ) -> None:
+        scores, before = ranking.keys >> 32, sums.before_slots
+        np.cumulative_sum(sums.positive[ranking.rows], include_initial=True, out=before)
+        ties = np.flatnonzero(np.concatenate([[True], scores[1:] != scores[:-1], [True]]))
+        outranking = np.repeat(0.5 * np.diff(before[ties]) + before[ties[:-1]], np.diff(ties))
+        area[0] = np.rint(outranking * sums.negative[ranking.rows] / all_pairs * scale).astype(np.int64).sum()
 
     def _divide_groups(self, layout: GroupLayout, row_steps: int) -> list[tuple[int, int]]:
         groups = len(layout.starts) - 1

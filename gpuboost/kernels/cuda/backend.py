@@ -1,6 +1,6 @@
 """The CUDA implementation of `Backend`, which launches the kernels on the current stream."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -12,6 +12,7 @@ import numpy as np
 from gpuboost.collective import Communicator
 from gpuboost.kernels.backend import StagingBuffer
 from gpuboost.kernels.cuda import histogram
+from gpuboost.kernels.cuda.column_compaction import CudaColumnCompactor
 from gpuboost.kernels.cuda.feature_groups import (
     BLOCK_COLUMNS,
     FeatureGroups,
@@ -25,7 +26,7 @@ from gpuboost.kernels.cuda.messages import CudaMessageKernels
 from gpuboost.kernels.cuda.ranking import CudaRankingKernels
 from gpuboost.kernels.cuda.vector_leaves import CudaVectorLeafKernels
 from gpuboost.kernels.exact_sum import LIMBS
-from gpuboost.kernels.layouts import BINS, BinColumnTables, Bins, DenseBins, SparseBins
+from gpuboost.kernels.layouts import BINS, BinColumnTables, Bins, ColumnUse, DenseBins, SparseBins
 from gpuboost.kernels.structs import (
     MASK_WORDS,
     AllowedFeatures,
@@ -39,6 +40,7 @@ from gpuboost.kernels.vector_structs import SketchHistograms
 from gpuboost.runtime.arrays import Array, to_gpu
 from gpuboost.runtime.budget import release_cached_memory
 from gpuboost.runtime.cuda.allocator import return_unused_memory
+from gpuboost.runtime.cuda.compiler import compile_ahead
 from gpuboost.runtime.cuda.fraction import allowing_graph_capture, fraction_allocator
 from gpuboost.runtime.cuda.graph import CapturedStep
 from gpuboost.runtime.cuda.launch import Kernel, StridedMatrix, blocks_for, borrowed_stream, filling_grid
@@ -72,6 +74,22 @@ _LIST_SIBLINGS = Kernel("list_siblings", _HERE / "partition_spans.cu")
 _LIST_SIBLINGS_U16 = Kernel("list_siblings_u16", _HERE / "partition_spans.cu")
 _BIN_ENTRIES = Kernel("bin_entries", _HERE / "sparse.cu")
 _TAKE_ENTRIES = Kernel("take_entries", _HERE / "sparse.cu")
+# What nearly every job launches, in the order in which it does.
+_USUAL_FILES = tuple(
+    _HERE / f"{name}.cu"
+    for name in (
+        "binning",
+        "quantile_sample",
+        "exact_sum",
+        "round_buffers",
+        "histogram",
+        "apply_splits",
+        "evaluate_splits",
+        "partition_column_major",
+        "partition_spans",
+        "partition",
+    )
+)
 
 # These follow the kernels' own constants.
 _WARP, _THREADS = 32, 256
@@ -107,6 +125,7 @@ class CudaBackend(CudaForestKernels, CudaMessageKernels, CudaRankingKernels, Cud
         self._comm, self._threads = comm, threads
         self._captured: list[CapturedStep] = []
         self._prefetcher: PagePrefetcher | None = None
+        self._side_streams: list[Any] = []
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
         dtype = np.dtype(dtype)
@@ -145,6 +164,22 @@ class CudaBackend(CudaForestKernels, CudaMessageKernels, CudaRankingKernels, Cud
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         self._captured.append(CapturedStep(step))
         return self._captured[-1]
+
+    def run_concurrently(self, steps: Sequence[Callable[[], None]]) -> None:
+        first, *others = steps
+        while len(self._side_streams) < len(others):
+            self._side_streams.append(cupy.cuda.Stream(non_blocking=True))
+        main, sides = cupy.cuda.get_current_stream(), self._side_streams[: len(others)]
+        for side in sides:
+            side.wait_event(main.record())
+        try:
+            first()
+            for side, step in zip(sides, others, strict=True):
+                with side:
+                    step()
+        finally:
+            for side in sides:
+                main.wait_event(side.record())
 
     def copy_in_turn(self, source: Array, target: Array, counters: Array) -> None:
         arguments = (source, len(source), target, len(target), source.shape[1], counters)
@@ -270,6 +305,12 @@ class CudaBackend(CudaForestKernels, CudaMessageKernels, CudaRankingKernels, Cud
     ) -> None:
         _SAMPLE_FEATURES(len(kept), _THREADS, offered, len(offered), count, random, kept, weights)
 
+    def new_column_compactor(
+        self, page: DenseBins, bin_columns: BinColumnTables, use: ColumnUse, max_bytes: int
+    ) -> CudaColumnCompactor | None:
+        pays = CudaColumnCompactor.pays(page, bin_columns, use, max_bytes)
+        return CudaColumnCompactor(page, bin_columns, use, self) if pays else None
+
     def forbid_interactions(
         self, tree: Tree, depth: int, bin_columns: BinColumnTables, groups: Array, allowed: Array
     ) -> None:
@@ -371,6 +412,7 @@ def _lengthened(array: Array, length: int) -> Array:
 @contextmanager
 def open_cuda(comm: Communicator, threads: int) -> Iterator[CudaBackend]:
     """Yield a backend on a stream of its own, since the default stream cannot be captured in a graph."""
+    compile_ahead(_USUAL_FILES, int(cupy.cuda.Device().compute_capability))
     cupy.cuda.get_current_stream().synchronize()
     return_unused_memory()
     backend, pool = CudaBackend(comm, threads), cupy.get_default_memory_pool()

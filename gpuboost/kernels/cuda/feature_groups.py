@@ -56,6 +56,11 @@ def _aligned_width(bin_columns: int) -> int:
     return min(max(4, 1 << (bin_columns - 1).bit_length()), BLOCK_COLUMNS)
 
 
+def packed_width(columns: int) -> int:
+    """Return the width of the feature groups of a compact page, whose rows have that many bytes."""
+    return max(_aligned_width(columns), RUN_COLUMNS)
+
+
 def columns_per_block(bin_columns: int) -> int:
     """Return how many columns one thread block bins or sums."""
     return min(_aligned_width(bin_columns), BLOCK_COLUMNS)

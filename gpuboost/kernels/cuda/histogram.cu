@@ -47,7 +47,7 @@ template <int kRunWords>
 __device__ bool add_rows(const SharedHistogram<kRunWords>& shared, const Target& target, FeatureGroups groups,
                          const float2* gradients, float2 scale, const int* listed, Part part) {
   const u32 runs = target.width / shared.kRunBanks, step = blockDim.x / runs, last = part.end - 1;
-  const u32 row_bytes = groups.width, first_column = target.column_of(threadIdx.x * shared.kRunBanks);
+  const u32 row_bytes = groups.width, first_column = target.stored_column(threadIdx.x * shared.kRunBanks);
   const u8* bins = &groups.at(0, first_column);
   u32 index = part.begin + threadIdx.x / runs;
   if (index >= part.end || !groups.has(first_column)) return false;
@@ -75,9 +75,9 @@ __device__ bool add_rows(const SharedHistogram<kRunWords>& shared, const Target&
 // With `replaces`, only clear_shared_nodes need come before: a small node that one block has whole is written
 // once, and not cleared and then added to. That is not for several digits.
 template <int kRunWords>
-__device__ void build(FeatureGroups groups, const float2* gradients, RowPartitioner partitioner, Tree tree,
-                      Level level, BinColumnTables bin_columns, AllowedFeatures features,
-                      SplitBuffers buffers, bool replaces) {
+__device__ void build(FeatureGroups groups, ColumnPacking packing, const float2* gradients,
+                      RowPartitioner partitioner, Tree tree, Level level, BinColumnTables bin_columns,
+                      AllowedFeatures features, SplitBuffers buffers, bool replaces) {
   extern __shared__ __align__(16) int words[];
   const int width = columns_per_block(groups);
   const SharedHistogram<kRunWords> shared(words);
@@ -85,7 +85,8 @@ __device__ void build(FeatureGroups groups, const float2* gradients, RowPartitio
   const BuiltRows built(partitioner, tree, level);
   for_each_part(built, width, [&](Part part) {
     for (int shift = 0; shift < kDigits * kDigitBits; shift += kDigitBits) {
-      const Target target{level.histogram(buffers.histograms, part.slot), bin_columns, level, width, shift};
+      const Target target{
+          level.histogram(buffers.histograms, part.slot), bin_columns, packing, level, width, shift};
       bool is_replacing = replaces && part.may_replace();
       if (part.begin == part.end && !is_replacing) return;
       for (;; is_replacing = false) {
@@ -102,27 +103,29 @@ __device__ void build(FeatureGroups groups, const float2* gradients, RowPartitio
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    build_histograms(FeatureGroups groups, const float2* gradients, RowPartitioner partitioner, Tree tree,
-                     Level level, BinColumnTables bin_columns, AllowedFeatures features, SplitBuffers buffers,
-                     i64 replaces) {
-  build<4>(groups, gradients, partitioner, tree, level, bin_columns, features, buffers, replaces);
+    build_histograms(FeatureGroups groups, ColumnPacking packing, const float2* gradients,
+                     RowPartitioner partitioner, Tree tree, Level level, BinColumnTables bin_columns,
+                     AllowedFeatures features, SplitBuffers buffers, i64 replaces) {
+  build<4>(groups, packing, gradients, partitioner, tree, level, bin_columns, features, buffers, replaces);
 }
 
 // For feature groups of fewer than 16 columns.
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    build_narrow_histograms(FeatureGroups groups, const float2* gradients, RowPartitioner partitioner,
-                            Tree tree, Level level, BinColumnTables bin_columns, AllowedFeatures features,
-                            SplitBuffers buffers, i64 replaces) {
-  build<1>(groups, gradients, partitioner, tree, level, bin_columns, features, buffers, replaces);
+    build_narrow_histograms(FeatureGroups groups, ColumnPacking packing, const float2* gradients,
+                            RowPartitioner partitioner, Tree tree, Level level, BinColumnTables bin_columns,
+                            AllowedFeatures features, SplitBuffers buffers, i64 replaces) {
+  build<1>(groups, packing, gradients, partitioner, tree, level, bin_columns, features, buffers, replaces);
 }
 
 // On the same grid: clears the nodes that build_histograms will add to.
 extern "C" __global__ void __launch_bounds__(kThreads)
-    clear_shared_nodes(FeatureGroups groups, RowPartitioner partitioner, Tree tree, Level level,
-                       BinColumnTables bin_columns, AllowedFeatures features, SplitBuffers buffers) {
+    clear_shared_nodes(FeatureGroups groups, ColumnPacking packing, RowPartitioner partitioner, Tree tree,
+                       Level level, BinColumnTables bin_columns, AllowedFeatures features,
+                       SplitBuffers buffers) {
   const int width = columns_per_block(groups);
   for_each_part(BuiltRows(partitioner, tree, level), width, [&](Part part) {
     if (part.is_first && !part.may_replace())
-      Target{level.histogram(buffers.histograms, part.slot), bin_columns, level, width}.clear(features);
+      Target{level.histogram(buffers.histograms, part.slot), bin_columns, packing, level, width}.clear(
+          features);
   });
 }

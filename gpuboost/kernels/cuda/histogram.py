@@ -6,10 +6,9 @@ from typing import Any
 from gpuboost.kernels.cuda.feature_groups import (
     BLOCK_COLUMNS,
     RUN_COLUMNS,
-    columns_per_block,
     feature_groups_of,
 )
-from gpuboost.kernels.layouts import BINS, BinColumnTables, Bins, SparseBins
+from gpuboost.kernels.layouts import BINS, BinColumnTables, Bins, ColumnPacking, SparseBins
 from gpuboost.kernels.structs import AllowedFeatures, Level, SplitBuffers, Tree
 from gpuboost.runtime.arrays import Array
 from gpuboost.runtime.cuda.launch import Kernel, blocks_for, filling_grid
@@ -31,6 +30,8 @@ _SHARED_BYTES = BINS * 2 * BLOCK_COLUMNS * 4
 _MIN_BYTES_TO_REPLACE = 10 << 20
 # Many groups of columns do not divide the processors well. Then two smaller blocks share each.
 _MAX_GROUPS_ALONE = 8
+
+_UNPACKED = ColumnPacking(sources=None, capacity=0, per_byte=1, radix=BINS)
 
 
 def build_histograms(
@@ -58,20 +59,24 @@ def build_histograms(
         grid = filling_grid(blocks_for(bins.rows, _SPARSE_THREADS), 1, 16)
         _BUILD_SPARSE(grid, _SPARSE_THREADS, bins, gradients, *arguments)
         return
-    groups, width = feature_groups_of(bins), columns_per_block(bin_columns.count_)
-    count = blocks_for(level.end_column, width) - level.first_column // width
+    page = feature_groups_of(bins), bins.packing or _UNPACKED
+    width = min(1 << page[0].width_log2, BLOCK_COLUMNS)
+    if bins.packing:
+        count = bins.packing.capacity // bins.packing.per_byte // width
+    else:
+        count = blocks_for(level.end_column, width) - level.first_column // width
     together = 1 if count <= _MAX_GROUPS_ALONE else 2
     grid, threads = (
         filling_grid(len(gradients) + level.built, count, together),
         _PROCESSOR_THREADS // together,
     )
     if replaces:
-        _CLEAR_SHARED_NODES(grid, threads, groups, *arguments)
+        _CLEAR_SHARED_NODES(grid, threads, *page, *arguments)
     dense, narrow = (
         (_BUILD_DENSE_BY_DIGITS, _BUILD_NARROW_BY_DIGITS) if is_wide else (_BUILD_DENSE, _BUILD_NARROW)
     )
     build = dense if width >= RUN_COLUMNS else narrow
-    build(grid, threads, groups, gradients, *arguments, int(replaces), shared_bytes=_SHARED_BYTES)
+    build(grid, threads, *page, gradients, *arguments, int(replaces), shared_bytes=_SHARED_BYTES)
 
 
 def fill_missing(level: Level, bin_columns: BinColumnTables, buffers: SplitBuffers) -> None:

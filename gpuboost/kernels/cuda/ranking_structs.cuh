@@ -40,6 +40,11 @@ struct LambdaSums {
   i64 *gradients, *hessians, *lambda_sums;
 };
 
+struct RocSums {
+  const i64 *positive, *negative;
+  i64 *before_slots, *before_tiles;
+};
+
 struct Group {
   int number, begin, end;
 };

@@ -5,7 +5,8 @@
 constexpr int kWarp = 32;
 constexpr u32 kWholeWarp = 0xffffffff;
 
-__device__ inline int from_below(int value, int distance) {
+template <class Integer>
+__device__ Integer from_below(Integer value, int distance) {
   return __shfl_up_sync(kWholeWarp, value, distance);
 }
 __device__ inline GradientSum from_below(GradientSum value, int distance) {
@@ -45,12 +46,13 @@ __device__ GradientSum scan(int items, BinOf bin_of, Visit visit) {
 }
 
 // Returns `total` plus the values of the threads before this one, and adds the whole block's to `total`.
-__device__ inline int block_prefix(int value, int& total) {
-  __shared__ int warp_totals[kWarp];
-  const int through = warp_prefix(value);
+template <class Value, class Integer>
+__device__ Integer block_prefix(Value value, Integer& total) {
+  __shared__ Integer warp_totals[kWarp];
+  const Integer through = warp_prefix<Integer>(value);
   if (threadIdx.x % kWarp == kWarp - 1) warp_totals[threadIdx.x / kWarp] = through;
   __syncthreads();
-  int before = total + through - value;
+  Integer before = total + through - value;
   for (int warp = 0; warp < blockDim.x / kWarp; ++warp) {
     if (warp < threadIdx.x / kWarp) before += warp_totals[warp];
     total += warp_totals[warp];

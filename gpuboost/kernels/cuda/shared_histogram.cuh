@@ -43,26 +43,42 @@ struct alignas(4 * kWords) Run {
 struct Target {
   GradientSum* histogram;
   BinColumnTables bin_columns;
+  ColumnPacking packing;
   Level level;
   int width;
   int shift = 0;  // Of the digit that is being added.
 
-  __device__ int column_of(int bank) const {
-    return ((int)level.first_column & -width) + blockIdx.y * width + (bank & (width - 1));
+  // The byte of a row that a bank sums.
+  __device__ int stored_column(int bank) const {
+    return (packing.sources ? 0 : (int)level.first_column & -width) + blockIdx.y * width +
+           (bank & (width - 1));
   }
 
-  // Calls visit(bank, its sums, how many) for each column that is wanted. A warp has a column.
+  // Calls visit(column, what 1 of its bins adds to the byte) for each of a bank's columns in this batch.
+  template <class Visit>
+  __device__ void each_column_of(int bank, Visit visit) const {
+    const int stored = stored_column(bank), per_byte = packing.per_byte;
+#pragma unroll 1
+    for (int member = 0, place_value = 1; member < per_byte; ++member, place_value *= (int)packing.radix) {
+      const int column = packing.sources ? packing.sources[stored * per_byte + member] : stored;
+      if (level.has_column(column)) visit(column, place_value);
+    }
+  }
+
+  // Calls visit(bank, place value, its sums, how many) for each column that is wanted. A warp has a bank.
   template <class Visit>
   __device__ void each_column(const AllowedFeatures& features, Visit visit) const {
     for (int bank = threadIdx.x / kWarp; bank < width; bank += blockDim.x / kWarp) {
-      const int column = column_of(bank);
-      if (level.has_column(column) && (column == 0 || features.in_tree[bin_columns.feature[column]]))
-        visit(bank, (i64*)(histogram + bin_columns.first_bin[column]), 2 * bin_columns.bin_count(column));
+      each_column_of(bank, [&](int column, int place_value) {
+        if (column == 0 || features.in_tree[bin_columns.feature[column]])
+          visit(bank, place_value, (i64*)(histogram + bin_columns.first_bin[column]),
+                2 * bin_columns.bin_count(column));
+      });
     }
   }
 
   __device__ void clear(const AllowedFeatures& features) const {
-    each_column(features, [](int, i64* sums, int count) {
+    each_column(features, [](int, int, i64* sums, int count) {
       for (int i = threadIdx.x % kWarp; i < count; i += kWarp) sums[i] = 0;
     });
   }
@@ -120,13 +136,16 @@ struct SharedHistogram {
     if (__builtin_expect(!may_wrap, true)) return false;
     int first = start_bank;
     asm volatile("" : "+r"(first));  // Or the compiler prepares for this rare case, in scarce registers.
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int column = target.column_of(first ^ (first_step + i));
-      if (!addend.may_wrap(before[i]) || !target.level.has_column(column)) continue;
-      GradientSum* hist_bin = target.histogram + target.bin_columns.first_bin[column] + (bins >> 8 * i & 255);
-      carry(before[i].x, addend.gradient, &hist_bin->gradient, target.shift);
-      carry(before[i].y, addend.hessian, &hist_bin->hessian, target.shift);
+#pragma unroll 1
+    for (int i = 0; i < 4; ++i) {  // Unrolled, this would double the time that the kernel takes to compile.
+      const int2 own = i < 2 ? (i ? before[1] : before[0]) : (i == 2 ? before[2] : before[3]);
+      if (!addend.may_wrap(own)) continue;
+      target.each_column_of(first ^ (first_step + i), [&](int column, int place_value) {
+        const int bin = (bins >> 8 * i & 255) / place_value % (u32)target.packing.radix;
+        GradientSum* hist_bin = target.histogram + target.bin_columns.first_bin[column] + bin;
+        carry(own.x, addend.gradient, &hist_bin->gradient, target.shift);
+        carry(own.y, addend.hessian, &hist_bin->hessian, target.shift);
+      });
     }
     return true;
   }
@@ -154,7 +173,15 @@ struct SharedHistogram {
         words[(first + i) * kBanks + (thread ^ (first + i) % kBanks)] = loaded[i];
     }
     __syncthreads();
-    target.each_column(features, [&](int first_bank, i64* sums, int count) {
+    target.each_column(features, [&](int first_bank, int place_value, i64* sums, int count) {
+      const auto write = [&](int line, i64 sum) {
+        if (replaces && line < count) sums[line] = sum;
+        if (!replaces && sum) atomicAdd((u64*)sums + line, (u64)sum << target.shift);
+      };
+      if (target.packing.per_byte > 1) {  // Then a column has at most a line for each thread.
+        if (thread < count) write(thread, marginal_sum(target, first_bank, place_value, thread));
+        return;
+      }
       for (int first = thread; first < count; first += kInFlight * kWarp) {
         i64 found[kInFlight]{};
         for (int bank = first_bank; bank < kBanks; bank += target.width) {
@@ -163,12 +190,23 @@ struct SharedHistogram {
             found[i] += words[(first + i * kWarp) * kBanks + (bank ^ thread)];
         }
 #pragma unroll
-        for (int i = 0; i < kInFlight; ++i) {
-          const int line = first + i * kWarp;
-          if (replaces && line < count) sums[line] = found[i];
-          if (!replaces && found[i]) atomicAdd((u64*)sums + line, (u64)found[i] << target.shift);
-        }
+        for (int i = 0; i < kInFlight; ++i) write(first + i * kWarp, found[i]);
       }
     });
+  }
+
+  // After the shuffle: one line of a packed column, summed over all values of the byte's other digits.
+  __device__ i64 marginal_sum(const Target& target, int first_bank, int place_value, int line) const {
+    i64 sum = 0;
+    for (int bank = first_bank; bank < kBanks; bank += target.width) {
+      for (int high = line / 2 * place_value; high + place_value <= kBins;
+           high += place_value * (int)target.packing.radix) {
+        for (int bin = high; bin < high + place_value; ++bin) {
+          const int joint = 2 * bin + line % 2;
+          sum += words[joint * kBanks + (bank ^ joint % kBanks)];
+        }
+      }
+    }
+    return sum;
   }
 };

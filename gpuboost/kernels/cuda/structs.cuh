@@ -14,7 +14,7 @@ constexpr int kMaskWords = 8;
 constexpr int kColumnBits = 16;
 constexpr u64 kColumnMask = (1 << kColumnBits) - 1;
 constexpr int kMissingLeft = 1, kCategorical = 2, kBuildsRight = 4;
-constexpr int kBuilt = -1;
+constexpr int kBuilt = -1, kNoColumn = -1;
 
 struct alignas(16) GradientSum {
   i64 gradient, hessian;
@@ -135,6 +135,11 @@ struct FeatureGroups {
     return data[(u64)(column - local) * (u32)rows + ((u64)row * (u32)width + local)];
   }
   __device__ int load(u32 row, u32 column) const { return __ldg(&at(row, column)); }
+};
+
+struct ColumnPacking {
+  int* sources;  // Null if every byte is the column of its own number.
+  i64 capacity, per_byte, radix;
 };
 
 // A node's part of a page's row list. Only a built node's rows are written there.

@@ -1,4 +1,7 @@
-"""The static grower's trees on their way to the host."""
+"""The static grower: its lanes, and its trees on their way to the host."""
+
+import numpy as np
+import pytest
 
 import gpuboost as gb
 from gpuboost.engine.tree import grower
@@ -24,3 +27,32 @@ def test_trimming_the_unused_room_of_deep_trees_changes_nothing(device_name, mon
     found = gb.train(None, data, params=params | {"device": device_name}, num_boost_round=3)
     assert found.fingerprint == due.fingerprint
     assert 0 < max(kept_nodes) < 2**7
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "params",
+    [
+        {},
+        {"num_parallel_tree": 3, "subsample": 0.7, "colsample_bynode": 0.5},
+        {"sampling_method": "gradient_based", "subsample": 0.5, "min_child_samples": 5},
+        {"booster": "dart", "rate_drop": 0.3},
+    ],
+)
+def test_trees_that_grow_at_the_same_time_give_the_cpus_model(monkeypatch, params):
+    from gpuboost.kernels.cuda.backend import CudaBackend
+
+    run, lanes = CudaBackend.run_concurrently, set()
+    monkeypatch.setattr(
+        CudaBackend, "run_concurrently", lambda own, steps: lanes.add(len(steps)) or run(own, steps)
+    )
+    values = np.random.default_rng(0).normal(size=(20_000, 11))
+    data, params = (values, values.argmax(axis=1)), {"objective": "multi:softprob", "max_depth": 4, **params}
+    options = {
+        "num_boost_round": 6,
+        "validation_fraction": 0.2,
+        "evals": {"test": (values[:999], data[1][:999])},
+    }
+    cpu, gpu = (gb.train(None, data, params=params | {"device": name}, **options) for name in ("cpu", "cuda"))
+    assert min(lanes) > 1
+    assert (cpu.fingerprint, cpu.history) == (gpu.fingerprint, gpu.history)

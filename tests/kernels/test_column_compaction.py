@@ -1,0 +1,113 @@
+"""A compact page of a tree's columns gives the trees that the whole page does."""
+
+import numpy as np
+import pytest
+
+import gpuboost as gb
+from gpuboost.data.binning.bin_columns import build_bin_columns
+from gpuboost.data.schema import Feature, Schema
+from gpuboost.kernels.cuda import column_compaction, histogram
+from gpuboost.kernels.cuda.column_compaction import CudaColumnCompactor
+from gpuboost.kernels.cuda.feature_groups import dense_layouts
+from gpuboost.kernels.devices import open_backend
+from gpuboost.kernels.layouts import ColumnUse, DenseBins
+from tests.kernels import naive
+from tests.samples import numeric_rows
+
+
+@pytest.fixture
+def any_size_pays(monkeypatch):
+    monkeypatch.setattr(column_compaction, "_MIN_SAVED_ADDITIONS", 0)
+
+
+def features_of_few_values(rows, features, max_bins):
+    """Some have fewer bins than the others, and every second has gaps."""
+    rng = np.random.default_rng(features)
+    values = rng.normal(size=(rows, features)).astype(np.float32)
+    values[:, ::2][rng.random(values[:, ::2].shape) < 0.2] = np.nan
+    cuts = [
+        np.linspace(-1, 1, max(max_bins - 2 - index % 3, 0), dtype=np.float32) for index in range(features)
+    ]
+    schema = Schema(tuple(Feature(str(index)) for index in range(features)), True)
+    return values, naive.BinColumnsWithSchema(**vars(build_bin_columns(schema, cuts)), schema=schema)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("any_size_pays")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"units": (2.0**-28, 2.0**-28)},
+        {"units": (2.0**-28, 2.0**-28), "replaces": True},
+        {"units": (2.0**-40, 2.0**-40), "is_wide": True},
+        {"max_depth": 14, "subsample": 0.9, "min_child_samples": 3},
+    ],
+    ids=["plain", "carries", "carries without clearing", "wide sums", "deep"],
+)
+@pytest.mark.parametrize(
+    ("features", "max_bins", "fraction", "per_byte"),
+    [
+        (300, None, 0.2, 1),
+        (60, None, 0.2, 1),
+        (301, 17, 0.3, 1),
+        (600, 16, 0.4, 2),
+        (601, 6, 0.1, 3),
+        (200, 3, 1, 5),
+        (99, 2, 1, 8),
+    ],
+)
+def test_a_compact_page_gives_the_cpus_tree(
+    comm, monkeypatch, features, max_bins, fraction, per_byte, options
+):
+    rows, options = 4001, {"max_depth": 6, "colsample_bytree": fraction, "spare_bytes": 1 << 30} | options
+    if options.pop("replaces", False):
+        monkeypatch.setattr(histogram, "_MIN_BYTES_TO_REPLACE", 0)
+    values, bin_columns = (
+        features_of_few_values(rows, features, max_bins)
+        if max_bins
+        else naive.random_features(rows, features, 1)
+    )
+    gradients, found = naive.random_gradients(rows, 2).clip(-3, 3), []
+    for name in ("cpu", "cuda"):
+        with open_backend(name, comm, threads=2) as device:
+            fixture = naive.TreeFixture(device, values, bin_columns, gradients, **options)
+            tree = fixture.grow()
+            sums = [tree.nodes[field].tolist() for field in ("gradient", "hessian")]
+            found.append([sums, tree.conditions.tolist(), device.download(fixture.margins).tolist()])
+    assert fixture.builder.column_compactor.page.packing.per_byte == per_byte
+    assert found[0] == found[1]
+    assert len(tree.nodes) > 15
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("any_size_pays")
+@pytest.mark.parametrize("max_bin", [5, 256])
+def test_each_round_of_a_graph_gathers_its_own_columns(monkeypatch, max_bin):
+    gather, gathered = CudaColumnCompactor.gather, []
+    monkeypatch.setattr(CudaColumnCompactor, "gather", lambda *given: gathered.append(gather(*given)))
+    data, params = numeric_rows(3000, 200), {"colsample_bytree": 0.1, "max_bin": max_bin, "max_depth": 4}
+    cpu, gpu = (
+        gb.train(None, data, params=params | {"device": name}, num_boost_round=9) for name in ("cpu", "cuda")
+    )
+    assert len(gathered) == 2  # Once to run, and once to be captured.
+    assert cpu.fingerprint == gpu.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("rows", "sampled", "max_bins", "max_bytes", "pays"),
+    [
+        (1_000_000, 200, 256, 3e9, True),
+        (1_000_000, 200, 256, 2e9, False),  # The column-major copy alone takes that.
+        (1_000_000, 1800, 256, 1e10, False),
+        (1_000_000, 2000, 6, 1e10, True),
+        (1_000_000, 2000, 17, 1e10, False),
+        (1000, 200, 256, 1e10, False),
+    ],
+)
+def test_columns_are_compacted_where_that_saves_time_and_fits(rows, sampled, max_bins, max_bytes, pays):
+    width = dense_layouts(2000)[0].group_width
+    page = DenseBins(np.broadcast_to(np.uint8(0), (-(-2000 // width), rows, width)), None)
+    tables = features_of_few_values(1, 2000, 3)[1].tables(np.asarray)
+    use = ColumnUse(max_columns=sampled, max_bins=max_bins, passes=3, varies_by_tree=sampled < 2000)
+    assert CudaColumnCompactor.pays(page, tables, use, max_bytes) == pays
