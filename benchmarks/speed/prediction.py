@@ -3,6 +3,7 @@
 import statistics
 import tempfile
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,6 +46,8 @@ def compare(device: str) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
         apart(train_models, device, Path(folder))
         theirs, ours = (apart(measure_all, one, device, Path(folder)) for one in ("xgboost", "gpuboost"))
+        if device == "cuda" and find_spec("nvforest"):
+            _print_nvforest(ours, apart(measure_all, "nvforest", device, Path(folder)))
     where = f"{available_cores()} threads" if device == "cpu" else "the GPU"
     print_header(f"Rows, on {where}", "Trees", "Depth", "XGBoost, ms", "gpuboost", "Times as fast")
     missed = []
@@ -54,6 +57,15 @@ def compare(device: str) -> list[str]:
         checks = {"time": their_ms / our_ms >= case.min_speedup, "values": np.allclose(found, due, atol=1e-4)}
         missed += failed(f"predicting {name} at depth {case.depth}", checks)
     return missed
+
+
+def _print_nvforest(ours: list[tuple[float, np.ndarray]], theirs: list[tuple[float, np.ndarray]]) -> None:
+    print_header(
+        "Rows, on the GPU", "Depth", "nvForest, ms", "gpuboost", "Times as fast", "Largest difference"
+    )
+    for case, (their_ms, due), (our_ms, found) in zip(CASES["cuda"], theirs, ours, strict=True):
+        difference = np.abs(due.ravel() - found).max()
+        print_row(f"{case.rows:,}", str(case.depth), *beside(their_ms, our_ms), f"{difference:.0e}")
 
 
 def train_models(device: str, folder: Path) -> None:
@@ -74,7 +86,7 @@ def measure_all(system: str, device: str, folder: Path) -> list[tuple[float, np.
     for case in CASES[device]:
         values = np.random.default_rng(1).standard_normal((case.rows, TRAINING.features), np.float32)
         rows = xp.asarray(values) if case.kind == "array" else _as_kind(values, case.kind)
-        predict = _predictor(system, device, _path_of(case, folder))
+        predict = _predictor(system, device, _path_of(case, folder), rows)
         first, times = to_host(predict(rows)[:1000]), []
         while len(times) < _MIN_REPEATS or sum(times) < _MIN_SECONDS:
             start = now(device)
@@ -84,7 +96,14 @@ def measure_all(system: str, device: str, folder: Path) -> list[tuple[float, np.
     return results
 
 
-def _predictor(system: str, device: str, path: Path) -> Any:
+def _predictor(system: str, device: str, path: Path, rows: Any) -> Any:
+    if system == "nvforest":  # It tries its layouts on the rows.
+        return (
+            import_module("nvforest")
+            .load_model(path, device="gpu")
+            .optimize(data=rows[None], unique_batches=1)
+            .predict
+        )
     if system == "gpuboost":
         return import_module("gpuboost").load(path).predict
     return import_module("xgboost").Booster({"device": device}, model_file=path).inplace_predict

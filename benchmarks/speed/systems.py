@@ -4,6 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from scipy.special import logit
+
 from benchmarks.shapes import now
 
 
@@ -92,4 +95,37 @@ def train_falcata(values: Any, label: Any, params: dict[str, Any], rounds: int) 
     )
 
 
-SYSTEMS = {"xgboost": train_xgboost, "falcata": train_falcata, "gpuboost": train_gpuboost}
+def train_bonsai(values: Any, label: Any, params: dict[str, Any], rounds: int) -> Trained:
+    """A call of one round is taken off, so that its setup is not counted against it."""
+    import bonsai
+
+    own = {
+        "dispatch.grower_name": "cuda_depthwise",
+        "dispatch.objective_name": "logloss" if params["objective"] == "binary:logistic" else "mse",
+        "booster.learning_rate": params["eta"],
+        "tree.max_depth": params["max_depth"],
+        "tree.max_leaves": 2 ** params["max_depth"],
+        "tree.min_data_in_leaf": 1,
+        "tree.lambda_l2": 1,
+    }
+    start = now()
+    binned = bonsai.Dataset(values, label, max_bin=params["max_bin"] - 1, device="cuda")
+    times = [now()]
+    for count in (1, rounds):
+        model = bonsai.train(own | {"booster.n_iters": count}, binned)
+        times.append(now())
+
+    def margins(rows: Any) -> Any:
+        found = np.asarray(model.predict(rows.get()), np.float64)
+        return logit(found) if params["objective"] == "binary:logistic" else found
+
+    one, all_rounds = np.diff(times)
+    return Trained(times[0] - start, (all_rounds - one) / (rounds - 1), model, margins)
+
+
+SYSTEMS = {
+    "xgboost": train_xgboost,
+    "falcata": train_falcata,
+    "bonsai": train_bonsai,
+    "gpuboost": train_gpuboost,
+}

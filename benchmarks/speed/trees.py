@@ -42,6 +42,8 @@ def compare(shapes: list[str]) -> list[str]:
     missed = _rounds(ours, xgboost) + _around_rounds(ours, xgboost) + _means(ours, xgboost, "xgboost")
     if plain:
         _print_floors({name: ours[name] for name in plain})
+    if plain and find_spec("bonsai"):
+        _print_beside("bonsai-gbt", ours, apart(measure_all, "bonsai", plain))
     if not (compared := [name for name in shapes if name in PLAIN | WIDE]):
         return missed
     if not find_spec("falcata"):
@@ -77,7 +79,7 @@ def measure(system: str, shape: Shape) -> Result:
         round_ms=statistics.median(run.round_seconds for run in runs) * 1e3,
         loss=loss_of(runs[-1].margins(held_out), label[shape.rows :], shape.objective),
         peak_mb=peak / 1e6,
-        predicting_ms=0 if system == "falcata" else _predicting_seconds(runs[-1], rows) * 1e3,
+        predicting_ms=_predicting_seconds(runs[-1], rows) * 1e3 if system in PEAKS else 0,
         floor_ms=bytes_a_tree(runs[-1].model, held_out, shape) / bandwidth() * 1e3 if has_floor else 0,
     )
 
@@ -138,13 +140,20 @@ def _print_floors(ours: Results) -> None:
         print_row(name, f"{own.floor_ms:.3f}", f"{own.round_ms / own.floor_ms:.1f}")
 
 
-def _beside_falcata(ours: Results, theirs: Results) -> list[str]:
-    header = "Tree, ms: Falcata", "gpuboost", "Times as fast", "Held-out loss: Falcata", "gpuboost"
-    print_header("Shape", *header)
-    missed = []
+def _print_beside(peer: str, ours: Results, theirs: Results) -> None:
+    print_header(
+        "Shape", f"Tree, ms: {peer}", "gpuboost", "Times as fast", f"Held-out loss: {peer}", "gpuboost"
+    )
     for name, other in theirs.items():
         own = ours[name]
         print_row(name, *beside(other.round_ms, own.round_ms), f"{other.loss:.4f}", f"{own.loss:.4f}")
+
+
+def _beside_falcata(ours: Results, theirs: Results) -> list[str]:
+    _print_beside("Falcata", ours, theirs)
+    missed = []
+    for name, other in theirs.items():
+        own = ours[name]
         is_fast = name not in WIDE or other.round_ms / own.round_ms >= MIN_WIDE
         missed += failed(
             "falcata", {f"time on {name}": is_fast, f"loss on {name}": is_as_good(own.loss, other.loss)}

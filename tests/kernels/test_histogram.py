@@ -93,6 +93,22 @@ def test_wide_sums_hold_rows_of_any_size_exactly(device, root_histogram, feature
     )
 
 
+@pytest.mark.parametrize("units", [2.0**-18, 2.0**-28], ids=["without carries", "with carries"])
+@pytest.mark.parametrize(("rows", "features"), [(60_000, 10), (20_000, 120)], ids=["few bins", "many bins"])
+def test_sparse_pages_give_the_tree_of_dense_ones(device, rows, features, units):
+    """Some features take several columns, and the many bins are more than a GPU's block can hold."""
+    values, bin_columns = naive.random_features(rows, features, seed=1, categories=0)
+    gradients, trees = naive.random_gradients(rows, 2).clip(-3, 3), []
+    options = {"units": (units, units), "max_depth": 6, "colsample_bytree": 0.9, "subsample": 0.9}
+    for sparse in (False, True):
+        tree = naive.TreeFixture(device, values, bin_columns, gradients, sparse=sparse, **options).grow()
+        trees.append(
+            [tree.nodes["gradient"].tolist(), tree.nodes["hessian"].tolist(), tree.conditions.tolist()]
+        )
+    assert trees[0] == trees[1]
+    assert len(trees[0][0]) > 20
+
+
 def test_a_tiny_hessian_still_counts(device, root_histogram):
     values, bin_columns = naive.random_features(10, 1, seed=0)
     fixture = naive.TreeFixture(device, values, bin_columns, np.full((10, 2), 1e-16, np.float32), max_depth=1)

@@ -157,10 +157,12 @@ def _insert(
 ) -> tuple[int, int]:
     """Insert values until the table is at its capacity. Returns how many were read, and the capacity left."""
     last_slot = len(slots) - 1
+    latest = np.full(len(counts), np.nan, np.float32)  # By feature. One-hot values never get past this.
     for index in range(len(values)):
         feature, value = features[index], values[index] + np.float32(0)  # Makes -0 into 0.
-        if counts[feature] > limit or value != value:
+        if value == latest[feature] or counts[feature] > limit or value != value:
             continue
+        latest[feature] = value
         pair = np.int64(feature) << 32 | np.float32(value).view(np.int32) & _LOW_BITS
         mixed = (pair ^ pair >> 29) * 0x2545F4914F6CDD1D
         slot = (mixed >> 32) & last_slot

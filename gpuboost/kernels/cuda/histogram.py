@@ -11,7 +11,7 @@ from gpuboost.kernels.cuda.feature_groups import (
 from gpuboost.kernels.layouts import BINS, BinColumnTables, Bins, ColumnPacking, SparseBins
 from gpuboost.kernels.structs import AllowedFeatures, Level, SplitBuffers, Tree
 from gpuboost.runtime.arrays import Array
-from gpuboost.runtime.cuda.launch import Kernel, blocks_for, filling_grid
+from gpuboost.runtime.cuda.launch import Kernel, attribute, blocks_for, filling_grid
 
 _HERE = Path(__file__).parent
 _BUILD_DENSE = Kernel("build_histograms", _HERE / "histogram.cu")
@@ -19,8 +19,8 @@ _BUILD_NARROW = Kernel("build_narrow_histograms", _HERE / "histogram.cu")
 _BUILD_DENSE_BY_DIGITS = Kernel("build_histograms", _HERE / "histogram_wide.cu")
 _BUILD_NARROW_BY_DIGITS = Kernel("build_narrow_histograms", _HERE / "histogram_wide.cu")
 _CLEAR_SHARED_NODES = Kernel("clear_shared_nodes", _HERE / "histogram.cu")
-_BUILD_SPARSE = Kernel("build_histograms", _HERE / "sparse.cu")
-_FILL_MISSING = Kernel("fill_missing", _HERE / "sparse.cu")
+_BUILD_SPARSE = Kernel("build_histograms", _HERE / "sparse_histogram.cu")
+_FILL_MISSING = Kernel("fill_missing", _HERE / "sparse_histogram.cu")
 
 # These follow the kernels' own constants.
 _WARP, _SPARSE_THREADS, _PROCESSOR_THREADS = 32, 256, 1024
@@ -56,8 +56,19 @@ def build_histograms(
     if is_first and not replaces:
         built.fill(0)
     if isinstance(bins, SparseBins):
-        grid = filling_grid(blocks_for(bins.rows, _SPARSE_THREADS), 1, 16)
-        _BUILD_SPARSE(grid, _SPARSE_THREADS, bins, gradients, *arguments)
+        shared_bins, shared_features = _shared_part(bins, level)
+        grid = filling_grid(blocks_for(bins.rows, _SPARSE_THREADS), 1, 1)
+        shared_bytes = 8 * shared_bins + 4 * shared_features
+        _BUILD_SPARSE(
+            grid,
+            _PROCESSOR_THREADS,
+            bins,
+            gradients,
+            *arguments,
+            shared_bins,
+            shared_features,
+            shared_bytes=shared_bytes,
+        )
         return
     page = feature_groups_of(bins), bins.packing or _UNPACKED
     width = min(1 << page[0].width_log2, BLOCK_COLUMNS)
@@ -77,6 +88,14 @@ def build_histograms(
     )
     build = dense if width >= RUN_COLUMNS else narrow
     build(grid, threads, *page, gradients, *arguments, int(replaces), shared_bytes=_SHARED_BYTES)
+
+
+def _shared_part(bins: SparseBins, level: Level) -> tuple[int, int]:
+    """Return how many of a batch's first bins, and of the features, a block holds in shared memory."""
+    # Half of it is left to the cache. A feature takes one word, and at least two bins of two words each.
+    words = attribute("MaxSharedMemoryPerBlockOptin") // 8
+    features = min(len(bins.first_bin_columns) - 1, words // 5)
+    return min(level.total_bins, (words - features) // 2), features
 
 
 def fill_missing(level: Level, bin_columns: BinColumnTables, buffers: SplitBuffers) -> None:

@@ -1,5 +1,6 @@
 // Up to 32 columns of one node's histogram in a block's shared memory.
 #pragma once
+#include "carry.cuh"
 #include "scan.cuh"
 
 #ifndef DIGITS
@@ -148,13 +149,6 @@ struct SharedHistogram {
       });
     }
     return true;
-  }
-
-  // What wrapped around in shared memory goes straight to the 64-bit sum.
-  __device__ static void carry(int before, int value, i64* sum, int shift) {
-    const int after = (u32)before + (u32)value;
-    if (((before ^ after) & (value ^ after)) < 0)
-      atomicAdd((u64*)sum, (u64)(value > 0 ? 1ll << 32 : -(1ll << 32)) << shift);
   }
 
   // Adds to the target, or replaces it. Global memory takes a column's sums fastest from one warp, so each

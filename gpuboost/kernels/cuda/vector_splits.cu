@@ -142,25 +142,28 @@ __device__ Choice evaluate_position(const VectorColumn& hist, int bin, bool has_
     GradientSum left = is_categorical ? total - (is_one_hot ? own : through) : through;
     unsplit += score_of(evaluator, total);
 #pragma unroll
-    for (int way = 0; way < 2; ++way, left = left - missing) {
-      if (way && !has_missing) continue;
+    for (int missing_side = 0; missing_side < 2; ++missing_side, left = left - missing) {
+      if (missing_side && !has_missing) continue;
       const GradientSum right = total - left;
-      if (!output) has_rows[way] = evaluator.has_enough_rows(left) && evaluator.has_enough_rows(right);
-      scores[way] += score_of(evaluator, left) + score_of(evaluator, right);
-      covers[way][0] += evaluator.cover(left);
-      covers[way][1] += evaluator.cover(right);
+      if (!output)
+        has_rows[missing_side] = evaluator.has_enough_rows(left) && evaluator.has_enough_rows(right);
+      scores[missing_side] += score_of(evaluator, left) + score_of(evaluator, right);
+      covers[missing_side][0] += evaluator.cover(left);
+      covers[missing_side][1] += evaluator.cover(right);
     }
   }
   Choice best{no_score(), 0, 0};
 #pragma unroll
-  for (int way = 0; way < 2; ++way) {
-    scores[way] -= penalty;
-    const double lighter = fmin(covers[way][0], covers[way][1]), gain = scores[way] - unsplit;
-    if (!(has_rows[way] && lighter > 0 && lighter >= params.min_child_weight && scores[way] > best.score))
+  for (int missing_side = 0; missing_side < 2; ++missing_side) {
+    scores[missing_side] -= penalty;
+    const double lighter = fmin(covers[missing_side][0], covers[missing_side][1]),
+                 gain = scores[missing_side] - unsplit;
+    if (!(has_rows[missing_side] && lighter > 0 && lighter >= params.min_child_weight &&
+          scores[missing_side] > best.score))
       continue;
-    const bool left_is_heavier = covers[way][0] >= covers[way][1];
-    const bool missing_left = has_missing ? way == 0 : left_is_heavier;
-    best = {scores[way], gain > fabs(unsplit) * kGainNoise && gain >= params.gamma ? gain : 0,
+    const bool left_is_heavier = covers[missing_side][0] >= covers[missing_side][1];
+    const bool missing_left = has_missing ? missing_side == 0 : left_is_heavier;
+    best = {scores[missing_side], gain > fabs(unsplit) * kGainNoise && gain >= params.gamma ? gain : 0,
             is_categorical * kCategorical + missing_left * kMissingLeft + left_is_heavier * kBuildsRight};
   }
   return best;
