@@ -5,7 +5,6 @@ is added there: 27 bits at most, so 2**36 values fit.
 """
 
 import math
-from fractions import Fraction
 
 import numpy as np
 
@@ -30,8 +29,8 @@ def to_float(limbs: np.ndarray) -> float:
     """
     if limbs[-1]:
         return math.inf
-    units = sum(int(limbs[limb]) << 4 * int(limb) for limb in np.flatnonzero(limbs))
-    return float(Fraction(units, 2**-LOWEST_UNIT_EXPONENT))
+    units = sum([count << 4 * limb for limb, count in enumerate(limbs.tolist()) if count])
+    return units / (1 << -LOWEST_UNIT_EXPONENT)  # Python rounds a quotient of integers correctly.
 
 
 def rounded(*limbs: Array) -> Array:
