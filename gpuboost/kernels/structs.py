@@ -98,9 +98,13 @@ class Level(NamedTuple):
     keep_histograms: bool  # Whether the next level will subtract from these.
 
     @property
+    def built_by_pair(self) -> int:
+        return 2 if self.builds_both else 1
+
+    @property
     def built(self) -> int:
         """How many histograms are summed from rows."""
-        return 2 * self.pairs if self.builds_both else self.pairs
+        return self.built_by_pair * self.pairs
 
     @property
     def slots(self) -> int:

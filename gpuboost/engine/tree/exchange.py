@@ -4,6 +4,9 @@ Features that no level from here down samples are left out, and the bins of the 
 bits. Ranks add the packed words, and get the very sums that whole histograms would give.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
 from gpuboost.collective import Communicator
@@ -11,8 +14,12 @@ from gpuboost.data.binning.bin_columns import BinColumns
 from gpuboost.engine.tree.message_plan import MessagePlan
 from gpuboost.kernels.backend import Backend
 from gpuboost.kernels.message_structs import SentBins
-from gpuboost.kernels.structs import AllowedFeatures, SplitBuffers
+from gpuboost.kernels.structs import AllowedFeatures, Level, SplitBuffers
 from gpuboost.runtime.arrays import Array
+
+# A large level's nodes are built in stages, and each stage travels while the next is built. Both must take
+# far longer than the latency of the further collectives.
+_STAGES, _MIN_OVERLAPPED_BYTES, _MIN_OVERLAPPED_ADDITIONS = 4, 1 << 24, 1 << 28
 
 
 class HistogramExchange:
@@ -49,10 +56,17 @@ class HistogramExchange:
         """Say which features each level of the next trees needs, as uint8 `[levels, features]`."""
         self._backend.list_sent_bins(needed, self._sent)
 
-    def sum_histograms(self, histograms: Array, depth: int) -> None:
+    def stages(self, level: Level, additions: float) -> int:
+        """Return in how many stages to build and send a level, which takes a rank that many `additions`."""
+        is_long = level.built * self._plan.node_bytes(level.depth) >= _MIN_OVERLAPPED_BYTES
+        overlaps = self._backend.is_async and is_long and additions >= _MIN_OVERLAPPED_ADDITIONS
+        return min(level.pairs, _STAGES) if overlaps else 1
+
+    def sum_histograms(self, histograms: Array, depth: int, meanwhile: list[Callable[[], None]]) -> None:
         """Sum int64 `[slots, bins, 2]` over the ranks, for the features that this rank evaluates.
 
-        At the root, every rank also gets the sums of the first column.
+        At the root, every rank also gets the sums of the first column. The steps in `meanwhile` run while the
+        first message travels, and are taken off the list.
         """
         plan, backend, length = self._plan, self._backend, self._length(depth)
         for first in range(0, len(histograms), self._nodes):
@@ -62,7 +76,10 @@ class HistogramExchange:
             backend.pack_histograms(part, self._sent, length, plan.bin_format, message)
             if not depth and not plan.holds_first_column:  # After packing, or it would be summed twice.
                 self._comm.reduce_in_place(part[0, : self._first_column_bins])
-            backend.unpack_histograms(self._summed(message), self._sent, length, plan.bin_format, part)
+            shard = self._received[: message[0].size].reshape(shape) if self.is_sharded else message[0]
+            backend.run_concurrently([partial(self._sum, message, shard), *meanwhile])
+            meanwhile.clear()
+            backend.unpack_histograms(shard, self._sent, length, plan.bin_format, part)
 
     def owned(self, features: AllowedFeatures) -> AllowedFeatures:
         """Return the features that this rank evaluates."""
@@ -83,11 +100,9 @@ class HistogramExchange:
             return self._plan.length(depth)
         return int(self._sent.lengths[min(depth, self._plan.levels - 1)])
 
-    def _summed(self, message: Array) -> Array:
-        """Return this rank's shard of the sum of all ranks' messages."""
-        if not self.is_sharded:
+    def _sum(self, message: Array, shard: Array) -> None:
+        """Leave this rank's part of the sum of all ranks' messages in `shard`."""
+        if self.is_sharded:
+            self._comm.reduce_scatter(message, shard)
+        else:
             self._comm.reduce_in_place(message)
-            return message[0]
-        received = self._received[: message[0].size].reshape(message.shape[1:])
-        self._comm.reduce_scatter(message, received)
-        return received

@@ -3,7 +3,7 @@
 1. Sample the columns, and apply the interaction constraints. At the root, compact the columns if that pays.
 2. Partition the rows by the previous level's splits, and build the histograms. For `min_child_samples`, count
    the rows too.
-3. Sum the histograms over the ranks.
+3. Sum the histograms over the ranks. A large level sends some nodes while it builds the next.
 4. Evaluate the splits. If each rank evaluates a shard of the features, share the best.
 5. Apply the best splits, which creates the next level.
 
@@ -11,8 +11,10 @@ For vector leaves, each output of a gradient sketch has histograms of its own, a
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -183,10 +185,11 @@ class LevelBuilder:
         best_splits = self._best_splits_for(pairs) if is_sharded or len(batches) > 1 else self._no_best_splits
         for batch in batches:
             sketch = self.pool.sketch_histograms(batch, self.sketch.units) if self.sketch else None
-            buffers, must_partition = self._buffers_for(batch, best_splits), depth > 0 and batch is batches[0]
+            buffers = self._buffers_for(batch, best_splits)
             by_output = _buffers_by_output(buffers, sketch) if sketch else [buffers]
-            self._partition_and_build_histograms(tree, batch, features, by_output, must_partition)
-            self._sum_over_ranks(tree, batch, by_output)
+            self._build_and_sum(tree, batch, features, by_output, depth > 0 and batch is batches[0])
+            if not depth and not batch.first_column:
+                self._backend.make_root(tree, self._inputs.tables, buffers, self.params)
             self._backend.evaluate_splits(
                 tree, batch, self._inputs.tables, owned, buffers, self.params, sketch
             )
@@ -220,17 +223,7 @@ class LevelBuilder:
             noise=self.sketch.noise if self.sketch else self._noise.value,
         )
 
-    def _sum_over_ranks(self, tree: Tree, level: Level, by_output: Sequence[SplitBuffers]) -> None:
-        """Sum the built histograms over the ranks. The first histogram of a tree also gives its root."""
-        for buffers in by_output:
-            if self._exchange:
-                self._exchange.sum_histograms(buffers.histograms[: level.built], level.depth)
-            else:
-                self._comm.reduce_in_place(buffers.histograms[: level.built])
-        if not level.depth and not level.first_column:
-            self._backend.make_root(tree, self._inputs.tables, by_output[0], self.params)
-
-    def _partition_and_build_histograms(
+    def _build_and_sum(
         self,
         tree: Tree,
         level: Level,
@@ -238,14 +231,44 @@ class LevelBuilder:
         by_output: Sequence[SplitBuffers],
         must_partition: bool,
     ) -> None:
+        """Build a batch's histograms, and sum them over the ranks."""
+        build = partial(self._partition_and_build_histograms, tree, features)
+        stages = _stages_of(level, by_output, self._count_stages(level))
+        build(*stages[0], level if must_partition else None)
+        for number, (stage, stage_buffers) in enumerate(stages):
+            meanwhile: list[Callable[[], None]] = [
+                partial(build, *later, None) for later in stages[number + 1 : number + 2]
+            ]
+            for buffers in stage_buffers:
+                if self._exchange:
+                    self._exchange.sum_histograms(buffers.histograms[: stage.built], stage.depth, meanwhile)
+                else:
+                    self._comm.reduce_in_place(buffers.histograms[: stage.built])
+
+    def _count_stages(self, level: Level) -> int:
+        """It is the same on every rank. Pages in external memory would be read again for each stage."""
+        inputs = self._inputs
+        if not self._exchange or not inputs.budget.is_resident:
+            return 1
+        rows = inputs.data.total_rows * inputs.params.subsample * _BUILT_PART / self._comm.size
+        return self._exchange.stages(level, rows * self._column_sampler.max_columns_of_a_tree)
+
+    def _partition_and_build_histograms(
+        self,
+        tree: Tree,
+        features: AllowedFeatures,
+        level: Level,
+        by_output: Sequence[SplitBuffers],
+        to_partition: Level | None,
+    ) -> None:
         """Partition and sum each page while it is loaded, so that only counting reads it a second time."""
         backend, tables, is_wide = self._backend, self._inputs.tables, self._inputs.scaling.has_wide_sums
         if not self._partitioners:  # This rank has no rows.
             for buffers in by_output:
                 buffers.histograms[: level.built].fill(0)
         for number, (bins, partitioner, own) in enumerate(self._pages()):
-            if must_partition:
-                backend.partition_rows(bins, partitioner, tree, level)
+            if to_partition:
+                backend.partition_rows(bins, partitioner, tree, to_partition)
             gradients = self.sketch.pages[number] if self.sketch else [own]
             for pairs, buffers in zip(gradients, by_output, strict=True):
                 backend.build_histograms(
@@ -273,6 +296,21 @@ class LevelBuilder:
                 (2 * pairs, self._inputs.bin_columns.max_per_categorical), CANDIDATE
             )
         return self._best_splits
+
+
+def _stages_of(
+    level: Level, by_output: Sequence[SplitBuffers], count: int
+) -> list[tuple[Level, Sequence[SplitBuffers]]]:
+    """Divide a batch's pairs into stages, each with the buffers in which its histograms are built."""
+    if count == 1:
+        return [(level, by_output)]
+    return [
+        (
+            level._replace(first_pair=level.first_pair + first, pairs=end - first),
+            [one._replace(histograms=one.histograms[first * level.built_by_pair :]) for one in by_output],
+        )
+        for first, end in pairwise(level.pairs * stage // count for stage in range(count + 1))
+    ]
 
 
 def _buffers_by_output(first: SplitBuffers, sketch: SketchHistograms) -> list[SplitBuffers]:

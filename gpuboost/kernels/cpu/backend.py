@@ -311,7 +311,7 @@ class CpuBackend(CpuForestKernels, CpuMessageKernels, CpuRankingKernels):
             sums = buffers.histograms[: level.built]
             self.threads.spin_for(sums.size, 1, histogram.clear, sums.reshape(-1))
         if level.depth:
-            listed_rows, first_span = partitioner.listed_rows, 1 + 2 * level.first_pair
+            listed_rows, first_span = partitioner.listed_rows, 1 + level.built_by_pair * level.first_pair
         else:
             listed_rows, first_span = partitioner.root_rows, 0
         spans, built = partitioner.spans[first_span : first_span + level.built], buffers.histograms

@@ -8,10 +8,11 @@ struct BuiltRows {
   int slots, begin, end;
 
   __device__ BuiltRows(const RowPartitioner& partitioner, const Tree& tree, const Level& level) {
-    const int first = 2 * level.first_pair, nodes = level.depth ? tree.level_size(level.depth) : 2;
+    const int per_pair = level.builds_both ? 2 : 1, first = per_pair * level.first_pair;
+    const int pairs = level.depth ? tree.level_size(level.depth) / 2 : 1;
     spans = partitioner.spans + (level.depth > 0) + first;
     listed = level.depth || partitioner.sampled ? partitioner.listed_rows : nullptr;
-    slots = level.builds_both ? min(2 * (int)level.pairs, nodes - first) : nodes / 2;
+    slots = per_pair * max(min((int)level.pairs, pairs - (int)level.first_pair), 0);
     begin = first ? spans[-1].end : 0;
     end = slots ? spans[slots - 1].end : begin;
   }

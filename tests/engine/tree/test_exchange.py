@@ -14,7 +14,7 @@ from benchmarks.traffic import Collective, collectives_of_tree, sent_bytes
 from gpuboost.collective import Communicator, SingleRank, host
 from gpuboost.collective.link import measure_link
 from gpuboost.engine.boosting.params import BoostingParams
-from gpuboost.engine.tree import message_plan
+from gpuboost.engine.tree import exchange, message_plan
 from gpuboost.engine.tree.bin_format import WIDEST_FORMAT
 from gpuboost.engine.tree.exchange import HistogramExchange
 from gpuboost.kernels.cpu.messages import CpuMessageKernels
@@ -129,6 +129,8 @@ def test_the_same_holds_in_a_graph_with_nccl_whose_link_can_be_measured():
             for features, options in product((NARROW, WIDE), ({}, SQUARED_ERROR, SAMPLED)):
                 found = gpus.run(partial(grow_counting, device_name="cuda", features=features, **options))
                 assert found == [expected(features, 2, options)] * 2
+            trees = [on_one_rank(features, **options) for features, options in OVERLAPPED[:3]]
+            assert gpus.run(grow_overlapped) == [trees] * 2
             (link,) = set(gpus.run(measure_gpu_link))
     assert 0 < link.latency < 1
     assert link.bytes_per_second > 1e6
@@ -189,6 +191,35 @@ def test_a_large_level_is_sent_in_parts(monkeypatch):
     assert len(found[0][1]) == DEPTH + 1
 
 
+def overlapping_always():
+    return patch.multiple(exchange, _MIN_OVERLAPPED_BYTES=0, _MIN_OVERLAPPED_ADDITIONS=0)
+
+
+OVERLAPPED = [
+    (WIDE, {}),
+    (WIDE, {"max_depth": 7, "min_child_samples": 150}),  # Its last stages have no nodes.
+    (NARROW, {**SAMPLED, "sparse": True}),
+    (NARROW, {"max_depth": 0, "min_child_weight": 20}),
+    (NARROW, {"max_depth": 7, "pool_bytes": 1 << 19}),
+]
+
+
+@pytest.mark.parametrize(("features", "options"), OVERLAPPED)
+def test_a_level_that_travels_while_it_is_built_gives_the_same_tree_from_the_same_bytes(features, options):
+    (tree, at_once, waits), _ = on_host_ranks(2, features, **options)
+    with overlapping_always():
+        found, of_other = on_host_ranks(2, features, **options)
+    assert found == of_other
+    assert (found[0], sent_bytes(found[1], 2), found[2]) == (tree, sent_bytes(at_once, 2), waits)
+    assert len(found[1]) > len(at_once)
+
+
+def grow_overlapped(comm):
+    with overlapping_always():
+        # A graph cannot hold the growers that wait for the device.
+        return [grow_counting(comm, "cuda", features, **options)[0] for features, options in OVERLAPPED[:3]]
+
+
 def test_a_rank_whose_shard_is_empty_takes_part(monkeypatch):
     monkeypatch.setattr("gpuboost.engine.tree.level.plan_messages", message_plan.MessagePlan)
     found = on_host_ranks(3, NARROW, colsample_bytree=0.1)
@@ -219,10 +250,10 @@ def note_collectives():
     """Make a worker list the collectives of its trees."""
     Communicator.noted, start = [], HistogramExchange.__init__
 
-    def noting(exchange, *arguments):
+    def noting(own, *arguments):
         counting = Counting(arguments[-1])
         Communicator.noted = counting.collectives
-        start(exchange, *arguments[:-1], counting)
+        start(own, *arguments[:-1], counting)
 
     HistogramExchange.__init__ = noting
 
