@@ -15,7 +15,8 @@ from gpuboost.engine.boosting.params import parse_params
 from gpuboost.engine.boosting.quantize import GradientScaling
 from gpuboost.engine.memory.plan import TreeBudget
 from gpuboost.engine.tree.grower import StaticGrower, make_grower
-from gpuboost.engine.tree.level import GrowerInputs, LevelBuilder
+from gpuboost.engine.tree.inputs import GrowerInputs
+from gpuboost.engine.tree.level import LevelBuilder
 from gpuboost.kernels.layouts import SparseLayout
 from gpuboost.kernels.structs import CATEGORICAL, MISSING_LEFT, RoundState
 from gpuboost.objectives import objective_for

@@ -29,7 +29,7 @@ from gpuboost.engine.random import hashed
 from gpuboost.engine.round_buffers import STRETCH_ROUNDS, RoundQueue
 from gpuboost.engine.tree.export import export_trees, import_trees
 from gpuboost.engine.tree.grower import make_grower
-from gpuboost.engine.tree.level import GrowerInputs
+from gpuboost.engine.tree.inputs import GrowerInputs
 from gpuboost.engine.tree.vector_leaves import VectorTree, add_tree, upload_tree
 from gpuboost.engine.tree_batches import GrownRounds, RanksDisagree, join_trees
 from gpuboost.errors import DataError, TrainingError

@@ -18,7 +18,8 @@ from gpuboost.engine.tree.histogram_pool import (
     max_pairs_by_level,
     pool_bytes_for,
 )
-from gpuboost.engine.tree.level import EvaluatedLevel, GrowerInputs, LevelBuilder
+from gpuboost.engine.tree.inputs import GrowerInputs
+from gpuboost.engine.tree.level import EvaluatedLevel, LevelBuilder
 from gpuboost.engine.tree.max_leaves import LeafLimit, prune
 from gpuboost.engine.tree.vector_leaves import (
     VectorTree,

@@ -10,9 +10,7 @@
 For vector leaves, each output of a gradient sketch has histograms of its own, and step 4 reads them all.
 """
 
-import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -20,65 +18,33 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuboost.collective import Communicator
-from gpuboost.data.binning.bin_columns import BinColumns
-from gpuboost.data.binning.pages import BinnedMatrix
-from gpuboost.data.schema import Schema
-from gpuboost.engine.boosting.params import BoostingParams
-from gpuboost.engine.boosting.quantize import GradientScaling
-from gpuboost.engine.folds import RowSubset
-from gpuboost.engine.memory.plan import TreeBudget
 from gpuboost.engine.random import hashed
-from gpuboost.engine.tree.bin_format import choose_bin_format
 from gpuboost.engine.tree.column_sampling import ColumnSampler
 from gpuboost.engine.tree.compaction import Compactor
-from gpuboost.engine.tree.exchange import HistogramExchange
 from gpuboost.engine.tree.gradient_noise import GradientNoise
 from gpuboost.engine.tree.gradient_sketch import GradientSketch
-from gpuboost.engine.tree.histogram_pool import HistogramPool, all_columns_bytes
-from gpuboost.engine.tree.message_plan import HistogramSizes, plan_messages
-from gpuboost.engine.tree.row_counts import RowCounter
+from gpuboost.engine.tree.histogram_pool import HistogramPool
+from gpuboost.engine.tree.inputs import (
+    BUILT_PART,
+    GrowerInputs,
+    make_column_compactor,
+    make_exchange,
+    make_row_counter,
+    make_split_params,
+)
 from gpuboost.engine.tree.row_sampling import make_row_sampler
-from gpuboost.kernels.backend import Backend, ColumnCompactor
-from gpuboost.kernels.layouts import BinColumnTables, Bins, ColumnUse, DenseBins, SparseLayout
+from gpuboost.kernels.backend import Backend
+from gpuboost.kernels.layouts import Bins, SparseLayout
 from gpuboost.kernels.structs import (
     CANDIDATE,
     AllowedFeatures,
     Level,
     RandomStream,
-    RoundState,
     SplitBuffers,
-    SplitParams,
     Tree,
 )
 from gpuboost.kernels.vector_structs import SketchHistograms
-from gpuboost.objectives import Objective
 from gpuboost.runtime.arrays import Array
-
-# The lighter child of each split has about this part of the rows, and a tree with no limit about this depth.
-_BUILT_PART, _USUAL_DEPTH = 0.4, 10
-
-
-@dataclass(frozen=True)
-class GrowerInputs:
-    """Everything that trees are grown from, other than the gradients."""
-
-    data: BinnedMatrix
-    schema: Schema
-    bin_columns: BinColumns
-    tables: BinColumnTables
-    budget: TreeBudget
-    params: BoostingParams
-    objective: Objective
-    scaling: GradientScaling
-    round_state: RoundState
-    subset: RowSubset | None = None  # If only these rows are learned from, only they have gradients.
-    category_pairs: Sequence[tuple[int, ...]] = ()  # Those whose statistics may be split on.
-    leaf_size: int = 1  # The outputs of a vector leaf.
-
-    @property
-    def sketch_size(self) -> int:
-        """For how many outputs a tree builds histograms."""
-        return self.params.sketch_size_for(self.leaf_size, self.objective.name)
 
 
 class EvaluatedLevel(NamedTuple):
@@ -98,10 +64,10 @@ class LevelBuilder:
     def __init__(self, inputs: GrowerInputs, backend: Backend, comm: Communicator) -> None:
         params, data, budget = inputs.params, inputs.data, inputs.budget
         self._inputs, self._backend, self._comm = inputs, backend, comm
-        self._counter = _row_counter(inputs, backend)
+        self._counter = make_row_counter(inputs, backend)
         count_bits = self._counter.bits if self._counter else 0
-        self.params = _split_params(inputs, count_bits)
-        self._exchange = _make_exchange(inputs, bool(self._counter), backend, comm)
+        self.params = make_split_params(inputs, count_bits)
+        self._exchange = make_exchange(inputs, bool(self._counter), backend, comm)
         message_bytes = self._exchange.bytes if self._exchange else 0
         pool_bytes, is_wide = budget.histogram_bytes - message_bytes, inputs.scaling.has_wide_sums
         self.pool = HistogramPool(inputs.bin_columns, pool_bytes, backend, inputs.sketch_size)
@@ -119,7 +85,7 @@ class LevelBuilder:
         )
         if self._exchange and not self._column_sampler.varies_by_tree:
             self._exchange.choose_features(self._column_sampler.needed)
-        self.column_compactor = _column_compactor(inputs, self._column_sampler, backend)
+        self.column_compactor = make_column_compactor(inputs, self._column_sampler, backend)
         self._bins: Iterable[Bins] = [self.column_compactor.page] if self.column_compactor else data.bins
         if self.column_compactor and not self._column_sampler.samples_by_tree:
             self.column_compactor.gather(self._column_sampler.in_tree)
@@ -250,7 +216,7 @@ class LevelBuilder:
         inputs = self._inputs
         if not self._exchange or not inputs.budget.is_resident:
             return 1
-        rows = inputs.data.total_rows * inputs.params.subsample * _BUILT_PART / self._comm.size
+        rows = inputs.data.total_rows * inputs.params.subsample * BUILT_PART / self._comm.size
         return self._exchange.stages(level, rows * self._column_sampler.max_columns_of_a_tree)
 
     def _partition_and_build_histograms(
@@ -320,89 +286,3 @@ def _buffers_by_output(first: SplitBuffers, sketch: SketchHistograms) -> list[Sp
         first._replace(histograms=sums[sketch.first : end].reshape(shape), units=units)
         for sums, units in zip(sketch.sums, sketch.units, strict=True)
     ]
-
-
-def _column_compactor(
-    inputs: GrowerInputs, sampler: ColumnSampler, backend: Backend
-) -> ColumnCompactor | None:
-    """Each rank decides for itself, since the histograms are the same either way."""
-    params, bins = inputs.params, inputs.data.bins
-    if not inputs.budget.is_resident or len(inputs.data.pages) != 1:
-        return None
-    (page,) = bins
-    if not isinstance(page, DenseBins):
-        return None
-    levels = 1 + _BUILT_PART * (min(params.max_depth or _USUAL_DEPTH, _USUAL_DEPTH) - 1)
-    use = ColumnUse(
-        max_columns=sampler.max_columns_of_a_tree,
-        max_bins=int(np.diff(inputs.bin_columns.first_bin).max()),
-        passes=levels * params.subsample * inputs.sketch_size,
-        varies_by_tree=sampler.samples_by_tree,
-    )
-    return backend.new_column_compactor(page, inputs.tables, use, inputs.budget.spare_bytes // 2)
-
-
-def _make_exchange(
-    inputs: GrowerInputs, counts_rows: bool, backend: Backend, comm: Communicator
-) -> HistogramExchange | None:
-    """Return None for one rank, or if memory is so short that histograms must be summed where they lie."""
-    if comm.size == 1:
-        return None
-    columns, budget, data = inputs.bin_columns, inputs.budget.histogram_bytes, inputs.data
-    sizes = HistogramSizes.of(
-        columns, inputs.params, data.total_rows, len(inputs.schema.features) + len(inputs.category_pairs)
-    )
-    bin_format = choose_bin_format(
-        (inputs.subset.data if inputs.subset else data).total_rows,
-        inputs.scaling,
-        comm.size,
-        has_unit_hessians=all(comm.allgather(_has_unit_hessians(inputs))),
-        counts_rows=counts_rows,
-    )
-    plan = plan_messages(sizes, bin_format, comm.size)
-    nodes = plan.nodes_within(budget // 3)  # A level's histograms and their parents' take twice as much.
-    if plan.buffer_bytes(nodes) + inputs.sketch_size * all_columns_bytes(columns) > budget:
-        return None
-    return HistogramExchange(plan, nodes, columns, backend, comm)
-
-
-def _has_unit_hessians(inputs: GrowerInputs) -> bool:
-    """Whether each of this rank's rows has a hessian of exactly 1."""
-    params, objective = inputs.params, inputs.objective
-    return (
-        objective.name == "reg:squarederror"
-        and inputs.leaf_size == 1
-        and not callable(params.objective)
-        and objective.settings.scale_pos_weight == 1
-        and (params.subsample == 1 or params.sampling_method == "uniform")
-        and all(page.weight is None for page in inputs.data.pages)
-    )
-
-
-def _row_counter(inputs: GrowerInputs, backend: Backend) -> RowCounter | None:
-    if inputs.params.min_child_samples <= 1:  # Every child has a hessian, and so a row.
-        return None
-    learned = inputs.subset.data if inputs.subset else inputs.data
-    local_rows = sum(page.rows for page in inputs.data.pages)
-    return RowCounter(learned.total_rows, local_rows, inputs.scaling, backend)
-
-
-def _split_params(inputs: GrowerInputs, count_bits: int) -> SplitParams:
-    params, objective, default = inputs.params, inputs.objective, inputs.scaling.regularization
-    max_delta_step = objective.max_delta_step
-    min_child_weight = default if params.min_child_weight is None else params.min_child_weight
-    return SplitParams(
-        reg_lambda=default if params.reg_lambda is None else params.reg_lambda,
-        reg_alpha=params.reg_alpha,
-        # An output of a sketch sums its members' hessians too, and so gains about the mean of their gains.
-        gamma=params.gamma * (inputs.sketch_size / inputs.leaf_size),
-        min_child_weight=min_child_weight * inputs.leaf_size,  # It bounds the mean over the outputs.
-        max_delta_step=max_delta_step or math.inf,
-        max_leaf_value=objective.max_margin_change / params.num_parallel_tree,
-        is_bounded=bool(max_delta_step or any(sign for _, sign in params.monotone_constraints)),
-        max_cat_threshold=params.max_cat_threshold,
-        max_cat_to_onehot=params.max_cat_to_onehot,
-        max_plain_categories=params.max_plain_categories,
-        min_child_samples=params.min_child_samples if count_bits else 0,
-        count_bits=count_bits,
-    )

@@ -221,7 +221,7 @@ def grow_overlapped(comm):
 
 
 def test_a_rank_whose_shard_is_empty_takes_part(monkeypatch):
-    monkeypatch.setattr("gpuboost.engine.tree.level.plan_messages", message_plan.MessagePlan)
+    monkeypatch.setattr("gpuboost.engine.tree.inputs.plan_messages", message_plan.MessagePlan)
     found = on_host_ranks(3, NARROW, colsample_bytree=0.1)
     assert [tree for tree, _, _ in found] == [on_one_rank(NARROW, colsample_bytree=0.1)] * 3
 
