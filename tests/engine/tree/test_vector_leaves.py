@@ -157,7 +157,7 @@ def test_one_model_on_any_ranks_and_device_and_with_little_room(params, device_n
 
     expected = outcome(1, "cpu")
     assert outcome(3, "cpu") == outcome(1, device_name) == expected
-    monkeypatch.setattr(level, "plan_messages", MessagePlan)  # A shard for each rank.
+    monkeypatch.setattr("gpuboost.engine.tree.inputs.plan_messages", MessagePlan)  # A shard for each rank.
     assert outcome(2, "cpu") == expected
     monkeypatch.setattr(level, "HistogramPool", smallest_pool)
     assert outcome(1, device_name) == expected
