@@ -221,6 +221,8 @@ class CostModel:
         else:
             passes, plan = 1 + _LIGHTER_SHARE * (len(nodes) - 1), self._message_plan(workers)
             columns = job.tree_share + (1 - job.tree_share) * self.device.unsampled_value
+            if self.device.is_gpu:  # It may copy the sampled columns, which costs about a pass over them.
+                columns = min(columns, job.tree_share * (1 + 1 / passes))
             lengths = sum(_built(count) * plan.length(depth) for depth, count in enumerate(nodes))
             shards, packed = plan.shards, lengths * (plan.shards + 1) if workers > 1 else 0
         values = rows * job.row_share * passes * job.columns * job.density * columns

@@ -245,11 +245,13 @@ class Backend(Protocol):
         buffers: SplitBuffers,
         is_first: bool,
         is_wide: bool = False,
+        sketch: SketchHistograms | None = None,
     ) -> None:
         """Add a page's float32 `[rows, 2]` gradient pairs to the level's built histograms.
 
         The page that `is_first` starts them from zero. Hessians round up, so that a row with any weight
         always counts. Column 0 is always built, for the root's sum. `is_wide` is as given to `choose_units`.
+        With a `sketch`, the gradients have a first axis of its outputs, and the histograms of all are built.
         """
 
     def fill_missing(self, level: Level, bin_columns: BinColumnTables, buffers: SplitBuffers) -> None:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from gpuboost.kernels.structs import SplitBuffers
 from gpuboost.runtime.arrays import Array
 
 
@@ -17,3 +18,11 @@ class SketchHistograms(NamedTuple):
     first: int  # Where the level's slots start.
     first_parent: int  # And those of the level above.
     units: Array  # float64 [outputs, 2]
+
+    def by_output(self, first: SplitBuffers) -> list[SplitBuffers]:
+        """Return each output's buffers, given those of the first."""
+        shape, end = first.histograms.shape, self.first + first.histograms.size // 2
+        return [
+            first._replace(histograms=sums[self.first : end].reshape(shape), units=units)
+            for sums, units in zip(self.sums, self.units, strict=True)
+        ]

@@ -13,6 +13,7 @@ from gpuboost.model.predict.batches import Encoded, library_of, shape_of
 from gpuboost.model.predict.uploads import UploadCache
 from gpuboost.model.trees import LEAF, Trees
 from gpuboost.objectives import Objective, ObjectiveParams, objective_for
+from gpuboost.objectives.links import IDENTITY, LOG_ODDS
 from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of
 from gpuboost.runtime.cpu.threads import Threads
 from gpuboost.runtime.elementwise import apply_on_cpu, apply_on_gpu
@@ -97,7 +98,10 @@ class Ensemble:
         xp = library_of(values)
         start = self._base_margin if base_margin is None else base_margin
         margins = xp.empty((self.outputs, shape_of(values)[0]), np.float32)
-        margins[:] = start.item() if base_margin is None and start.size == 1 else xp.asarray(start)
+        if base_margin is None and start.size == 1:
+            margins.fill(start.item())
+        else:
+            margins[:] = xp.asarray(start)
         return margins
 
     def margins(
@@ -129,6 +133,8 @@ class Ensemble:
     def predictions(self, margins: Array, threads: Threads) -> Array:
         """Apply the objective's link to `margins` in place, and return them."""
         link = self.objective.link
+        if link in (IDENTITY, LOG_ODDS):
+            return margins
         scratch = namespace_of(margins).empty((link.scratch_rows, margins.shape[1]), np.float32)
         link.predict(
             apply_on_gpu if is_on_gpu(margins) else partial(apply_on_cpu, threads), margins, scratch, margins

@@ -120,9 +120,15 @@ def describe(operands: Inputs) -> tuple[Operand, ...]:
     return tuple(
         Operand("float32", None)
         if isinstance(x, float)
-        else Operand(x.dtype.name, x.strides[0] // x.itemsize)
+        else Operand(_name_of(x.dtype), x.strides[0] // x.itemsize)
         for x in operands
     )
+
+
+@cache
+def _name_of(dtype: np.dtype) -> str:
+    """NumPy works it out anew each time, which takes longer than a launch."""
+    return dtype.name
 
 
 @cache

@@ -27,7 +27,7 @@ def pack_words(values: Array, weights: Array | None, device: Backend) -> Array:
     """
     words, step = device.xp.empty(values.shape, np.int64), 1 << _FEATURE_SHIFT
     device.apply(_key_in_word, (values.ravel(),), (words.ravel(),))
-    words += device.xp.arange(0, values.shape[1] * step, step, dtype=np.int64)
+    words += device.upload(np.arange(values.shape[1]) * step)
     if weights is not None:
         words += weights
     return words.ravel()

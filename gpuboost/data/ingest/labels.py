@@ -14,7 +14,7 @@ from gpuboost.data.diagnostics import format_list
 from gpuboost.data.ingest.partition import Partition, refuse_rows
 from gpuboost.errors import DataError
 from gpuboost.objectives.objectives import Task
-from gpuboost.runtime.arrays import Array, namespace_of, to_host
+from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of, to_host
 
 Classes: TypeAlias = tuple[bool | int | str, ...]
 
@@ -166,6 +166,8 @@ def _summarize(label: Vector, name: str) -> _LabelColumnSummary:
     if kind == "text":
         return _LabelColumnSummary(kind=kind, min=np.inf, max=-np.inf, is_finite=not label.null_count)
     numbers = vectors.numbers_of(label)
+    if is_on_gpu(numbers):  # CuPy reduces a column of a matrix many times more slowly than its copy.
+        numbers = namespace_of(numbers).ascontiguousarray(numbers)
     lowest, highest = float(numbers.min()), float(numbers.max())
     is_finite = -vectors.FLOAT32_MAX <= lowest <= highest <= vectors.FLOAT32_MAX
     return _LabelColumnSummary(kind=kind, min=lowest, max=highest, is_finite=is_finite)

@@ -1,5 +1,6 @@
 """The boosting round, which is the same on both backends."""
 
+import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -277,7 +278,8 @@ class BoostingTrainer(Trainer):
         # Any DART round may drop the trees of the one before, and a vector leaf's values come from the host.
         if self._dart or self._leaf_size > 1 or not self._backend.is_async:
             return 1
-        bins = len(self._context.dataset.bin_columns) * self._training.data.total_rows
+        columns = math.ceil(len(self._context.dataset.bin_columns) * self._params.colsample_bytree)
+        bins = columns * self._training.data.total_rows
         additions = max(self._trees_per_round * bins // self._comm.size, 1)
         rounds = max(1, min(_BATCH_ADDITIONS // additions, self._grower.max_pending_rounds, STRETCH_ROUNDS))
         return 1 << rounds.bit_length() - 1  # It must divide a stretch.

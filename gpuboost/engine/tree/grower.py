@@ -208,10 +208,11 @@ class StaticGrower:
     def collect(self) -> list[Tree]:
         layout = self._plan.layout
         kept = self._kept.take().reshape(-1, layout.tree_bytes)
-        is_large = kept.nbytes >= _MIN_TRIMMED_BYTES
-        # Either way they leave the log, since on the CPU a download is no copy.
-        layout, copied = layout.trimmed(kept, self._backend) if is_large else (layout, kept.copy())
-        return layout.trees_in(self._backend.download(copied))
+        if kept.nbytes >= _MIN_TRIMMED_BYTES:
+            layout, kept = layout.trimmed(kept, self._backend)
+        elif self._backend.name == "cpu":  # There a download would leave them in the log.
+            kept = kept.copy()
+        return layout.trees_in(self._backend.download(kept))
 
 
 class _GrownShape(NamedTuple):

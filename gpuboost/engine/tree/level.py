@@ -55,6 +55,34 @@ class EvaluatedLevel(NamedTuple):
     buffers: SplitBuffers
 
 
+class _Stage(NamedTuple):
+    """Some sibling pairs of a level, with the buffers in which their histograms are built."""
+
+    level: Level
+    buffers: SplitBuffers  # Of a sketch's first output.
+    sketch: SketchHistograms | None
+
+    def by_output(self) -> list[SplitBuffers]:
+        return self.sketch.by_output(self.buffers) if self.sketch else [self.buffers]
+
+    def divided(self, count: int) -> list["_Stage"]:
+        """Return that many stages, with about equal parts of the pairs."""
+        if count == 1:
+            return [self]
+        level, buffers, sketch = self
+        stages = []
+        for first, end in pairwise(level.pairs * number // count for number in range(count + 1)):
+            slot = first * level.built_by_pair
+            stages.append(
+                _Stage(
+                    level._replace(first_pair=level.first_pair + first, pairs=end - first),
+                    buffers._replace(histograms=buffers.histograms[slot:]),
+                    sketch._replace(first=sketch.first + slot * level.total_bins) if sketch else None,
+                )
+            )
+        return stages
+
+
 class LevelBuilder:
     """Runs the steps of each level for a grower, and owns their buffers.
 
@@ -152,8 +180,9 @@ class LevelBuilder:
         for batch in batches:
             sketch = self.pool.sketch_histograms(batch, self.sketch.units) if self.sketch else None
             buffers = self._buffers_for(batch, best_splits)
-            by_output = _buffers_by_output(buffers, sketch) if sketch else [buffers]
-            self._build_and_sum(tree, batch, features, by_output, depth > 0 and batch is batches[0])
+            self._build_and_sum(
+                tree, features, _Stage(batch, buffers, sketch), depth > 0 and batch is batches[0]
+            )
             if not depth and not batch.first_column:
                 self._backend.make_root(tree, self._inputs.tables, buffers, self.params)
             self._backend.evaluate_splits(
@@ -190,26 +219,23 @@ class LevelBuilder:
         )
 
     def _build_and_sum(
-        self,
-        tree: Tree,
-        level: Level,
-        features: AllowedFeatures,
-        by_output: Sequence[SplitBuffers],
-        must_partition: bool,
+        self, tree: Tree, features: AllowedFeatures, batch: _Stage, must_partition: bool
     ) -> None:
         """Build a batch's histograms, and sum them over the ranks."""
         build = partial(self._partition_and_build_histograms, tree, features)
-        stages = _stages_of(level, by_output, self._count_stages(level))
-        build(*stages[0], level if must_partition else None)
-        for number, (stage, stage_buffers) in enumerate(stages):
-            meanwhile: list[Callable[[], None]] = [
-                partial(build, *later, None) for later in stages[number + 1 : number + 2]
-            ]
-            for buffers in stage_buffers:
+        stages = batch.divided(self._count_stages(batch.level))
+        build(stages[0], batch.level if must_partition else None)
+        if self._comm.size == 1:
+            return
+        for number, stage in enumerate(stages, 1):
+            meanwhile: list[Callable[[], None]] = [partial(build, one, None) for one in stages[number:][:1]]
+            for buffers in stage.by_output():
                 if self._exchange:
-                    self._exchange.sum_histograms(buffers.histograms[: stage.built], stage.depth, meanwhile)
+                    self._exchange.sum_histograms(
+                        buffers.histograms[: stage.level.built], stage.level.depth, meanwhile
+                    )
                 else:
-                    self._comm.reduce_in_place(buffers.histograms[: stage.built])
+                    self._comm.reduce_in_place(buffers.histograms[: stage.level.built])
 
     def _count_stages(self, level: Level) -> int:
         """It is the same on every rank. Pages in external memory would be read again for each stage."""
@@ -220,36 +246,31 @@ class LevelBuilder:
         return self._exchange.stages(level, rows * self._column_sampler.max_columns_of_a_tree)
 
     def _partition_and_build_histograms(
-        self,
-        tree: Tree,
-        features: AllowedFeatures,
-        level: Level,
-        by_output: Sequence[SplitBuffers],
-        to_partition: Level | None,
+        self, tree: Tree, features: AllowedFeatures, stage: _Stage, to_partition: Level | None
     ) -> None:
         """Partition and sum each page while it is loaded, so that only counting reads it a second time."""
         backend, tables, is_wide = self._backend, self._inputs.tables, self._inputs.scaling.has_wide_sums
+        level, buffers, sketch = stage
         if not self._partitioners:  # This rank has no rows.
-            for buffers in by_output:
-                buffers.histograms[: level.built].fill(0)
+            for of_output in stage.by_output():
+                of_output.histograms[: level.built].fill(0)
         for number, (bins, partitioner, own) in enumerate(self._pages()):
             if to_partition:
                 backend.partition_rows(bins, partitioner, tree, to_partition)
-            gradients = self.sketch.pages[number] if self.sketch else [own]
-            for pairs, buffers in zip(gradients, by_output, strict=True):
-                backend.build_histograms(
-                    bins, pairs, partitioner, tree, level, tables, features, buffers, number == 0, is_wide
-                )
+            pairs = self.sketch.pages[number] if self.sketch else own
+            backend.build_histograms(
+                bins, pairs, partitioner, tree, level, tables, features, buffers, number == 0, is_wide, sketch
+            )
         if self._counter:
-            self._counter.make_room(by_output[0].histograms[: level.built])
-            counting = by_output[0]._replace(units=self._counter.count_units)
+            self._counter.make_room(buffers.histograms[: level.built])
+            counting = buffers._replace(units=self._counter.count_units)
             for (bins, partitioner, _), pairs in zip(self._pages(), self._count_pairs, strict=True):
                 backend.build_histograms(
                     bins, pairs, partitioner, tree, level, tables, features, counting, is_first=False
                 )
         if isinstance(self._inputs.data.bins.placement.layout, SparseLayout):
-            for buffers in by_output:
-                backend.fill_missing(level, tables, buffers)
+            for of_output in stage.by_output():
+                backend.fill_missing(level, tables, of_output)
 
     def _pages(self) -> Iterable[tuple[Bins, Any, Array]]:
         if self._compactor and self._is_compact:
@@ -262,27 +283,3 @@ class LevelBuilder:
                 (2 * pairs, self._inputs.bin_columns.max_per_categorical), CANDIDATE
             )
         return self._best_splits
-
-
-def _stages_of(
-    level: Level, by_output: Sequence[SplitBuffers], count: int
-) -> list[tuple[Level, Sequence[SplitBuffers]]]:
-    """Divide a batch's pairs into stages, each with the buffers in which its histograms are built."""
-    if count == 1:
-        return [(level, by_output)]
-    return [
-        (
-            level._replace(first_pair=level.first_pair + first, pairs=end - first),
-            [one._replace(histograms=one.histograms[first * level.built_by_pair :]) for one in by_output],
-        )
-        for first, end in pairwise(level.pairs * stage // count for stage in range(count + 1))
-    ]
-
-
-def _buffers_by_output(first: SplitBuffers, sketch: SketchHistograms) -> list[SplitBuffers]:
-    """Return, for each output of the sketch, buffers in which to build its histograms."""
-    shape, end = first.histograms.shape, sketch.first + first.histograms.size // 2
-    return [
-        first._replace(histograms=sums[sketch.first : end].reshape(shape), units=units)
-        for sums, units in zip(sketch.sums, sketch.units, strict=True)
-    ]

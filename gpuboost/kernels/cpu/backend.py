@@ -306,7 +306,14 @@ class CpuBackend(CpuForestKernels, CpuMessageKernels, CpuRankingKernels):
         buffers: SplitBuffers,
         is_first: bool,
         is_wide: bool = False,
+        sketch: SketchHistograms | None = None,
     ) -> None:
+        if sketch:
+            for pairs, own in zip(gradients, sketch.by_output(buffers), strict=True):
+                self.build_histograms(
+                    bins, pairs, partitioner, tree, level, bin_columns, features, own, is_first
+                )
+            return
         if is_first:
             sums = buffers.histograms[: level.built]
             self.threads.spin_for(sums.size, 1, histogram.clear, sums.reshape(-1))

@@ -405,7 +405,7 @@ def _has_u16_positions(tree: Tree) -> bool:
 
 def _lengthened(array: Array, length: int) -> Array:
     longer = cupy.zeros((length, *array.shape[1:]), array.dtype)
-    longer[: len(array)] = array
+    cupy.copyto(longer[: len(array)], array)  # Unlike an assignment, it has no kernel to compile.
     return longer
 
 

@@ -31,14 +31,29 @@ __device__ bool insert(int bits, int* table, int slots, int* count, int limit) {
 // A thread keeps to one feature, so those of a continuous feature all leave after a few rows.
 extern "C" __global__ void collect_distinct(StridedMatrix values, int* tables, i64 slots, int* counts,
                                             i64 limit) {
-  constexpr int kRowsPerBlock = kThreads / kBlockColumns;
+  constexpr int kRowsPerBlock = kThreads / kBlockColumns, kInFlight = 4, kRecentValues = 8;
   const int feature = blockIdx.y * kBlockColumns + threadIdx.x % kBlockColumns;
   if (feature >= values.features) return;
-  for (i64 row = blockIdx.x * kRowsPerBlock + threadIdx.x / kBlockColumns; row < values.rows;
-       row += gridDim.x * kRowsPerBlock) {
-    const float value = values.at(row, feature) + 0.0f;  // Makes -0 into 0.
-    if (value != value) continue;
-    if (!insert(__float_as_int(value), tables + feature * slots, slots, counts + feature, limit)) return;
+  const i64 step = gridDim.x * kRowsPerBlock;
+  float recent[kRecentValues];  // A table is a cache line for each thread, so most values must not reach it.
+  for (float& value : recent) value = __int_as_float(-1);
+  for (i64 first = blockIdx.x * kRowsPerBlock + threadIdx.x / kBlockColumns; first < values.rows;
+       first += kInFlight * step) {
+    float loaded[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i)  // The sum makes -0 into 0.
+      loaded[i] = values.at(min(first + i * step, values.rows - 1), feature) + 0.0f;
+#pragma unroll
+    for (float value : loaded) {
+      bool is_known = value != value;
+#pragma unroll
+      for (float other : recent) is_known |= value == other;
+      if (is_known) continue;
+      if (!insert(__float_as_int(value), tables + feature * slots, slots, counts + feature, limit)) return;
+#pragma unroll
+      for (int i = kRecentValues - 1; i; --i) recent[i] = recent[i - 1];
+      recent[0] = value;
+    }
   }
 }
 

@@ -33,3 +33,15 @@ struct BuiltRows {
 
   __device__ int first_item(int slot) const { return slot ? spans[slot - 1].end : begin; }
 };
+
+// blockIdx.z is the output of a gradient sketch, or 0.
+struct OutputStrides {
+  i64 gradients, histograms;
+
+  __device__ const float2* own(const float2* first) const { return first + blockIdx.z * gradients; }
+  __device__ SplitBuffers own(SplitBuffers first) const {
+    first.histograms += blockIdx.z * histograms;
+    first.units += 2 * blockIdx.z;
+    return first;
+  }
+};

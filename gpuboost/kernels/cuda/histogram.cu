@@ -28,7 +28,7 @@ __device__ void for_each_part(const BuiltRows& built, int width, Visit visit) {
   const i64 per_node = kBinsPerNode >> (__ffs(width) - 1),
             total = built.end - built.begin + per_node * built.slots;
   const i64 even = __float2ll_ru(__fdiv_ru(__ll2float_ru(total), gridDim.x));
-  const i64 share = max(even, (i64)sqrtf(kRowsPerFlush * total * gridDim.y));
+  const i64 share = max(even, (i64)sqrtf(kRowsPerFlush * total * (gridDim.y * gridDim.z)));
   const i64 begin = blockIdx.x * share, end = begin + share;
   if (begin >= total) return;
   const auto work_at = [&](int item, int slot) { return item - built.begin + per_node * (slot + 1); };
@@ -105,24 +105,28 @@ __device__ void build(FeatureGroups groups, ColumnPacking packing, const float2*
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     build_histograms(FeatureGroups groups, ColumnPacking packing, const float2* gradients,
                      RowPartitioner partitioner, Tree tree, Level level, BinColumnTables bin_columns,
-                     AllowedFeatures features, SplitBuffers buffers, i64 replaces) {
-  build<4>(groups, packing, gradients, partitioner, tree, level, bin_columns, features, buffers, replaces);
+                     AllowedFeatures features, SplitBuffers buffers, OutputStrides strides, i64 replaces) {
+  build<4>(groups, packing, strides.own(gradients), partitioner, tree, level, bin_columns, features,
+           strides.own(buffers), replaces);
 }
 
 // For feature groups of fewer than 16 columns.
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     build_narrow_histograms(FeatureGroups groups, ColumnPacking packing, const float2* gradients,
                             RowPartitioner partitioner, Tree tree, Level level, BinColumnTables bin_columns,
-                            AllowedFeatures features, SplitBuffers buffers, i64 replaces) {
-  build<1>(groups, packing, gradients, partitioner, tree, level, bin_columns, features, buffers, replaces);
+                            AllowedFeatures features, SplitBuffers buffers, OutputStrides strides,
+                            i64 replaces) {
+  build<1>(groups, packing, strides.own(gradients), partitioner, tree, level, bin_columns, features,
+           strides.own(buffers), replaces);
 }
 
 // On the same grid: clears the nodes that build_histograms will add to.
 extern "C" __global__ void __launch_bounds__(kThreads)
     clear_shared_nodes(FeatureGroups groups, ColumnPacking packing, RowPartitioner partitioner, Tree tree,
                        Level level, BinColumnTables bin_columns, AllowedFeatures features,
-                       SplitBuffers buffers) {
+                       SplitBuffers buffers, OutputStrides strides) {
   const int width = columns_per_block(groups);
+  buffers = strides.own(buffers);
   for_each_part(BuiltRows(partitioner, tree, level), width, [&](Part part) {
     if (part.is_first && !part.may_replace())
       Target{level.histogram(buffers.histograms, part.slot), bin_columns, packing, level, width}.clear(

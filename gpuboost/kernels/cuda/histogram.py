@@ -1,7 +1,7 @@
 """Launches the kernels that sum gradients into histograms."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpuboost.kernels.cuda.feature_groups import (
     BLOCK_COLUMNS,
@@ -10,6 +10,7 @@ from gpuboost.kernels.cuda.feature_groups import (
 )
 from gpuboost.kernels.layouts import BINS, BinColumnTables, Bins, ColumnPacking, SparseBins
 from gpuboost.kernels.structs import AllowedFeatures, Level, SplitBuffers, Tree
+from gpuboost.kernels.vector_structs import SketchHistograms
 from gpuboost.runtime.arrays import Array
 from gpuboost.runtime.cuda.launch import Kernel, attribute, blocks_for, filling_grid
 
@@ -30,8 +31,16 @@ _SHARED_BYTES = BINS * 2 * BLOCK_COLUMNS * 4
 _MIN_BYTES_TO_REPLACE = 10 << 20
 # Many groups of columns do not divide the processors well. Then two smaller blocks share each.
 _MAX_GROUPS_ALONE = 8
+_MAX_WAVES = 4  # The outputs of a sketch divide them worse still, so their blocks are shorter and take turns.
 
 _UNPACKED = ColumnPacking(sources=None, capacity=0, per_byte=1, radix=BINS)
+
+
+class _OutputStrides(NamedTuple):
+    """From one output of a sketch to the next, in gradient pairs and in bins."""
+
+    gradients: int
+    histograms: int
 
 
 def build_histograms(
@@ -45,29 +54,25 @@ def build_histograms(
     buffers: SplitBuffers,
     is_first: bool,
     is_wide: bool = False,
+    sketch: SketchHistograms | None = None,
 ) -> None:
     """Implement `Backend.build_histograms`, with the kernel and grid that suit the page's layout."""
-    built, arguments = (
-        buffers.histograms[: level.built],
-        (partitioner, tree, level, bin_columns, features, buffers),
-    )
+    rows, outputs, built = gradients.shape[-2], 1, buffers.histograms[: level.built]
+    if sketch:
+        outputs, buffers = sketch.outputs, buffers._replace(units=sketch.units)
+        built = sketch.sums[:, sketch.first : sketch.first + level.built * level.total_bins]
+    strides = _OutputStrides(gradients=rows, histograms=sketch.capacity if sketch else 0)
+    arguments = (partitioner, tree, level, bin_columns, features, buffers, strides)
     may_replace = is_first and not is_wide and not isinstance(bins, SparseBins)
     replaces = may_replace and built.nbytes >= _MIN_BYTES_TO_REPLACE
     if is_first and not replaces:
         built.fill(0)
     if isinstance(bins, SparseBins):
         shared_bins, shared_features = _shared_part(bins, level)
-        grid = filling_grid(blocks_for(bins.rows, _SPARSE_THREADS), 1, 1)
-        shared_bytes = 8 * shared_bins + 4 * shared_features
+        grid = *filling_grid(blocks_for(bins.rows, _SPARSE_THREADS), 1, 1), outputs
+        arguments_of_sparse = (bins, gradients, *arguments, shared_bins, shared_features)
         _BUILD_SPARSE(
-            grid,
-            _PROCESSOR_THREADS,
-            bins,
-            gradients,
-            *arguments,
-            shared_bins,
-            shared_features,
-            shared_bytes=shared_bytes,
+            grid, _PROCESSOR_THREADS, *arguments_of_sparse, shared_bytes=8 * shared_bins + 4 * shared_features
         )
         return
     page = feature_groups_of(bins), bins.packing or _UNPACKED
@@ -76,11 +81,9 @@ def build_histograms(
         count = bins.packing.capacity // bins.packing.per_byte // width
     else:
         count = blocks_for(level.end_column, width) - level.first_column // width
-    together = 1 if count <= _MAX_GROUPS_ALONE else 2
-    grid, threads = (
-        filling_grid(len(gradients) + level.built, count, together),
-        _PROCESSOR_THREADS // together,
-    )
+    together, waves = 1 if count * outputs <= _MAX_GROUPS_ALONE else 2, min(outputs, _MAX_WAVES)
+    grid = filling_grid(rows + level.built, count * outputs, together * waves)[0], count, outputs
+    threads = _PROCESSOR_THREADS // together
     if replaces:
         _CLEAR_SHARED_NODES(grid, threads, *page, *arguments)
     dense, narrow = (

@@ -78,8 +78,10 @@ __device__ void for_each_entry(const Bins& bins, int row, Add add) {
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     build_histograms(Bins bins, const float2* gradients, RowPartitioner partitioner, Tree tree, Level level,
                      BinColumnTables bin_columns, AllowedFeatures features, SplitBuffers buffers,
-                     i64 shared_bins, i64 shared_features) {
+                     OutputStrides strides, i64 shared_bins, i64 shared_features) {
   extern __shared__ int words[];
+  gradients = strides.own(gradients);
+  buffers = strides.own(buffers);
   const BuiltRows built(partitioner, tree, level);
   const i64 total = built.end - built.begin;
   int begin = built.begin + total * blockIdx.x / gridDim.x;

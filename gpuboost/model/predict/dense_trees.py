@@ -17,7 +17,8 @@ _SOURCE = Path(__file__).with_name("dense_trees.cu")
 _ADD_MARGINS = {True: Kernel("add_margins", _SOURCE), False: Kernel("add_margins_of_wide", _SOURCE)}
 
 MAX_OUTPUTS = 65_535  # The rows of a grid.
-_MIN_DEPTH, _MAX_DEPTH = 2, 10  # Whole 16-byte words; and four trees in the least shared memory.
+_MIN_DEPTH = 2  # For whole 16-byte words.
+_MAX_DEPTH = 8  # A block's rows visit too little of a deeper level to repay loading all of it.
 _MAX_FILLING = 8  # Leaves for each real node.
 # Flags beside a split's place in `features`. The last two say which children are splits too.
 _NEGATED, _FIRST_CONTINUES, _SECOND_CONTINUES = np.array([-(2**31), 2**30, 2**29], np.int32)

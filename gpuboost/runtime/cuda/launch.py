@@ -91,7 +91,7 @@ class Kernel:
         self._source = source
 
     def __call__(
-        self, blocks: int | tuple[int, int], threads: int, *args: Any, shared_bytes: int = 0
+        self, blocks: int | tuple[int, ...], threads: int, *args: Any, shared_bytes: int = 0
     ) -> None:
         import cupy
 

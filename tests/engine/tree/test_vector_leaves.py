@@ -13,6 +13,7 @@ from sklearn.metrics import log_loss
 import gpuboost as gb
 from gpuboost.engine.boosting.statistics_layout import MAX_MEANS
 from gpuboost.engine.tree import level
+from gpuboost.engine.tree.exchange import HistogramExchange
 from gpuboost.engine.tree.histogram_pool import HistogramPool, min_pool_bytes
 from gpuboost.engine.tree.message_plan import MessagePlan
 from tests.engine.memory.test_plan import train as train_on_ranks
@@ -158,6 +159,8 @@ def test_one_model_on_any_ranks_and_device_and_with_little_room(params, device_n
     expected = outcome(1, "cpu")
     assert outcome(3, "cpu") == outcome(1, device_name) == expected
     monkeypatch.setattr("gpuboost.engine.tree.inputs.plan_messages", MessagePlan)  # A shard for each rank.
+    assert outcome(2, "cpu") == expected
+    monkeypatch.setattr(HistogramExchange, "stages", lambda _, level, __: min(level.pairs, 3))
     assert outcome(2, "cpu") == expected
     monkeypatch.setattr(level, "HistogramPool", smallest_pool)
     assert outcome(1, device_name) == expected
