@@ -166,11 +166,14 @@ class Trainer(ABC):
     bytes_moved = 0  # Of rows that were copied to this rank.
 
     @abstractmethod
-    def grow(self, numbers: range, meanwhile: Callable[[], None]) -> Iterator[GrownRounds]:
+    def grow(
+        self, numbers: range, meanwhile: Callable[[], None], takes_all: bool = False
+    ) -> Iterator[GrownRounds]:
         """Grow those rounds in order. A resumed job's `numbers` start after its earlier rounds.
 
         Call `meanwhile` between rounds, equally often on all ranks. It sends the finished rounds to the
-        driver, and may run a collective to learn whether to stop.
+        driver, and may run a collective to learn whether to stop. A caller that `takes_all` neither stops
+        early nor reads the margins on the way, so the trainer may run further ahead of what it has yielded.
         """
 
     @abstractmethod

@@ -9,7 +9,8 @@ import numpy as np
 from gpuboost.kernels.backend import Backend
 from gpuboost.runtime.arrays import Array
 
-# A boosting trainer may run ahead of the rounds that it has yielded, but not past a multiple of this many.
+# A boosting trainer may run ahead of the rounds that it has yielded, but not past a multiple of this many
+# unless its caller takes all rounds.
 STRETCH_ROUNDS = 32
 
 _WORDS_PER_COUNTER, _MAX_COUNTERS = 2048, 256

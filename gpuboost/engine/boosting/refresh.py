@@ -124,7 +124,9 @@ class _Refresher(Trainer):
         if job.earlier_rounds:
             self._add_to_margins(job.earlier_rounds.trees)
 
-    def grow(self, numbers: range, meanwhile: Callable[[], None]) -> Iterator[GrownRounds]:
+    def grow(
+        self, numbers: range, meanwhile: Callable[[], None], takes_all: bool = False
+    ) -> Iterator[GrownRounds]:
         backend, size = self._context.backend, self._initial.trees_per_round
         for number in numbers:
             meanwhile()

@@ -23,6 +23,7 @@ from gpuboost.engine.boosting.margins import PredictionCache, init_prediction_ca
 from gpuboost.engine.boosting.params import BoostingParams
 from gpuboost.engine.boosting.quantize import choose_scaling
 from gpuboost.engine.context import TrainContext
+from gpuboost.engine.early_stopping import metrics_at
 from gpuboost.engine.folds import VALIDATION_SET, RowMask, RowSubset, ScoredSubset, hold_out
 from gpuboost.engine.learner import Trainer
 from gpuboost.engine.model_header import ModelHeader
@@ -113,9 +114,14 @@ class BoostingTrainer(Trainer):
             tree = self._grower.grow(number, gradients, self._quantizer.units[output], margins)
             self._add_leaves(self._held_out, tree, output)
 
-    def grow(self, numbers: range, meanwhile: Callable[[], None]) -> Iterator[GrownRounds]:
+    def grow(
+        self, numbers: range, meanwhile: Callable[[], None], takes_all: bool = False
+    ) -> Iterator[GrownRounds]:
         """Yield one round at a time. A GPU runs a batch of rounds ahead, and `meanwhile` overlaps with it."""
         backend, steps, size = self._backend, self._captured(self._round_steps()), self._batch_rounds()
+        # Short rounds are yielded while the next batch runs, or the GPU would wait for the caller.
+        yields_late = takes_all and size == STRETCH_ROUNDS
+        finished: Iterator[GrownRounds] = iter(())
         for first in numbers[::size]:
             batch = range(first, min(first + size, numbers.stop))
             if not backend.is_async:
@@ -125,9 +131,13 @@ class BoostingTrainer(Trainer):
             for _ in batch:
                 self._comm.raise_if_aborted()
                 _run_all(steps)
+            yield from finished
             if backend.is_async:
                 meanwhile()
-            yield from map(self._checked, self._collect(batch))
+            finished = map(self._checked, self._collect(batch))
+            if not yields_late:
+                yield from finished
+        yield from finished
 
     def export(self, grown: Sequence[GrownRounds]) -> Trees:
         trees = export_trees(
@@ -304,9 +314,12 @@ class BoostingTrainer(Trainer):
         if self._dart:
             self._dart.keep(trees)
         values = {name: {m: one.collect() for m, one in of.items()} for name, of in self._metrics.items()}
-        for index in range(len(batch)):
-            metrics = {name: {m: found[index] for m, found in of.items()} for name, of in values.items()}
-            yield GrownRounds(batch[index : index + 1], trees[index * size : (index + 1) * size], metrics)
+        return (
+            GrownRounds(
+                batch[index : index + 1], trees[index * size : (index + 1) * size], metrics_at(values, index)
+            )
+            for index in range(len(batch))
+        )
 
     def _require_same_leaves(self, trees: Sequence[Tree]) -> None:
         """Compare the ranks now, since rounds that are sent outlive this attempt and its final check."""

@@ -69,7 +69,9 @@ class ForestTrainer(Trainer):
         self._exporter = ForestExporter(columns, backend, has_vector_leaves)
         self._batch_trees = 1 + budget.tree_bytes // bytes_per_tree(data.total_rows, task, params)
 
-    def grow(self, numbers: range, meanwhile: Callable[[], None]) -> Iterator[GrownRounds]:
+    def grow(
+        self, numbers: range, meanwhile: Callable[[], None], takes_all: bool = False
+    ) -> Iterator[GrownRounds]:
         """Yield batches of trees in the model's form, in which each leaf holds its own mean."""
         ranks = self._comm.size if self._divides_trees else 1
         batches = -(-len(numbers) // (self._batch_trees * ranks))

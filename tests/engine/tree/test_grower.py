@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 
 import gpuboost as gb
+from gpuboost.engine.boosting.trainer import BoostingTrainer
+from gpuboost.engine.round_buffers import STRETCH_ROUNDS
 from gpuboost.engine.tree import grower
 from gpuboost.kernels.cpu.backend import CpuBackend
 from tests.samples import FEATURES, mixed_frame
+from tests.training.interruptions import at_round
 
 
 def test_trimming_the_unused_room_of_deep_trees_changes_nothing(device_name, monkeypatch):
@@ -27,6 +30,23 @@ def test_trimming_the_unused_room_of_deep_trees_changes_nothing(device_name, mon
     found = gb.train(None, data, params=params | {"device": device_name}, num_boost_round=3)
     assert found.fingerprint == due.fingerprint
     assert 0 < max(kept_nodes) < 2**7
+
+
+@pytest.mark.parametrize(("stopping", "ahead"), [({}, 2), ({"early_stopping_rounds": 1000}, 1)])
+def test_a_job_that_cannot_stop_early_yields_a_batch_while_the_next_one_runs(monkeypatch, stopping, ahead):
+    data = gb.Dataset(mixed_frame(300), label="price", features=FEATURES)
+    options = {"params": {"device": "cpu", "max_depth": 2}, "num_boost_round": 70, "evals": {"own": data}}
+    due = gb.train(None, data, **options, **stopping)
+
+    monkeypatch.setattr(CpuBackend, "is_async", True)
+    keep, kept, kept_at_first_yield = grower.StaticGrower.keep, [], []
+    monkeypatch.setattr(grower.StaticGrower, "keep", lambda own: kept.append(keep(own)))
+    monkeypatch.setattr(
+        BoostingTrainer, "_checked", at_round(0, lambda: kept_at_first_yield.append(len(kept)))
+    )
+    model = gb.train(None, data, **options, **stopping)
+    assert kept_at_first_yield == [ahead * STRETCH_ROUNDS]
+    assert (model.fingerprint, model.history) == (due.fingerprint, due.history)
 
 
 @pytest.mark.gpu
