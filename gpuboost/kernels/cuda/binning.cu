@@ -28,17 +28,19 @@ __device__ bool insert(int bits, int* table, int slots, int* count, int limit) {
   }
 }
 
-// A thread keeps to one feature, so those of a continuous feature all leave after a few rows.
+// A thread keeps to one feature, so those of a continuous feature all give up after a few rows. They stay
+// with their warp, since threads that have parted would load a row one at a time.
 extern "C" __global__ void collect_distinct(StridedMatrix values, int* tables, i64 slots, int* counts,
                                             i64 limit) {
   constexpr int kRowsPerBlock = kThreads / kBlockColumns, kInFlight = 4, kRecentValues = 8;
-  const int feature = blockIdx.y * kBlockColumns + threadIdx.x % kBlockColumns;
-  if (feature >= values.features) return;
+  const int wanted = blockIdx.y * kBlockColumns + threadIdx.x % kBlockColumns;
+  const int feature = min(wanted, (int)values.features - 1);
   const i64 step = gridDim.x * kRowsPerBlock;
+  bool is_open = feature == wanted;
   float recent[kRecentValues];  // A table is a cache line for each thread, so most values must not reach it.
   for (float& value : recent) value = __int_as_float(-1);
-  for (i64 first = blockIdx.x * kRowsPerBlock + threadIdx.x / kBlockColumns; first < values.rows;
-       first += kInFlight * step) {
+  for (i64 first = blockIdx.x * kRowsPerBlock + threadIdx.x / kBlockColumns;
+       first < values.rows && __any_sync(0xffffffff, is_open); first += kInFlight * step) {
     float loaded[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i)  // The sum makes -0 into 0.
@@ -48,8 +50,8 @@ extern "C" __global__ void collect_distinct(StridedMatrix values, int* tables, i
       bool is_known = value != value;
 #pragma unroll
       for (float other : recent) is_known |= value == other;
-      if (is_known) continue;
-      if (!insert(__float_as_int(value), tables + feature * slots, slots, counts + feature, limit)) return;
+      if (is_known || !is_open) continue;
+      is_open = insert(__float_as_int(value), tables + feature * slots, slots, counts + feature, limit);
 #pragma unroll
       for (int i = kRecentValues - 1; i; --i) recent[i] = recent[i - 1];
       recent[0] = value;

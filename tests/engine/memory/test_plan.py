@@ -284,7 +284,7 @@ def test_a_damaged_page_is_an_error_and_leaves_no_file_open(device_name, tmp_pat
             {"memory_limit": 4e6},
             device=device_name,
             limits=ProcessLimits(1 if device_name == "cuda" else None, str(tmp_path)),
-            rounds=40,
+            rounds=70,  # A GPU may have grown 64 when it yields the first.
         )
     assert not open_scratch_files(tmp_path)
 

@@ -174,7 +174,8 @@ def test_sparse_and_paged_rows_give_the_same_model(device_name):
     params = VECTORS | {"sketch_size": 2, "subsample": 0.05}
     expected = train_on_ranks(params, data=[(values, label)])
     assert train_on_ranks(params, 1, device_name, data=[(matrix, label)]).model == expected.model
-    paged = train_on_ranks(params | {"memory_limit": 3.5e6}, 1, device_name, data=[(values, label)])
+    limit = 3.5e6 if device_name == "cpu" else 4.1e6  # A GPU cannot keep its rows' arrays on disk.
+    paged = train_on_ranks(params | {"memory_limit": limit}, 1, device_name, data=[(values, label)])
     assert paged.model == expected.model
     assert set(paged.pages) - {"device"}
 

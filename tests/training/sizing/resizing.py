@@ -45,8 +45,8 @@ def _log_rounds(path):
     usual = getattr(fit._grow, "usual", fit._grow)
 
     def grow(job, rank, trainer):
-        def logged(numbers, meanwhile, rounds=trainer.grow):
-            for grown in rounds(numbers, meanwhile):
+        def logged(*arguments, rounds=trainer.grow):
+            for grown in rounds(*arguments):
                 with open(path, "a") as log:
                     log.write("".join(f"{rank.comm.size} {number}\n" for number in grown.rounds))
                 yield grown
