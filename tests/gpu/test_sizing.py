@@ -30,6 +30,8 @@ def test_a_job_goes_from_1_to_3_to_1_gpus_and_ends_with_the_undisturbed_model(cl
     # Ranks that share one GPU are slower than one rank, and the job must neither expect nor notice that.
     make_rows_costly(monkeypatch.setattr)
     monkeypatch.setattr(size_watch, "_TIMED_SECONDS", float("inf"))
+    # Replaying such costly rounds would seem to take hours, and the job would wait as long to grow.
+    monkeypatch.setattr(size_watch, "_REPLAY_SHARE", 0)
     options = {"params": {"max_depth": 4, "subsample": 0.9, "eta": 0.01}}
     with cluster.client() as client, cluster.client() as other:
         set_link(client, FAST, "cuda")
