@@ -12,6 +12,7 @@ projection  a tree on 2 to 256 GPUs, as the cost model projects it; this part ne
 
 Each system has a process of its own, and each time is a median of three. It exits with 1 if a target is
 missed. The flights are read from the folder that GPUBOOST_TEST_DATA names, and are left out without it.
+bonsai-gbt and nvForest are timed too if they are installed, with no target.
 """
 
 import argparse

@@ -103,7 +103,10 @@ class Backend(Protocol):
         """
 
     def run_concurrently(self, steps: Sequence[Callable[[], None]]) -> None:
-        """Run independent steps that allocate nothing and never wait. A GPU gives each a stream."""
+        """Run independent steps, on a GPU at the same time.
+
+        The first runs on the current stream. The others get streams of their own, and must not allocate.
+        """
 
     def copy_in_turn(self, source: Array, target: Array, counters: Array) -> None:
         """Copy row `n` of one int64 matrix to row `n` of another, where `n` counts the earlier calls.

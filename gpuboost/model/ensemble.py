@@ -10,12 +10,12 @@ import numpy as np
 from gpuboost.model.derived import DerivedFeatures
 from gpuboost.model.predict import cpu_traverse, dense_trees, traverse
 from gpuboost.model.predict.batches import Encoded, library_of, shape_of
-from gpuboost.model.predict.uploads import UploadCache
 from gpuboost.model.trees import LEAF, Trees
 from gpuboost.objectives import Objective, ObjectiveParams, objective_for
 from gpuboost.objectives.links import IDENTITY, LOG_ODDS
 from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of
 from gpuboost.runtime.cpu.threads import Threads
+from gpuboost.runtime.cuda.uploads import UploadCache
 from gpuboost.runtime.elementwise import apply_on_cpu, apply_on_gpu
 
 FOREST_OBJECTIVE = "reg:squarederror"  # Its values are plain sums of leaves.

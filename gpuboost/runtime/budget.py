@@ -10,6 +10,7 @@ import psutil
 
 from gpuboost.runtime.cuda.allocator import LimitingAllocator, MemoryLimit, RmmPool
 from gpuboost.runtime.cuda.fraction import fraction_allocator, using_allocator
+from gpuboost.runtime.cuda.uploads import clear_upload_caches
 from gpuboost.runtime.scratch import Scratch
 
 _USABLE_OF_AVAILABLE = 0.8  # Of the host's available memory.
@@ -56,6 +57,7 @@ def open_budget(device: str, memory_limit: int | None, limits: ProcessLimits) ->
                 host_bytes=host, device_bytes=lambda: host, scratch=scratch, limited_by=limited_by
             )
         else:
+            clear_upload_caches()
             without_limit = "n_gpus" if limits.fraction < 1 else "the GPU's free memory"
             limited_by = "memory_limit" if memory_limit else without_limit
             free_bytes = stack.enter_context(device_budget(memory_limit))

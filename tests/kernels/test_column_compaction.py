@@ -109,5 +109,5 @@ def test_columns_are_compacted_where_that_saves_time_and_fits(rows, sampled, max
     width = dense_layouts(2000)[0].group_width
     page = DenseBins(np.broadcast_to(np.uint8(0), (-(-2000 // width), rows, width)), None)
     tables = features_of_few_values(1, 2000, 3)[1].tables(np.asarray)
-    use = ColumnUse(max_columns=sampled, max_bins=max_bins, passes=3, varies_by_tree=sampled < 2000)
+    use = ColumnUse(max_columns=sampled, max_bins=max_bins, passes=3, samples_by_tree=sampled < 2000)
     assert CudaColumnCompactor.pays(page, tables, use, max_bytes) == pays

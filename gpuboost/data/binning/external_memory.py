@@ -115,7 +115,7 @@ class PagedBins:
         """Return a copy of dense pages that are all resident."""
         other = copy(self)
         other._resident = {
-            number: DenseBins(*(None if part is None else part.copy() for part in bins[:2]))  # type: ignore[union-attr]
+            number: DenseBins(*(None if part is None else part.copy() for part in bins))  # type: ignore[union-attr]
             for number, bins in self._resident.items()
         }
         return other

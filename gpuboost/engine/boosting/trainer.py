@@ -126,18 +126,23 @@ class BoostingTrainer(Trainer):
             batch = range(first, min(first + size, numbers.stop))
             if not backend.is_async:
                 meanwhile()
-            tree_weight = self._dart.begin_round() if self._dart else 1.0
-            self._round_states.load(self._states_of(batch, tree_weight))
-            for _ in batch:
-                self._comm.raise_if_aborted()
-                _run_all(steps)
-            yield from finished
+            try:
+                self._enqueue(batch, steps)
+            finally:  # An error must not lose the rounds before it.
+                yield from finished
             if backend.is_async:
                 meanwhile()
             finished = map(self._checked, self._collect(batch))
             if not yields_late:
                 yield from finished
         yield from finished
+
+    def _enqueue(self, batch: range, steps: Sequence[Callable[[], None]]) -> None:
+        tree_weight = self._dart.begin_round() if self._dart else 1.0
+        self._round_states.load(self._states_of(batch, tree_weight))
+        for _ in batch:
+            self._comm.raise_if_aborted()
+            _run_all(steps)
 
     def export(self, grown: Sequence[GrownRounds]) -> Trees:
         trees = export_trees(

@@ -62,11 +62,13 @@ class HistogramExchange:
         overlaps = self._backend.is_async and is_long and additions >= _MIN_OVERLAPPED_ADDITIONS
         return min(level.pairs, _STAGES) if overlaps else 1
 
-    def sum_histograms(self, histograms: Array, depth: int, meanwhile: list[Callable[[], None]]) -> None:
+    def sum_histograms(
+        self, histograms: Array, depth: int, meanwhile: Callable[[], None] | None = None
+    ) -> None:
         """Sum int64 `[slots, bins, 2]` over the ranks, for the features that this rank evaluates.
 
-        At the root, every rank also gets the sums of the first column. The steps in `meanwhile` run while the
-        first message travels, and are taken off the list.
+        At the root, every rank also gets the sums of the first column. `meanwhile` runs while the first
+        message travels.
         """
         plan, backend, length = self._plan, self._backend, self._length(depth)
         for first in range(0, len(histograms), self._nodes):
@@ -77,8 +79,8 @@ class HistogramExchange:
             if not depth and not plan.holds_first_column:  # After packing, or it would be summed twice.
                 self._comm.reduce_in_place(part[0, : self._first_column_bins])
             shard = self._received[: message[0].size].reshape(shape) if self.is_sharded else message[0]
-            backend.run_concurrently([partial(self._sum, message, shard), *meanwhile])
-            meanwhile.clear()
+            send = partial(self._sum, message, shard)
+            backend.run_concurrently([send, meanwhile] if meanwhile and not first else [send])
             backend.unpack_histograms(shard, self._sent, length, plan.bin_format, part)
 
     def owned(self, features: AllowedFeatures) -> AllowedFeatures:

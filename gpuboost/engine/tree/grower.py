@@ -84,6 +84,7 @@ def make_grower(inputs: GrowerInputs, trees: int, backend: Backend, comm: Commun
             plan.histogram_bytes <= min(levels.pool.max_bytes, _MAX_STATIC_HISTOGRAM_BYTES)
             and plan.max_pending_rounds > 0
         ):
+            # Ranks must make their collectives in one order, and each lane would need a compact page.
             lanes = 1 if comm.size > 1 or levels.column_compactor else _count_lanes(inputs, plan)
             others = replace(inputs, budget=replace(budget, spare_bytes=0))
             builders = [levels, *(LevelBuilder(others, backend, comm) for _ in range(1, lanes))]
@@ -153,11 +154,8 @@ class _StaticTreePlan:
     """The levels and memory of the largest tree that the depth and the row count allow."""
 
     def __init__(self, inputs: GrowerInputs, trees: int) -> None:
-        depth, self.trees, self.parallel_trees = (
-            inputs.params.max_depth,
-            trees,
-            inputs.params.num_parallel_tree,
-        )
+        depth = inputs.params.max_depth
+        self.trees, self.parallel_trees = trees, inputs.params.num_parallel_tree
         self.pairs = max_pairs_by_level(depth, inputs.data.total_rows)
         self.levels = [
             full_level(inputs.bin_columns, level, self.pairs[level], level < depth - 1)

@@ -70,7 +70,7 @@ def make_column_compactor(
         max_columns=sampler.max_columns_of_a_tree,
         max_bins=int(np.diff(inputs.bin_columns.first_bin).max()),
         passes=levels * params.subsample * inputs.sketch_size,
-        varies_by_tree=sampler.samples_by_tree,
+        samples_by_tree=sampler.samples_by_tree,
     )
     return backend.new_column_compactor(page, inputs.tables, use, inputs.budget.spare_bytes // 2)
 

@@ -10,9 +10,9 @@
 For vector leaves, each output of a gradient sketch has histograms of its own, and step 4 reads them all.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -227,15 +227,14 @@ class LevelBuilder:
         build(stages[0], batch.level if must_partition else None)
         if self._comm.size == 1:
             return
-        for number, stage in enumerate(stages, 1):
-            meanwhile: list[Callable[[], None]] = [partial(build, one, None) for one in stages[number:][:1]]
-            for buffers in stage.by_output():
+        for stage, following in zip_longest(stages, stages[1:]):
+            meanwhile = partial(build, following, None) if following else None
+            for output, buffers in enumerate(stage.by_output()):
+                built = buffers.histograms[: stage.level.built]
                 if self._exchange:
-                    self._exchange.sum_histograms(
-                        buffers.histograms[: stage.level.built], stage.level.depth, meanwhile
-                    )
+                    self._exchange.sum_histograms(built, stage.level.depth, None if output else meanwhile)
                 else:
-                    self._comm.reduce_in_place(buffers.histograms[: stage.level.built])
+                    self._comm.reduce_in_place(built)
 
     def _count_stages(self, level: Level) -> int:
         """It is the same on every rank. Pages in external memory would be read again for each stage."""

@@ -211,39 +211,36 @@ def _best_in_order(
     count = min(len(order), params.max_cat_threshold) if is_categorical and not is_one_hot else len(order)
     lefts, scores = on_stack((2, BINS), np.int64), on_stack((2, 3, BINS), np.float64)
     has_enough_rows = on_stack((2, BINS), np.uint8)
-    missing_sides, unsplit, mask = 1, 0.0, (1 << params.count_bits) - 1
+    sides, unsplit, mask = 1, 0.0, (1 << params.count_bits) - 1
     for output in range(len(hists)):
-        missing_sides = 2 if hists[output, 0, 1] else missing_sides
-    for missing_side in range(missing_sides):
+        sides = 2 if hists[output, 0, 1] else sides
+    for side in range(sides):  # That missing values take: the left, and then the right.
         for position in range(count):
-            scores[missing_side, _SCORE, position] = scores[missing_side, _LEFT, position] = scores[
-                missing_side, _RIGHT, position
-            ] = 0.0
+            scores[side, _SCORE, position] = 0.0
+            scores[side, _LEFT, position] = scores[side, _RIGHT, position] = 0.0
     for output in range(len(hists)):
         hist, evaluator = hists[output], evaluator_for(node, params, units[output], 0)
         total = _sum_lefts(hist[:bins], order[:count], is_categorical, is_one_hot, lefts)
         bits = _count_bits(output, params)
         unsplit += _score(evaluator, (total[0], total[1] >> bits))
-        for missing_side in range(missing_sides):
-            moved = (missing_side * hist[0, 0], missing_side * hist[0, 1])
-            _add_scores(lefts, moved, total, bits, evaluator, count, scores[missing_side])
+        for side in range(sides):
+            moved = (side * hist[0, 0], side * hist[0, 1])
+            _add_scores(lefts, moved, total, bits, evaluator, count, scores[side])
             for position in range(0 if output else count):
                 left = lefts[1, position] - moved[1]
                 rows = min(left & mask, (total[1] - left) & mask)
-                has_enough_rows[missing_side, position] = rows >= params.min_child_samples
+                has_enough_rows[side, position] = rows >= params.min_child_samples
 
     top, at, flags = -math.inf, 0, 0
     for position in range(count):
         penalty = noise * chance_gain(position + 1, len(order)) if noise else 0.0
-        for missing_side in range(missing_sides):
-            score = scores[missing_side, _SCORE, position] - penalty
-            of_left, of_right = scores[missing_side, _LEFT, position], scores[missing_side, _RIGHT, position]
+        for side in range(sides):
+            score = scores[side, _SCORE, position] - penalty
+            of_left, of_right = scores[side, _LEFT, position], scores[side, _RIGHT, position]
             lighter = min(of_left, of_right)
-            is_valid = (
-                has_enough_rows[missing_side, position] and lighter > 0 and lighter >= params.min_child_weight
-            )
+            is_valid = has_enough_rows[side, position] and lighter > 0 and lighter >= params.min_child_weight
             if is_valid and score > top:
-                missing_left = missing_side == 0 if missing_sides == 2 else of_left >= of_right
+                missing_left = side == 0 if sides == 2 else of_left >= of_right
                 flags = is_categorical * CATEGORICAL + missing_left * MISSING_LEFT
                 top, at, flags = score, position, flags + (of_left >= of_right) * BUILDS_RIGHT
     gain = top - unsplit

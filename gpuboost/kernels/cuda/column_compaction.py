@@ -48,7 +48,7 @@ class CudaColumnCompactor:
         groups, rows, width = page.feature_groups.shape
         stored = _stored_columns(use)
         plain = use.passes * groups * width
-        compact = use.passes * stored + use.varies_by_tree * _COPY_COST * (use.max_columns + stored)
+        compact = use.passes * stored + use.samples_by_tree * _COPY_COST * (use.max_columns + stored)
         needed_bytes = rows * (stored + (bin_columns.count_ if page.columns is None else 0))
         return (
             compact <= _MAX_COST * plain

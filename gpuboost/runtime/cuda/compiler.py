@@ -115,7 +115,10 @@ def cached_cubin_of(file: Path, architecture: int) -> Path:
 
 @cache
 def compile_ahead(files: tuple[Path, ...], architecture: int) -> None:
-    """Start to compile files side by side, and return at once. An error is left for the first launch."""
+    """Start to compile files side by side, and return at once. An error is left for the first launch.
+
+    The interpreter waits for them before it exits, since NVRTC must not be torn down while it runs.
+    """
     pool = ThreadPoolExecutor(available_cores(), thread_name_prefix="gpuboost-compile")
     for file in files:
         pool.submit(cached_cubin_of, file, architecture)

@@ -1,5 +1,7 @@
 """The static grower: its lanes, and its trees on their way to the host."""
 
+from itertools import count
+
 import numpy as np
 import pytest
 
@@ -8,7 +10,7 @@ from gpuboost.engine.boosting.trainer import BoostingTrainer
 from gpuboost.engine.round_buffers import STRETCH_ROUNDS
 from gpuboost.engine.tree import grower
 from gpuboost.kernels.cpu.backend import CpuBackend
-from tests.samples import FEATURES, mixed_frame
+from tests.samples import FEATURES, mixed_frame, numeric_rows
 from tests.training.interruptions import at_round
 
 
@@ -47,6 +49,19 @@ def test_a_job_that_cannot_stop_early_yields_a_batch_while_the_next_one_runs(mon
     model = gb.train(None, data, **options, **stopping)
     assert kept_at_first_yield == [ahead * STRETCH_ROUNDS]
     assert (model.fingerprint, model.history) == (due.fingerprint, due.history)
+
+
+def test_an_error_keeps_the_batch_that_was_yet_to_be_yielded(monkeypatch):
+    calls = count()
+
+    def objective(label, margin):
+        return margin - label + (np.nan if next(calls) > STRETCH_ROUNDS + 10 else 0), np.ones_like(margin)
+
+    monkeypatch.setattr(CpuBackend, "is_async", True)
+    params = {"device": "cpu", "max_depth": 2, "objective": objective}
+    with pytest.raises(gb.GPUBoostError, match="objective") as failure:
+        gb.train(None, numeric_rows(300, 3), params=params, num_boost_round=100)
+    assert failure.value.model.num_boosted_rounds == STRETCH_ROUNDS
 
 
 @pytest.mark.gpu

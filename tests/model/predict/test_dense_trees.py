@@ -8,10 +8,11 @@ import pytest
 
 import gpuboost as gb
 from gpuboost.model.io.files import model_data_of
-from gpuboost.model.predict import traverse, uploads
+from gpuboost.model.predict import traverse
 from gpuboost.model.predict.dense_trees import as_dense_trees
 from gpuboost.model.trees import LOWEST_VALUE
 from gpuboost.runtime.arrays import to_gpu
+from gpuboost.runtime.cuda import uploads
 from tests.samples import FEATURES, mixed_frame
 
 EDGES = np.array(

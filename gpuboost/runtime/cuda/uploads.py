@@ -1,6 +1,8 @@
 """The copies of a model's arrays that stay on a GPU from one prediction to the next."""
 
+import threading
 from typing import TypeVar
+from weakref import WeakSet
 
 import numpy as np
 
@@ -10,6 +12,9 @@ _MAX_KEPT_BYTES = 1 << 28  # For each array. A larger one, as of a deep forest, 
 
 Record = TypeVar("Record", bound=tuple)
 
+_caches: WeakSet["UploadCache"] = WeakSet()
+_caches_lock = threading.Lock()
+
 
 class UploadCache:
     """Uploads each array once. It serves only the latest stream, in whose order its memory is reused."""
@@ -17,6 +22,12 @@ class UploadCache:
     def __init__(self) -> None:
         # A copy is found by its array's id, and is kept beside that array so that no other takes the id.
         self._by_stream: dict[tuple[int, int], dict[int, tuple[np.ndarray, Array]]] = {}
+        with _caches_lock:
+            _caches.add(self)
+
+    def clear(self) -> None:
+        """Drop the copies. A prediction that is under way keeps those that it has."""
+        self._by_stream = {}
 
     def array(self, array: np.ndarray) -> Array:
         """Return a contiguous copy on the current GPU. The array must never change."""
@@ -33,3 +44,10 @@ class UploadCache:
     def record(self, record: Record) -> Record:
         """Return a named tuple with its arrays on the current GPU."""
         return type(record)(*(self.array(one) if isinstance(one, np.ndarray) else one for one in record))
+
+
+def clear_upload_caches() -> None:
+    """Drop all models' copies, since a small one can keep a large free block of a pool from other streams."""
+    with _caches_lock:
+        for cache in _caches:
+            cache.clear()
