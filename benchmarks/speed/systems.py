@@ -96,7 +96,7 @@ def train_falcata(values: Any, label: Any, params: dict[str, Any], rounds: int) 
 
 
 def train_bonsai(values: Any, label: Any, params: dict[str, Any], rounds: int) -> Trained:
-    """A call of one round is taken off, so that its setup is not counted against it."""
+    """The time of a one-round call is subtracted, so that its setup is not counted against it."""
     import bonsai
 
     own = {

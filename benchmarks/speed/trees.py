@@ -79,7 +79,7 @@ def measure(system: str, shape: Shape) -> Result:
         round_ms=statistics.median(run.round_seconds for run in runs) * 1e3,
         loss=loss_of(runs[-1].margins(held_out), label[shape.rows :], shape.objective),
         peak_mb=peak / 1e6,
-        predicting_ms=_predicting_seconds(runs[-1], rows) * 1e3 if system in PEAKS else 0,
+        predicting_ms=0 if system in ("falcata", "bonsai") else _predicting_seconds(runs[-1], rows) * 1e3,
         floor_ms=bytes_a_tree(runs[-1].model, held_out, shape) / bandwidth() * 1e3 if has_floor else 0,
     )
 

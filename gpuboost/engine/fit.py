@@ -85,9 +85,9 @@ def _grow(job: Job, rank: TrainingRank, trainer: Trainer) -> tuple[TreeBatchSend
         if job.is_stoppable:  # The ranks agree through their hosts, while the GPUs work.
             is_stopped = any(rank.comm.allgather(rank.is_stop_requested()))
 
-    takes_all = early_stopping.patience is None and not job.is_stoppable
+    runs_to_end = early_stopping.patience is None and not job.is_stoppable
     try:
-        for grown in trainer.grow(numbers, talk_to_driver, takes_all):
+        for grown in trainer.grow(numbers, talk_to_driver, runs_to_end):
             sender.add(grown)
             early_stopping.add(grown.metrics)
             if early_stopping.should_stop:

@@ -167,13 +167,15 @@ class Trainer(ABC):
 
     @abstractmethod
     def grow(
-        self, numbers: range, meanwhile: Callable[[], None], takes_all: bool = False
+        self, numbers: range, meanwhile: Callable[[], None], runs_to_end: bool = False
     ) -> Iterator[GrownRounds]:
         """Grow those rounds in order. A resumed job's `numbers` start after its earlier rounds.
 
         Call `meanwhile` between rounds, equally often on all ranks. It sends the finished rounds to the
-        driver, and may run a collective to learn whether to stop. A caller that `takes_all` neither stops
-        early nor reads the margins on the way, so the trainer may run further ahead of what it has yielded.
+        driver, and may run a collective to learn whether to stop.
+
+        `runs_to_end` promises that the caller neither stops early nor reads the margins on the way. The
+        trainer may then run further ahead of the rounds that it has yielded.
         """
 
     @abstractmethod

@@ -10,7 +10,7 @@ from gpuboost.kernels.backend import Backend
 from gpuboost.runtime.arrays import Array
 
 # A boosting trainer may run ahead of the rounds that it has yielded, but not past a multiple of this many
-# unless its caller takes all rounds.
+# unless its caller has promised to run to the end.
 STRETCH_ROUNDS = 32
 
 _WORDS_PER_COUNTER, _MAX_COUNTERS = 2048, 256

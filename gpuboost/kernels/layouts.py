@@ -41,7 +41,7 @@ class ColumnUse(NamedTuple):
     max_columns: int  # That one tree builds histograms for.
     max_bins: int  # Of any column.
     passes: float  # About how often a tree sums each row.
-    samples_by_tree: bool
+    samples_by_tree: bool  # Whether each tree draws columns of its own.
 
 
 class ColumnPacking(NamedTuple):

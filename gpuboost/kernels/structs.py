@@ -99,6 +99,7 @@ class Level(NamedTuple):
 
     @property
     def built_by_pair(self) -> int:
+        """How many of a pair's two histograms are summed from rows."""
         return 2 if self.builds_both else 1
 
     @property

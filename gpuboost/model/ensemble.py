@@ -12,7 +12,6 @@ from gpuboost.model.predict import cpu_traverse, dense_trees, traverse
 from gpuboost.model.predict.batches import Encoded, library_of, shape_of
 from gpuboost.model.trees import LEAF, Trees
 from gpuboost.objectives import Objective, ObjectiveParams, objective_for
-from gpuboost.objectives.links import IDENTITY, LOG_ODDS
 from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of
 from gpuboost.runtime.cpu.threads import Threads
 from gpuboost.runtime.cuda.uploads import UploadCache
@@ -133,7 +132,7 @@ class Ensemble:
     def predictions(self, margins: Array, threads: Threads) -> Array:
         """Apply the objective's link to `margins` in place, and return them."""
         link = self.objective.link
-        if link in (IDENTITY, LOG_ODDS):
+        if link.is_identity:
             return margins
         scratch = namespace_of(margins).empty((link.scratch_rows, margins.shape[1]), np.float32)
         link.predict(

@@ -19,6 +19,11 @@ class Link:
     scratch_rows = 0
     base_scores = ranges.ANY  # The base scores whose margin is finite.
 
+    @property
+    def is_identity(self) -> bool:
+        """Whether a prediction is the margin itself."""
+        return self in (IDENTITY, LOG_ODDS)
+
     def row_context(self, apply: Apply, margins: Array, scratch: Array) -> tuple[Array, ...]:
         """Compute into `scratch`, and return, what `value` must know of a row's other outputs."""
         return ()

@@ -127,7 +127,7 @@ def describe(operands: Inputs) -> tuple[Operand, ...]:
 
 @cache
 def _name_of(dtype: np.dtype) -> str:
-    """NumPy works it out anew each time, which takes longer than a launch."""
+    """Return a dtype's name, which NumPy is slow to work out for every operand of every launch."""
     return dtype.name
 
 

@@ -157,7 +157,7 @@ def _insert(
 ) -> tuple[int, int]:
     """Insert values until the table is at its capacity. Returns how many were read, and the capacity left."""
     last_slot = len(slots) - 1
-    latest = np.full(len(counts), np.nan, np.float32)  # By feature. One-hot values never get past this.
+    latest = np.full(len(counts), np.nan, np.float32)  # By feature, so that a repeat skips the table.
     for index in range(len(values)):
         feature, value = features[index], values[index] + np.float32(0)  # Makes -0 into 0.
         if value == latest[feature] or counts[feature] > limit or value != value:

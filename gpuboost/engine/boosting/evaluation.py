@@ -18,7 +18,6 @@ from gpuboost.engine.task import require_labels_within
 from gpuboost.errors import DataError
 from gpuboost.kernels import exact_sum
 from gpuboost.objectives import Metric, ranges
-from gpuboost.objectives.links import IDENTITY, LOG_ODDS
 from gpuboost.objectives.metrics import REDUCER_SCRATCH_ROWS, metric_base_name
 from gpuboost.objectives.objectives import Task
 from gpuboost.runtime.arrays import Array
@@ -67,7 +66,7 @@ class _LossSums:
         self.limbs = backend.zeros((len(metrics), 1, exact_sum.LIMBS), np.int64)
         # As in XGBoost, the metrics of intervals read the margin, which is the logarithm of the time.
         objective = task.objective
-        self._reads_margins = objective.link in (IDENTITY, LOG_ODDS) or objective.task == Task.INTERVAL
+        self._reads_margins = objective.link.is_identity or objective.task == Task.INTERVAL
         rows = max((cached.page.rows for cached in context.cache.pages), default=0)
         self._predictions = backend.xp.empty((0 if self._reads_margins else task.outputs, rows), np.float32)
         self._reduced = backend.xp.empty(

@@ -125,7 +125,7 @@ class _Refresher(Trainer):
             self._add_to_margins(job.earlier_rounds.trees)
 
     def grow(
-        self, numbers: range, meanwhile: Callable[[], None], takes_all: bool = False
+        self, numbers: range, meanwhile: Callable[[], None], runs_to_end: bool = False
     ) -> Iterator[GrownRounds]:
         backend, size = self._context.backend, self._initial.trees_per_round
         for number in numbers:

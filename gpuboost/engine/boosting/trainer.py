@@ -115,12 +115,12 @@ class BoostingTrainer(Trainer):
             self._add_leaves(self._held_out, tree, output)
 
     def grow(
-        self, numbers: range, meanwhile: Callable[[], None], takes_all: bool = False
+        self, numbers: range, meanwhile: Callable[[], None], runs_to_end: bool = False
     ) -> Iterator[GrownRounds]:
         """Yield one round at a time. A GPU runs a batch of rounds ahead, and `meanwhile` overlaps with it."""
         backend, steps, size = self._backend, self._captured(self._round_steps()), self._batch_rounds()
         # Short rounds are yielded while the next batch runs, or the GPU would wait for the caller.
-        yields_late = takes_all and size == STRETCH_ROUNDS
+        yields_late = runs_to_end and size == STRETCH_ROUNDS
         finished: Iterator[GrownRounds] = iter(())
         for first in numbers[::size]:
             batch = range(first, min(first + size, numbers.stop))

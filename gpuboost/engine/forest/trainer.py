@@ -70,7 +70,7 @@ class ForestTrainer(Trainer):
         self._batch_trees = 1 + budget.tree_bytes // bytes_per_tree(data.total_rows, task, params)
 
     def grow(
-        self, numbers: range, meanwhile: Callable[[], None], takes_all: bool = False
+        self, numbers: range, meanwhile: Callable[[], None], runs_to_end: bool = False
     ) -> Iterator[GrownRounds]:
         """Yield batches of trees in the model's form, in which each leaf holds its own mean."""
         ranks = self._comm.size if self._divides_trees else 1

@@ -166,7 +166,7 @@ def _mean_area(areas: np.ndarray, positives: np.ndarray, negatives: np.ndarray, 
 
 
 def _gathered_pr_area(context: DatasetContext, name: str) -> MetricEvaluator:
-    """Evaluate the plain mean over outputs."""
+    """Return the evaluator of `aucpr` over all rows, which is an unweighted mean over the outputs."""
     gathered, outputs = _gathered_classes(context, name), context.task.outputs
     weight, _ = _scaled_weight(gathered, context)
 
@@ -186,7 +186,10 @@ def _gathered_pr_area(context: DatasetContext, name: str) -> MetricEvaluator:
 
 
 class _RocArea:
-    """Evaluates the mean over outputs. Classes weigh by their prevalence, and a label's columns equally."""
+    """The evaluator of `auc` over all rows, which is a mean over the outputs.
+
+    Classes count by their prevalence, and the columns of a label count equally.
+    """
 
     is_capturable = True
 
@@ -200,7 +203,7 @@ class _RocArea:
         self._totals = np.empty((outputs, 2))
         for output in range(outputs):
             self._weigh_classes(output)
-            self._totals[output] = [int(weights.sum()) for weights in self._sums[:2]]
+            self._totals[output] = int(self._sums.positive.sum()), int(self._sums.negative.sum())
         self._areas = backend.zeros((outputs, 1), np.int64)
         self._kept = RoundLog(self._areas, STRETCH_ROUNDS, backend)
 
@@ -222,10 +225,11 @@ class _RocArea:
 
     def _weigh_classes(self, output: int) -> None:
         apply, labels = self._context.backend.apply, self._gathered.labels
+        weights = self._sums.positive, self._sums.negative
         if _has_classes(self._context):
-            apply(_weights_of_class, (labels[0], self._weight, float(output)), self._sums[:2])
+            apply(_weights_of_class, (labels[0], self._weight, float(output)), weights)
         else:
-            apply(_weights_of_target, (labels[output], self._weight), self._sums[:2])
+            apply(_weights_of_target, (labels[output], self._weight), weights)
 
 
 def _weights_of_class(label: Array, weight: Array, number: Array) -> tuple[Array, Array]:
@@ -235,7 +239,7 @@ def _weights_of_class(label: Array, weight: Array, number: Array) -> tuple[Array
 def _weights_of_target(target: Array, weight: Array) -> tuple[Array, Array]:
     """Divide a row's weight between the positive and the negative class, in fixed point."""
     target = target.astype(np.float64)
-    return np.rint(target * weight).astype(np.int64), np.rint((1.0 - target) * weight).astype(np.int64)
+    return to_fixed_point(target, weight), to_fixed_point(1.0 - target, weight)
 
 
 class _GroupValues(NamedTuple):

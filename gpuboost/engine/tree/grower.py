@@ -4,7 +4,6 @@ Trees with vector leaves have a dynamic grower of their own.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import accumulate, count, pairwise
 from typing import NamedTuple, Protocol
 
@@ -47,7 +46,7 @@ class TreeGrower(Protocol):
 
     is_capturable: bool  # Whether a CUDA graph can replay `grow` and `keep`.
     max_pending_rounds: int  # How many rounds may be kept before they are collected.
-    # The numbers of a round's trees. Each lane grows in its own order, and lanes may grow at the same time.
+    # A lane lists trees of a round that grow one after another. Different lanes may grow at the same time.
     lanes: Sequence[Sequence[int]]
 
     def grow(
@@ -86,8 +85,7 @@ def make_grower(inputs: GrowerInputs, trees: int, backend: Backend, comm: Commun
         ):
             # Ranks must make their collectives in one order, and each lane would need a compact page.
             lanes = 1 if comm.size > 1 or levels.column_compactor else _count_lanes(inputs, plan)
-            others = replace(inputs, budget=replace(budget, spare_bytes=0))
-            builders = [levels, *(LevelBuilder(others, backend, comm) for _ in range(1, lanes))]
+            builders = [levels, *(LevelBuilder(inputs, backend, comm) for _ in range(1, lanes))]
             return StaticGrower(plan, builders, backend)
     return DynamicGrower(inputs, trees, levels, backend)
 
@@ -208,7 +206,7 @@ class StaticGrower:
         kept = self._kept.take().reshape(-1, layout.tree_bytes)
         if kept.nbytes >= _MIN_TRIMMED_BYTES:
             layout, kept = layout.trimmed(kept, self._backend)
-        elif self._backend.name == "cpu":  # There a download would leave them in the log.
+        elif self._backend.name == "cpu":  # Its download is no copy, and the log will be overwritten.
             kept = kept.copy()
         return layout.trees_in(self._backend.download(kept))
 

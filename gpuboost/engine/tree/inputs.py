@@ -1,4 +1,4 @@
-"""What a grower is given, and the parts of its levels that are chosen from that once for a fit."""
+"""The inputs of a tree grower, and the functions that set up a `LevelBuilder`'s parts from them."""
 
 import math
 from collections.abc import Sequence
@@ -58,18 +58,21 @@ class GrowerInputs:
 def make_column_compactor(
     inputs: GrowerInputs, sampler: ColumnSampler, backend: Backend
 ) -> ColumnCompactor | None:
-    """Return None unless it pays. Each rank decides for itself, since the histograms are the same."""
+    """Return a compactor, or None if it would not make trees faster.
+
+    Each rank decides for itself, since the histograms are the same either way.
+    """
     params, bins = inputs.params, inputs.data.bins
     if not inputs.budget.is_resident or len(inputs.data.pages) != 1:
         return None
     (page,) = bins
     if not isinstance(page, DenseBins):
         return None
-    levels = 1 + BUILT_PART * (min(params.max_depth or _USUAL_DEPTH, _USUAL_DEPTH) - 1)
+    passes = 1 + BUILT_PART * (min(params.max_depth or _USUAL_DEPTH, _USUAL_DEPTH) - 1)
     use = ColumnUse(
         max_columns=sampler.max_columns_of_a_tree,
         max_bins=int(np.diff(inputs.bin_columns.first_bin).max()),
-        passes=levels * params.subsample * inputs.sketch_size,
+        passes=passes * params.subsample * inputs.sketch_size,
         samples_by_tree=sampler.samples_by_tree,
     )
     return backend.new_column_compactor(page, inputs.tables, use, inputs.budget.spare_bytes // 2)

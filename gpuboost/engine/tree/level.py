@@ -237,7 +237,10 @@ class LevelBuilder:
                     self._comm.reduce_in_place(built)
 
     def _count_stages(self, level: Level) -> int:
-        """It is the same on every rank. Pages in external memory would be read again for each stage."""
+        """Return in how many stages to build a batch, which is the same on every rank.
+
+        External memory gets one stage, since each would read all pages again.
+        """
         inputs = self._inputs
         if not self._exchange or not inputs.budget.is_resident:
             return 1

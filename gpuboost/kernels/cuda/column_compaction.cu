@@ -37,7 +37,7 @@ extern "C" __global__ void list_columns(BinColumnTables bin_columns, const u8* i
 extern "C" __global__ void __launch_bounds__(kThreads)
     pack_columns(FeatureGroups column_major, ColumnPacking packing, FeatureGroups packed) {
   constexpr int kRun = 16;
-  // [digit][byte of the group]. No column reads as column 0, so that no load waits for a branch.
+  // [digit][byte of the group]. An unused place reads column 0, so that no load waits for a branch.
   __shared__ const u8* starts[kMaxPerByte][kMaxGroupWidth];
   const int width = packed.width, per_byte = packing.per_byte, first = blockIdx.y * width;
   for (int i = threadIdx.x; i < width * per_byte; i += kThreads) {

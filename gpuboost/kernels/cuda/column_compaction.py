@@ -5,7 +5,12 @@ from pathlib import Path
 import numpy as np
 
 from gpuboost.kernels.backend import Backend
-from gpuboost.kernels.cuda.feature_groups import column_major_of, feature_groups_of, packed_width
+from gpuboost.kernels.cuda.feature_groups import (
+    FeatureGroups,
+    column_major_of,
+    feature_groups_of,
+    packed_width,
+)
 from gpuboost.kernels.layouts import BINS, BinColumnTables, ColumnPacking, ColumnUse, DenseBins
 from gpuboost.runtime.arrays import Array
 from gpuboost.runtime.cuda.launch import Kernel, blocks_for
@@ -32,7 +37,7 @@ class CudaColumnCompactor:
         width, columns = packed_width(stored), page.columns
         if columns is None:
             columns = backend.xp.empty((bin_columns.count_, rows), np.uint8)
-            arguments = feature_groups_of(page), len(columns), column_major_of(DenseBins(None, columns))
+            arguments = feature_groups_of(page), len(columns), FeatureGroups.of(columns, rows, 1)
             _COPY_BY_COLUMN((blocks_for(rows, _THREADS), groups), _THREADS, *arguments)
         sources = backend.zeros((stored * per_byte,), np.int32)
         self.page = DenseBins(

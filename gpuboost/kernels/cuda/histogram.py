@@ -31,7 +31,8 @@ _SHARED_BYTES = BINS * 2 * BLOCK_COLUMNS * 4
 _MIN_BYTES_TO_REPLACE = 10 << 20
 # Many groups of columns do not divide the processors well. Then two smaller blocks share each.
 _MAX_GROUPS_ALONE = 8
-_MAX_WAVES = 4  # The outputs of a sketch divide them worse still, so their blocks are shorter and take turns.
+# A sketch multiplies the groups by its outputs. Several waves of short blocks leave fewer processors idle.
+_MAX_WAVES = 4
 
 _UNPACKED = ColumnPacking(sources=None, capacity=0, per_byte=1, radix=BINS)
 
@@ -75,27 +76,29 @@ def build_histograms(
             grid, _PROCESSOR_THREADS, *arguments_of_sparse, shared_bytes=8 * shared_bins + 4 * shared_features
         )
         return
-    page = feature_groups_of(bins), bins.packing or _UNPACKED
-    width = min(1 << page[0].width_log2, BLOCK_COLUMNS)
+    groups, packing = feature_groups_of(bins), bins.packing or _UNPACKED
+    width = min(1 << groups.width_log2, BLOCK_COLUMNS)
     if bins.packing:
-        count = bins.packing.capacity // bins.packing.per_byte // width
+        count = packing.capacity // packing.per_byte // width
     else:
         count = blocks_for(level.end_column, width) - level.first_column // width
-    together, waves = 1 if count * outputs <= _MAX_GROUPS_ALONE else 2, min(outputs, _MAX_WAVES)
+    together = 1 if count * outputs <= _MAX_GROUPS_ALONE else 2
+    waves = min(outputs, _MAX_WAVES)
     grid = filling_grid(rows + level.built, count * outputs, together * waves)[0], count, outputs
     threads = _PROCESSOR_THREADS // together
     if replaces:
-        _CLEAR_SHARED_NODES(grid, threads, *page, *arguments)
+        _CLEAR_SHARED_NODES(grid, threads, groups, packing, *arguments)
     dense, narrow = (
         (_BUILD_DENSE_BY_DIGITS, _BUILD_NARROW_BY_DIGITS) if is_wide else (_BUILD_DENSE, _BUILD_NARROW)
     )
     build = dense if width >= RUN_COLUMNS else narrow
-    build(grid, threads, *page, gradients, *arguments, int(replaces), shared_bytes=_SHARED_BYTES)
+    build(grid, threads, groups, packing, gradients, *arguments, int(replaces), shared_bytes=_SHARED_BYTES)
 
 
 def _shared_part(bins: SparseBins, level: Level) -> tuple[int, int]:
     """Return how many of a batch's first bins, and of the features, a block holds in shared memory."""
-    # Half of it is left to the cache. A feature takes one word, and at least two bins of two words each.
+    # Half of the shared memory is left to the L1 cache. A feature takes at least five words of the rest:
+    # one for its first bin's place, and two for each of its bins.
     words = attribute("MaxSharedMemoryPerBlockOptin") // 8
     features = min(len(bins.first_bin_columns) - 1, words // 5)
     return min(level.total_bins, (words - features) // 2), features

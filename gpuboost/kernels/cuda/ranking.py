@@ -34,7 +34,7 @@ _COUNT_LOWER_SCORES = Kernel("count_lower_scores", _HERE / "ranking_pairs.cu")
 _THREADS = 256
 _FIRST_RUN_BITS = 7
 _RADIX_TILE, _DIGIT_VALUES = 2048, 256  # As in the kernels.
-_MIN_RADIX_ROWS = 1 << 17  # Fewer are merged in fewer launches.
+_MIN_RADIX_ROWS = 1 << 17  # For fewer rows, the merge sort takes fewer launches.
 
 
 class CudaRankingKernels:
@@ -96,7 +96,7 @@ def _merge_sort(layout: GroupLayout, scores: Array, ranking: SortOrder, spare: A
 
 
 def _radix_sort(layout: GroupLayout, scores: Array, ranking: SortOrder, spare: Array) -> None:
-    """The counts lie in the ranking's other arrays, which are written only afterwards."""
+    """Sort one group into `ranking.keys`. Its `rows` and `slots` serve as scratch space."""
     rows, tiles = layout.rows, blocks_for(layout.rows, _RADIX_TILE)
     keys, out, counts, totals = ranking.keys, spare, ranking.slots, ranking.rows
     _over_rows(_MAKE_KEYS, layout, scores, keys)

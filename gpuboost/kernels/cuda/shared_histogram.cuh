@@ -55,7 +55,7 @@ struct Target {
            (bank & (width - 1));
   }
 
-  // Calls visit(column, what 1 of its bins adds to the byte) for each of a bank's columns in this batch.
+  // Calls visit(column, its digit's place value in the byte) for each of a bank's columns in this batch.
   template <class Visit>
   __device__ void each_column_of(int bank, Visit visit) const {
     const int stored = stored_column(bank), per_byte = packing.per_byte;

@@ -5,7 +5,8 @@
 #include "sparse.cuh"
 
 constexpr int kThreads = 1024, kThreadsPerRow = 4, kEntriesInFlight = 8;
-// With fewer of a node's rows for each shared bin, clearing and flushing those costs more than it saves.
+// A node with more shared bins than this for each of a block's rows is summed in global memory, since
+// flushing the bins would cost more than it saves.
 constexpr int kMaxBinsPerRow = 64;
 constexpr int kNotShared = -1;
 

@@ -37,7 +37,8 @@ class DenseTrees(NamedTuple):
     # int32 [trees, 3 * 2**depth]: each node's threshold and its place in `features`, with flags; and then the
     # last level's children. A child is a leaf's value, or a row of `deep_splits`.
     words: Array
-    deep_splits: Array  # int32 [splits, 4]: those two words and two children; None if none is needed.
+    # int32 [splits, 4]: a split's threshold, its place and its two children. None if no tree goes deeper.
+    deep_splits: Array
     features: Array  # int32: those that are split, the most visited first
     depth: int
 

@@ -71,7 +71,7 @@ def leaf_values(dense, words, values):
         ({"max_depth": 3}, False),
         ({"max_depth": 7}, False),
         ({"max_depth": 14}, True),
-        ({"max_depth": 0, "max_leaves": 9, "grow_policy": "lossguide"}, None),
+        ({"max_depth": 0, "max_leaves": 9, "grow_policy": "lossguide"}, False),
         ({"max_depth": 0}, True),
     ],
 )
@@ -79,7 +79,7 @@ def test_a_dense_tree_leads_each_row_to_its_leaf(params, goes_deeper):
     model, values = model_and_rows(5, **params)
     trees = model_data_of(model).ensemble.trees
     dense, leaves = as_dense_trees(trees), model.predict(values, "leaf")
-    assert goes_deeper in (None, dense.deep_splits is not None)
+    assert (dense.deep_splits is not None) == goes_deeper
     for words, start, expected in zip(dense.words, trees.starts, leaves.T, strict=False):
         np.testing.assert_array_equal(leaf_values(dense, words, values), trees.value[start + expected])
 
