@@ -113,13 +113,13 @@ class Ensemble:
             cpu_traverse.add_margins(values, self._cpu_trees, *arguments, threads)
         elif self.trees.has_vector_leaves:
             vectors = self._uploads.array(self.trees.value)
-            traverse.add_vector_margins(values, self._gpu_trees, self.trees_of(rounds), vectors, margins)
+            traverse.add_vector_margins(values, self.gpu_trees, self.trees_of(rounds), vectors, margins)
         elif is_on_gpu(values) and margins.size <= traverse.FEW_MARGINS:
-            traverse.add_few_margins(values, self._gpu_trees, *arguments)
+            traverse.add_few_margins(values, self.gpu_trees, *arguments)
         elif is_on_gpu(values) and self.outputs <= dense_trees.MAX_OUTPUTS and self._dense_trees:
             dense_trees.add_margins(values, self._uploads.record(self._dense_trees), *arguments)
         else:
-            traverse.add_margins(values, self._gpu_trees, *arguments)
+            traverse.add_margins(values, self.gpu_trees, *arguments)
         return margins
 
     def leaves(self, values: Encoded, rounds: range, threads: Threads) -> Array:
@@ -127,7 +127,7 @@ class Ensemble:
         values, trees = self.derived.appended_to(values), self.trees_of(rounds)
         if library_of(values) is np:
             return cpu_traverse.find_leaves(values, self._cpu_trees, trees, threads)
-        return traverse.find_leaves(values, self._gpu_trees, trees)
+        return traverse.find_leaves(values, self.gpu_trees, trees)
 
     def predictions(self, margins: Array, threads: Threads) -> Array:
         """Apply the objective's link to `margins` in place, and return them."""
@@ -153,7 +153,8 @@ class Ensemble:
         return UploadCache()
 
     @property
-    def _gpu_trees(self) -> traverse.PackedTrees:
+    def gpu_trees(self) -> traverse.PackedTrees:
+        """`packed` on the current GPU, where it stays between predictions."""
         return self._uploads.record(self.packed)
 
     @cached_property

@@ -136,7 +136,8 @@ def of_dense_rows(
     results = xp.zeros((rows, ensemble.outputs, features + 1), np.float32)
     if start is not None:
         results[:, :, features] = start.T
-    packed, output_of = PackedTrees(*map(xp.asarray, ensemble.packed)), ensemble.output_of_trees[chosen]
+    packed = ensemble.gpu_trees if is_on_gpu(values) else ensemble.packed
+    output_of = ensemble.output_of_trees[chosen]
     for output in range(ensemble.outputs):
         if ensemble.trees.has_vector_leaves:
             trees, of_output = ensemble.trees.for_output(output), chosen
