@@ -1,6 +1,5 @@
 """Loading and launching of CUDA kernels, and the streams that they run on."""
 
-import struct
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,10 +8,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from gpuboost.runtime.arrays import Array
 from gpuboost.runtime.cuda.compiler import INSTALL_CUDA, cached_cubin, cached_cubin_of, why_not_compilable
+from gpuboost.runtime.cuda.parameters import ParameterBuffer
 
 _DEFAULT_SHARED_BYTES = 48 * 1024
 
@@ -20,6 +18,11 @@ _DEFAULT_SHARED_BYTES = 48 * 1024
 _idle_streams: defaultdict[tuple[int, bool], list[Any]] = defaultdict(list)
 # Two threads must not load one kernel: the copy that lost would be unloaded while a graph still names it.
 _loading = threading.Lock()
+_of_thread = threading.local()
+
+
+class KernelNotLoaded(Exception):
+    """A kernel's first launch came while a graph was being captured."""
 
 
 def why_no_gpu() -> str | None:
@@ -82,8 +85,7 @@ class StridedMatrix(NamedTuple):
 class Kernel:
     """A CUDA kernel, compiled at its first launch, whose parameters are all 8 bytes wide or structs of such.
 
-    An array is passed as its address, `None` as a null pointer, an int as `long long`, a float as `double`,
-    and a named tuple of these as a struct with the same fields.
+    `ParameterBuffer` says how arguments are passed.
     """
 
     def __init__(self, name: str, source: Path | str) -> None:
@@ -94,13 +96,17 @@ class Kernel:
         self, blocks: int | tuple[int, ...], threads: int, *args: Any, shared_bytes: int = 0
     ) -> None:
         import cupy
+        from cuda.bindings.driver import cuLaunchKernel
 
-        grid = blocks if isinstance(blocks, tuple) else (blocks,)
+        grid = (*blocks, 1, 1)[:3] if isinstance(blocks, tuple) else (blocks, 1, 1)
         if 0 in grid:
             return
         function = _function_for((self._name, self._source, cupy.cuda.runtime.getDevice()), shared_bytes)
-        packed = tuple(_as_struct(arg) if isinstance(arg, tuple) else arg for arg in args)
-        function(grid, (threads,), packed, shared_mem=shared_bytes)
+        # CuPy's own launch converts each argument apart, which takes longer than most of these kernels run.
+        stream, extra = cupy.cuda.get_current_stream().ptr, _parameters_of_thread().pack(args)
+        (status,) = cuLaunchKernel(function.kernel.ptr, *grid, threads, 1, 1, shared_bytes, stream, 0, extra)
+        if status:
+            raise cupy.cuda.driver.CUDADriverError(int(status))
 
 
 def blocks_for(items: int, per_block: int) -> int:
@@ -127,20 +133,14 @@ def _attributes_of(device_id: int) -> dict[str, int]:
     return dict(cupy.cuda.Device(device_id).attributes)
 
 
-def _as_struct(fields: tuple[Any, ...]) -> np.ndarray:
-    layout, dtype, is_array = _struct_of(tuple(map(type, fields)))
-    words = [
-        field.data.ptr if is_pointer else field or 0
-        for field, is_pointer in zip(fields, is_array, strict=True)
-    ]
-    return np.frombuffer(layout.pack(*words), dtype)
+def _parameters_of_thread() -> ParameterBuffer:
+    if not hasattr(_of_thread, "parameters"):
+        import cupy
 
-
-@cache
-def _struct_of(types: tuple[type, ...]) -> tuple[struct.Struct, np.dtype, list[bool]]:
-    """Return the layout of a struct with these fields. Working it out takes longer than a launch."""
-    codes = ["d" if issubclass(one, float) else "q" if issubclass(one, int | None) else "Q" for one in types]
-    return struct.Struct("".join(codes)), np.dtype(f"V{8 * len(types)}"), [code == "Q" for code in codes]
+        cupy.cuda.Device().use()  # Unlike CUDA's runtime, its driver does not give a new thread a context.
+        _of_thread.parameters = ParameterBuffer()
+    parameters: ParameterBuffer = _of_thread.parameters
+    return parameters
 
 
 class _LoadedKernel(NamedTuple):
@@ -172,6 +172,9 @@ def _function_for(key: tuple[str, Path | str, int], shared_bytes: int) -> Any:
 def _load(name: str, source: Path | str, device_id: int) -> Any:
     import cupy
 
+    # Compiling may take seconds, and no other thread may synchronize the device during a capture.
+    if cupy.cuda.get_current_stream().is_capturing():
+        raise KernelNotLoaded(name)
     architecture = int(cupy.cuda.Device(device_id).compute_capability)
     if isinstance(source, Path):
         cubin = cached_cubin_of(source, architecture)
