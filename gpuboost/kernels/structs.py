@@ -64,19 +64,6 @@ class Tree(NamedTuple):
     level_starts: Array  # int32 [levels + 2]
     mask_words: int  # Enough for all columns of any categorical feature.
 
-    def cut_to(self, size: int) -> "Tree":
-        """Return a copy of the first `size` nodes, which can be traversed but not grown."""
-        nodes, conditions, masks = (
-            array[:size].copy() for array in (self.nodes, self.conditions, self.masks)
-        )
-        return Tree(
-            nodes=nodes,
-            conditions=conditions,
-            masks=masks,
-            level_starts=self.level_starts[:2].copy(),
-            mask_words=self.mask_words,
-        )
-
 
 class Level(NamedTuple):
     """The nodes at one depth, or a batch of these nodes and of the columns.

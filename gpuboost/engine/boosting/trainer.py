@@ -35,6 +35,7 @@ from gpuboost.engine.tree.inputs import GrowerInputs
 from gpuboost.engine.tree.vector_leaves import VectorTree, add_tree, upload_tree
 from gpuboost.engine.tree_batches import GrownRounds, RanksDisagree, join_trees
 from gpuboost.errors import DataError, TrainingError
+from gpuboost.kernels.layouts import SparseLayout
 from gpuboost.kernels.structs import RoundState, Tree
 from gpuboost.model.ensemble import Ensemble
 from gpuboost.model.trees import Trees
@@ -42,6 +43,7 @@ from gpuboost.runtime.arrays import Array
 
 # Rounds are handed to a GPU in batches of about this many histogram additions, so that it seldom waits.
 _BATCH_ADDITIONS = 1 << 34
+_SPARSE_ENTRY_ADDITIONS = 4  # A sparse entry takes about as long as so many.
 _ROUND_STATE = np.dtype([("key", "i8"), ("eta", "f8")])
 
 
@@ -293,11 +295,19 @@ class BoostingTrainer(Trainer):
         # Any DART round may drop the trees of the one before, and a vector leaf's values come from the host.
         if self._dart or self._leaf_size > 1 or not self._backend.is_async:
             return 1
-        columns = math.ceil(len(self._context.dataset.bin_columns) * self._params.colsample_bytree)
-        bins = columns * self._training.data.total_rows
-        additions = max(self._trees_per_round * bins // self._comm.size, 1)
+        additions = max(self._trees_per_round * self._bins_summed_at_root() // self._comm.size, 1)
         rounds = max(1, min(_BATCH_ADDITIONS // additions, self._grower.max_pending_rounds, STRETCH_ROUNDS))
         return 1 << rounds.bit_length() - 1  # It must divide a stretch.
+
+    def _bins_summed_at_root(self) -> int:
+        """Return how many bins of all ranks' rows a tree adds to its first histogram."""
+        placement, columns = self._training.data.bins.placement, len(self._context.dataset.bin_columns)
+        if isinstance(placement.layout, SparseLayout):
+            own = sum(_SPARSE_ENTRY_ADDITIONS * shape.entries for shape in placement.page_shapes)
+        else:
+            rows = sum(shape.rows for shape in placement.page_shapes)
+            own = rows * math.ceil(columns * self._params.colsample_bytree)
+        return sum(self._comm.allgather(own))
 
     def _states_of(self, batch: range, tree_weight: float) -> np.ndarray:
         params = self._params

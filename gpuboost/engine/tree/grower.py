@@ -206,9 +206,7 @@ class StaticGrower:
         kept = self._kept.take().reshape(-1, layout.tree_bytes)
         if kept.nbytes >= _MIN_TRIMMED_BYTES:
             layout, kept = layout.trimmed(kept, self._backend)
-        elif self._backend.name == "cpu":  # Its download is no copy, and the log will be overwritten.
-            kept = kept.copy()
-        return layout.trees_in(self._backend.download(kept))
+        return layout.trees_in(_copy_to_host(kept, self._backend))
 
 
 class _GrownShape(NamedTuple):
@@ -230,6 +228,7 @@ class DynamicGrower:
         self._params, self._levels, self._backend = inputs.params, levels, backend
         self._tree = _new_tree(_FIRST_NODES, _mask_words(inputs), backend)
         self._grown: list[Tree] = []
+        self._splits_by_sets = len(inputs.bin_columns.features_in_sets) > 0
         levels.fit_to(self._tree)
         levels.pool.reserve(_FIRST_HISTOGRAM_BYTES // inputs.sketch_size)
 
@@ -283,14 +282,16 @@ class DynamicGrower:
         self._levels.fit_to(self._tree)
 
     def _download(self, size: int, leaf_ancestors: np.ndarray | None) -> Tree:
-        nodes, conditions, masks, starts = (self._backend.download(array[:size]) for array in self._tree[:-1])
+        tree, backend = self._tree, self._backend
+        # Zeros take no time or memory until they are touched.
+        no_masks = np.zeros((size, tree.mask_words), np.uint32)
         grown = Tree(
-            nodes=as_records(nodes, NODE),
-            conditions=as_records(conditions, SPLIT_CONDITION),
-            masks=masks,
-            level_starts=starts,
-            mask_words=self._tree.mask_words,
-        ).cut_to(size)
+            nodes=as_records(_copy_to_host(tree.nodes[:size], backend), NODE),
+            conditions=as_records(_copy_to_host(tree.conditions[:size], backend), SPLIT_CONDITION),
+            masks=_copy_to_host(tree.masks[:size], backend) if self._splits_by_sets else no_masks,
+            level_starts=np.array([0, 1], np.int32),
+            mask_words=tree.mask_words,
+        )
         return grown if leaf_ancestors is None else prune(grown, leaf_ancestors)
 
 
@@ -333,6 +334,11 @@ class VectorGrower(DynamicGrower):
             leaves.fill(0)
         numbered = self._tree._replace(nodes=self._backend.upload(numbered_nodes(numbers)))
         self._levels.update_margins(numbered, last_depth, self._leaves)
+
+
+def _copy_to_host(array: Array, backend: Backend) -> np.ndarray:
+    """Download an array that will be overwritten. The CPU's download is no copy."""
+    return array.copy() if backend.name == "cpu" else backend.download(array)
 
 
 def _new_tree(nodes: int, mask_words: int, backend: Backend) -> Tree:
