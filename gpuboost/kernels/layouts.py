@@ -13,6 +13,8 @@ from gpuboost.runtime.arrays import Array
 BINS = 256
 OTHER_COLUMNS_BIN, FIRST_CATEGORY_BIN = 1, 2
 VALUES_PER_COLUMN = BINS - 2  # The cuts or the categories that one bin column holds.
+COLUMNS_PER_CODE = 4  # How many of a feature's bin columns a compact page can merge into 16 bits.
+FEW_BINS = 8  # So few are searched by one GPU thread, and more by a warp.
 
 # A sparse entry is its feature above a code: 0 if missing, else 1 plus the cuts passed in all its columns.
 CODE_BITS = 16
@@ -26,6 +28,9 @@ class BinColumnTables(NamedTuple):
     first_category: Array  # int32 [bin columns]
     cuts: Array  # float32 [bin columns, BINS], sorted, then NaN
     first_bin: Array  # int32 [bin columns + 1]: a histogram lists each column's bins in turn
+    many_bin_columns: Array  # int32: the numeric columns of over `FEW_BINS` bins
+    many_bin_count: int
+    few_bin_count: int  # Of the other numeric columns.
 
 
 class PageShape(NamedTuple):
@@ -42,6 +47,7 @@ class ColumnUse(NamedTuple):
     max_bins: int  # Of any column.
     passes: float  # About how often a tree sums each row.
     samples_by_tree: bool  # Whether each tree draws columns of its own.
+    merged: np.ndarray  # int32 [codes, COLUMNS_PER_CODE]: the columns that can share each code; then -1
 
 
 class ColumnPacking(NamedTuple):
@@ -49,12 +55,16 @@ class ColumnPacking(NamedTuple):
 
     Columns of few bins share a byte, as the digits of one number, and one histogram of that byte gives all of
     theirs.
+
+    Or the page *is merged*: neighbouring numeric columns of one feature share a 16-bit code, which is 0 for a
+    missing value, and else 1 plus the cuts passed in all of them. Each of its bytes lists two of the columns.
     """
 
     sources: Array  # int32 [capacity]: the columns of each byte in turn, lowest digit first; then -1
     capacity: int
     per_byte: int
     radix: int
+    is_merged: bool = False
 
 
 class DenseBins(NamedTuple):

@@ -68,6 +68,7 @@ def compact_columns():
     for max_bin in (5, 256):
         params = {"max_depth": 3, "colsample_bytree": 0.2, "max_bin": max_bin}
         gb.train(None, (values, label), 1, params=params, num_boost_round=1)
+    gb.train(None, numeric_rows(2100, 13), 1, params={"max_depth": 3, "max_bin": 1024}, num_boost_round=1)
 
 
 def sorted_rows_and_deep_trees():

@@ -8,6 +8,7 @@ from gpuboost.kernels.cpu.backend import CpuBackend
 from gpuboost.kernels.devices import open_backend
 from gpuboost.kernels.layouts import BINS, VALUES_PER_COLUMN
 from tests.kernels import naive
+from tests.samples import numeric_rows
 
 
 @pytest.fixture
@@ -150,3 +151,14 @@ def test_code_generated_for_the_columns_matches_plain_sums(comm, monkeypatch, ro
     expected = naive.histogram(fixture.bins, fixture.pairs, bin_columns)
     np.testing.assert_array_equal(root_histogram(fixture), expected)
     assert [code.address > 0 for code in histogram_codegen._compiled.values()] == [True]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "features"), [(3_000_001, 3), (2_500_003, 20), (700_001, 130)])
+@pytest.mark.parametrize("subsample", [1, 0.7])
+def test_blocks_that_take_turns_at_a_nodes_rows_add_each_row_once(comm, rows, features, subsample):
+    data, params = numeric_rows(rows, features), {"max_depth": 8, "subsample": subsample}
+    cpu, gpu = (
+        gb.train(None, data, params=params | {"device": name}, num_boost_round=2) for name in ("cpu", "cuda")
+    )
+    assert cpu.fingerprint == gpu.fingerprint

@@ -28,7 +28,7 @@ def source_with_includes(file):
 
 
 def test_every_launcher_is_found():
-    assert len(LAUNCHED) == sum(module.read_text().count("= Kernel(") for module in FOLDER.glob("*.py"))
+    assert len(LAUNCHED) == sum(module.read_text().count(' Kernel("') for module in FOLDER.glob("*.py"))
 
 
 @pytest.mark.parametrize(("name", "file"), LAUNCHED + PARTITIONING)

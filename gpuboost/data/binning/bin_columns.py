@@ -1,7 +1,7 @@
 """Bin columns: the one-byte columns that trees are grown on.
 
 Most features take one column. One with more cuts or categories than a byte holds takes several, each with
-some of them, so no kernel needs wider bins.
+some of them, so that a bin is always a byte.
 
 Bin 0 of a column is for missing values. In a numeric column a value's bin is 1 plus the number of cuts at or
 below it. In a categorical column bin 1 is for the categories of the feature's other columns, and its own
@@ -20,7 +20,7 @@ import numpy as np
 from gpuboost.data.binning.category_codes import NO_STATISTICS, StatisticsLayout
 from gpuboost.data.schema import MAX_FEATURES, Feature, Schema
 from gpuboost.errors import DataError
-from gpuboost.kernels.layouts import BINS, VALUES_PER_COLUMN, BinColumnTables
+from gpuboost.kernels.layouts import BINS, COLUMNS_PER_CODE, FEW_BINS, VALUES_PER_COLUMN, BinColumnTables
 from gpuboost.runtime.arrays import Array
 
 MAX_BIN_COLUMNS = MAX_FEATURES
@@ -76,6 +76,17 @@ class BinColumns:
         """The most columns that a categorical feature takes; at least 1."""
         return max(int(self.first_category.max()), 0) // VALUES_PER_COLUMN + 1
 
+    @property
+    def merged(self) -> np.ndarray:
+        """The columns that can share each 16-bit code, padded with -1: int32 `[codes, COLUMNS_PER_CODE]`."""
+        columns = np.arange(len(self))
+        is_first = (np.diff(self.model_feature, prepend=-1) != 0) | (self.first_category != NUMERIC)
+        member = (columns - np.maximum.accumulate(columns * is_first)) % COLUMNS_PER_CODE
+        code = np.cumsum(member == 0) - 1
+        merged = np.full((code[-1] + 1, COLUMNS_PER_CODE), -1, np.int32)
+        merged[code, member] = columns
+        return merged
+
     def staggered(self) -> "BinColumns":
         """Return the same columns for the CPU, with an empty histogram bin after each full numeric one.
 
@@ -88,12 +99,17 @@ class BinColumns:
 
     def tables(self, upload: Callable[[Array], Array]) -> BinColumnTables:
         """Upload the arrays for kernels."""
+        is_numeric = self.first_category == NUMERIC
+        many_bin_columns = np.flatnonzero(is_numeric & (np.diff(self.first_bin) > FEW_BINS)).astype(np.int32)
         return BinColumnTables(
             count_=len(self),
             feature=upload(self.feature),
             first_category=upload(self.first_category),
             cuts=upload(self.cuts),
             first_bin=upload(self.first_bin),
+            many_bin_columns=upload(many_bin_columns),
+            many_bin_count=len(many_bin_columns),
+            few_bin_count=int(is_numeric.sum()) - len(many_bin_columns),
         )
 
 

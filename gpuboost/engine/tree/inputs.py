@@ -74,6 +74,7 @@ def make_column_compactor(
         max_bins=int(np.diff(inputs.bin_columns.first_bin).max()),
         passes=passes * params.subsample * inputs.sketch_size,
         samples_by_tree=sampler.samples_by_tree,
+        merged=inputs.bin_columns.merged,
     )
     return backend.new_column_compactor(page, inputs.tables, use, inputs.budget.spare_bytes // 2)
 

@@ -1,6 +1,8 @@
 // Makes a tree's nodes from the best splits.
 #include "gain.cuh"
 
+constexpr int kMaxThreads = 1024;
+
 // For a node that has its bounds.
 __device__ void make_leaf(Node& node, GradientSum sum, SplitParams params, SplitBuffers buffers) {
   const SplitEvaluator evaluator(node, params, buffers.units);
@@ -73,9 +75,9 @@ __device__ void make_children(Tree tree, int id, i64 slot, int left, const Candi
 }
 
 // One block. Children are numbered in their parents' order.
-extern "C" __global__ void apply_splits(Tree tree, Level level, BinColumnTables bin_columns,
-                                        AllowedFeatures features, SplitBuffers buffers, SplitParams params,
-                                        i64 max_pairs) {
+extern "C" __global__ void __launch_bounds__(kMaxThreads)
+    apply_splits(Tree tree, Level level, BinColumnTables bin_columns, AllowedFeatures features,
+                 SplitBuffers buffers, SplitParams params, i64 max_pairs) {
   const int first = tree.level_starts[level.depth], first_child = tree.level_starts[level.depth + 1];
   int pairs = 0;
   for (int batch = first; batch < first_child; batch += blockDim.x) {

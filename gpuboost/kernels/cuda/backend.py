@@ -10,9 +10,9 @@ import cupy
 import numpy as np
 
 from gpuboost.collective import Communicator
-from gpuboost.kernels.backend import StagingBuffer
+from gpuboost.kernels.backend import ColumnCompactor, StagingBuffer
 from gpuboost.kernels.cuda import histogram
-from gpuboost.kernels.cuda.column_compaction import CudaColumnCompactor
+from gpuboost.kernels.cuda.column_compaction import make_compactor
 from gpuboost.kernels.cuda.feature_groups import (
     BLOCK_COLUMNS,
     FeatureGroups,
@@ -63,7 +63,8 @@ _SELECT_FOLD_ROWS = Kernel("select_fold_rows", _HERE / "folds.cu")
 _SAMPLE_FEATURES = Kernel("sample_features", _HERE / "column_sampling.cu")
 _FORBID_INTERACTIONS = Kernel("forbid_interactions", _HERE / "column_sampling.cu")
 _MAKE_ROOT = Kernel("make_root", _HERE / "apply_splits.cu")
-_EVALUATE_NUMERIC_SPLITS = Kernel("evaluate_numeric_splits", _HERE / "evaluate_splits.cu")
+_EVALUATE_MANY_BINS = Kernel("evaluate_many_bins", _HERE / "evaluate_splits.cu")
+_EVALUATE_FEW_BINS = Kernel("evaluate_few_bins", _HERE / "evaluate_splits.cu")
 _EVALUATE_CATEGORICAL_SPLITS = Kernel("evaluate_categorical_splits", _HERE / "categorical_splits.cu")
 _EVALUATE_VECTOR_SPLITS = Kernel("evaluate_vector_splits", _HERE / "vector_splits.cu")
 _APPLY_SPLITS = Kernel("apply_splits", _HERE / "apply_splits.cu")
@@ -83,6 +84,7 @@ _USUAL_FILES = tuple(
         "exact_sum",
         "round_buffers",
         "histogram",
+        "histogram_narrow",
         "apply_splits",
         "evaluate_splits",
         "partition_column_major",
@@ -92,7 +94,7 @@ _USUAL_FILES = tuple(
 )
 
 # These follow the kernels' own constants.
-_WARP, _THREADS = 32, 256
+_WARP, _THREADS, _MAX_THREADS = 32, 256, 1024
 _PARTITIONED_ROWS_PER_BLOCK = 8 * _THREADS
 _SPLIT_THREADS, _SPLIT_COLUMNS_PER_BLOCK = 128, 2
 _THREADS_PER_SPARSE_ROW = 8
@@ -162,7 +164,7 @@ class CudaBackend(CudaForestKernels, CudaMessageKernels, CudaRankingKernels, Cud
         target.set(source)
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
-        self._captured.append(CapturedStep(step))
+        self._captured.append(CapturedStep(step, warms_up=self._comm.size > 1))
         return self._captured[-1]
 
     def run_concurrently(self, steps: Sequence[Callable[[], None]]) -> None:
@@ -307,9 +309,8 @@ class CudaBackend(CudaForestKernels, CudaMessageKernels, CudaRankingKernels, Cud
 
     def new_column_compactor(
         self, page: DenseBins, bin_columns: BinColumnTables, use: ColumnUse, max_bytes: int
-    ) -> CudaColumnCompactor | None:
-        pays = CudaColumnCompactor.pays(page, bin_columns, use, max_bytes)
-        return CudaColumnCompactor(page, bin_columns, use, self) if pays else None
+    ) -> ColumnCompactor | None:
+        return make_compactor(page, bin_columns, use, max_bytes, self)
 
     def forbid_interactions(
         self, tree: Tree, depth: int, bin_columns: BinColumnTables, groups: Array, allowed: Array
@@ -339,8 +340,7 @@ class CudaBackend(CudaForestKernels, CudaMessageKernels, CudaRankingKernels, Cud
         if sketch:
             _EVALUATE_VECTOR_SPLITS((nodes, columns), BINS, *arguments, sketch)
         else:
-            grid = level.pairs, blocks_for(columns, _SPLIT_COLUMNS_PER_BLOCK)
-            _EVALUATE_NUMERIC_SPLITS(grid, _SPLIT_THREADS, *arguments)
+            _evaluate_numeric_splits(level, bin_columns, arguments)
             _EVALUATE_CATEGORICAL_SPLITS((nodes, len(features.categorical_columns)), _THREADS, *arguments)
         if len(buffers.best_splits):
             _KEEP_BEST_SPLITS(blocks_for(nodes, _THREADS), _THREADS, *arguments[:-1])
@@ -355,12 +355,22 @@ class CudaBackend(CudaForestKernels, CudaMessageKernels, CudaRankingKernels, Cud
         params: SplitParams,
         max_pairs: int,
     ) -> None:
-        _APPLY_SPLITS(1, _THREADS, tree, level, bin_columns, features, buffers, params, max_pairs)
+        _APPLY_SPLITS(
+            1,
+            _threads_for_nodes(2 * (level.first_pair + level.pairs)),
+            tree,
+            level,
+            bin_columns,
+            features,
+            buffers,
+            params,
+            max_pairs,
+        )
 
     def partition_rows(self, bins: Bins, partitioner: Any, tree: Tree, level: Level) -> None:
         above = level.depth - 1
         rows = _launch_by_layout("partition_rows", bins, tree, partitioner, tree, above)
-        _PLAN_SPANS(1, _THREADS, partitioner, tree, above)
+        _PLAN_SPANS(1, _threads_for_nodes(2 * level.pairs), partitioner, tree, above)
         if level.builds_both:
             list_siblings = _LIST_SIBLINGS_U16 if _has_u16_positions(tree) else _LIST_SIBLINGS
             list_siblings(blocks_for(rows, _THREADS), _THREADS, partitioner, rows, tree, level.depth)
@@ -372,6 +382,22 @@ class CudaBackend(CudaForestKernels, CudaMessageKernels, CudaRankingKernels, Cud
         _launch_by_layout(
             "add_leaves", bins, tree, partitioner and partitioner.positions, tree, scale, margins
         )
+
+
+def _threads_for_nodes(nodes: int) -> int:
+    """Return the size of the one block that goes through a level's nodes. A small block is quicker."""
+    return min(max(blocks_for(nodes, _WARP), 1) * _WARP, _MAX_THREADS)
+
+
+def _evaluate_numeric_splits(level: Level, bin_columns: BinColumnTables, arguments: tuple[Any, ...]) -> None:
+    columns = level.end_column - level.first_column
+    # Reading the list takes time too, so it is used only where it is shorter than the batch.
+    listed = bin_columns.many_bin_columns if bin_columns.many_bin_count < columns else None
+    blocks = blocks_for(min(bin_columns.many_bin_count, columns), _SPLIT_COLUMNS_PER_BLOCK)
+    _EVALUATE_MANY_BINS((level.pairs, blocks), _SPLIT_THREADS, *arguments, listed)
+    if bin_columns.few_bin_count:
+        blocks = blocks_for(columns, _WARP * _SPLIT_COLUMNS_PER_BLOCK)
+        _EVALUATE_FEW_BINS((level.pairs, blocks), _SPLIT_THREADS, *arguments)
 
 
 def _launch_by_layout(name: str, bins: Bins, tree: Tree, *arguments: Any) -> int:

@@ -134,9 +134,11 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       floor = keys[kBatch - 1];
     }
   }
-  if (threadIdx.x == 0)
-    write_candidate(best, categories.evaluator, node.sum, missing.hessian, 0, kCategorical, in_level, column,
-                    level, buffers);
+  if (threadIdx.x == 0) {
+    const u64 split_key = write_candidate(best, categories.evaluator, node.sum, missing.hessian, 0,
+                                          kCategorical, in_level, column, level, buffers);
+    offer_split(split_key, in_level, buffers);
+  }
   __syncthreads();
 
   static_assert(kThreads == kBins);

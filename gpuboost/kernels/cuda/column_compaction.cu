@@ -65,3 +65,25 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     *(uint4*)&packed.at(row, first + run) = {words[0], words[1], words[2], words[3]};
   }
 }
+
+// A thread for each row; blockIdx.y is the feature group that it fills, whose width is a multiple of 16.
+extern "C" __global__ void __launch_bounds__(kThreads)
+    merge_columns(FeatureGroups column_major, ColumnPacking packing, FeatureGroups merged) {
+  constexpr int kRunCodes = 8;
+  const i64 row = (i64)blockIdx.x * kThreads + threadIdx.x;
+  if (row >= merged.rows) return;
+  for (int byte = blockIdx.y * merged.width; byte < (blockIdx.y + 1) * merged.width; byte += 2 * kRunCodes) {
+    u32 words[kRunCodes / 2]{};
+#pragma unroll
+    for (int i = 0; i < kRunCodes; ++i) {
+      int code = 1;
+#pragma unroll
+      for (int member = 0; member < kColumnsPerCode; ++member) {
+        const int column = packing.sources[(byte / 2 + i) * kColumnsPerCode + member];
+        if (column != kNoColumn) code += __ldg(column_major.data + column * column_major.rows + row) - 1;
+      }
+      words[i / 2] |= max(code, 0) << 16 * (i % 2);  // A missing value is missing in every column.
+    }
+    *(uint4*)&merged.at(row, byte) = {words[0], words[1], words[2], words[3]};
+  }
+}

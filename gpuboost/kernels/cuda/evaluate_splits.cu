@@ -2,6 +2,7 @@
 #include "gain.cuh"
 
 constexpr int kWarpsPerBlock = 4;
+constexpr int kFewBins = 8;
 
 // One column of one node, in its warp's shared memory.
 struct ColumnHistogram {
@@ -106,35 +107,90 @@ __device__ BestSplit best_threshold(ColumnHistogram& hist, const SplitEvaluator&
   return best.of_warp();
 }
 
-// A warp for each numeric column of each node. blockIdx.x is the pair; siblings share a block, and so a
-// cache. A choice is the last bin that goes left. Bin 0 alone parts the missing values from all others.
-extern "C" __global__ void __launch_bounds__(kWarpsPerBlock* kWarp, 6)
-    evaluate_numeric_splits(Tree tree, Level level, BinColumnTables bin_columns, AllowedFeatures features,
-                            SplitBuffers buffers, SplitParams params) {
-  __shared__ ColumnHistogram of_warps[kWarpsPerBlock];
-  const int warp = threadIdx.x / kWarp, in_level = 2 * (level.first_pair + blockIdx.x) + warp % 2;
-  const int wanted_column = level.first_column + blockIdx.y * (kWarpsPerBlock / 2) + warp / 2;
+// Of a column with few bins, for one thread.
+__device__ BestSplit best_of_few_thresholds(const NodeHistogram& hist, int count, GradientSum missing,
+                                            const SplitEvaluator& evaluator, GradientSum total,
+                                            bool is_allowed) {
+  GradientSum next = missing, through{};
+  BestSplit best;
+#pragma unroll 1
+  for (int bin = 0; bin < count; ++bin) {
+    const GradientSum own = next;
+    if (bin + 1 < count) next = hist[bin + 1];
+    if (hist.kept) hist.kept[bin] = own;
+    through = through + own;
+    if (is_allowed && own.hessian) best.consider_both_ways(evaluator, through, missing, total, bin);
+  }
+  return best;
+}
 
+// A whole warp searches a column of many bins, or one thread a column of few. Returns the split key, or 0.
+// A choice is the last bin that goes left. Bin 0 alone parts the missing values from all others.
+template <bool kByWarp>
+__device__ u64 evaluate_column(int wanted_column, int in_level, const Tree& tree, const Level& level,
+                               const BinColumnTables& bin_columns, const AllowedFeatures& features,
+                               const SplitBuffers& buffers, const SplitParams& params) {
   // On a small level the time goes to waiting for loads, so none waits for a reason to leave.
-  const int column = min(wanted_column, (int)level.end_column - 1), nodes = tree.level_size(level.depth);
+  const int column = level.has_column(wanted_column) ? wanted_column : level.first_column;
+  const int nodes = tree.level_size(level.depth);
   const int feature = bin_columns.feature[column], count = bin_columns.bin_count(column);
   const Node node = tree.nodes[tree.level_starts[level.depth] + min(in_level, nodes - 1)];
   const NodeHistogram local(node, in_level, column, level, bin_columns, buffers);
   const SplitEvaluator evaluator(node, params, buffers.units, features.directions[feature]);
   const bool is_allowed = features.allows(feature, in_level);
-  const bool is_searched = (in_level < nodes) & (column == wanted_column) &
+  const bool is_searched = (in_level < nodes) & (column == wanted_column) & ((count > kFewBins) == kByWarp) &
                            (bin_columns.first_category[column] < 0) & (features.in_tree[feature] != 0) &
                            (is_allowed | (local.kept != nullptr));
-  const Estimate estimate(evaluator, node.sum);
-  asm volatile("" ::"r"(count), "l"(local.built), "f"(estimate.damping));
-  if (!is_searched) return;
-  ColumnHistogram& hist = of_warps[warp];
-  hist.load(local, count);
-  if (!is_allowed) return;
+  BestSplit best;
+  bool has_missing;
+  if constexpr (kByWarp) {
+    __shared__ ColumnHistogram of_warps[kWarpsPerBlock];
+    const Estimate estimate(evaluator, node.sum);
+    asm volatile("" ::"r"(count), "l"(local.built), "f"(estimate.damping));
+    if (!is_searched) return 0;
+    ColumnHistogram& hist = of_warps[threadIdx.x / kWarp];
+    hist.load(local, count);
+    if (!is_allowed) return 0;
+    has_missing = hist[kMissingBin].hessian;
+    best = best_threshold(hist, evaluator, estimate);
+    if (threadIdx.x % kWarp) return 0;
+  } else {
+    if (!is_searched) return 0;
+    const GradientSum missing = local[kMissingBin];
+    has_missing = missing.hessian;
+    best = best_of_few_thresholds(local, count, missing, evaluator, node.sum, is_allowed);
+  }
+  return write_candidate(best, evaluator, node.sum, has_missing, best.order / 2 + 1, 0, in_level, column,
+                         level, buffers);
+}
 
-  const bool has_missing = hist[kMissingBin].hessian;
-  const BestSplit best = best_threshold(hist, evaluator, estimate);
-  if (threadIdx.x % kWarp == 0)
-    write_candidate(best, evaluator, node.sum, has_missing, best.order / 2 + 1, 0, in_level, column, level,
-                    buffers);
+// In both kernels blockIdx.x is the pair, so that siblings share a block, and so a cache.
+__device__ int node_in_level(const Level& level) {
+  return 2 * (level.first_pair + blockIdx.x) + threadIdx.x / kWarp % 2;
+}
+__device__ int place_of_warp() { return blockIdx.y * (kWarpsPerBlock / 2) + threadIdx.x / kWarp / 2; }
+
+// A warp for each node and `listed` column, or for each of the batch's columns if that is null.
+extern "C" __global__ void __launch_bounds__(kWarpsPerBlock* kWarp, 6)
+    evaluate_many_bins(Tree tree, Level level, BinColumnTables bin_columns, AllowedFeatures features,
+                       SplitBuffers buffers, SplitParams params, const int* listed) {
+  const int in_level = node_in_level(level), place = place_of_warp();
+  int column = level.first_column + place;
+  if (listed) column = place < bin_columns.many_bin_count ? listed[place] : kNoColumn;
+  const u64 split_key =
+      evaluate_column<true>(column, in_level, tree, level, bin_columns, features, buffers, params);
+  offer_split(split_key, in_level, buffers);
+}
+
+// A thread for each node and each of the batch's columns.
+extern "C" __global__ void __launch_bounds__(kWarpsPerBlock* kWarp)
+    evaluate_few_bins(Tree tree, Level level, BinColumnTables bin_columns, AllowedFeatures features,
+                      SplitBuffers buffers, SplitParams params) {
+  const int in_level = node_in_level(level),
+            column = level.first_column + place_of_warp() * kWarp + threadIdx.x % kWarp;
+  u64 split_key =
+      evaluate_column<false>(column, in_level, tree, level, bin_columns, features, buffers, params);
+  for (int distance = kWarp / 2; distance; distance /= 2)
+    split_key = max(split_key, __shfl_xor_sync(kWholeWarp, split_key, distance));
+  if (threadIdx.x % kWarp == 0) offer_split(split_key, in_level, buffers);
 }

@@ -131,12 +131,12 @@ struct NodeHistogram {
   }
 };
 
-// For one thread. Writes the candidate and raises its node's split key, if it is worth making.
-__device__ inline void write_candidate(BestSplit best, const SplitEvaluator& evaluator, GradientSum total,
-                                       bool has_missing, int bin, int flags, int in_level, int column,
-                                       Level level, SplitBuffers buffers) {
+// For one thread. Writes the candidate and returns its split key, or 0 if it is not worth making.
+__device__ inline u64 write_candidate(BestSplit best, const SplitEvaluator& evaluator, GradientSum total,
+                                      bool has_missing, int bin, int flags, int in_level, int column,
+                                      Level level, SplitBuffers buffers) {
   const double unsplit = evaluator.score(total), gain = best.score - unsplit;
-  if (!(gain > fabs(unsplit) * kGainNoise && gain >= evaluator.params.gamma)) return;
+  if (!(gain > fabs(unsplit) * kGainNoise && gain >= evaluator.params.gamma)) return 0;
 
   // Where training saw no missing value, one goes with the greater weight.
   const bool left_is_heavier = 2 * best.left.hessian >= total.hessian;
@@ -146,5 +146,9 @@ __device__ inline void write_candidate(BestSplit best, const SplitEvaluator& eva
   candidate.gain = gain;
   candidate.bin = bin;
   candidate.flags = flags + missing_left * kMissingLeft + left_is_heavier * kBuildsRight;
-  atomicMax(buffers.best_split_keys + in_level, (__double_as_longlong(gain) | kColumnMask) - column);
+  return (__double_as_longlong(gain) | kColumnMask) - column;
+}
+
+__device__ inline void offer_split(u64 split_key, int in_level, SplitBuffers buffers) {
+  if (split_key) atomicMax(buffers.best_split_keys + in_level, split_key);
 }

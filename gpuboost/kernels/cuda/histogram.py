@@ -8,7 +8,7 @@ from gpuboost.kernels.cuda.feature_groups import (
     RUN_COLUMNS,
     feature_groups_of,
 )
-from gpuboost.kernels.layouts import BINS, BinColumnTables, Bins, ColumnPacking, SparseBins
+from gpuboost.kernels.layouts import BINS, COLUMNS_PER_CODE, BinColumnTables, Bins, ColumnPacking, SparseBins
 from gpuboost.kernels.structs import AllowedFeatures, Level, SplitBuffers, Tree
 from gpuboost.kernels.vector_structs import SketchHistograms
 from gpuboost.runtime.arrays import Array
@@ -16,9 +16,13 @@ from gpuboost.runtime.cuda.launch import Kernel, attribute, blocks_for, filling_
 
 _HERE = Path(__file__).parent
 _BUILD_DENSE = Kernel("build_histograms", _HERE / "histogram.cu")
-_BUILD_NARROW = Kernel("build_narrow_histograms", _HERE / "histogram.cu")
-_BUILD_DENSE_BY_DIGITS = Kernel("build_histograms", _HERE / "histogram_wide.cu")
-_BUILD_NARROW_BY_DIGITS = Kernel("build_narrow_histograms", _HERE / "histogram_wide.cu")
+_BUILD_NARROW = Kernel("build_narrow_histograms", _HERE / "histogram_narrow.cu")
+_BUILD_MERGED = Kernel("build_merged_histograms", _HERE / "histogram_merged.cu")
+_BY_DIGITS = {
+    _BUILD_DENSE: Kernel("build_histograms", _HERE / "histogram_wide.cu"),
+    _BUILD_NARROW: Kernel("build_narrow_histograms", _HERE / "histogram_wide.cu"),
+    _BUILD_MERGED: Kernel("build_merged_histograms", _HERE / "histogram_wide.cu"),
+}
 _CLEAR_SHARED_NODES = Kernel("clear_shared_nodes", _HERE / "histogram.cu")
 _BUILD_SPARSE = Kernel("build_histograms", _HERE / "sparse_histogram.cu")
 _FILL_MISSING = Kernel("fill_missing", _HERE / "sparse_histogram.cu")
@@ -26,6 +30,7 @@ _FILL_MISSING = Kernel("fill_missing", _HERE / "sparse_histogram.cu")
 # These follow the kernels' own constants.
 _WARP, _SPARSE_THREADS, _PROCESSOR_THREADS = 32, 256, 1024
 _SHARED_BYTES = BINS * 2 * BLOCK_COLUMNS * 4
+MERGED_SHARED_BYTES = COLUMNS_PER_CODE * BINS * BLOCK_COLUMNS * 4
 
 # Smaller histograms stay in the L2 cache, where clearing them all costs less than choosing.
 _MIN_BYTES_TO_REPLACE = 10 << 20
@@ -82,17 +87,16 @@ def build_histograms(
         count = packing.capacity // packing.per_byte // width
     else:
         count = blocks_for(level.end_column, width) - level.first_column // width
-    together = 1 if count * outputs <= _MAX_GROUPS_ALONE else 2
+    together = 1 if packing.is_merged or count * outputs <= _MAX_GROUPS_ALONE else 2
     waves = min(outputs, _MAX_WAVES)
     grid = filling_grid(rows + level.built, count * outputs, together * waves)[0], count, outputs
     threads = _PROCESSOR_THREADS // together
     if replaces:
         _CLEAR_SHARED_NODES(grid, threads, groups, packing, *arguments)
-    dense, narrow = (
-        (_BUILD_DENSE_BY_DIGITS, _BUILD_NARROW_BY_DIGITS) if is_wide else (_BUILD_DENSE, _BUILD_NARROW)
-    )
-    build = dense if width >= RUN_COLUMNS else narrow
-    build(grid, threads, groups, packing, gradients, *arguments, int(replaces), shared_bytes=_SHARED_BYTES)
+    build = _BUILD_MERGED if packing.is_merged else _BUILD_DENSE if width >= RUN_COLUMNS else _BUILD_NARROW
+    launch = _BY_DIGITS[build] if is_wide else build
+    shared_bytes = MERGED_SHARED_BYTES if packing.is_merged else _SHARED_BYTES
+    launch(grid, threads, groups, packing, gradients, *arguments, int(replaces), shared_bytes=shared_bytes)
 
 
 def _shared_part(bins: SparseBins, level: Level) -> tuple[int, int]:

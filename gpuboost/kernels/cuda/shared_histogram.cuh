@@ -38,6 +38,16 @@ struct Addend {
 template <int kWords>
 struct alignas(4 * kWords) Run {
   u32 words[kWords];
+
+  // Moves word `i ^ order` to `i`. An index that varies would take the words out of registers.
+  __device__ void reorder(int order) {
+#pragma unroll
+    for (int bit = 1; bit < kWords; bit *= 2) {
+      const Run before = *this;
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) words[i] = order & bit ? before.words[i ^ bit] : before.words[i];
+    }
+  }
 };
 
 // The block's columns of a node's 64-bit histogram in global memory.
@@ -66,23 +76,54 @@ struct Target {
     }
   }
 
-  // Calls visit(bank, place value, its sums, how many) for each column that is wanted. A warp has a bank.
+  // Calls visit(bank, column, place value, its sums, how many) for each wanted column. A warp has a bank.
   template <class Visit>
   __device__ void each_column(const AllowedFeatures& features, Visit visit) const {
     for (int bank = threadIdx.x / kWarp; bank < width; bank += blockDim.x / kWarp) {
       each_column_of(bank, [&](int column, int place_value) {
         if (column == 0 || features.in_tree[bin_columns.feature[column]])
-          visit(bank, place_value, (i64*)(histogram + bin_columns.first_bin[column]),
+          visit(bank, column, place_value, (i64*)(histogram + bin_columns.first_bin[column]),
                 2 * bin_columns.bin_count(column));
       });
     }
   }
 
   __device__ void clear(const AllowedFeatures& features) const {
-    each_column(features, [](int, int, i64* sums, int count) {
+    each_column(features, [](int, int, int, i64* sums, int count) {
       for (int i = threadIdx.x % kWarp; i < count; i += kWarp) sums[i] = 0;
     });
   }
+};
+
+// int32 [line][bank], in a block's shared memory.
+template <int kLines>
+struct SharedLines {
+  static constexpr int kBanks = kWarp;
+  int* words;
+
+  __device__ void clear() const {
+    for (int i = threadIdx.x; i < kLines * kBanks / 4; i += blockDim.x) ((int4*)words)[i] = {};
+  }
+
+  // Global memory takes a column's sums fastest from one warp. So that a warp can read them without
+  // conflicts, this moves each word to the bank `bank ^ line % kBanks`.
+  __device__ void shuffle() const {
+    constexpr int kInFlight = 8;
+    const int thread = threadIdx.x % kWarp;
+    for (int first = threadIdx.x / kWarp * kInFlight; first < kLines;
+         first += blockDim.x / kWarp * kInFlight) {
+      int loaded[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) loaded[i] = words[(first + i) * kBanks + thread];
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i)
+        words[(first + i) * kBanks + (thread ^ (first + i) % kBanks)] = loaded[i];
+    }
+    __syncthreads();
+  }
+
+  __device__ int shuffled(int line, int bank) const { return words[line * kBanks + (bank ^ line % kBanks)]; }
 };
 
 // int32 [bin][gradient, hessian][bank].
@@ -91,29 +132,19 @@ struct Target {
 // same run each take it in another order: so 32 threads always touch 32 banks, whatever the data. Fewer than
 // 32 columns are repeated across the banks, and take more rows at a time.
 template <int kRunWords>
-struct SharedHistogram {
-  static constexpr int kBanks = kWarp, kLines = 2 * kBins, kRunBanks = 4 * kRunWords;
-  int* words;
+struct SharedHistogram : SharedLines<2 * kBins> {
+  using RunOfBins = Run<kRunWords>;
+  static constexpr int kRunBanks = sizeof(RunOfBins);
   int start_bank;  // Step `i` takes bank `start_bank ^ i`.
 
-  __device__ SharedHistogram(int* words) : words(words) {
+  __device__ SharedHistogram(int* words) : SharedLines{words} {
     constexpr int kRuns = kBanks / kRunBanks;
     start_bank = threadIdx.x % kRuns * kRunBanks + threadIdx.x % kWarp / kRuns;
   }
 
-  __device__ void clear() const {
-    for (int i = threadIdx.x; i < kLines * kBanks / 4; i += blockDim.x) ((int4*)words)[i] = {};
-  }
-
   // Returns whether it may have carried into the target.
   __device__ bool add(Run<kRunWords> run, const Addend& addend, const Target& target) const {
-#pragma unroll
-    for (int bit = 1; bit < kRunWords; bit *= 2) {
-      const Run<kRunWords> before = run;
-      const bool swaps = start_bank & 4 * bit;
-#pragma unroll
-      for (int i = 0; i < kRunWords; ++i) run.words[i] = swaps ? before.words[i ^ bit] : before.words[i];
-    }
+    run.reorder(start_bank / 4);
     bool has_carried = false;
 #pragma unroll
     for (int i = 0; i < kRunWords; ++i) has_carried |= add_four(run.words[i], 4 * i, addend, target);
@@ -151,23 +182,12 @@ struct SharedHistogram {
     return true;
   }
 
-  // Adds to the target, or replaces it. Global memory takes a column's sums fastest from one warp, so each
-  // line is first shuffled to spread every column over the banks.
+  // Adds to the target, or replaces it.
   __device__ void flush(const Target& target, const AllowedFeatures& features, bool replaces) const {
     constexpr int kInFlight = 8;
     const int thread = threadIdx.x % kWarp;
-    for (int first = threadIdx.x / kWarp * kInFlight; first < kLines;
-         first += blockDim.x / kWarp * kInFlight) {
-      int loaded[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) loaded[i] = words[(first + i) * kBanks + thread];
-      __syncwarp();
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i)
-        words[(first + i) * kBanks + (thread ^ (first + i) % kBanks)] = loaded[i];
-    }
-    __syncthreads();
-    target.each_column(features, [&](int first_bank, int place_value, i64* sums, int count) {
+    shuffle();
+    target.each_column(features, [&](int first_bank, int, int place_value, i64* sums, int count) {
       const auto write = [&](int line, i64 sum) {
         if (replaces && line < count) sums[line] = sum;
         if (!replaces && sum) atomicAdd((u64*)sums + line, (u64)sum << target.shift);
@@ -195,10 +215,7 @@ struct SharedHistogram {
     for (int bank = first_bank; bank < kBanks; bank += target.width) {
       for (int high = line / 2 * place_value; high + place_value <= kBins;
            high += place_value * (int)target.packing.radix) {
-        for (int bin = high; bin < high + place_value; ++bin) {
-          const int joint = 2 * bin + line % 2;
-          sum += words[joint * kBanks + (bank ^ joint % kBanks)];
-        }
+        for (int bin = high; bin < high + place_value; ++bin) sum += shuffled(2 * bin + line % 2, bank);
       }
     }
     return sum;

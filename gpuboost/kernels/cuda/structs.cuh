@@ -10,6 +10,7 @@ using u8 = unsigned char;
 constexpr int kBins = 256;
 constexpr int kMissingBin = 0, kOtherColumnsBin = 1, kFirstCategoryBin = 2;
 constexpr int kValuesPerColumn = kBins - kFirstCategoryBin;
+constexpr int kColumnsPerCode = 4;
 constexpr int kMaskWords = 8;
 constexpr int kColumnBits = 16;
 constexpr u64 kColumnMask = (1 << kColumnBits) - 1;
@@ -119,6 +120,8 @@ struct BinColumnTables {
   const int* first_category;
   const float* cuts;
   const int* first_bin;
+  const int* many_bin_columns;
+  i64 many_bin_count, few_bin_count;
 
   __device__ int bin_count(int column) const { return first_bin[column + 1] - first_bin[column]; }
 };
@@ -139,7 +142,7 @@ struct FeatureGroups {
 
 struct ColumnPacking {
   int* sources;  // Null if every byte is the column of its own number.
-  i64 capacity, per_byte, radix;
+  i64 capacity, per_byte, radix, is_merged;
 };
 
 // A node's part of a page's row list. Only a built node's rows are written there.

@@ -7,29 +7,30 @@ from typing import Any
 import cupy
 
 from gpuboost.runtime.cuda.fraction import fraction_allocator, graph_capture_lock
+from gpuboost.runtime.cuda.launch import KernelNotLoaded
 
 _CAPTURE_INVALIDATED = 901  # The same in CUDA's runtime and driver.
 
 
 class CapturedStep:
-    """A callable that captures `step` as a CUDA graph on its second call, and then launches the graph.
+    """A callable that captures `step` as a CUDA graph as soon as it can, and then launches the graph.
 
-    The first call just runs `step`, since compiling kernels and connecting NCCL cannot be captured. On a
-    shared GPU so do later calls, until the other jobs allow a capture.
+    A call just runs `step` if it has kernels to compile, or if the other jobs on a shared GPU do not yet
+    allow a capture. With `warms_up` so does the first, since connecting NCCL cannot be captured.
     """
 
-    def __init__(self, step: Callable[[], None]) -> None:
+    def __init__(self, step: Callable[[], None], warms_up: bool) -> None:
         self._step: Callable[[], None] | None = step
-        self._has_run = False
+        self._is_warm = not warms_up
         self._graph: Any = None
 
     def __call__(self) -> None:
         assert self._step is not None
-        if self._graph is None and self._has_run:
-            self._graph = (_capture if fraction_allocator() is None else _capture_among_neighbours)(
-                self._step
-            )
-        self._has_run = True
+        if self._graph is None and self._is_warm:
+            capture = _capture if fraction_allocator() is None else _capture_among_neighbours
+            with suppress(KernelNotLoaded):  # Nothing of the step has run.
+                self._graph = capture(self._step)
+        self._is_warm = True
         if self._graph is None:
             self._step()
         else:

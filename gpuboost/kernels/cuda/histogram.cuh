@@ -1,0 +1,149 @@
+// Sums gradient pairs by bin. The sums are integers, so the order of the atomics cannot show in them.
+#pragma once
+#include "built_rows.cuh"
+#include "shared_histogram.cuh"
+
+constexpr int kThreads = 1024;
+// Starting and flushing a node takes a block as long as adding this many bins.
+constexpr int kBinsPerNode = 1536 * 32;
+// Blocks add rows side by side but queue in the L2 cache to write their sums out, each for as long as it
+// takes to add this many rows. On few rows, the total is least with a number of blocks between.
+constexpr float kRowsPerFlush = 15;
+// A node of more rows is likely to carry.
+constexpr int kMaxRowsToReplace = 8192;
+// Merged columns have so many times as many sums to flush.
+constexpr int kMergedFlushCost = 3;
+// Smaller shares come from rows that fit the cache anyway.
+constexpr u32 kMinShareToTakeTurns = 8192, kMaxShareToTakeTurns = 1 << 30;
+
+// blockIdx.y says which.
+__device__ int columns_per_block(FeatureGroups groups) { return min(1 << groups.width_log2, kWarp); }
+
+// Places in the list, of which a block takes one turn in every `turns`. A turn is a warp's worth of rows.
+struct Stretch {
+  u32 begin, end, turn, turns;
+};
+
+// A block's part of one node's rows.
+struct Part {
+  int slot;
+  u32 start, rows;  // The node's, in the list.
+  u32 from, to;     // The block's, were the node's rows handed out in one piece for each block.
+  u32 share, idle;  // The work of a block, and how much of this one's comes before these rows.
+  bool is_first;
+
+  __device__ bool may_replace() const { return is_first && to == rows && rows <= kMaxRowsToReplace; }
+
+  // Memory is fetched 64 bytes at a time, which brings in other nodes' rows too. So that those are still in
+  // the cache when their blocks want them, each node's blocks go through its rows together, in list order.
+  // Its first block joins late and its last leaves early, which makes up to three stretches.
+  template <class Visit>
+  __device__ void for_each_stretch(Visit visit) const {
+    const bool takes_turns = share >= kMinShareToTakeTurns;
+#pragma unroll 1
+    for (u32 time = 0, begin = start; time < share;) {
+      Stretch stretch{start + from, start + to, 0, 1};
+      u32 until = share;
+      if (takes_turns) {
+        const u32 earlier = (from + share - 1) / share, joins = idle + earlier * share - from;
+        const u32 last = (joins + rows - 1) / share, leaves = joins + rows - last * share;
+        const bool has_first = time >= joins, has_last = time < leaves;
+        until = min(has_first ? share : joins, has_last ? leaves : share);
+        const u32 turns = last - 1 + has_first + has_last, end = begin + turns * (until - time);
+        const bool is_present = (earlier > 0 || has_first) && (earlier < last || has_last);
+        stretch = {begin, is_present ? end : begin, earlier - !has_first, turns};
+        begin = end;
+      }
+      if (stretch.begin < stretch.end) visit(stretch);
+      time = until;
+    }
+  }
+};
+
+// The blocks of some columns take equal shares of the work, which is each node's own cost and then its rows.
+template <class Visit>
+__device__ void for_each_part(const BuiltRows& built, int width, ColumnPacking packing, Visit visit) {
+  const int flush_cost = packing.is_merged ? kMergedFlushCost : 1;
+  const i64 per_node = kBinsPerNode * flush_cost >> (__ffs(width) - 1),
+            total = built.end - built.begin + per_node * built.slots;
+  const i64 even = __float2ll_ru(__fdiv_ru(__ll2float_ru(total), gridDim.x));
+  const i64 share = max(even, (i64)sqrtf(kRowsPerFlush * flush_cost * total * (gridDim.y * gridDim.z)));
+  const i64 begin = blockIdx.x * share, end = begin + share;
+  if (begin >= total) return;
+  const auto work_at = [&](int item, int slot) { return item - built.begin + per_node * (slot + 1); };
+  const int first = built.first_slot([&](int slot) { return work_at(built.spans[slot].end, slot) > begin; });
+  for (int slot = first; slot < built.slots; ++slot) {
+    const u32 rows = built.spans[slot].end - built.first_item(slot), start = built.spans[slot].start;
+    const i64 first_row = work_at(built.first_item(slot), slot);
+    if (first_row > end) return;
+    const u32 from = max(begin - first_row, 0ll), to = min(end - first_row, (i64)rows);
+    // A share too large to compute with counts as too small to take turns.
+    const u32 narrow_share = share < kMaxShareToTakeTurns ? share : 1, idle = max(first_row - begin, 0ll);
+    visit(Part{slot, start, rows, from, to, narrow_share, idle, first_row > begin});
+  }
+}
+
+// Without a list, places are the page's own rows. Returns whether this thread may have carried.
+template <class Shared>
+__device__ bool add_rows(const Shared& shared, const Target& target, FeatureGroups groups,
+                         const float2* gradients, float2 scale, const int* listed, Stretch stretch) {
+  using Run = typename Shared::RunOfBins;
+  const u32 runs = target.width / sizeof(Run), step = blockDim.x / runs * stretch.turns;
+  const u32 row_bytes = groups.width, first_column = target.stored_column(threadIdx.x * sizeof(Run));
+  const u8* bins = &groups.at(0, first_column);
+  const u32 turn = threadIdx.x / kWarp * stretch.turns + stretch.turn, last = stretch.end - 1;
+  u32 index = stretch.begin + (turn * kWarp + threadIdx.x % kWarp) / runs;
+  if (index > last || !groups.has(first_column)) return false;
+  const auto row_at = [&](u32 index) -> u32 {
+    return listed ? __ldg(listed + min(index, last)) : min(index, last);
+  };
+  const auto run_of = [&](u32 row) { return *(const Run*)(bins + (u64)row * row_bytes); };
+
+  // While a row is added, the next one's bins are on their way, and the number of the one after.
+  u32 row = row_at(index), next_row = row_at(index + step);
+  Run next_run = run_of(row);
+  float2 next_pair = __ldg(gradients + row);
+  bool has_carried = false;
+  for (; index <= last; index += step) {
+    const Run run = next_run;
+    const Addend addend(digit_of(next_pair, scale, target.shift));
+    next_run = run_of(next_row);
+    next_pair = __ldg(gradients + next_row);
+    next_row = row_at(index + 2 * step);
+    has_carried |= shared.add(run, addend, target);
+  }
+  return has_carried;
+}
+
+// With `replaces`, only clear_shared_nodes need come before: a small node that one block has whole is written
+// once, and not cleared and then added to. That is not for several digits.
+template <class Shared>
+__device__ void build(FeatureGroups groups, ColumnPacking packing, const float2* gradients,
+                      RowPartitioner partitioner, Tree tree, Level level, BinColumnTables bin_columns,
+                      AllowedFeatures features, SplitBuffers buffers, bool replaces) {
+  extern __shared__ __align__(16) int words[];
+  const int width = columns_per_block(groups);
+  const Shared shared(words);
+  const float2 scale{1 / (float)buffers.units[0], 1 / (float)buffers.units[1]};
+  const BuiltRows built(partitioner, tree, level);
+  for_each_part(built, width, packing, [&](Part part) {
+    for (int shift = 0; shift < kDigits * kDigitBits; shift += kDigitBits) {
+      const Target target{
+          level.histogram(buffers.histograms, part.slot), bin_columns, packing, level, width, shift};
+      bool is_replacing = replaces && part.may_replace();
+      if (part.from == part.to && !is_replacing) return;
+      for (;; is_replacing = false) {
+        shared.clear();
+        __syncthreads();
+        bool has_carried = false;
+        part.for_each_stretch([&](Stretch stretch) {
+          has_carried |= add_rows(shared, target, groups, gradients, scale, built.listed, stretch);
+        });
+        if (!__syncthreads_or(has_carried && is_replacing)) break;
+        target.clear(features);  // Those carries are lost, so it starts again.
+      }
+      shared.flush(target, features, is_replacing);
+      __syncthreads();
+    }
+  });
+}
