@@ -14,35 +14,49 @@ from gpuboost.model.trees import LEAF, LOWEST_VALUE, Trees
 
 def export_trees(grown: Sequence[Tree], bin_columns: BinColumns, leaf_size: int = 1) -> Trees:
     """Convert grown trees, whose leaves hold `leaf_size` values, to the model's form."""
-    nodes = _concatenate([tree.nodes for tree in grown], node_type(leaf_size))
-    conditions = _concatenate([tree.conditions for tree in grown], SPLIT_CONDITION)
-    is_split = conditions["left"] > 0
-    is_categorical = is_split & (conditions["flags"] & CATEGORICAL > 0)
-    column = np.where(is_split, conditions["column"], 0)
+    # Deep trees have millions of nodes, and fresh memory is slow. So fields are copied once, then edited.
+    nodes = [np.empty(0, node_type(leaf_size)), *(tree.nodes for tree in grown)]
+    conditions = [np.empty(0, SPLIT_CONDITION), *(tree.conditions for tree in grown)]
+    value, gain, cover = _joined_fields(nodes, "value", "gain", "cover")
+    left, column, first_right_bin, flags = _joined_fields(conditions, "left", "column", "bin", "flags")
+    is_split = left > 0
+    column *= is_split
+    flags *= is_split
+    is_categorical = flags & CATEGORICAL > 0
+    np.putmask(left, ~is_split, LEAF)
+    feature = bin_columns.model_feature[column]
+    feature *= is_split
     # Bin 1 starts below every value, bin 2 at the first cut.
-    cut = conditions["bin"].astype(np.int64) - 2
-    threshold = np.where(cut < 0, LOWEST_VALUE, bin_columns.cuts[column, cut])
+    threshold = bin_columns.cuts[column, first_right_bin - 2]
+    np.putmask(threshold, first_right_bin < 2, LOWEST_VALUE)
+    np.putmask(threshold, ~is_split | is_categorical, 0)
 
-    category_starts, categories = np.zeros(len(nodes) + 1, np.int64), np.empty(0, np.int32)
+    starts = np.cumulative_sum([len(tree.nodes) for tree in grown], dtype=np.int64, include_initial=True)
+    category_starts, categories = np.zeros(len(left) + 1, np.int64), np.empty(0, np.int32)
     if is_categorical.any():
-        masks = _concatenate([tree.masks for tree in grown], np.dtype(np.uint8))
-        masks = masks.reshape(len(nodes), bin_columns.max_per_categorical, 4 * MASK_WORDS)[is_categorical]
+        by_tree = zip(grown, np.split(is_categorical, starts[1:-1]), strict=True)
+        masks = np.concatenate([tree.masks[has_set] for tree, has_set in by_tree]).view(np.uint8)
+        masks = masks.reshape(-1, bin_columns.max_per_categorical, 4 * MASK_WORDS)
         split, categories = _listed_categories(masks, column[is_categorical], bin_columns)
         category_starts[1:][is_categorical] = np.bincount(split, minlength=len(masks))
-        category_starts = category_starts.cumsum()
+        category_starts.cumsum(out=category_starts)
     return Trees(
-        starts=np.cumulative_sum([len(tree.nodes) for tree in grown], dtype=np.int64, include_initial=True),
-        left=np.where(is_split, conditions["left"], LEAF),
-        right=np.where(is_split, conditions["left"] + 1, LEAF),
-        feature=np.where(is_split, bin_columns.model_feature[column], 0),
-        threshold=np.where(is_split & ~is_categorical, threshold, 0),
-        missing_left=is_split & (conditions["flags"] & MISSING_LEFT > 0),
-        value=nodes["value"].copy(),
-        gain=np.minimum(nodes["gain"], -LOWEST_VALUE),
-        cover=np.minimum(nodes["cover"], -LOWEST_VALUE),
+        starts=starts,
+        left=left,
+        right=left + is_split,
+        feature=feature,
+        threshold=threshold,
+        missing_left=flags & MISSING_LEFT > 0,
+        value=value,
+        gain=np.minimum(gain, -LOWEST_VALUE, out=gain),
+        cover=np.minimum(cover, -LOWEST_VALUE, out=cover),
         category_starts=category_starts,
         categories=categories.astype(np.int32),
     )
+
+
+def _joined_fields(records: Sequence[np.ndarray], *fields: str) -> list[np.ndarray]:
+    return [np.concatenate([array[field] for array in records]) for field in fields]
 
 
 def _listed_categories(
@@ -58,11 +72,6 @@ def _listed_categories(
         np.unpackbits(masks[split, column], axis=1, bitorder="little")[:, FIRST_CATEGORY_BIN:]
     )
     return split[part], column[part] * VALUES_PER_COLUMN + category
-
-
-def _concatenate(arrays: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
-    # np.concatenate compares the fields of every pair of record arrays, which takes longer than a small tree.
-    return np.frombuffer(b"".join(array.tobytes() for array in arrays), dtype)
 
 
 def import_trees(trees: Trees, bin_columns: BinColumns) -> list[Tree]:
