@@ -55,14 +55,14 @@ class _LeafLimit:
     """Enforces `max_leaf_nodes`: a split is made if best-first growth reaches it among those known."""
 
     def __init__(self, leaves: int, trees: int) -> None:
-        self._max_splits, self._trees = leaves - 1, trees
+        self._max_splits, self._roots = leaves - 1, np.arange(trees).reshape(-1, 1)
         self._split_keys, self._lefts = np.zeros((2, trees), np.int64)
         self.is_chosen = np.zeros(trees, bool)
 
     def admit(self, nodes: np.ndarray, split_keys: np.ndarray) -> np.ndarray:
         """Record the nodes' split keys, and return which of the nodes are to be split."""
         self._split_keys[nodes] = np.where(split_keys >= ANY_SPLIT, split_keys, 0)
-        is_chosen = best_first(self._split_keys, self._lefts, self._max_splits, self._trees)
+        is_chosen = best_first(self._split_keys, self._lefts, self._max_splits, self._roots)
         admitted = nodes[is_chosen[nodes]]
         self._lefts[admitted] = len(self._lefts) + 2 * np.arange(len(admitted))
         self._split_keys, self._lefts, self.is_chosen = (

@@ -3,6 +3,8 @@ import heapq
 import numpy as np
 import pytest
 
+from gpuboost.engine.tree.max_leaves import LeafLimit
+from gpuboost.kernels.structs import COLUMN_BITS
 from tests.kernels import naive
 
 
@@ -36,3 +38,34 @@ def test_a_limited_tree_is_what_splitting_one_leaf_at_a_time_gives(device, polic
         assert len(tree.nodes) == min(2 * leaves - 1, len(whole.nodes))
         assert splits_by_path(tree, np.inf, tree.nodes["gain"]) == splits_by_path(whole, leaves, merit)
         assert not tree.nodes["gain"][tree.conditions["left"] == 0].any()
+
+
+def split_one_at_a_time(priorities, lefts, splits):
+    chosen, waiting = set(), [(-priorities[0], 0)]
+    while waiting and waiting[0][0] and len(chosen) < splits:
+        _, node = heapq.heappop(waiting)
+        chosen.add(node)
+        for child in (lefts[node], lefts[node] + 1) if node in lefts else ():
+            heapq.heappush(waiting, (-priorities[child], child))
+    return chosen
+
+
+@pytest.mark.parametrize("by_gain", [True, False])
+@pytest.mark.parametrize("distinct_gains", [2, 3, 10, 10**9])
+def test_each_level_admits_what_a_heap_would_even_among_many_ties(by_gain, distinct_gains):
+    rng = np.random.default_rng(distinct_gains)
+    for leaves in rng.integers(1, 80, 200).tolist():
+        limit, priorities, lefts, width = LeafLimit(leaves, by_gain), [], {}, 1
+        while width:
+            gains = rng.integers(1, distinct_gains + 1, width) * (rng.random(width) < 0.9)
+            keys = np.where(gains, gains << COLUMN_BITS | rng.integers(100, size=width), 0)
+            level = np.arange(width) + len(priorities)
+            priorities += (gains if by_gain else np.sign(gains)).tolist()
+            chosen = split_one_at_a_time(priorities, lefts, leaves - 1)
+            expected = keys * np.isin(level, list(chosen))
+            assert limit.admit(keys) == np.count_nonzero(gains) - np.count_nonzero(expected)
+            np.testing.assert_array_equal(keys, expected)
+            lefts |= {node: len(priorities) + 2 * pair for pair, node in enumerate(level[keys > 0])}
+            width = 2 * np.count_nonzero(keys)
+        kept = np.flatnonzero(limit.leaf_ancestors(len(priorities)) == np.arange(len(priorities)))
+        assert set(kept) == {0} | {lefts[node] + side for node in chosen for side in (0, 1)}
