@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from gpuboost.data.adapters import columns
 from gpuboost.data.adapters.columns import Category, Column
@@ -56,20 +57,28 @@ class CategoryMatcher:
     """
 
     def __init__(self, categories: Sequence[Category]) -> None:
-        self._codes = {str(category): code for code, category in enumerate(categories)}
+        self._exact_codes = {category: code for code, category in enumerate(categories)}
         self._are_integers = bool(categories) and isinstance(categories[0], int)
         self._tables: dict[Callable[[str], Hashable], dict[Hashable, int | None]] = {}
 
     @cached_property
-    def has_numbers(self) -> bool:
-        return any(number_in(text) is not None for text in self._codes)
+    def _codes(self) -> dict[Any, int]:
+        """The codes by spelling."""
+        exact = self._exact_codes
+        return {str(category): code for category, code in exact.items()} if self._are_integers else exact
 
-    def encode(self, column: Column, name: str, counts: UnseenCategories | None = None) -> Array:
-        """Return float32 codes, with NaN for what is missing or unseen."""
-        holds_numbers = columns.is_numeric(columns.value_type(column.type))
-        return look_up_counting(
-            column, self._code_of_number if holds_numbers else self._code_of_text, name, counts
-        )
+    @cached_property
+    def has_numbers(self) -> bool:
+        return self._are_integers or any(number_in(text) is not None for text in self._codes)
+
+    def encode(
+        self, column: Column, name: str, counts: UnseenCategories | None = None, out: Array | None = None
+    ) -> Array:
+        """Return float32 codes, with NaN for what is missing or unseen. They may be written into `out`."""
+        dtype = columns.value_type(column.type)
+        code_of = self._code_of_number if columns.is_numeric(dtype) else self._code_of_text
+        known = self._exact_codes if pa.types.is_integer(dtype) or columns.is_string(dtype) else None
+        return look_up_counting(column, code_of, name, counts, known, out)
 
     def knows(self, category: Category) -> bool:
         """Whether a category matches one of the feature's."""
@@ -113,7 +122,12 @@ class CategoryMatcher:
 
 
 def look_up_counting(
-    column: Column, value_of: Callable[[Any], float | None], name: str, counts: UnseenCategories | None
+    column: Column,
+    value_of: Callable[[Any], float | None],
+    name: str,
+    counts: UnseenCategories | None,
+    known: Mapping[Any, float] | None = None,
+    out: Array | None = None,
 ) -> Array:
     """Map a column's values like `columns.look_up`, and count the unseen ones.
 
@@ -126,7 +140,7 @@ def look_up_counting(
             unseen.add(value)
         return math.nan if found is None else found
 
-    values = columns.look_up(column, value_or_nan)
+    values = columns.look_up(column, value_or_nan, known, out)
     if counts is not None and unseen:
         count = int((columns.look_up(column, lambda value: float(value in unseen)) == 1).sum())
         counts.unseen[name] += count

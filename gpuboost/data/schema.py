@@ -75,8 +75,13 @@ class Feature:
         unused = {one for one in declared if type(one) is kind and not self._matcher.knows(one)}
         return replace(self, unused=tuple(sorted(unused)))
 
-    def encode(self, column: Column, unseen: UnseenCategories | None = None) -> Array:
-        """Return a column as numbers, with NaN for what is missing and for unseen categories."""
+    def encode(
+        self, column: Column, unseen: UnseenCategories | None = None, out: Array | None = None
+    ) -> Array:
+        """Return a column as numbers, with NaN for what is missing and for unseen categories.
+
+        Codes may be written into `out`, float32 `[rows]`.
+        """
         kind = None if self.kind == FeatureKind.EMPTY else columns.kind_of(column, self.name)
         if kind is None:
             xp = column.xp if isinstance(column, DeviceColumn) else np
@@ -85,7 +90,7 @@ class Feature:
         if self.kind == FeatureKind.CATEGORY and (
             self._matcher.has_numbers if holds_numbers else kind == self.kind
         ):
-            return self._matcher.encode(column, self.name, unseen)
+            return self._matcher.encode(column, self.name, unseen, out)
         if self.is_text and columns.is_string(columns.value_type(column.type)):
             return look_up_counting(column, self._parse, self.name, unseen)
         if self.kind == kind == FeatureKind.DATE:
@@ -105,14 +110,16 @@ class Feature:
         """Write `encode(column)` into float32 `[rows]`."""
         begin = 0
         for chunk in columns.split_chunks(column) if self.kind == FeatureKind.NUMBER else [column]:
-            columns.narrow_into(target[begin : begin + len(chunk)], self.encode(chunk, unseen))
+            part = target[begin : begin + len(chunk)]
+            if (numbers := self.encode(chunk, unseen, part)) is not part:
+                columns.narrow_into(part, numbers)
             begin += len(chunk)
 
     @property
     def needs_text(self) -> bool:
         """Whether a file that stores no types must give it as written, rather than as what it looks like."""
         return self.kind == FeatureKind.EMPTY or not all(
-            is_plain_value(str(each)) for each in self.categories
+            isinstance(each, int) or is_plain_value(each) for each in self.categories
         )
 
     def __getstate__(self) -> dict[str, Any]:

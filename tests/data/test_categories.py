@@ -186,3 +186,12 @@ def test_versions_categoricals_and_recurring_codes_stay_categories(codes):
     with pytest.warns(UserWarning, match="read as categories"):
         model = gb.train(None, (rows, np.arange(len(rows))), num_boost_round=1)
     assert len(model.encode(rows).code.cat.categories) == 30
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("categories", [(3, 7), ("3", "7")])
+@pytest.mark.parametrize("values", [[7, None, 3, 5], ["7", None, " 3", "5"], [7.0, np.nan, 3.0, 5.0]])
+def test_codes_are_written_into_their_column_and_no_other(categories, values, order):
+    matrix = np.full((4, 2), -1, np.float32, order=order)
+    Feature("x", FeatureKind.CATEGORY, categories).encode_into(matrix[:, 1], pa.chunked_array([values]))
+    np.testing.assert_array_equal(matrix.T, [[-1] * 4, [1, np.nan, 0, np.nan]])

@@ -1,6 +1,6 @@
 """Reads one column, in Arrow or on a GPU, as numbers, categories or dates."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import StrEnum
 from typing import Any, TypeAlias
 
@@ -303,11 +303,23 @@ def _used_in(chunk: pa.DictionaryArray) -> np.ndarray:
     return np.flatnonzero(is_used[1:])
 
 
-def look_up(column: Column, code_of: Callable[[Any], float]) -> Array:
-    """Return `code_of(value)` for each row as float32, and NaN for a value that is missing."""
+def look_up(
+    column: Column,
+    code_of: Callable[[Any], float],
+    known: Mapping[Any, float] | None = None,
+    out: Array | None = None,
+) -> Array:
+    """Return `code_of(value)` for each row as float32, and NaN for a value that is missing.
+
+    `known` has the codes of some values, which saves a call for each. The result may be written into `out`.
+    """
+    codes = known or {}
 
     def table_for(dictionary: pa.Array) -> np.ndarray:
-        found = [np.nan if _is_missing(one) else code_of(one) for one in _as_list(dictionary)]
+        found = [
+            codes[one] if one in codes else np.nan if _is_missing(one) else code_of(one)
+            for one in _as_list(dictionary)
+        ]
         return np.array([np.nan, *found], np.float32)
 
     def table_of_used(chunk: pa.DictionaryArray) -> np.ndarray:
@@ -318,7 +330,7 @@ def look_up(column: Column, code_of: Callable[[Any], float]) -> Array:
     if isinstance(column, DeviceColumn):
         rows, dictionary = column.factorize()
         return _by_code(column, rows, table_for(dictionary)[1:])
-    values, done = np.empty(len(column), np.float32), 0
+    values, done = out if isinstance(out, np.ndarray) else np.empty(len(column), np.float32), 0
     for chunk in _dictionary_chunks(column):
         # Each partition of a categorical has the dictionary of all, of which it may use little.
         is_large = len(chunk.dictionary) > max(len(chunk) // _ROWS_PER_LOOK_UP, _MIN_LOOK_UPS)
@@ -331,15 +343,17 @@ def look_up(column: Column, code_of: Callable[[Any], float]) -> Array:
 
 
 def _positions(chunk: pa.DictionaryArray) -> Iterator[np.ndarray]:
-    """Yield each row's position in the dictionary, from 1, with 0 for a null.
+    """Yield each row's position in the dictionary, from 1, with 0 for a null. Each run overwrites the last.
 
     Arrow's `fill_null` is many times slower.
     """
     indices = chunk.indices
     present, codes = indices.buffers()
+    scratch = np.empty(min(len(indices), _CACHED_ROWS), np.intp)
     for begin in range(indices.offset, last := indices.offset + len(indices), _CACHED_ROWS):
         end = min(begin + _CACHED_ROWS, last)
-        positions = np.frombuffer(codes, indices.type.to_pandas_dtype(), end)[begin:].astype(np.intp)
+        positions = scratch[: end - begin]
+        positions[:] = np.frombuffer(codes, indices.type.to_pandas_dtype(), end)[begin:]
         positions += 1
         if indices.null_count:
             octets = np.frombuffer(present, np.uint8)[begin // 8 : end // 8 + 1]
