@@ -42,10 +42,10 @@ class LabelSummary:
 
 
 @dataclass(frozen=True)
-class _LabelColumnSummary:
-    """The type and the range of one label column in one partition."""
+class _PartitionSummary:
+    """The types and the range of one partition's label columns."""
 
-    kind: str
+    kinds: frozenset[str]
     min: float
     max: float
     is_finite: bool
@@ -59,9 +59,9 @@ def summarize_labels(
     Only an interval's upper bound may be infinite.
     """
     width = _common_width((partition.names("label") for partition in partitions), name, comm)
-    mine = [_summarize(label, name) for partition in partitions for label in partition.labels]
+    mine = [_summarize(partition.labels, name) for partition in partitions]
     summaries = [one for of_rank in comm.allgather(mine) for one in of_rank]
-    kinds = frozenset(one.kind for one in summaries)
+    kinds = frozenset(kind for one in summaries for kind in one.kinds)
     if "text" in kinds and width > 1:
         raise DataError(f"The {name} has text among its {width} columns. Give it numbers or booleans.")
     if is_interval:
@@ -161,16 +161,20 @@ def _common_width(tables: Iterable[tuple[str, ...]], name: str, comm: Communicat
     return len(first)
 
 
-def _summarize(label: Vector, name: str) -> _LabelColumnSummary:
-    kind = vectors.kind_of(label, name)
-    if kind == "text":
-        return _LabelColumnSummary(kind=kind, min=np.inf, max=-np.inf, is_finite=not label.null_count)
-    numbers = vectors.numbers_of(label)
-    if is_on_gpu(numbers):  # CuPy reduces a column of a matrix many times more slowly than its copy.
-        numbers = namespace_of(numbers).ascontiguousarray(numbers)
-    lowest, highest = float(numbers.min()), float(numbers.max())
+def _summarize(labels: Sequence[Vector], name: str) -> _PartitionSummary:
+    kinds = frozenset(vectors.kind_of(label, name) for label in labels)
+    if "text" in kinds:
+        has_nulls = any(label.null_count for label in labels if vectors.kind_of(label) == "text")
+        return _PartitionSummary(kinds=kinds, min=np.inf, max=-np.inf, is_finite=not has_nulls)
+    parts = [vectors.numbers_of(label) for label in labels]
+    if any(map(is_on_gpu, parts)):
+        # Each result is a round trip, and CuPy reduces a matrix's column far more slowly than its copy.
+        joined = vectors.stacked(parts).ravel()
+        parts = [namespace_of(joined).ascontiguousarray(joined)]
+    ends = np.array([(float(part.min()), float(part.max())) for part in parts])
+    lowest, highest = float(ends.min()), float(ends.max())
     is_finite = -vectors.FLOAT32_MAX <= lowest <= highest <= vectors.FLOAT32_MAX
-    return _LabelColumnSummary(kind=kind, min=lowest, max=highest, is_finite=is_finite)
+    return _PartitionSummary(kinds=kinds, min=lowest, max=highest, is_finite=is_finite)
 
 
 def _check_intervals(partitions: Sequence[Partition], width: int, name: str, comm: Communicator) -> None:

@@ -155,7 +155,8 @@ def label_range(data: BinnedMatrix, comm: Communicator) -> tuple[float, float]:
     """Return the minimum and maximum label, over all ranks' rows that have any weight."""
     extremes = []
     for page in data.pages:
-        for labels in page.labels:
+        # Each result is a round trip to the device, so columns are taken together where they can be.
+        for labels in [page.labels.ravel()] if page.weight is None else page.labels:
             counted = labels if page.weight is None else labels[page.has_weight]
             if len(counted):
                 extremes += [float(counted.min()), float(counted.max())]

@@ -1,5 +1,8 @@
 """Several label columns, intervals and base margins reach the pages as they were given."""
 
+from collections import deque
+from functools import partial
+
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
@@ -10,6 +13,9 @@ import pytest
 
 import gpuboost as gb
 from gpuboost.data.binning import external_memory
+from gpuboost.data.diagnostics import RowLocation
+from gpuboost.data.ingest.labels import summarize_labels
+from gpuboost.data.ingest.partition import Partition
 from gpuboost.objectives.objectives import Task
 from gpuboost.training.inputs import as_dataset, as_evaluation_set
 from tests.data.ranks import load
@@ -144,3 +150,20 @@ def test_a_bare_evaluation_frame_is_read_by_the_names_of_training():
 def test_an_evaluation_set_unlike_the_training_data_is_refused(training, evaluation, message):
     with pytest.raises(gb.DataError, match=message):
         gb.train(None, training, evals={"test": evaluation})
+
+
+@pytest.mark.parametrize("types", [["f4"], ["f4", "f4", "f4"], ["?", "i8", "f4"]])
+def test_the_range_of_labels_covers_all_their_columns(device, comm, types):
+    def summary(columns):
+        handles = {str(at): partial(device.upload, column) for at, column in enumerate(columns)}
+        partition = Partition(
+            index=0, location=RowLocation(0), rows=40, chunks=deque(), role_columns={"label": handles}
+        )
+        return summarize_labels([partition], "label", comm)
+
+    columns = [(9 * VALUES[:, at] - 4 * at).astype(dtype) for at, dtype in enumerate(types)]
+    found = summary(columns)
+    assert (found.min, found.max) == (np.min(columns), np.max(columns))
+    columns[-1][7] = np.nan
+    with pytest.raises(gb.DataError, match=r"missing or infinite in 1 row \(first: row 7"):
+        summary(columns)
