@@ -14,6 +14,7 @@ from gpuboost.runtime import math
 from gpuboost.runtime.arrays import Array, namespace_of
 
 ONE = 2.0**56  # In fixed point, so a sum must stay below 128.
+_CACHED_ROWS = 1 << 16  # Their temporaries stay in a core's cache.
 
 
 def to_fixed_point(values: Array, scale: Array | float = ONE) -> Array:
@@ -118,8 +119,9 @@ def require_labels(context: DatasetContext, is_valid: Callable[[np.ndarray], np.
     backend, wrong = context.backend, []
     for page in context.cache.data.pages:
         labels = backend.download(page.labels)
-        rows, columns = np.nonzero(~is_valid(labels).T)
-        if len(rows):
+        runs = (labels[:, begin : begin + _CACHED_ROWS] for begin in range(0, page.rows, _CACHED_ROWS))
+        if not all(is_valid(run).all() for run in runs):
+            rows, columns = np.nonzero(~is_valid(labels).T)
             position = backend.download(positions_of(page, backend))[rows[0]]
             wrong.append((int(position), float(labels[columns[0], rows[0]])))
     if found := [one for of_rank in context.comm.allgather(wrong) for one in of_rank]:

@@ -150,7 +150,8 @@ def test_the_sums_of_a_huge_group_of_the_heaviest_pairs_do_not_overflow(device_n
         ("rank:map", {}, 2, "rank:map takes only 0 and 1"),
     ],
 )
-def test_every_rank_refuses_alike(objective, settings, label, words):
+def test_every_rank_refuses_alike(objective, settings, label, words, monkeypatch):
+    monkeypatch.setattr("gpuboost.engine.ranking.groups._CACHED_ROWS", 7)
     case = case_for(objective, settings)
     case.labels[[700, 900]] = label
 
