@@ -120,7 +120,7 @@ def column_names(frame: Any) -> list[str]:
 def read_table(source: Any, names: Sequence[str] | None = None, pool: ColumnPool = SERIAL) -> Table:
     """Read a frame or a 2-D array. `names` picks a frame's columns; the others are never touched."""
     if is_sparse(source):
-        return read_sparse(source)
+        return read_sparse(source, pool)
     if not is_frame(source):
         return DenseMatrix(_read_matrix(source, pool))
     return read_frame(source, names, pool)

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from gpuboost.data.column_pool import SERIAL, ColumnPool
 from gpuboost.errors import DataError
-from gpuboost.runtime.arrays import Array, namespace_of, to_host
+from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of, to_host
 
 _CHUNK_SIZE = 1 << 21  # In rows and in entries.
 
@@ -98,7 +99,7 @@ def is_sparse(source: object) -> bool:
     return hasattr(type(source), "tocsr")
 
 
-def checked_csr(source: Any) -> Any:
+def checked_csr(source: Any, pool: ColumnPool = SERIAL) -> Any:
     """Convert a sparse matrix to CSR, and check its indices.
 
     SciPy and CuPy accept offsets and indices that any kernel would follow out of their arrays.
@@ -106,17 +107,17 @@ def checked_csr(source: Any) -> Any:
     if source.format in ("csr", "csc"):
         _check_indptr(source.indptr, len(source.indices))
     if source.format == "csc":
-        _check_indices(source.indices, source.shape[0], "rows")
+        _check_indices(source.indices, source.shape[0], "rows", pool)
     matrix = source.tocsr()
-    _check_indices(matrix.indices, matrix.shape[1], "columns")
+    _check_indices(matrix.indices, matrix.shape[1], "columns", pool)
     return matrix
 
 
-def read_sparse(source: Any) -> CsrMatrix:
+def read_sparse(source: Any, pool: ColumnPool = SERIAL) -> CsrMatrix:
     """Read a SciPy or CuPy sparse matrix as float32."""
     if source.ndim != 2 or source.dtype.kind not in "biuf":
         raise DataError(f"Sparse features must be 2-D and real; got {source.dtype} of shape {source.shape}.")
-    matrix = checked_csr(source)
+    matrix = checked_csr(source, pool)
     if not matrix.has_canonical_format:  # A cell that is stored twice is the sum.
         matrix = matrix.copy()
         matrix.sum_duplicates()
@@ -132,8 +133,12 @@ def _check_indptr(indptr: Array, entries: int) -> None:
         )
 
 
-def _check_indices(indices: Array, count: int, axis: str) -> None:
-    if len(indices) and int(indices.view(f"u{indices.itemsize}").max()) >= count:
+def _check_indices(indices: Array, count: int, axis: str, pool: ColumnPool) -> None:
+    if not len(indices):
+        return
+    unsigned = indices.view(f"u{indices.itemsize}")
+    spans = [(0, len(indices))] if is_on_gpu(indices) else pool.threads.divide(len(indices), 1)
+    if max(pool.threads.map(lambda span: int(unsigned[slice(*span)].max()), spans, len(indices))) >= count:
         raise DataError(
             f"The sparse matrix has {count:,} {axis}, but its indices run from {int(indices.min()):,} "
             f"to {int(indices.max()):,}. Correct its shape or its indices."

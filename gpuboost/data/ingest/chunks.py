@@ -105,7 +105,7 @@ class Chunker:
         A frame's `names` may be only some of its `width` features.
         """
         if is_sparse(source):
-            yield from ((None, table) for table in self._split_sparse(read_sparse(source)))
+            yield from ((None, table) for table in self._split_sparse(read_sparse(source, self._pool)))
             return
         if names is None and getattr(source, "ndim", None) != 2:
             yield source, read_table(source)  # A list, or something to refuse.

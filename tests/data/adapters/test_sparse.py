@@ -8,8 +8,11 @@ import pytest
 import scipy.sparse
 
 import gpuboost as gb
+from gpuboost.data.adapters.sparse import read_sparse
+from gpuboost.data.column_pool import ColumnPool
 from gpuboost.data.ingest import encode
 from gpuboost.runtime.arrays import to_host
+from gpuboost.runtime.cpu.threads import Threads
 from tests.data.ranks import load
 
 _rng = np.random.default_rng(0)
@@ -108,3 +111,11 @@ def test_a_sparse_matrix_on_the_gpu_gives_the_same_model(kind, expected):
     model = fit(matrix, "cuda")
     assert model.fingerprint == expected.fingerprint
     np.testing.assert_array_equal(to_host(model.predict(matrix)), expected.predict(DENSE))
+
+
+@pytest.mark.parametrize("entry", [0, 400_000, -1])
+def test_a_bad_index_is_found_in_the_share_of_any_thread(entry):
+    matrix = scipy.sparse.csr_array(np.ones((200_000, 4), np.float32))
+    matrix.indices[entry] = 4
+    with pytest.raises(gb.DataError, match="indices run from 0 to 4"):
+        read_sparse(matrix, ColumnPool(Threads(3)))
