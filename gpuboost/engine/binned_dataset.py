@@ -294,7 +294,7 @@ def _bin_rows(
     """Bin each input. Checksums that are due are taken on the way, since a block may come from disk."""
     is_due, binned, checksums = raw.spec.has_checksums and raw.checksums is None, [], []
     for rows, placement in zip(raw.rows, plan.placements, strict=True):
-        hasher = ChecksumBuilder(rows, threads, comm, plan.chunk_bytes) if is_due else None
+        hasher = ChecksumBuilder(rows, threads, comm) if is_due else None
         bins = PagedBins(placement, backend, budget.scratch)
         binned.append(bin_pages(rows, tables, bins, backend, plan.chunk_bytes, hasher))
         if hasher:

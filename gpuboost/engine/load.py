@@ -100,9 +100,7 @@ def load(
         bytes_moved=bytes_moved,
     )
     if job.resumption and spec.has_checksums:
-        raw = raw.with_checksums(
-            [checksum_rows(one, threads, comm, budget.device_bytes() // 2) for one in rows]
-        )
+        raw = raw.with_checksums([checksum_rows(one, threads, comm) for one in rows])
         assert raw.checksums
         require_same_data(job.resumption.header, schema, task, raw.checksums)
     return raw

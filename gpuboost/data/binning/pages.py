@@ -9,7 +9,7 @@ import numpy as np
 from gpuboost.data.adapters.sparse import CsrMatrix
 from gpuboost.data.binning.external_memory import PagedBins, group_bounds
 from gpuboost.data.ingest.blocks import EncodedBlock, EncodedRows
-from gpuboost.data.ingest.checksum import ChecksumBuilder
+from gpuboost.data.ingest.checksum import ROLES, ChecksumBuilder
 from gpuboost.kernels.backend import Backend
 from gpuboost.kernels.layouts import BinColumnTables, Bins, SparseBins
 from gpuboost.runtime.arrays import Array
@@ -59,11 +59,34 @@ class BinnedMatrix:
 
 @dataclass(frozen=True)
 class _BlockSlice:
-    """The rows of one block that go into one page."""
+    """The rows of one block that go into one page.
+
+    Dense arrays are added to the checksum once they are on the device, which sums them fastest.
+    """
 
     block: EncodedBlock
     values: Array | CsrMatrix  # The whole block's.
     block_rows: slice
+    checksum: ChecksumBuilder | None
+
+    def upload_features(self, begin: int, end: int, device: Backend) -> Array:
+        """Return some of the block's rows on the device, dense. Each row must be asked for once."""
+        if isinstance(self.values, CsrMatrix):
+            return device.upload(self.values.slice(begin, end).dense())
+        values = device.upload(self.values[begin:end])
+        if self.checksum:
+            self.checksum.add_features(values, self.block.first_row + begin)
+        return values
+
+    def upload_role(self, role: str, device: Backend) -> Array | None:
+        """Return the rows' labels, weights or base margins on the device, if they have any."""
+        if (given := getattr(self.block, role)) is None:
+            return None
+        given = given[None] if role == "label" and given.ndim == 1 else given
+        values = device.upload(given[..., self.block_rows])
+        if self.checksum:
+            self.checksum.add_role(role, values, self.block.first_row + self.block_rows.start)
+        return values
 
 
 def bin_pages(
@@ -133,9 +156,11 @@ def _slice_blocks(
                 block = rows.blocks.pop(0)
                 values, begin, end = block.values, 0, block.rows
                 if checksum:
-                    checksum.add(block, values)
+                    checksum.add_groups(block)
+                if checksum and isinstance(values, CsrMatrix):
+                    checksum.add_features(values, block.first_row)
             count = min(end - begin, remaining)
-            yield _BlockSlice(block, values, slice(begin, begin + count))
+            yield _BlockSlice(block, values, slice(begin, begin + count), checksum)
             begin, remaining = begin + count, remaining - count
             if begin == end:
                 del block, values
@@ -151,7 +176,7 @@ def _bin_slice(
 ) -> None:
     values, block_rows = block_slice.values, block_slice.block_rows
     if isinstance(bins, SparseBins):
-        for part in _as_sparse(values, block_rows, device, max_values):
+        for part in _as_sparse(block_slice, device, max_values):
             _bin_entries(part, bin_columns, bins, first_row, device, max_values)
             first_row += part.rows
             del part  # Before the next is made.
@@ -161,19 +186,21 @@ def _bin_slice(
     )
     for begin in range(block_rows.start, block_rows.stop, step):
         end = min(begin + step, block_rows.stop)
-        dense = values.slice(begin, end).dense() if isinstance(values, CsrMatrix) else values[begin:end]
-        device.bin_rows(device.upload(dense), bin_columns, bins, first_row + begin - block_rows.start)
+        dense = block_slice.upload_features(begin, end, device)
+        device.bin_rows(dense, bin_columns, bins, first_row + begin - block_rows.start)
+        del dense  # Before the next is made.
 
 
-def _as_sparse(
-    values: Array | CsrMatrix, block_rows: slice, device: Backend, max_values: int
-) -> Iterator[CsrMatrix]:
+def _as_sparse(block_slice: _BlockSlice, device: Backend, max_values: int) -> Iterator[CsrMatrix]:
+    values, block_rows = block_slice.values, block_slice.block_rows
     if isinstance(values, CsrMatrix):
         yield values.slice(block_rows.start, block_rows.stop)
         return
     step = max(min(max_values // _SPARSIFY_COST, _MAX_SPARSIFIED_CELLS) // values.shape[1], 1)
     for begin in range(block_rows.start, block_rows.stop, step):
-        yield CsrMatrix.from_dense(device.upload(values[begin : min(begin + step, block_rows.stop)]))
+        yield CsrMatrix.from_dense(
+            block_slice.upload_features(begin, min(begin + step, block_rows.stop), device)
+        )
 
 
 def _bin_entries(
@@ -198,10 +225,10 @@ def _bin_entries(
 def _copy_columns(
     block_slice: _BlockSlice, columns: dict[str, Array], first_row: int, size: int, device: Backend
 ) -> None:
-    for name in ("label", "weight", "base_margin"):
-        if (given := getattr(block_slice.block, name)) is not None:
-            given = given[None] if name == "label" and given.ndim == 1 else given
-            if name not in columns:
-                columns[name] = device.row_array((*given.shape[:-1], size), np.float32)
-            part = given[..., block_slice.block_rows]
-            columns[name][..., first_row : first_row + part.shape[-1]] = device.upload(part)
+    for role in ROLES:
+        if (part := block_slice.upload_role(role, device)) is not None:
+            if role not in columns:
+                columns[role] = device.row_array((*part.shape[:-1], size), np.float32)
+            # Unlike an assignment, a contiguous copy has no GPU kernel to compile.
+            device.xp.copyto(columns[role][..., first_row : first_row + part.shape[-1]], part)
+            del part  # Before the next is made.

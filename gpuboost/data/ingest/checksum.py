@@ -6,25 +6,27 @@ not against forgery. Checkpoints store it: to change it is to change their forma
 """
 
 from dataclasses import dataclass
-from types import ModuleType
+from pathlib import Path
 
 import numpy as np
 
 from gpuboost.collective import Communicator
 from gpuboost.data.adapters.sparse import CsrMatrix
 from gpuboost.data.ingest.blocks import EncodedBlock, EncodedRows
-from gpuboost.data.sort_keys import MISSING_KEY, key_of_bits, order_key
-from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of
+from gpuboost.data.sort_keys import MISSING_KEY, key_of_bits
+from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of, to_host
 from gpuboost.runtime.cpu.threads import Threads, kernel
-from gpuboost.runtime.elementwise import Apply, apply_on_gpu
+from gpuboost.runtime.cuda.launch import Kernel, StridedMatrix, blocks_for, filling_grid
+
+ROLES = ("label", "weight", "base_margin")  # A block's arrays beside its features.
 
 _MODULUS = 2**64
 _FIRST_COLUMN_KEY = 2**62  # Beyond any row's position.
 # Odd, so that what is hashed along with the labels cannot pass for them.
 _BASE_MARGIN_KEY, _GROUP_KEY = 0xD6E8FEB86659FD93, 0xA0761D6478BD642F
 _HOST_BATCH_ROWS = 2048  # Their keys stay in cache.
-_GPU_CHUNK_CELLS = 1 << 24
-_GPU_BYTES_PER_CELL, _GPU_BYTES_PER_ROW = 32, 40
+_ADD_CHECKSUM = Kernel("add_checksum", Path(__file__).parents[2] / "kernels" / "cuda" / "checksum.cu")
+_GPU_THREADS, _GPU_CELLS_PER_BLOCK, _GPU_BLOCKS_PER_PROCESSOR = 256, 2048, 8
 
 
 @dataclass(frozen=True)
@@ -38,28 +40,31 @@ class DataChecksum:
 
 
 class ChecksumBuilder:
-    """Adds up a `DataChecksum`, block by block.
+    """Adds up a `DataChecksum` from parts of the rows, which may come in any order.
 
     Values count as `order_key` sees them, so all NaNs and absent entries are alike. Dense rows are read where
-    they lie, with at most `max_bytes` of working memory on a GPU.
+    they lie. `first_row` is a position among the rows of all ranks.
     """
 
-    def __init__(
-        self, rows: EncodedRows, threads: Threads, comm: Communicator, max_bytes: int = 1 << 30
-    ) -> None:
-        self._rows, self._threads, self._comm, self._max_bytes = rows, threads, comm, max_bytes
+    def __init__(self, rows: EncodedRows, threads: Threads, comm: Communicator) -> None:
+        self._rows, self._threads, self._comm = rows, threads, comm
         self._features = self._labels = self._weights = 0
 
-    def add(self, block: EncodedBlock, values: Array | CsrMatrix) -> None:
-        """Add a block. `values` are its features, which the caller has read anyway."""
-        first_row = block.first_row
+    def add_features(self, values: Array | CsrMatrix, first_row: int) -> None:
         self._features += self._sum_of(values, first_row)
-        self._labels += self._sum_of(block.label.T, first_row)
-        self._weights += self._sum_of(block.weight, first_row)
-        if (base_margin := block.base_margin) is not None:
-            self._labels += _BASE_MARGIN_KEY * self._sum_of(base_margin.T, first_row)
+
+    def add_role(self, role: str, values: Array, first_row: int) -> None:
+        """Add some rows of one of a block's `ROLES`, shaped as the block has them."""
+        total = self._sum_of(values.T, first_row)
+        if role == "weight":
+            self._weights += total
+        else:
+            self._labels += total if role == "label" else _BASE_MARGIN_KEY * total
+
+    def add_groups(self, block: EncodedBlock) -> None:
         if block.group_starts is not None:
-            self._labels += _GROUP_KEY * int(_key((block.group_starts + first_row).view(np.uint64)).sum())
+            starts = block.group_starts + block.first_row
+            self._labels += _GROUP_KEY * int(_key(starts.view(np.uint64)).sum())
 
     def finish(self) -> DataChecksum:
         """Return the checksum of all ranks' blocks. Every rank calls it, once it has added its own."""
@@ -72,50 +77,45 @@ class ChecksumBuilder:
             weights=weights if self._rows.is_weighted else None,
         )
 
-    def _sum_of(self, array: Array | CsrMatrix | None, first_row: int) -> int:
+    def _sum_of(self, array: Array | CsrMatrix, first_row: int) -> int:
         self._comm.raise_if_aborted()
-        if array is None:
-            return 0
         if isinstance(array, CsrMatrix):
             return _sum_of_sparse(array, first_row, self._threads)
         values = array if array.ndim == 2 else array[:, None]
         if is_on_gpu(values):
-            return sum_with_arrays(values, first_row, apply_on_gpu, self._max_bytes)
+            return sum_on_gpu(values, first_row)
         return sum_on_host(values, first_row, self._threads)
 
 
-def checksum_rows(
-    rows: EncodedRows, threads: Threads, comm: Communicator, max_bytes: int = 1 << 30
-) -> DataChecksum:
+def checksum_rows(rows: EncodedRows, threads: Threads, comm: Communicator) -> DataChecksum:
     """Return the checksum of all ranks' rows, in a pass of its own."""
-    builder = ChecksumBuilder(rows, threads, comm, max_bytes)
+    builder = ChecksumBuilder(rows, threads, comm)
     for block in rows.blocks:
-        builder.add(block, block.values)
+        builder.add_features(block.values, block.first_row)
+        builder.add_groups(block)
+        for role in ROLES:
+            if (values := getattr(block, role)) is not None:
+                builder.add_role(role, values, block.first_row)
     return builder.finish()
 
 
-def sum_with_arrays(values: Array, first_row: int, apply: Apply, max_bytes: int = 1 << 30) -> int:
-    """Return the checksum of a dense matrix by array operations, as a GPU computes it."""
-    xp, (rows, width) = namespace_of(values), values.shape
-    column_keys = _keys(_FIRST_COLUMN_KEY, width, xp)
-    fitting = (max_bytes - column_keys.nbytes) // (width * _GPU_BYTES_PER_CELL + _GPU_BYTES_PER_ROW)
-    step, total = max(min(_GPU_CHUNK_CELLS // width, fitting), 1), 0
-    for begin in range(0, rows, step):
-        chunk = values[begin : begin + step]
-        cells = xp.empty(chunk.shape, np.int32)
-        apply(order_key, (xp.ascontiguousarray(chunk).ravel(),), (cells.ravel(),))
-        terms = cells.view(np.uint32) * column_keys
-        terms *= _keys(first_row + begin, len(chunk), xp)[:, None]
-        total += int(terms.sum())
-    return total % _MODULUS
+def sum_on_gpu(values: Array, first_row: int) -> int:
+    """Return the checksum of a dense matrix by a GPU kernel."""
+    firsts = int(first_row), _FIRST_COLUMN_KEY
+    if _lies_by_column(values):  # Rows and columns count alike, so a warp can always read adjacent cells.
+        values, firsts = values.T, firsts[::-1]
+    total = namespace_of(values).zeros(1, np.uint64)
+    blocks, _ = filling_grid(blocks_for(values.size, _GPU_CELLS_PER_BLOCK), 1, _GPU_BLOCKS_PER_PROCESSOR)
+    _ADD_CHECKSUM(blocks, _GPU_THREADS, StridedMatrix.of(values), *firsts, total)
+    return int(to_host(total)[0])
 
 
 def sum_on_host(values: np.ndarray, first_row: int, threads: Threads) -> int:
     """Return the checksum of a dense matrix by a CPU kernel."""
-    by_column = values.flags.f_contiguous
+    by_column = _lies_by_column(values)
     lines = (values.T if by_column else values).view(np.int32)
     lines.flags.writeable = False  # Or numba compiles the kernel for both kinds.
-    column_keys, sums = _keys(_FIRST_COLUMN_KEY, values.shape[1], np), []
+    column_keys, sums = _column_keys(values.shape[1]), []
 
     def add_range(begin: int, end: int) -> None:
         sums.append(int(_sum_rows(lines, by_column, column_keys, first_row, begin, end)))
@@ -125,7 +125,7 @@ def sum_on_host(values: np.ndarray, first_row: int, threads: Threads) -> int:
 
 
 def _sum_of_sparse(matrix: CsrMatrix, first_row: int, threads: Threads) -> int:
-    column_keys, sums = _keys(_FIRST_COLUMN_KEY, matrix.width, np), []
+    column_keys, sums = _column_keys(matrix.width), []
 
     def add_range(chunk: CsrMatrix, first_row: int, begin: int, end: int) -> None:
         indptr, bits = chunk.indptr[begin : end + 1], chunk.data.view(np.int32)
@@ -138,8 +138,12 @@ def _sum_of_sparse(matrix: CsrMatrix, first_row: int, threads: Threads) -> int:
     return sum(sums) % _MODULUS
 
 
-def _keys(first: int, count: int, xp: ModuleType) -> Array:
-    return _key((xp.arange(count, dtype=np.int64) + first).view(np.uint64))
+def _lies_by_column(values: Array) -> bool:
+    return bool(values.flags.f_contiguous or values.strides[0] < values.strides[1])
+
+
+def _column_keys(width: int) -> np.ndarray:
+    return _key(np.arange(width, dtype=np.uint64) + np.uint64(_FIRST_COLUMN_KEY))
 
 
 def _key(position: Array) -> Array:

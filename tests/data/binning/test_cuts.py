@@ -70,7 +70,7 @@ def varied_rows(weighted, rows=100_000):
 
 def outcome(rows, width, device, comm, *budgets):
     cuts = find_cuts(rows, schema_of(width), 256, device, comm, *budgets)
-    return [one.tolist() for one in cuts], checksum_rows(rows, Threads(2), comm, *budgets[:1])
+    return [one.tolist() for one in cuts], checksum_rows(rows, Threads(2), comm)
 
 
 def bin_sizes(values, cuts, weight=None):
