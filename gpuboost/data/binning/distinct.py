@@ -99,7 +99,7 @@ class _DeviceHashTables:
     def add(self, values: Array) -> None:
         device = self._device
         if self._slots is None:
-            self._slots = device.xp.full(self._shape, FREE_SLOT, np.int32)
+            self._slots = device.upload(np.full(self._shape, FREE_SLOT, np.int32))  # No kernel to compile.
             self._device_counts = device.upload(self.counts)
         device.collect_distinct(device.upload(values), self._slots, self._device_counts, self._limit)
         self.counts = device.download(self._device_counts)

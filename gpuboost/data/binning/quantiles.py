@@ -2,15 +2,21 @@
 
 A sampled value is packed with its feature and its row's weight into a word: an int64 that sorts by feature,
 and then by value.
+
+On a GPU, the usual steps are kernels of `quantile_words.cu`, since CuPy would compile its own one by one
+during a first job.
 """
+
+from pathlib import Path
 
 import numpy as np
 
 from gpuboost.collective import Communicator
 from gpuboost.data.sort_keys import LOWEST_KEY, MISSING_KEY, order_key
 from gpuboost.kernels.backend import Backend
-from gpuboost.runtime.arrays import Array, to_host
+from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of, to_gpu, to_host
 from gpuboost.runtime.cpu.threads import inlined
+from gpuboost.runtime.cuda.launch import Kernel, StridedMatrix, blocks_for
 
 WEIGHT_BITS = 20
 MAX_BATCH_FEATURES = 1 << (63 - 32 - WEIGHT_BITS)  # The features that a word's top bits can number.
@@ -19,15 +25,34 @@ BYTES_PER_WORD = 32  # While it is made or sorted.
 _KEY_OFFSET = 2**31
 _FEATURE_SHIFT = 32 + WEIGHT_BITS
 
+_SOURCE = Path(__file__).parents[2] / "kernels" / "cuda" / "quantile_words.cu"
+_TAKE_CELLS, _PACK_WORDS = Kernel("take_cells", _SOURCE), Kernel("pack_words", _SOURCE)
+_COUNT_BELOW, _LOOK_UP = Kernel("count_below", _SOURCE), Kernel("look_up", _SOURCE)
+_GPU_THREADS = 256
+
+
+def take_cells(values: Array, rows: Array, features: np.ndarray) -> Array:
+    """Return some rows and features of float32 `values`. Both are int64, and `features` is sorted."""
+    if is_on_gpu(values):
+        cells = namespace_of(values).empty((len(rows), len(features)), np.float32)
+        chosen = rows, to_gpu(features), len(features), cells.size
+        return _launch(_TAKE_CELLS, StridedMatrix.of(values), *chosen, results=cells)
+    first, end = int(features[0]), int(features[-1]) + 1
+    if end - first == len(features):
+        return (values if len(features) == values.shape[1] else values[:, first:end])[rows]
+    return values[rows[:, None], features]
+
 
 def pack_words(values: Array, weights: Array | None, device: Backend) -> Array:
     """Pack values into words, so that one plain sort orders all features at once.
 
     `values` is float32 `[rows, features]`; `weights` is int64 `[rows, 1]`, below `2**WEIGHT_BITS`.
     """
-    words, step = device.xp.empty(values.shape, np.int64), 1 << _FEATURE_SHIFT
+    words = device.xp.empty(values.shape, np.int64)
+    if is_on_gpu(values):
+        return _launch(_PACK_WORDS, StridedMatrix.of(values), weights, results=words).ravel()
     device.apply(_key_in_word, (values.ravel(),), (words.ravel(),))
-    words += device.upload(np.arange(values.shape[1]) * step)
+    words += np.arange(values.shape[1]) << _FEATURE_SHIFT
     if weights is not None:
         words += weights
     return words.ravel()
@@ -54,6 +79,29 @@ def _lowest_words(features: np.ndarray, keys: np.ndarray) -> np.ndarray:
 
 def _keys_in(words: np.ndarray) -> np.ndarray:
     return ((words >> WEIGHT_BITS) & (2**32 - 1)) - _KEY_OFFSET
+
+
+def _count_below(ordered: Array, queries: Array) -> Array:
+    """Return how many of the sorted int64s are less than each query."""
+    if not is_on_gpu(ordered):
+        return np.searchsorted(ordered, queries)
+    xp = namespace_of(ordered)
+    arguments = ordered, ordered.size, xp.ascontiguousarray(queries), queries.size
+    return _launch(_COUNT_BELOW, *arguments, results=xp.empty(queries.shape, np.int64))
+
+
+def _look_up(table: Array, positions: Array) -> Array:
+    """Return `table[positions]`, for int64s."""
+    if not is_on_gpu(table):
+        return table[positions]
+    xp = namespace_of(table)
+    arguments = table, xp.ascontiguousarray(positions), positions.size
+    return _launch(_LOOK_UP, *arguments, results=xp.empty(positions.shape, np.int64))
+
+
+def _launch(kernel: Kernel, *arguments: object, results: Array) -> Array:
+    kernel(blocks_for(results.size, _GPU_THREADS), _GPU_THREADS, *arguments, results)
+    return results
 
 
 class SortedSample:
@@ -104,8 +152,8 @@ class SortedSample:
         xp, targets = self._xp, self._upload(targets + self._earlier[features])
         if self._comm.size == 1:
             if self._weight_before is not None:
-                targets = xp.searchsorted(self._weight_before, targets, side="right") - 1
-            return _keys_in(self._download(self._words[targets]))
+                targets = _count_below(self._weight_before, targets + 1) - 1
+            return _keys_in(self._download(_look_up(self._words, targets)))
         words = self._upload(_lowest_words(features, np.full(targets.shape, -_KEY_OFFSET)))
         for bit in reversed(range(WEIGHT_BITS, _FEATURE_SHIFT)):
             trial = words + (1 << bit)
@@ -119,10 +167,10 @@ class SortedSample:
         return words[0] if len(words) == 1 else self._xp.concatenate([self._xp.empty(0, np.int64), *words])
 
     def _positions(self, words: Array) -> Array:
-        return self._xp.searchsorted(self._words, words)
+        return _count_below(self._words, words)
 
     def _weight_up_to(self, positions: Array) -> Array:
-        return positions if self._weight_before is None else self._weight_before[positions]
+        return positions if self._weight_before is None else _look_up(self._weight_before, positions)
 
     def _allreduce(self, array: Array) -> np.ndarray:
         self._comm.reduce_in_place(array)

@@ -16,13 +16,14 @@ from gpuboost.data.binning.quantiles import (
     WEIGHT_BITS,
     pack_word,
     pack_words,
+    take_cells,
     without_missing,
 )
 from gpuboost.data.ingest.blocks import EncodedBlock, EncodedRows
 from gpuboost.data.ingest.weights import WeightSummary, summarize_weights
 from gpuboost.data.sort_keys import MISSING_KEY, key_of_bits
 from gpuboost.kernels.backend import Backend
-from gpuboost.runtime.arrays import Array, is_on_gpu, namespace_of, to_host
+from gpuboost.runtime.arrays import Array, is_on_gpu, to_host
 from gpuboost.runtime.cpu.threads import kernel
 from gpuboost.runtime.cuda.launch import Kernel, blocks_for
 
@@ -153,7 +154,7 @@ class QuantileSampler:
                 else self._device.upload(self._integer_weights(weight, picked)[:, None])
             )
             for number, features in enumerate(group):
-                yield number, self._pack(_take(values, picked, features), weights, drop_missing)
+                yield number, self._pack(take_cells(values, picked, features), weights, drop_missing)
 
     def _pack(self, cells: Array, weights: Array | None, drop_missing: bool) -> Array:
         cells = self._device.upload(cells)
@@ -192,13 +193,6 @@ class QuantileSampler:
             weights > 0, np.clip(weights.astype(np.float64), self._min_weight, self._max_weight), 0
         )
         return np.ceil(weights / self._max_weight * (2**WEIGHT_BITS - 1)).astype(np.int64)
-
-
-def _take(values: Array, rows: Array, features: np.ndarray) -> Array:
-    first, end = int(features[0]), int(features[-1]) + 1
-    if end - first == len(features):
-        return (values if len(features) == values.shape[1] else values[:, first:end])[rows]
-    return values[rows[:, None], namespace_of(values).asarray(features)]
 
 
 @kernel

@@ -114,18 +114,25 @@ def init_prediction_cache(
     data: BinnedMatrix, task: LearningTask, empty_model: Ensemble, initial: Array | None, backend: Backend
 ) -> PredictionCache:
     """Start a cache from `initial`, the margins under earlier trees, or else from the base margins."""
-    base = backend.upload(task.objective.link.base_margin(empty_model.base_score)[:, None])
+    base = np.broadcast_to(task.objective.link.base_margin(empty_model.base_score), task.outputs).tolist()
     pages, first = [], 0
     for page in data.pages:
         margins = backend.row_array((task.outputs, page.rows), np.float32)
         if initial is not None:
             margins[:] = initial[:, first : first + page.rows]
-        else:
-            margins[:] = base if page.base_margin is None else page.base_margin
+        elif page.base_margin is not None:
+            margins[:] = page.base_margin
+        else:  # This compiles faster than CuPy's assignment.
+            for of_output, value in zip(margins, base, strict=True):
+                backend.apply(_unchanged, (float(value),), (of_output,))
         scratch = backend.row_array((task.objective.link.scratch_rows, page.rows), np.float32)
         pages.append(CachedPage(page, margins, scratch))
         first += page.rows
     return PredictionCache(data, pages)
+
+
+def _unchanged(value: Array) -> Array:
+    return value
 
 
 def total_weight(

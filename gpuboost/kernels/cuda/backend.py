@@ -81,6 +81,8 @@ _USUAL_FILES = tuple(
     for name in (
         "binning",
         "quantile_sample",
+        "quantile_words",
+        "checksum",
         "exact_sum",
         "round_buffers",
         "histogram",
