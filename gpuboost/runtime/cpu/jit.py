@@ -4,14 +4,15 @@ The scheduler unpickles the tasks that hold a model, and so imports the modules 
 """
 
 import hashlib
+import os
 import re
 import threading
 from collections.abc import Callable
 from functools import cache, update_wrapper
-from pathlib import Path
 from typing import Any
 
-_ROOT = Path(__file__).parents[3]
+# Paths are strings here, since `pathlib` would take most of the time.
+_ROOT = __file__.rpartition("gpuboost")[0]
 _IMPORT = re.compile(rb"^ *(?:from|import) (gpuboost[\w.]*)(?: import (\([^)]*\)|.*))?", re.MULTILINE)
 
 _dispatcher_lock = threading.Lock()
@@ -25,8 +26,8 @@ class Jitted:
         self._function, self._options = function, options
         self._dispatcher: Any = None
         # Now, not at the first call: by then an upgrade may have replaced the files.
-        file = Path(function.__globals__.get("__file__", ""))
-        self._sources = digest_with_imports(file) if cached and file.is_file() else None
+        file = function.__globals__.get("__file__", "")
+        self._sources = digest_with_imports(file) if cached and _is_file(file) else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return (self._dispatcher or self._create_dispatcher())(*args, **kwargs)
@@ -52,7 +53,7 @@ class Jitted:
 
 
 @cache
-def digest_with_imports(file: Path) -> str:
+def digest_with_imports(file: str) -> str:
     """Return a hash of a source file and of every gpuboost file that it imports, directly or not."""
     found = [file]
     for each in found:
@@ -61,11 +62,20 @@ def digest_with_imports(file: Path) -> str:
 
 
 @cache
-def _read(file: Path) -> tuple[bytes, list[Path]]:
+def _read(file: str) -> tuple[bytes, list[str]]:
     """Return a file's hash, and the gpuboost files that it imports."""
-    source, modules = file.read_bytes(), []
+    with open(file, "rb") as opened:
+        source, files = opened.read(), []
     for module, names in _IMPORT.findall(source):
-        path = _ROOT.joinpath(*module.decode().split("."))
-        modules += [path, *(path / name.decode() for name in re.findall(rb"\w+", names) if path.is_dir())]
-    files = (path / "__init__.py" if path.is_dir() else path.with_suffix(".py") for path in modules)
-    return hashlib.sha256(source).digest(), list(dict.fromkeys(filter(Path.is_file, files)))
+        path = os.path.join(_ROOT, *module.decode().split("."))
+        files.append(_file_of(path))
+        if files[-1].endswith("__init__.py"):
+            files += [_file_of(os.path.join(path, name.decode())) for name in re.findall(rb"\w+", names)]
+    return hashlib.sha256(source).digest(), list(dict.fromkeys(filter(_is_file, files)))
+
+
+def _file_of(module: str) -> str:
+    return f"{module}.py" if _is_file(f"{module}.py") else os.path.join(module, "__init__.py")
+
+
+_is_file = cache(os.path.isfile)
