@@ -437,10 +437,15 @@ def _lengthened(array: Array, length: int) -> Array:
     return longer
 
 
+def compile_usual_files() -> None:
+    """Start to compile what nearly every job launches, for the current GPU, and return at once."""
+    compile_ahead(_USUAL_FILES, int(cupy.cuda.Device().compute_capability))
+
+
 @contextmanager
 def open_cuda(comm: Communicator, threads: int) -> Iterator[CudaBackend]:
     """Yield a backend on a stream of its own, since the default stream cannot be captured in a graph."""
-    compile_ahead(_USUAL_FILES, int(cupy.cuda.Device().compute_capability))
+    compile_usual_files()
     cupy.cuda.get_current_stream().synchronize()
     return_unused_memory()
     backend, pool = CudaBackend(comm, threads), cupy.get_default_memory_pool()

@@ -87,15 +87,17 @@ def compile_function(write_body: Callable[[Any], None]) -> MachineCode:
         return MachineCode(library.get_pointer_to_function(name), library)
 
 
-def scalar_intrinsic(function: ElementwiseFunction) -> Any:
-    """Turn a function of one array into one that numba kernels can call on a float64."""
+def scalar_function_type(function: ElementwiseFunction) -> Any:
+    """Return the numba type by which kernels can call a function of one array on a float64."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         writer, dtype = _VectorWriter(builder, row=None, width=1), np.dtype(np.float64)
         argument = builder.insert_element(ir.Constant(writer.type_of(dtype), None), args[0], _INT32(0))
         return builder.extract_element(function(_Vector(writer, dtype, argument)).value, _INT32(0))
 
-    return intrinsic(lambda typing, x: (float64(float64), generate))
+    scalar_function = intrinsic(lambda typing, x: (float64(float64), generate))
+    cpu_target.typing_context.refresh()
+    return cpu_target.typing_context.resolve_value_type(scalar_function)
 
 
 def _write_loop(specialization: Specialization, builder: Any) -> None:

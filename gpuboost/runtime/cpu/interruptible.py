@@ -1,11 +1,14 @@
 """Cuts long CPU kernels into chunks, since neither an abort nor Ctrl-C can reach into a running one."""
 
 from collections.abc import Callable
+from functools import cached_property
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from gpuboost.runtime.cpu.spin_pool import SpinPool
 from gpuboost.runtime.cpu.threads import Threads
+
+if TYPE_CHECKING:
+    from gpuboost.runtime.cpu.spin_pool import SpinPool
 
 _STEPS_PER_CHUNK = 1 << 25  # For each thread: about a tenth of a second.
 _SPIN_POOL_ADVANTAGE = 20  # A spinning thread pays off on this many times less work than a sleeping one.
@@ -22,7 +25,13 @@ class InterruptibleThreads(Threads):
 
     def __init__(self, count: int, comm: Abortable) -> None:
         super().__init__(count)
-        self._comm, self._spin_pool = comm, SpinPool(count)
+        self._comm = comm
+
+    @cached_property
+    def _spin_pool(self) -> "SpinPool":
+        from gpuboost.runtime.cpu.spin_pool import SpinPool  # It imports numba, which a GPU job does without.
+
+        return SpinPool(self.count)
 
     def parts(self, items: int, steps_per_item: int) -> int:
         """Return into how many parts `spin_for` divides a range."""
