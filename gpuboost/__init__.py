@@ -1,8 +1,7 @@
 """Boosted trees on reserved GPUs of a shared Dask cluster."""
 
-from importlib import import_module
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from gpuboost.errors import (
     DataError,
@@ -13,6 +12,7 @@ from gpuboost.errors import (
     ReservationTimeout,
     TrainingError,
 )
+from gpuboost.lazy import lazy_names
 from scheduler_plugins.version import __version__
 
 if TYPE_CHECKING:
@@ -33,10 +33,11 @@ if TYPE_CHECKING:
     from gpuboost.search.cv import cv
     from gpuboost.submission.job import Job, job, jobs
     from gpuboost.submission.submit import submit
-    from gpuboost.training import train, train_forest
+    from gpuboost.training.forest import train_forest
+    from gpuboost.training.train import train
     from gpuboost.tuning.tune import tune
 
-# Imported on first use: a process that only predicts loads no Dask, and one that only reserves no numba.
+# Imported on first use: a process that only predicts loads no Dask, and one that only reserves no engine.
 _MODULES = {
     "BoostingClassifier": "estimators",
     "BoostingRanker": "estimators",
@@ -58,8 +59,8 @@ _MODULES = {
     "reserve": "cluster",
     "status": "cluster",
     "submit": "submission.submit",
-    "train": "training",
-    "train_forest": "training",
+    "train": "training.train",
+    "train_forest": "training.forest",
     "tune": "tuning.tune",
 }
 
@@ -99,11 +100,7 @@ __all__ = [
 if find_spec("sklearn") is None:  # So that `import *` and `help` still work.
     __all__ = [name for name in __all__ if _MODULES.get(name) != "estimators"]
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'gpuboost' has no attribute {name!r}")
-    return getattr(import_module(f"gpuboost.{_MODULES[name]}"), name)
+__getattr__ = lazy_names(__name__, _MODULES)
 
 
 def __dir__() -> list[str]:

@@ -14,6 +14,7 @@ LAYERS = [
     "scheduler_plugins",
     "gpuboost.errors",
     "gpuboost.extras",
+    "gpuboost.lazy",
     "gpuboost.validation",
     "gpuboost.runtime",
     "gpuboost.collective",
@@ -74,6 +75,15 @@ from gpuboost.cli import main
 for words in ([], *([name] for name in main.commands)):
     main([*words, "--help"], standalone_mode=False)
 """
+CPU_BACKEND = ["numba", "llvmlite", "gpuboost.kernels.cpu.backend"]
+CLIENT_SIDE = [
+    "gpuboost.cluster.client",
+    "gpuboost.model.model",
+    "gpuboost.training.checkpoint",
+    "gpuboost.training.executor",
+    "scheduler_plugins.plugin",
+]
+BOOSTING_RANK = "import gpuboost.training.on_worker, gpuboost.engine.fit, gpuboost.engine.boosting.learner"
 EVERYTHING_WITHOUT_CUDA = """
 from ctypes import CDLL, byref, c_int
 from gpuboost import *
@@ -151,6 +161,28 @@ def test_importing_and_asking_for_help_load_no_large_library(program):
     loaded = loaded_by(program)
     assert "gpuboost" in loaded
     assert not loaded & HEAVY
+
+
+def loaded_within(loaded, packages):
+    return sorted(module for module in loaded if any(is_within(module, package) for package in packages))
+
+
+def test_the_client_of_train_loads_no_backend_and_no_forest():
+    loaded = loaded_by("from gpuboost import train")
+    assert "gpuboost.training.driver" in loaded
+    assert not loaded_within(
+        loaded, [*CPU_BACKEND, "gpuboost.kernels.cuda", "gpuboost.engine.forest.learner"]
+    )
+
+
+def test_a_worker_loads_no_engine_until_it_has_a_job():
+    loaded = loaded_by("import gpuboost.cluster.worker.agent")
+    assert not loaded_within(loaded, [*CLIENT_SIDE, "gpuboost.data", "gpuboost.engine"])
+
+
+def test_a_rank_loads_nothing_of_the_client_and_no_backend_until_it_has_a_device():
+    loaded = loaded_by(BOOSTING_RANK)
+    assert not loaded_within(loaded, [*CLIENT_SIDE, *CPU_BACKEND, "gpuboost.engine.forest.learner"])
 
 
 @pytest.mark.gpu

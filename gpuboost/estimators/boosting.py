@@ -23,10 +23,9 @@ from gpuboost.model.io.files import model_data_of, with_missing
 from gpuboost.model.model_data import History
 from gpuboost.objectives import OBJECTIVES
 from gpuboost.objectives.objectives import Task
-from gpuboost.training import train
 from gpuboost.training.callbacks import Callback
 from gpuboost.training.inputs import require_label_not_a_feature
-from gpuboost.training.train import check_validation_fraction
+from gpuboost.training.train import check_validation_fraction, train
 from gpuboost.validation import boolean, integer
 
 EvalSet = Sequence[tuple[Any, Any]] | None

@@ -17,7 +17,7 @@ from gpuboost.estimators.boosting import BaseBoosting, EvalSet, ForEvalSet, reso
 from gpuboost.estimators.inputs import aligned_with, as_numpy
 from gpuboost.model.io.files import model_data_of
 from gpuboost.objectives.metrics import higher_is_better
-from gpuboost.training import train
+from gpuboost.training.train import train
 
 _QID = "qid"
 _FOR_METRICS = (

@@ -3,8 +3,3 @@
 `train` and `train_forest` describe a job. The `Driver` has an `Executor` run it, here or on reserved workers,
 and keeps the finished rounds in a `TrainingState`.
 """
-
-from gpuboost.training.forest import train_forest
-from gpuboost.training.train import train
-
-__all__ = ["train", "train_forest"]

@@ -34,12 +34,11 @@ from gpuboost.runtime.cuda.launch import why_no_gpu
 from gpuboost.runtime.worker_cache import WorkerCache
 from gpuboost.training.auto_size import AutoSize
 from gpuboost.training.inputs import Inputs
+from gpuboost.training.on_worker import RankFunction, WorkerGroup, run_on_worker
 from gpuboost.training.process_limits import open_process_limits
 from gpuboost.training.progress import Progress
 
 T = TypeVar("T")
-WorkerGroup: TypeAlias = tuple[str, ...]  # The addresses of workers that share one copy of the data.
-RankFunction: TypeAlias = Callable[[Job, TrainingRank], Any]
 OnMessage: TypeAlias = Callable[[WorkerGroup, Any], object]
 OnQuery: TypeAlias = Callable[[WorkerGroup], Any]
 
@@ -244,32 +243,9 @@ class ClusterExecutor(Executor):
         inputs = self._split_for(tuple(capacity // common for capacity in capacities))
         job = replace(job, data=replace(job.data, roles=inputs.roles))
         on_worker = partial(
-            _run_on_worker, function, job, group, self.device, gpu_fraction_of(self.reservation)
+            run_on_worker, function, job, group, self.device, gpu_fraction_of(self.reservation)
         )
         return RankGroup(on_worker, inputs.partitions, capacities)
-
-
-def _run_on_worker(
-    function: RankFunction,
-    job: Job,
-    group: WorkerGroup,
-    device: str,
-    gpu_fraction: float,
-    context: WorkerContext,
-) -> Any:
-    with open_process_limits(gpu_fraction) as limits:
-        rank = TrainingRank(
-            device=device,
-            threads=context.threads_for(device),
-            comm=context.comm,
-            inputs=context.inputs,
-            send=lambda message: context.send((group, message)),
-            ask=partial(context.query_client, group),
-            is_stop_requested=context.stop_requested,
-            limits=limits,
-            cache=context.cache,
-        )
-        return function(job, rank)
 
 
 def _idle(context: WorkerContext) -> None:

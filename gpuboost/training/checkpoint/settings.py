@@ -9,7 +9,6 @@ from gpuboost.data.diagnostics import format_list
 from gpuboost.engine.boosting.learner import BoostingLearner
 from gpuboost.engine.boosting.params import BoostingParams
 from gpuboost.engine.early_stopping import monitored_metric
-from gpuboost.engine.forest.learner import ForestLearner
 from gpuboost.engine.forest.params import ForestParams
 from gpuboost.engine.job import Job
 from gpuboost.engine.params import CommonParams
@@ -83,6 +82,8 @@ def _migrated(settings: dict[str, Any]) -> dict[str, Any]:
         return {"model_kind": BoostingLearner.model_kind, "category_statistics": False} | settings
     if "model_kind" in settings:
         return settings
+    from gpuboost.engine.forest.learner import ForestLearner  # Late, so that boosting does without it.
+
     unused = _parameters(BoostingParams()).keys() - _parameters(ForestParams()).keys()
     kept = {name: value for name, value in settings.items() if name not in unused}
     return kept | {"model_kind": ForestLearner.model_kind}
