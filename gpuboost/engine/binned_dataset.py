@@ -166,7 +166,15 @@ def bin_dataset(
 
     working_bytes = budget.device_bytes() // 4, budget.host_bytes // 4
     uploaded = None if learner.reads_single_bins else _upload_if_small(raw, backend, budget)
-    cuts = find_cuts(uploaded or training, raw.schema, learner.params.max_bin, backend, comm, *working_bytes)
+    cuts = find_cuts(
+        uploaded or training,
+        raw.schema,
+        learner.params.max_bin,
+        backend,
+        comm,
+        *working_bytes,
+        threads=threads,
+    )
     layout = learner.statistics_layout(raw.schema, raw.task, training.total_rows)
     if layout.sources and job.data.scores_training_rows:
         raw = replace(raw, rows=[*raw.rows, replace(training, blocks=list(training.blocks))])

@@ -19,6 +19,7 @@ from gpuboost.data.schema import Schema
 from gpuboost.data.sort_keys import LOWEST_KEY, value_of
 from gpuboost.kernels.backend import Backend
 from gpuboost.runtime.arrays import Array
+from gpuboost.runtime.cpu.threads import Threads
 
 _MIN_SAMPLE_ROWS = 1 << 16
 _SAMPLE_ROWS_PER_CUT = 256
@@ -36,6 +37,7 @@ def find_cuts(
     comm: Communicator,
     max_bytes: int = 1 << 30,
     host_bytes: int = 1 << 30,
+    threads: Threads | None = None,
 ) -> list[np.ndarray]:
     """Return sorted, finite float32 cuts for every feature; none for a categorical one.
 
@@ -45,7 +47,8 @@ def find_cuts(
     limit, max_bytes = max_cuts(max_bin), min(max_bytes, _MAX_BATCH_BYTES)
     needs_cuts = np.array([not feature.is_split_by_sets for feature in schema.features])
     cuts = [np.empty(0, np.float32)] * len(needs_cuts)
-    for feature, values in few_distinct_values(rows, needs_cuts, limit + 1, device, comm, max_bytes).items():
+    few = few_distinct_values(rows, needs_cuts, limit + 1, device, comm, max_bytes, threads or Threads(1))
+    for feature, values in few.items():
         cuts[feature], needs_cuts[feature] = values[1:], False
     if needs_cuts.any():
         sampler = QuantileSampler(rows, len(needs_cuts), device, comm, max_bytes, host_bytes)

@@ -10,20 +10,30 @@ from gpuboost.data.ingest.blocks import EncodedRows
 from gpuboost.data.sort_keys import order_key, value_of
 from gpuboost.kernels.backend import FREE_SLOT, Backend
 from gpuboost.runtime.arrays import Array, namespace_of, to_host
-from gpuboost.runtime.cpu.threads import kernel
+from gpuboost.runtime.cpu.threads import Threads, inlined, kernel
 
 _CHUNK_CELLS = 1 << 22  # Copied at once.
 _BYTES_PER_CELL = 32  # Of the budget, half of which is for the tables.
 _FIRST_SLOTS = 1 << 12
+_STEPS_PER_LOOKUP = 1
 _LOW_BITS = 2**32 - 1
 
 
 def few_distinct_values(
-    rows: EncodedRows, is_wanted: np.ndarray, limit: int, device: Backend, comm: Communicator, max_bytes: int
+    rows: EncodedRows,
+    is_wanted: np.ndarray,
+    limit: int,
+    device: Backend,
+    comm: Communicator,
+    max_bytes: int,
+    threads: Threads,
 ) -> dict[int, np.ndarray]:
     """Return the sorted values of each wanted feature that has at most `limit`, as `order_key` sees them."""
     counts = np.where(is_wanted, 0, limit + 1).astype(np.int32)
-    on_device, on_host = _DeviceHashTables(counts, limit, device), _HostHashTable(counts.copy(), limit)
+    on_device, on_host = (
+        _DeviceHashTables(counts, limit, device),
+        _HostHashTable(counts.copy(), limit, threads),
+    )
     tables_fit = on_device.nbytes <= max_bytes // 2
     chunk_cells = min(_CHUNK_CELLS, max_bytes // _BYTES_PER_CELL)
     for chunk in _weighted_chunks(rows, chunk_cells, device if tables_fit else None):
@@ -115,14 +125,14 @@ class _DeviceHashTables:
 class _HostHashTable:
     """One growing hash table on the host. A pair is an int64 of a feature above a value's bits."""
 
-    def __init__(self, counts: np.ndarray, limit: int) -> None:
-        self.counts, self._limit = counts, limit
+    def __init__(self, counts: np.ndarray, limit: int, threads: Threads) -> None:
+        self.counts, self._limit, self._threads = counts, limit, threads
         self._slots = np.empty(0, np.int64)
         self._capacity = 0  # How many more pairs fit.
 
     def add(self, chunk: Array | CsrMatrix) -> None:
         if isinstance(chunk, CsrMatrix):
-            self._insert(chunk.indices, chunk.data)
+            self._insert(*self._without_known(chunk.indices, chunk.data))
             return
         features = np.flatnonzero(self.counts <= self._limit).astype(np.int32)
         self._insert(np.tile(features, len(chunk)), to_host(chunk)[:, features].ravel())
@@ -130,6 +140,16 @@ class _HostHashTable:
     def pairs(self, is_wanted: np.ndarray) -> np.ndarray:
         used = self._slots[self._slots != FREE_SLOT]
         return used[is_wanted[used >> 32]]
+
+    def _without_known(self, features: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Drop what the table would ignore, which is nearly all. Unlike inserting, threads can share that."""
+        if not len(self._slots) or self._threads.useful_threads(len(values), _STEPS_PER_LOOKUP) == 1:
+            return features, values
+        is_new = np.zeros(len(values), np.bool_)
+        arguments = features, values, self._slots, self.counts, self._limit, is_new
+        self._threads.parallel_for(len(values), _STEPS_PER_LOOKUP, _mark_new, *arguments)
+        new = np.flatnonzero(is_new)
+        return features[new], values[new]
 
     def _insert(self, features: np.ndarray, values: np.ndarray) -> None:
         features, values = features.view(), values.view()
@@ -156,18 +176,13 @@ def _insert(
     features: np.ndarray, values: np.ndarray, slots: np.ndarray, capacity: int, counts: np.ndarray, limit: int
 ) -> tuple[int, int]:
     """Insert values until the table is at its capacity. Returns how many were read, and the capacity left."""
-    last_slot = len(slots) - 1
     latest = np.full(len(counts), np.nan, np.float32)  # By feature, so that a repeat skips the table.
     for index in range(len(values)):
         feature, value = features[index], values[index] + np.float32(0)  # Makes -0 into 0.
         if value == latest[feature] or counts[feature] > limit or value != value:
             continue
         latest[feature] = value
-        pair = np.int64(feature) << 32 | np.float32(value).view(np.int32) & _LOW_BITS
-        mixed = (pair ^ pair >> 29) * 0x2545F4914F6CDD1D
-        slot = (mixed >> 32) & last_slot
-        while slots[slot] != pair and slots[slot] != FREE_SLOT:
-            slot = (slot + 1) & last_slot
+        pair, slot = _find(feature, value, slots)
         if slots[slot] == FREE_SLOT:
             slots[slot] = pair
             counts[feature] += 1
@@ -175,3 +190,36 @@ def _insert(
             if not capacity:
                 return index + 1, capacity
     return len(values), capacity
+
+
+@kernel
+def _mark_new(
+    features: np.ndarray,
+    values: np.ndarray,
+    slots: np.ndarray,
+    counts: np.ndarray,
+    limit: int,
+    is_new: np.ndarray,
+    begin: int,
+    end: int,
+) -> None:
+    """Mark the values that `_insert` would add to the table as it is, except immediate repeats."""
+    latest = np.full(len(counts), np.nan, np.float32)
+    features, values, is_new = features[begin:end], values[begin:end], is_new[begin:end]
+    for index in range(len(values)):
+        feature, value = features[index], values[index] + np.float32(0)
+        if value == latest[feature] or counts[feature] > limit or value != value:
+            continue
+        latest[feature] = value
+        is_new[index] = slots[_find(feature, value, slots)[1]] == FREE_SLOT
+
+
+@inlined
+def _find(feature: int, value: np.float32, slots: np.ndarray) -> tuple[np.int64, np.int64]:
+    """Return the pair, and the slot that holds it or else the free one where it belongs."""
+    pair = np.int64(feature) << 32 | np.float32(value).view(np.int32) & _LOW_BITS
+    mixed, last_slot = (pair ^ pair >> 29) * 0x2545F4914F6CDD1D, len(slots) - 1
+    slot = (mixed >> 32) & last_slot
+    while slots[slot] != pair and slots[slot] != FREE_SLOT:
+        slot = (slot + 1) & last_slot
+    return pair, slot

@@ -196,6 +196,21 @@ def test_cuts_and_checksum_are_the_same_for_any_kind_of_block_on_any_device(
             assert outcome(rows, width, device, comm, max_bytes) == expected
 
 
+def test_threads_find_the_few_values_of_sparse_rows_that_one_does(comm, monkeypatch):
+    monkeypatch.setattr(sparse, "_CHUNK_SIZE", 9000)
+    monkeypatch.setattr("gpuboost.runtime.cpu.threads._STEPS_PER_THREAD", 100)
+    values, weight = varied_rows(weighted=True)
+
+    def found(stored, threads):
+        rows, wanted = rows_of(stored, weight), np.ones(values.shape[1], bool)
+        few = distinct.few_distinct_values(rows, wanted, 255, CpuBackend(comm, 1), comm, 1 << 30, threads)
+        return {feature: one.tolist() for feature, one in few.items()}
+
+    expected = found(values, Threads(1))
+    assert len(expected[3]) == 200
+    assert found(as_sparse(values), Threads(1)) == found(as_sparse(values), Threads(4)) == expected
+
+
 def test_thousands_of_features_each_get_their_own_cuts(device, comm):
     values = np.float32(np.random.default_rng(0).permutation(40)[:, None] + np.arange(4100))
     for stored in (values, as_sparse(values)):
