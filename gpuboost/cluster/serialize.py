@@ -6,7 +6,8 @@ unpickling it, and the buffers are not copied. In messages it is the field `payl
 
 import pickle
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import cloudpickle
@@ -18,6 +19,16 @@ from gpuboost.errors import GPUBoostError
 Payload: TypeAlias = Sequence[Any]
 
 _INLINE_BYTES = 64 * 1024
+
+
+@dataclass(frozen=True)
+class CallOnUnpack:
+    """Unpacks as the result of `function()`, which runs before the modules of later values are imported."""
+
+    function: Callable[[], object]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.function, ()
 
 
 def pack(value: object) -> Payload:

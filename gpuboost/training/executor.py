@@ -29,6 +29,7 @@ from gpuboost.data.diagnostics import warn
 from gpuboost.engine.binned_dataset import DatasetTooLarge
 from gpuboost.engine.job import Job, TrainingRank
 from gpuboost.errors import ReservationError, TrainingError
+from gpuboost.kernels.devices import prepare_device
 from gpuboost.runtime.cpu.threads import available_cores
 from gpuboost.runtime.cuda.launch import why_no_gpu
 from gpuboost.runtime.worker_cache import WorkerCache
@@ -245,7 +246,7 @@ class ClusterExecutor(Executor):
         on_worker = partial(
             run_on_worker, function, job, group, self.device, gpu_fraction_of(self.reservation)
         )
-        return RankGroup(on_worker, inputs.partitions, capacities)
+        return RankGroup(on_worker, inputs.partitions, capacities, partial(prepare_device, self.device))
 
 
 def _idle(context: WorkerContext) -> None:

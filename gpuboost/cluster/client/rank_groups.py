@@ -11,7 +11,7 @@ from gpuboost.cluster.client.launch import launch
 from gpuboost.cluster.client.staging import stage_inputs
 from gpuboost.cluster.partitions.graph import PartitionGraph, Partitions
 from gpuboost.cluster.partitions.placement import KeyLocation, shard_partitions
-from gpuboost.cluster.serialize import Payload, pack
+from gpuboost.cluster.serialize import CallOnUnpack, Payload, pack
 from gpuboost.cluster.worker.job import ClientQuery, RankJob, WorkerContext
 
 
@@ -32,6 +32,8 @@ class RankGroup:
     fn: Callable[[WorkerContext], Any]
     inputs: Sequence[Partitions]
     capacities: Sequence[int]  # One for each of its ranks.
+    # Each rank calls it before it unpickles `fn`, which may import much. What it starts runs meanwhile.
+    prepare: Callable[[], None] | None = None
 
 
 def launch_groups(
@@ -80,10 +82,11 @@ def _rank_jobs(
     shards_by_input = [
         shard_partitions(graphs[each], each.assigned_ranks, locations, capacities) for each in group.inputs
     ]
-    jobs = []
+    jobs, prepared = [], CallOnUnpack(group.prepare) if group.prepare else None
     for rank in range(len(workers)):
         shards = [by_rank[rank] for by_rank in shards_by_input]
         sources = {key for shard in shards for partition in shard for key in partition.sources}
         persisted = {key: locations[key].nbytes for key in sources & locations.keys()}
-        jobs.append(pack(RankJob(fn=group.fn, shards=shards, persisted=persisted, group=ranks)))
+        job = RankJob(prepared=prepared, fn=group.fn, shards=shards, persisted=persisted, group=ranks)
+        jobs.append(pack(job))
     return jobs

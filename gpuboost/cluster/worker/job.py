@@ -63,6 +63,7 @@ class ClientQuery:
 class RankJob:
     """One rank's part of a job, as the client sends it."""
 
+    prepared: object  # First, so that a `CallOnUnpack` here runs before the imports that the rest needs.
     fn: Callable[[WorkerContext], Any]
     # One for each input. A task may hold rows, so it is dropped once used.
     shards: Sequence[deque[PartitionTask]]

@@ -16,11 +16,13 @@ from distributed import get_worker
 
 from gpuboost import DataError, ReservationError, reserve
 from gpuboost.cluster import (
+    RankGroup,
     partitions_from_calls,
     partitions_from_values,
     partitions_of,
     reserve_for_job,
     run_job,
+    run_rank_groups,
 )
 from tests.clusters import bytes_sent, eventually
 
@@ -229,3 +231,27 @@ def test_an_error_in_on_message_aborts_the_job(client):
         with pytest.raises(ZeroDivisionError):
             run_job(held, endless, [], on_message=lambda number: 1 / number)
         assert held.run(lambda comm: comm.rank) == [0, 1]
+
+
+def note(step):
+    get_worker().__dict__.setdefault("steps", []).append(step)
+
+
+def take_steps(context):
+    return get_worker().__dict__.pop("steps")
+
+
+def unpickle_function():
+    note("unpickled")
+    return take_steps
+
+
+class NotesItsUnpickling:
+    def __reduce__(self):
+        return unpickle_function, ()
+
+
+def test_a_rank_prepares_before_it_unpickles_its_function(client):
+    group = RankGroup(NotesItsUnpickling(), [], [1, 1], prepare=partial(note, "prepared"))
+    with reserve(client, n_gpus=2) as held:
+        assert run_rank_groups(held, [group]).results == [["prepared", "unpickled"]] * 2
