@@ -228,7 +228,6 @@ class DynamicGrower:
         self._params, self._levels, self._backend = inputs.params, levels, backend
         self._tree = _new_tree(_FIRST_NODES, _mask_words(inputs), backend)
         self._grown: list[Tree] = []
-        self._splits_by_sets = len(inputs.bin_columns.features_in_sets) > 0
         levels.fit_to(self._tree)
         levels.pool.reserve(_FIRST_HISTOGRAM_BYTES // inputs.sketch_size)
 
@@ -282,15 +281,13 @@ class DynamicGrower:
         self._levels.fit_to(self._tree)
 
     def _download(self, size: int, leaf_ancestors: np.ndarray | None) -> Tree:
-        tree, backend = self._tree, self._backend
-        # Zeros take no time or memory until they are touched.
-        no_masks = np.zeros((size, tree.mask_words), np.uint32)
+        nodes, conditions, masks = (_copy_to_host(array[:size], self._backend) for array in self._tree[:3])
         grown = Tree(
-            nodes=as_records(_copy_to_host(tree.nodes[:size], backend), NODE),
-            conditions=as_records(_copy_to_host(tree.conditions[:size], backend), SPLIT_CONDITION),
-            masks=_copy_to_host(tree.masks[:size], backend) if self._splits_by_sets else no_masks,
+            nodes=as_records(nodes, NODE),
+            conditions=as_records(conditions, SPLIT_CONDITION),
+            masks=masks,
             level_starts=np.array([0, 1], np.int32),
-            mask_words=tree.mask_words,
+            mask_words=self._tree.mask_words,
         )
         return grown if leaf_ancestors is None else prune(grown, leaf_ancestors)
 
