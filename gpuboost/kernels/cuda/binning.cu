@@ -1,17 +1,8 @@
 // Turns float32 features into bins.
-#include "structs.cuh"
+#include "strided_matrix.cuh"
 
 constexpr int kThreads = 256;
 constexpr int kBlockColumns = 32;
-
-struct StridedMatrix {
-  const float* data;
-  i64 rows, features, row_stride, feature_stride;
-
-  __device__ float at(i64 row, int feature) const {
-    return data[row * row_stride + feature * feature_stride];
-  }
-};
 
 // Returns false once the table holds more than `limit` values. Which ones it holds then depends on
 // timing, but whether that happens does not.
