@@ -16,9 +16,6 @@ constexpr int kMergedFlushCost = 3;
 // Smaller shares come from rows that fit the cache anyway.
 constexpr u32 kMinShareToTakeTurns = 8192, kMaxShareToTakeTurns = 1 << 30;
 
-// blockIdx.y says which.
-__device__ int columns_per_block(FeatureGroups groups) { return min(1 << groups.width_log2, kWarp); }
-
 // Places in the list, of which a block takes one turn in every `turns`. A turn is a warp's worth of rows.
 struct Stretch {
   u32 begin, end, turn, turns;
@@ -115,14 +112,14 @@ __device__ bool add_rows(const Shared& shared, const Target& target, FeatureGrou
   return has_carried;
 }
 
+// A block sums `width` bytes of each row, and blockIdx.y says which.
 // With `replaces`, only clear_shared_nodes need come before: a small node that one block has whole is written
 // once, and not cleared and then added to. That is not for several digits.
 template <class Shared>
 __device__ void build(FeatureGroups groups, ColumnPacking packing, const float2* gradients,
                       RowPartitioner partitioner, Tree tree, Level level, BinColumnTables bin_columns,
-                      AllowedFeatures features, SplitBuffers buffers, bool replaces) {
+                      AllowedFeatures features, SplitBuffers buffers, int width, bool replaces) {
   extern __shared__ __align__(16) int words[];
-  const int width = columns_per_block(groups);
   const Shared shared(words);
   const float2 scale{1 / (float)buffers.units[0], 1 / (float)buffers.units[1]};
   const BuiltRows built(partitioner, tree, level);

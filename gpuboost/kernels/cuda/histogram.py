@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from gpuboost.kernels.cuda.feature_groups import (
     BLOCK_COLUMNS,
     RUN_COLUMNS,
+    FeatureGroups,
     feature_groups_of,
 )
 from gpuboost.kernels.layouts import BINS, COLUMNS_PER_CODE, BinColumnTables, Bins, ColumnPacking, SparseBins
@@ -38,6 +39,7 @@ _MIN_BYTES_TO_REPLACE = 10 << 20
 _MAX_GROUPS_ALONE = 8
 # A sketch multiplies the groups by its outputs. Several waves of short blocks leave fewer processors idle.
 _MAX_WAVES = 4
+_MAX_WIDTH_IN_HALVES = 80
 
 _UNPACKED = ColumnPacking(sources=None, capacity=0, per_byte=1, radix=BINS)
 
@@ -82,7 +84,7 @@ def build_histograms(
         )
         return
     groups, packing = feature_groups_of(bins), bins.packing or _UNPACKED
-    width = min(1 << groups.width_log2, BLOCK_COLUMNS)
+    width = _block_width(groups)
     if bins.packing:
         count = packing.capacity // packing.per_byte // width
     else:
@@ -92,11 +94,20 @@ def build_histograms(
     grid = filling_grid(rows + level.built, count * outputs, together * waves)[0], count, outputs
     threads = _PROCESSOR_THREADS // together
     if replaces:
-        _CLEAR_SHARED_NODES(grid, threads, groups, packing, *arguments)
+        _CLEAR_SHARED_NODES(grid, threads, packing, *arguments, width)
     build = _BUILD_MERGED if packing.is_merged else _BUILD_DENSE if width >= RUN_COLUMNS else _BUILD_NARROW
     launch = _BY_DIGITS[build] if is_wide else build
     shared_bytes = MERGED_SHARED_BYTES if packing.is_merged else _SHARED_BYTES
-    launch(grid, threads, groups, packing, gradients, *arguments, int(replaces), shared_bytes=shared_bytes)
+    launch(
+        grid, threads, groups, packing, gradients, *arguments, width, int(replaces), shared_bytes=shared_bytes
+    )
+
+
+def _block_width(groups: FeatureGroups) -> int:
+    """Return how many bytes of a row one block sums. Half a block of padding would take a block's time."""
+    if groups.width % BLOCK_COLUMNS == RUN_COLUMNS and groups.width <= _MAX_WIDTH_IN_HALVES:
+        return RUN_COLUMNS
+    return min(1 << groups.width_log2, BLOCK_COLUMNS)
 
 
 def _shared_part(bins: SparseBins, level: Level) -> tuple[int, int]:

@@ -100,8 +100,8 @@ struct MergedHistogram : SharedLines<kCodes> {
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     build_merged_histograms(FeatureGroups groups, ColumnPacking packing, const float2* gradients,
                             RowPartitioner partitioner, Tree tree, Level level, BinColumnTables bin_columns,
-                            AllowedFeatures features, SplitBuffers buffers, OutputStrides strides,
+                            AllowedFeatures features, SplitBuffers buffers, OutputStrides strides, i64 width,
                             i64 replaces) {
   build<MergedHistogram>(groups, packing, strides.own(gradients), partitioner, tree, level, bin_columns,
-                         features, strides.own(buffers), replaces);
+                         features, strides.own(buffers), width, replaces);
 }

@@ -4,8 +4,8 @@
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     build_narrow_histograms(FeatureGroups groups, ColumnPacking packing, const float2* gradients,
                             RowPartitioner partitioner, Tree tree, Level level, BinColumnTables bin_columns,
-                            AllowedFeatures features, SplitBuffers buffers, OutputStrides strides,
+                            AllowedFeatures features, SplitBuffers buffers, OutputStrides strides, i64 width,
                             i64 replaces) {
   build<SharedHistogram<1>>(groups, packing, strides.own(gradients), partitioner, tree, level, bin_columns,
-                            features, strides.own(buffers), replaces);
+                            features, strides.own(buffers), width, replaces);
 }

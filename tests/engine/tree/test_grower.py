@@ -4,8 +4,10 @@ from itertools import count
 
 import numpy as np
 import pytest
+from scipy import sparse
 
 import gpuboost as gb
+from gpuboost.engine.boosting import trainer
 from gpuboost.engine.boosting.trainer import BoostingTrainer
 from gpuboost.engine.round_buffers import STRETCH_ROUNDS
 from gpuboost.engine.tree import grower
@@ -49,6 +51,18 @@ def test_a_job_that_cannot_stop_early_yields_a_batch_while_the_next_one_runs(mon
     model = gb.train(None, data, **options, **stopping)
     assert kept_at_first_yield == [ahead * STRETCH_ROUNDS]
     assert (model.fingerprint, model.history) == (due.fingerprint, due.history)
+
+
+def test_sparse_rounds_are_batched_by_their_entries(monkeypatch):
+    rows = sparse.random_array((2000, 500), density=0.002, rng=0).tocsr()
+    monkeypatch.setattr(CpuBackend, "is_async", True)
+    monkeypatch.setattr(trainer, "_BATCH_ADDITIONS", rows.shape[0] * rows.shape[1])
+    enqueue, batches = BoostingTrainer._enqueue, []
+    monkeypatch.setattr(
+        BoostingTrainer, "_enqueue", lambda *given: batches.append(given[1]) or enqueue(*given)
+    )
+    gb.train(None, (rows, rows.sum(axis=1)), params={"device": "cpu", "max_depth": 2}, num_boost_round=8)
+    assert batches == [range(8)]
 
 
 def test_an_error_keeps_the_batch_that_was_yet_to_be_yielded(monkeypatch):

@@ -1,6 +1,8 @@
 """Every kernel compiles with NVRTC. No GPU is needed."""
 
+import re
 import threading
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +29,23 @@ OLDEST = next(each for each in range(MIN_CAPABILITY, 90) if not compiler.why_not
 def test_kernel_files_compile(path, architecture):
     cubin = compiler.compile_source(path.name, path.read_text(), compiler.headers_of(path), architecture)
     assert cubin.startswith(ELF)
+
+
+def test_each_struct_has_a_word_for_each_field_of_its_named_tuple():
+    """Arguments are packed end to end, so one field too few would shift all later ones."""
+    modules = [f"kernels.{kind}structs" for kind in ("", "forest_", "message_", "ranking_", "vector_")]
+    modules += ["kernels.layouts", "kernels.cuda.feature_groups", "runtime.cuda.launch"]
+    modules += [f"model.predict.{name}" for name in ("dense_trees", "shap", "traverse")]
+    members = (one for name in modules for one in vars(import_module(f"gpuboost.{name}")).items())
+    fields = {name: len(record._fields) for name, record in members if hasattr(record, "_fields")}
+    checked = set()
+    for path in sorted(Path(gb.__file__).parent.rglob("*.cu*")):
+        source = path.read_text().replace("#pragma once", "")
+        if names := fields.keys() & set(re.findall(r"^struct (\w+)", source, re.MULTILINE)):
+            checks = "".join(f"static_assert(sizeof({name}) == {8 * fields[name]});\n" for name in names)
+            compiler.compile_source("sizes.cu", source + checks, compiler.headers_of(path), 90)
+            checked |= names
+    assert checked >= {"Level", "BinColumnTables", "ColumnPacking", "PackedTrees", "StridedMatrix"}
 
 
 def test_every_elementwise_function_that_training_applies_compiles(monkeypatch):
