@@ -24,7 +24,7 @@ from gpuboost.kernels.structs import CANDIDATE, HISTOGRAM_BIN_BYTES
 
 # The choice minimizes time * workers ** this, so twice the workers must be 11% faster.
 _PRICE_OF_WORKERS = 0.15
-_LIGHTER_SHARE = 0.35  # Of a node's rows, in the child whose histogram is built.
+LIGHTER_SHARE = 0.35  # Of a node's rows, in the child whose histogram is built.
 _ROWS_IN_A_NODE = 8  # Deep levels have about one node for this many rows.
 _CACHED_BINS = 8192  # In a larger histogram, adding a value takes a CPU longer with each doubling.
 _ROUND_COLLECTIVES = 3  # Small ones: for the fixed point, a checksum, and whether to stop.
@@ -219,7 +219,7 @@ class CostModel:
         if job.forest_statistics:  # No histogram is found by subtraction, and every worker searches all.
             passes, columns, shards, packed = float(len(nodes)), job.tree_share, 1, 0.0
         else:
-            passes, plan = 1 + _LIGHTER_SHARE * (len(nodes) - 1), self._message_plan(workers)
+            passes, plan = 1 + LIGHTER_SHARE * (len(nodes) - 1), self._message_plan(workers)
             columns = job.tree_share + (1 - job.tree_share) * self.device.unsampled_value
             if self.device.is_gpu:  # It may copy the sampled columns, which costs about a pass over them.
                 columns = min(columns, job.tree_share * (1 + 1 / passes))

@@ -12,6 +12,7 @@ from gpuboost.data.binning.pages import BinnedMatrix
 from gpuboost.data.schema import Schema
 from gpuboost.engine.boosting.params import BoostingParams
 from gpuboost.engine.boosting.quantize import GradientScaling
+from gpuboost.engine.cost_model import LIGHTER_SHARE
 from gpuboost.engine.folds import RowSubset
 from gpuboost.engine.memory.plan import TreeBudget
 from gpuboost.engine.tree.bin_format import choose_bin_format
@@ -28,8 +29,7 @@ from gpuboost.kernels.structs import (
 )
 from gpuboost.objectives import Objective
 
-# The lighter child of each split has about this part of the rows, and a tree with no limit about this depth.
-BUILT_PART, _USUAL_DEPTH = 0.4, 10
+_USUAL_DEPTH = 10  # Of a tree with no limit.
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def make_column_compactor(
     (page,) = bins
     if not isinstance(page, DenseBins):
         return None
-    passes = 1 + BUILT_PART * (min(params.max_depth or _USUAL_DEPTH, _USUAL_DEPTH) - 1)
+    passes = 1 + LIGHTER_SHARE * (min(params.max_depth or _USUAL_DEPTH, _USUAL_DEPTH) - 1)
     use = ColumnUse(
         max_columns=sampler.max_columns_of_a_tree,
         max_bins=int(np.diff(inputs.bin_columns.first_bin).max()),

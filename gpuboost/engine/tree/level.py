@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuboost.collective import Communicator
+from gpuboost.engine.cost_model import LIGHTER_SHARE
 from gpuboost.engine.random import hashed
 from gpuboost.engine.tree.column_sampling import ColumnSampler
 from gpuboost.engine.tree.compaction import Compactor
@@ -25,7 +26,6 @@ from gpuboost.engine.tree.gradient_noise import GradientNoise
 from gpuboost.engine.tree.gradient_sketch import GradientSketch
 from gpuboost.engine.tree.histogram_pool import HistogramPool
 from gpuboost.engine.tree.inputs import (
-    BUILT_PART,
     GrowerInputs,
     make_column_compactor,
     make_exchange,
@@ -244,7 +244,7 @@ class LevelBuilder:
         inputs = self._inputs
         if not self._exchange or not inputs.budget.is_resident:
             return 1
-        rows = inputs.data.total_rows * inputs.params.subsample * BUILT_PART / self._comm.size
+        rows = inputs.data.total_rows * inputs.params.subsample * LIGHTER_SHARE / self._comm.size
         return self._exchange.stages(level, rows * self._column_sampler.max_columns_of_a_tree)
 
     def _partition_and_build_histograms(
