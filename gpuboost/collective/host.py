@@ -1,30 +1,28 @@
-"""Collectives over host memory, carried by Dask's own comms."""
+"""Collectives over host memory, on connections that Dask's own comms have opened."""
 
 import asyncio
 import pickle
 import secrets
 import threading
-from collections.abc import Coroutine, Sequence
-from contextlib import suppress
+from collections.abc import Coroutine, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, TypeVar
 
 import numpy as np
 from distributed.comm import connect, listen
 from distributed.comm.core import Listener
-from distributed.protocol import to_serialize
 from distributed.protocol.pickle import dumps
 from distributed.security import Security
 
+from gpuboost.collective.mesh import Bytes, Mesh, bytes_of
 from gpuboost.collective.transport import REDUCTIONS, SMALL_BYTES, Aborted, CallCounter
 from gpuboost.errors import GPUBoostError
-from scheduler_plugins.dask_internals import disable_tcp_user_timeout
+from scheduler_plugins.dask_internals import disable_tcp_user_timeout, take_over_socket
 
 T = TypeVar("T")
 
 # Large arrays are reduced a chunk at a time, which bounds the buffers and keeps them in cache.
-_CHUNK_BYTES = 4 * 1024 * 1024
-# Above this a payload travels as a frame of its own, which is slower to set up but is not copied.
-_INLINE_BYTES = 64 * 1024
+_CHUNK_BYTES = 1024 * 1024
 
 
 class HostTransport:
@@ -32,8 +30,8 @@ class HostTransport:
 
     Call `listen`, swap addresses, `connect`, and finally `close`.
 
-    Its event loop runs in the caller's thread, and only during a call. So a call costs no switch of threads,
-    and does not queue behind the Dask worker's own traffic.
+    It works in the caller's thread, and only during a call. So a call costs no switch of threads, and does
+    not queue behind the Dask worker's own traffic. Its event loop serves only to connect.
     """
 
     def __init__(self, rank: int, size: int, secret: str, security: Security | None = None) -> None:
@@ -47,7 +45,9 @@ class HostTransport:
         self._call: asyncio.Task[Any] | None = None
         self._listener: Listener | None = None
         self._peers: dict[int, Any] = {}
-        self._unauthenticated: set[Any] = set()
+        self._mesh = Mesh()
+        self._scratch = np.empty(0, np.uint8)  # For the other ranks' slices of a chunk.
+        self._ungreeted: set[Any] = set()
         self._complete = asyncio.Event()
         self._abort_reason: str | None = None
 
@@ -58,30 +58,55 @@ class HostTransport:
     def connect(self, addresses: Sequence[str]) -> None:
         """Connect to every rank's listener, given in rank order, and stop listening."""
         self._run(self._connect(addresses))
+        # Until a listener has admitted a rank, Dask would swallow whatever follows that rank's greeting.
+        with self._using_mesh():
+            self._mesh.transfer(
+                {rank: [b"!"] for rank in range(self.rank + 1, self.size)},
+                {rank: [memoryview(bytearray(1))] for rank in range(self.rank)},
+            )
 
     def reduce_in_place(self, array: np.ndarray, op: str) -> None:
         call = f"allreduce({array.dtype}{list(array.shape)}, {op!r})"
         flat = array.reshape(-1)
-        if array.nbytes * (self.size - 1) <= SMALL_BYTES:
-            parts = self._collective(self._gather(call, flat.tobytes()))
-            _reduce_in_rank_order([np.frombuffer(part, flat.dtype) for part in parts], op, out=flat)
-        else:
-            self._collective(self._reduce_large(call, flat, op))
+        with self._collective():
+            if array.nbytes * (self.size - 1) <= SMALL_BYTES:
+                parts = self._gather(call, flat.tobytes())
+                _reduce_in_rank_order([np.frombuffer(part, flat.dtype) for part in parts], op, out=flat)
+                return
+            self._gather(call, b"")
+            step = self.size * _CHUNK_BYTES // flat.itemsize
+            for start in range(0, flat.size, step):
+                self._reduce_slices(np.array_split(flat[start : start + step], self.size), op)
 
     def reduce_scatter(self, parts: np.ndarray, total: np.ndarray) -> None:
-        call = f"reduce_scatter({parts.dtype}{list(parts.shape)})"
-        self._collective(self._scatter_sums(call, parts.reshape(self.size, -1), total.reshape(-1)))
+        with self._collective():
+            self._gather(f"reduce_scatter({parts.dtype}{list(parts.shape)})", b"")
+            parts, total = parts.reshape(self.size, -1), total.reshape(-1)
+            step = _CHUNK_BYTES // total.itemsize
+            for start in range(0, total.size, step):
+                by_rank = self._swap_slices(list(parts[:, start : start + step]))
+                _reduce_in_rank_order(by_rank, "sum", out=total[start : start + step])
 
     def allgather(self, item: T) -> list[T]:
-        return [pickle.loads(part) for part in self._collective(self._gather("allgather", dumps(item)))]
+        payload = dumps(item)
+        with self._collective():
+            parts = self._gather("allgather", payload)
+        return [pickle.loads(part) for part in parts]
 
     def broadcast(self, item: T, root: int) -> T:
         payload = dumps(item) if self.rank == root else b""
-        parts = self._collective(self._gather(f"broadcast(root={root})", payload))
+        with self._collective():
+            parts = self._gather(f"broadcast(root={root})", payload)
         return item if self.rank == root else pickle.loads(parts[root])
 
     def exchange(self, items: Sequence[T]) -> list[T]:
-        return self._collective(self._exchange(items))
+        received = list(items)
+        with self._collective():
+            self._gather("exchange", b"")
+            for distance in range(1, self.size):
+                (incoming,) = self._send_receive(distance, [dumps(items[self.rank - distance])])
+                received[(self.rank + distance) % self.size] = pickle.loads(incoming)
+        return received
 
     def peer_returned(self, rank: int, calls: int) -> None:
         """Abort rather than wait for a rank that ended after `calls` collectives. Safe from any thread."""
@@ -90,6 +115,7 @@ class HostTransport:
 
     def abort(self, reason: str) -> None:
         self._abort_reason = self._abort_reason or reason
+        self._mesh.interrupt()
         with suppress(RuntimeError):  # The loop is closed.
             self._loop.call_soon_threadsafe(lambda: self._call and self._call.cancel())
 
@@ -99,15 +125,30 @@ class HostTransport:
             if not self._loop.is_closed():
                 self._loop.run_until_complete(self._close())
                 self._loop.close()
+                self._mesh.close()
 
     def _abort_if_peer_exited(self) -> None:
         if (exited_peer := self.call_counter.exited_peer) is not None:
             self.abort(f"rank {exited_peer} returned while rank {self.rank} waited in a collective")
 
-    def _collective(self, coroutine: Coroutine[Any, Any, T]) -> T:
+    def _collective(self) -> AbstractContextManager[None]:
         self.call_counter.calls += 1
         self._abort_if_peer_exited()
-        return self._run(coroutine)
+        return self._using_mesh()
+
+    @contextmanager
+    def _using_mesh(self) -> Iterator[None]:
+        with self._lock:
+            if self._abort_reason is None:
+                try:
+                    yield
+                    return
+                except OSError as error:  # An interruption comes here too, and keeps its own reason.
+                    self._abort_for_loss(error)
+        raise Aborted(self._abort_reason)
+
+    def _abort_for_loss(self, error: OSError) -> None:
+        self.abort(f"rank {self.rank} lost its connection to a peer ({error})")
 
     def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         with self._lock:
@@ -118,7 +159,7 @@ class HostTransport:
                 except asyncio.CancelledError:
                     pass
                 except OSError as error:
-                    self.abort(f"rank {self.rank} lost its connection to a peer ({error})")
+                    self._abort_for_loss(error)
                 finally:
                     self._call = None
         coroutine.close()
@@ -130,12 +171,11 @@ class HostTransport:
         return self._listener.contact_address
 
     async def _admit(self, comm: Any) -> None:
-        self._unauthenticated.add(comm)
+        self._ungreeted.add(comm)
         with suppress(OSError, TypeError, ValueError):
             secret, rank = await comm.read()
             expected = rank in range(self.rank + 1, self.size) and rank not in self._peers
             if secrets.compare_digest(secret, self._secret) and expected:
-                self._unauthenticated.remove(comm)
                 self._add_peer(rank, comm)
                 return
         comm.abort()
@@ -147,14 +187,15 @@ class HostTransport:
 
     async def _dial(self, rank: int, address: str) -> None:
         comm = await connect(address, **self._security.get_connection_args("worker"))
-        self._add_peer(rank, comm)
+        self._ungreeted.add(comm)
         await comm.write((self._secret, self.rank))
-        await _flush(comm)
+        await comm.stream.write(b"")  # A comm's `write` only queues.
+        self._add_peer(rank, comm)
 
     def _add_peer(self, rank: int, comm: Any) -> None:
-        comm.deserialize, comm.allow_offload = True, False
+        self._ungreeted.remove(comm)
         disable_tcp_user_timeout(comm)  # A rank reads only while it is in a collective.
-        self._peers[rank] = comm
+        self._peers[rank], self._mesh.sockets[rank] = comm, take_over_socket(comm)
         if len(self._peers) == self.size - 1:
             self._complete.set()
 
@@ -162,8 +203,8 @@ class HostTransport:
         if self._listener is not None:
             self._listener.stop()
             self._listener = None
-        while self._unauthenticated:
-            self._unauthenticated.pop().abort()
+        while self._ungreeted:
+            self._ungreeted.pop().abort()
 
     async def _close(self) -> None:
         self._stop_listening()
@@ -174,70 +215,64 @@ class HostTransport:
             task.cancel()
         await asyncio.gather(*others, return_exceptions=True)
 
-    async def _send_receive(self, distance: int, outgoing: Any) -> Any:
+    def _send_receive(self, distance: int, parts: Sequence[Bytes]) -> list[memoryview]:
         """Send to the rank `distance` before this one, and receive from the one as far after it."""
-        receiver = self._peers[(self.rank - distance) % self.size]
-        await receiver.write(outgoing, on_error="raise")
-        incoming = await self._peers[(self.rank + distance) % self.size].read()
-        await _flush(receiver)
-        return incoming
+        receiver, sender = (self.rank - distance) % self.size, (self.rank + distance) % self.size
+        return self._mesh.send_receive(receiver, parts, sender)
 
-    async def _gather(self, call: str, payload: bytes) -> list[bytes]:
+    def _gather(self, call: str, payload: bytes) -> list[Bytes]:
         """Bruck's all-gather, in log2(size) rounds.
 
         Every collective begins with it, so ranks that disagree about the call still meet and find out.
         """
-        entries = [(call, payload)]
-        while (known := len(entries)) < self.size:
-            batch = entries[: self.size - known]
-            entries += await self._send_receive(known, [(name, _framed(data)) for name, data in batch])
-        entries = entries[-self.rank :] + entries[: -self.rank]
-        for rank, (name, _) in enumerate(entries):
-            if name != entries[0][0]:
+        calls: list[Bytes] = [call.encode()]
+        payloads: list[Bytes] = [payload]
+        while (known := len(calls)) < self.size:
+            count = min(known, self.size - known)
+            # The payloads go first, which leaves arrays aligned.
+            received = self._send_receive(known, [*payloads[:count], *calls[:count]])
+            payloads += received[:count]
+            calls += received[count:]
+        names = [str(calls[rank - self.rank], "utf-8") for rank in range(self.size)]
+        for rank, name in enumerate(names):
+            if name != names[0]:
                 raise GPUBoostError(
-                    f"Rank 0 called {entries[0][0]} while rank {rank} called {name}. "
+                    f"Rank 0 called {names[0]} while rank {rank} called {name}. "
                     "Every rank must make the same collective calls in the same order."
                 )
-        return [data for _, data in entries]
+        return [payloads[rank - self.rank] for rank in range(self.size)]
 
-    async def _exchange(self, items: Sequence[T]) -> list[T]:
-        await self._gather("exchange", b"")
-        received = list(items)
-        for distance in range(1, self.size):
-            incoming = await self._send_receive(distance, _framed(dumps(items[self.rank - distance])))
-            received[(self.rank + distance) % self.size] = pickle.loads(incoming)
+    def _swap_slices(self, slices: list[np.ndarray]) -> list[np.ndarray]:
+        """Send each rank its slice, and return every rank's slice for this one, valid until the next call."""
+        mine = slices[self.rank]
+        received = list(self._scratch_for(mine))
+        received[self.rank] = mine
+        self._swap(slices, received)
         return received
 
-    async def _reduce_large(self, call: str, flat: np.ndarray, op: str) -> None:
-        await self._gather(call, b"")
-        step = self.size * _CHUNK_BYTES // flat.itemsize
-        for start in range(0, flat.size, step):
-            await self._reduce_slices(np.array_split(flat[start : start + step], self.size), op)
+    def _scratch_for(self, one: np.ndarray) -> np.ndarray:
+        """Return room for a slice like this from each rank, as `[ranks, length]`."""
+        if len(self._scratch) < (size := self.size * one.nbytes):
+            self._scratch = np.empty(size, np.uint8)
+        return self._scratch[:size].view(one.dtype).reshape(self.size, len(one))
 
-    async def _scatter_sums(self, call: str, parts: np.ndarray, total: np.ndarray) -> None:
-        await self._gather(call, b"")
-        step = _CHUNK_BYTES // total.itemsize
-        for start in range(0, total.size, step):
-            by_rank = await self._swap_slices(list(parts[:, start : start + step]))
-            _reduce_in_rank_order(by_rank, "sum", out=total[start : start + step])
+    def _swap(self, outgoing: Sequence[np.ndarray], incoming: Sequence[np.ndarray]) -> None:
+        """Send `outgoing[rank]` to each other rank, and fill `incoming[rank]` from it."""
+        # Each rank begins with another peer, so that not all send to the same one at once.
+        peers = [(self.rank + distance) % self.size for distance in range(1, self.size)]
+        self._mesh.transfer(
+            {rank: [bytes_of(outgoing[rank])] for rank in reversed(peers)},
+            {rank: [bytes_of(incoming[rank])] for rank in peers},
+        )
 
-    async def _swap_slices(self, slices: list[np.ndarray]) -> list[np.ndarray]:
-        """Send each rank its slice, and return every rank's slice for this one."""
-        received = list(slices)
-        for distance in range(1, self.size):
-            incoming = await self._send_receive(distance, _raw(slices[self.rank - distance]))
-            received[(self.rank + distance) % self.size] = np.frombuffer(incoming, slices[0].dtype)
-        return received
-
-    async def _reduce_slices(self, slices: list[np.ndarray], op: str) -> None:
+    def _reduce_slices(self, slices: list[np.ndarray], op: str) -> None:
         """Reduce-scatter, then all-gather: each rank reduces one slice and hands the result round."""
-        mine, parts = slices[self.rank], await self._swap_slices(slices)
+        mine, parts = slices[self.rank], self._swap_slices(slices)
         if self.rank > 1:  # It would be overwritten before its turn.
-            parts[self.rank] = mine.copy()
+            parts[self.rank] = self._scratch_for(mine)[self.rank]
+            parts[self.rank][:] = mine
         _reduce_in_rank_order(parts, op, out=mine)
-        for distance in range(1, self.size):
-            incoming = await self._send_receive(distance, _raw(mine))
-            slices[(self.rank + distance) % self.size][:] = np.frombuffer(incoming, mine.dtype)
+        self._swap([mine] * self.size, slices)
 
 
 def _reduce_in_rank_order(parts: Sequence[np.ndarray], op: str, out: np.ndarray) -> None:
@@ -245,17 +280,3 @@ def _reduce_in_rank_order(parts: Sequence[np.ndarray], op: str, out: np.ndarray)
     REDUCTIONS[op](parts[0], parts[1], out=out)
     for part in parts[2:]:
         REDUCTIONS[op](out, part, out=out)
-
-
-def _raw(array: np.ndarray) -> Any:
-    return _framed(array.view(np.uint8).data)
-
-
-def _framed(data: bytes | memoryview) -> Any:
-    return to_serialize(data) if len(data) > _INLINE_BYTES else data
-
-
-async def _flush(comm: Any) -> None:
-    # A comm's `write` only queues, and this loop stops when the call returns.
-    if comm.stream is not None and comm.stream.writing():
-        await comm.stream.write(b"")

@@ -41,7 +41,7 @@ class Link:
         return self.latency * math.log2(ranks) + size * (ranks - 1) / ranks / self.bytes_per_second
 
     def _in_slices(self, size: float, ranks: int, on_host: bool, passes: int) -> float:
-        """In each pass, the host waits for one peer after another."""
+        """In each pass, the host pays for a message to and from each peer."""
         turns = passes * (ranks - 1) if on_host else 0
         return self.latency * turns + self.all_gather(passes * size, ranks)
 

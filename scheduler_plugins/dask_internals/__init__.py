@@ -18,6 +18,7 @@ try:
         disable_tcp_user_timeout,
         return_connection,
         send_on_stream,
+        take_over_socket,
         warn_client,
     )
     from scheduler_plugins.dask_internals.cordon import Cordon, GraphOrigin, admit_scattered_data
@@ -88,6 +89,7 @@ __all__ = [
     "return_connection",
     "rule_served_by",
     "send_on_stream",
+    "take_over_socket",
     "until_done",
     "warn_client",
     "wrap_handler",

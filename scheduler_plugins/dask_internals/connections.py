@@ -47,6 +47,17 @@ def disable_tcp_user_timeout(comm: Comm) -> None:
         stream.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
 
 
+def take_over_socket(comm: Comm) -> socket.socket:
+    """Return the non-blocking socket of a TCP or TLS comm, which from now on serves only to close it.
+
+    The comm must have sent all that was written to it, and the peer nothing that is still unread.
+    """
+    stream: Any = vars(comm)["stream"]
+    stream.io_loop.remove_handler(stream.socket)  # Or it would read ahead.
+    taken: socket.socket = stream.socket
+    return taken
+
+
 def send_on_stream(client: Client, msg: dict[str, Any]) -> None:
     """Send a message on the client's stream. Unlike a call, this needs no free connection from its pool."""
     if client.status == "running":

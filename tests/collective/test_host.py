@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -55,6 +56,44 @@ def test_an_array_of_several_chunks_with_a_short_last_one(tls, tmp_path):
         results = on_each(transports, lambda t: Communicator(t).allreduce(np.arange(length) + t.rank))
     for result in results:
         np.testing.assert_array_equal(result, 3 * np.arange(length) + 3)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("length", [0, 5, 2**18 + 1])
+def test_reduce_scatter_gives_each_rank_the_sum_of_its_parts(size, length):
+    parts = np.random.default_rng(0).integers(-(2**60), 2**60, (size, size, length))
+    sent, totals = parts.copy(), np.empty((size, length), np.int64)
+    with gang(size) as transports:
+        assert on_each(transports, lambda t: t.reduce_scatter(sent[t.rank], totals[t.rank])) == [None] * size
+    np.testing.assert_array_equal(totals, parts.sum(axis=0))
+    np.testing.assert_array_equal(sent, parts)
+
+
+def test_a_large_reduction_allocates_no_buffers_after_the_first():
+    arrays = np.ones((3, 2**20), np.int64)
+    with gang(3) as transports:
+        on_each(transports, lambda t: t.reduce_in_place(arrays[t.rank], "sum"))
+        tracemalloc.start()
+        try:
+            on_each(transports, lambda t: t.reduce_in_place(arrays[t.rank], "sum"))
+            _, peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert (arrays == 9).all()
+    assert peak < 2**18
+
+
+@pytest.mark.parametrize("tls", [False, True])
+def test_a_rank_may_send_while_its_peers_still_connect(tls, tmp_path):
+    security = make_certificates(tmp_path) if tls else None
+    transports = [HostTransport(rank, 4, "secret", security) for rank in range(4)]
+    try:
+        addresses = [t.listen("tls://127.0.0.1" if tls else "tcp://127.0.0.1") for t in transports]
+        gathered = on_each(transports, lambda t: t.connect(addresses) or t.allgather(t.rank))
+        assert gathered == [[0, 1, 2, 3]] * 4
+    finally:
+        for transport in transports:
+            transport.close()
 
 
 @pytest.mark.parametrize("size", [2, 5])
@@ -117,6 +156,21 @@ def test_a_waiting_call_and_all_later_ones_can_be_ended(interrupt, reason):
             call.result(timeout=30)
         with pytest.raises(Aborted, match=reason):
             waiting.allgather(0)
+
+
+@pytest.mark.parametrize("tls", [False, True])
+@pytest.mark.parametrize("is_closed", [False, True])
+def test_a_call_that_waits_to_send_can_be_ended(tls, is_closed, tmp_path):
+    security = make_certificates(tmp_path) if tls else None
+    with gang(2, security) as (sending, absent), ThreadPoolExecutor(1) as pool:
+        call = pool.submit(sending.allgather, bytes(2**25))
+        eventually(lambda: sending.call_counter.calls)
+        if is_closed:
+            absent.close()
+        else:
+            sending.abort("told to")
+        with pytest.raises(Aborted, match="lost its connection" if is_closed else "told to"):
+            call.result(timeout=30)
 
 
 def test_a_peer_that_returned_after_this_call_does_not_abort_it():
