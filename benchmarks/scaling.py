@@ -3,15 +3,19 @@
     python -m benchmarks.scaling [--workers 1 2 4 8] [--scale 1] [--shipped]
 
 Each worker is a process with one thread, and needs an idle core. The model gets this host's speed from other
-runs, on one worker and fewer rows, and the link from `measure_link`. Nothing is fitted to the times that it
-is judged on. It exits with 1 if a prediction is off by over 25%, or the chosen size is over 15% slower than
-the best.
+runs, on one worker and fewer rows, and the link of each size from `measure_link`. It chooses a size by one
+link alone, as the product does. Nothing is fitted to the times that it is judged on. Rounds are timed while
+their job runs, since the model counts a job's start apart from them. It exits with 1 if a prediction is off
+by over 25%, or the chosen size is over 15% slower than the best.
 """
 
 import argparse
 import statistics
 import sys
+import time
 from dataclasses import replace
+from functools import cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import dask.array as da
@@ -31,7 +35,9 @@ SHAPES = {
     "tall": Shape(2_000_000, 28, "binary:logistic", {"device": "cpu", "nthread": 1}),
     "wide": Shape(40_000, 600, "binary:logistic", {"device": "cpu", "nthread": 1}),
 }
-ROUNDS, REPEATS = 6, 3
+ROUNDS, MIN_BATCHES = 16, 4  # The least of each that a job is timed for.
+_MAX_ROUNDS = 100_000
+_BATCH_GAP_SECONDS = 0.02  # A batch's rounds reach a callback at once, and batches 0.1 s or more apart.
 CHOICE_ROUNDS = 1000  # The job for which a size is chosen is so long that loading hardly counts.
 MAX_ERROR, MAX_REGRET = 0.25, 0.15
 
@@ -42,6 +48,26 @@ _GROUPS = (
     {"uncached_values"},
     {"levels", "waits", "nodes", "cleared_bins", "scanned_bins", "searched_bins", "packed_bins"},
 )
+
+
+class RoundTimer:
+    """A callback that times rounds from one batch to the next, and stops the job once it has enough."""
+
+    def __init__(self) -> None:
+        self._batches: list[tuple[float, int]] = []  # When each arrived, and its last round.
+
+    def __call__(self, number: int, metrics: object) -> bool:
+        now = time.perf_counter()
+        if self._batches and now - self._batches[-1][0] < _BATCH_GAP_SECONDS:
+            self._batches.pop()
+        self._batches.append((now, number))
+        return number >= ROUNDS and len(self._batches) > MIN_BATCHES
+
+    def median_seconds(self) -> float:
+        whole = self._batches[:-1]  # The stop may have cut the last one short.
+        return statistics.median(
+            (end - start) / (last - first) for (start, first), (end, last) in pairwise(whole)
+        )
 
 
 class Job(NamedTuple):
@@ -64,15 +90,17 @@ class Job(NamedTuple):
         rows = len(self.label) // divisor
         return Job(self.shape, self.values[:rows], self.label[:rows])
 
-    def round_seconds(
-        self, client: Client, workers: int, rounds: int = ROUNDS, repeats: int = REPEATS
-    ) -> float:
-        """Return the median time of a round, with the rows divided equally among the workers."""
+    def round_seconds(self, client: Client, workers: int) -> float:
+        """Return the median time of a round."""
+        timer = RoundTimer()
+        self.train(client, workers, num_boost_round=_MAX_ROUNDS, callbacks=[timer])
+        return timer.median_seconds()
+
+    def train(self, client: Client, workers: int, **options: Any) -> None:
+        """Train with the rows divided equally among the workers."""
         with gb.reserve(client, n_workers=workers) as reservation:
             data = tuple(_spread(client, array, reservation.workers) for array in (self.values, self.label))
-            options = {"params": self.shape.all_params, "num_boost_round": rounds, "progress": False}
-            models = [gb.train(reservation, data, **options) for _ in range(repeats)]
-        return statistics.median(model.report.seconds["training"] for model in models) / rounds
+            gb.train(reservation, data, params=self.shape.all_params, progress=False, **options)
 
 
 def _spread(client: Client, array: np.ndarray, workers: Any) -> da.Array:
@@ -106,7 +134,11 @@ def calibrate(client: Client, jobs: list[Job]) -> Device:
     return replace(CPU, boosting=Work(**scaled))
 
 
+@cache
 def find_link(client: Client, workers: int) -> Link:
+    """Workers of one host share its memory and its kernel, so each of many has a slower link."""
+    if workers == 1:
+        return HOST_NETWORK  # It goes unused.
     with gb.reserve(client, n_workers=workers) as reservation:
         link = reservation.run(measure_link)[0]
     print(f"Link of {workers} workers: {link.latency * 1e6:.0f} µs, {link.bytes_per_second / 1e9:.2f} GB/s")
@@ -117,11 +149,14 @@ def judge(client: Client, name: str, job: Job, model: CostModel, counts: list[in
     """Print a shape's table, and return the targets that it missed. The chosen size is timed too."""
     chosen = model.choose(CHOICE_ROUNDS, min(counts), max(counts))
     times = {workers: job.round_seconds(client, workers) for workers in sorted({*counts, chosen})}
-    errors = {workers: model.round_seconds(workers) / seconds - 1 for workers, seconds in times.items()}
+    predictions = {
+        workers: replace(model, link=find_link(client, workers)).round_seconds(workers) for workers in times
+    }
+    errors = {workers: predictions[workers] / seconds - 1 for workers, seconds in times.items()}
     rows, features = job.values.shape
     print_header(f"{name}, {rows:,} x {features}: workers", "Measured, ms a round", "Predicted", "Error")
     for workers, seconds in times.items():
-        predicted = model.round_seconds(workers)
+        predicted = predictions[workers]
         print_row(str(workers), f"{seconds * 1e3:.1f}", f"{predicted * 1e3:.1f}", f"{errors[workers]:+.0%}")
     best = min(times, key=times.__getitem__)
     regret = times[chosen] / times[best] - 1
@@ -147,7 +182,7 @@ def main() -> None:
     size = {"n_workers": most, "threads_per_worker": 1, "memory_limit": 0}
     with LocalCluster(host="127.0.0.1", dashboard_address=None, **size) as cluster, Client(cluster) as client:
         for job in jobs.values():  # Every worker loads its kernels.
-            job.round_seconds(client, most, rounds=2, repeats=1)
+            job.train(client, most, num_boost_round=2)
         device = CPU if options.shipped else calibrate(client, list(jobs.values()))
         link, missed = find_link(client, most), []
         for name, job in jobs.items():
