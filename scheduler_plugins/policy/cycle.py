@@ -10,7 +10,7 @@ from scheduler_plugins.policy.cluster_state import ClusterState, keeps_place_unt
 from scheduler_plugins.policy.deadlock import BlockedCallers
 from scheduler_plugins.policy.events import Allocate, Decision, Preempt
 from scheduler_plugins.policy.fair_share import BackfillWindows, in_fair_share_order
-from scheduler_plugins.policy.loans import lent_gpus, loans_in_the_way, room_beside
+from scheduler_plugins.policy.loans import lent_gpus, loans_in_the_way, recall_share, room_beside
 from scheduler_plugins.policy.placement import BusySeconds, Load, place, shortlist
 from scheduler_plugins.policy.preemption import ProjectedState, choose_victims, earliest_preemptions
 from scheduler_plugins.policy.queue import PendingRequest, RequestClass
@@ -188,8 +188,12 @@ class Cycle:
             loan.is_recalled = loan.is_needed = True
             if not loan.is_vacating:
                 loan.deadline = min(loan.deadline, self._now + cluster.settings.preemption_grace)
+        self._claim_units(pending, units := self._units_after(loans, offer))
+        if pending.request.elastic and not pending.has_recalled:
+            ranks = tuple(pending.request_class.pool.workers[unit][0] for unit in units)
+            newcomer = Allocation(pending.request, ranks, self._now)
+            recall_share(newcomer, loans, offer.units, self._quotas, cluster, self._now)
         pending.has_recalled = True
-        self._claim_units(pending, self._units_after(loans, offer))
         return True
 
     def start_if_it_fits(self, offer: Offer) -> bool:

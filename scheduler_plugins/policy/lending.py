@@ -5,19 +5,20 @@ from collections.abc import Iterator
 from heapq import heapify, heappop, heapreplace
 from itertools import chain
 from math import inf
-from operator import itemgetter
 
 from scheduler_plugins.policy.cluster_state import ClusterState
 from scheduler_plugins.policy.events import Decision, Resize, ResizeNotice
 from scheduler_plugins.policy.inventory import WorkerPool
-from scheduler_plugins.policy.loans import Cap, Shares, Standing, caps_of, lent_gpus, room_beside
+from scheduler_plugins.policy.loans import Cap, Shares, caps_of, lent_gpus, room_beside
 from scheduler_plugins.policy.placement import LONG_TASK_SECONDS, BusySeconds
-from scheduler_plugins.policy.records import WHOLE_GPU, Allocation, Loan, Unit, Worker
+from scheduler_plugins.policy.records import MAX_WAIT_IN_RESIZES, WHOLE_GPU, Allocation, Loan, Worker
 
 # A plan costs as much as many events, so it is made at most this often.
 _PLAN_SECONDS = 0.25
 # The policy is not told when an ordinary task ends, so it looks again at a busy worker after this long.
 _BUSY_SECONDS = 5.0
+# Loans move at once if the part of its size that a job gains exceeds by this the parts that others lose.
+_CLEAR_GAIN = 1.0
 
 
 class Lender:
@@ -79,24 +80,29 @@ class _Plan:
         self._spare = cluster.inventory.free.whole - in_use - cluster.spoken_for()
         self._candidates: dict[Allocation, Iterator[Worker]] = {}
         self._by_host: dict[WorkerPool, dict[str, list[Worker]]] = {}
-        self._has_met_busy_worker = False
+        self._next_plan = inf
         self._planned: dict[Allocation, list[Worker]] = {}
-        self._donors: list[tuple[Standing, Allocation]] | None = None  # The worst claim first.
+        self._awaiting: set[Allocation] = set()  # Those for which this plan has recalled loans.
+        self._donors: list[Allocation] | None = None  # The first to give comes first.
 
     def make(self) -> float:
         """Return the time at which a new plan may come out differently."""
         if not (hungry := [holder for holder in self._holders if self._wants_more(holder)]):
             return inf
         self._divide(hungry)
+        for holder in sorted(filter(self._wants_more, hungry), key=lambda each: self._shares.turn(each, 1)):
+            self._recall_for(holder)
         lent = lent_gpus(self._cluster.inventory.loans.values())
-        times = [
-            self._now + _BUSY_SECONDS if self._has_met_busy_worker else inf,
-            *map(self._settled_at, self._holders),
-        ]
         for holder, workers in self._planned.items():
-            self._offer(holder, workers, lent)
-            times += [self._ready_at(holder, worker.unit) for worker in workers]
-        return min(time for time in times if time > self._now)
+            if self._is_ready_to_grow(holder, workers):
+                self._offer(holder, workers, lent)
+        return self._next_plan
+
+    def _has_come(self, time: float) -> bool:
+        """Whether it is that time yet. If not, a plan is made then."""
+        if time > self._now:
+            self._next_plan = min(self._next_plan, time)
+        return time <= self._now
 
     def _recall_unwanted(self, holder: Allocation) -> None:
         """Recall what the holder no longer wishes for, and what an operator has drained."""
@@ -112,17 +118,17 @@ class _Plan:
         return size < holder.elasticity.wish.workers and _can_join(holder.ranks[0])
 
     def _divide(self, hungry: list[Allocation]) -> None:
-        """Give one worker after another to the holder that then has the best claim."""
+        """Give one spare worker after another to the holder that then has the best claim."""
         heap = [(self._shares.turn(holder, 1), order, holder) for order, holder in enumerate(hungry)]
         heapify(heap)
         while heap:
             earlier, order, holder = heap[0]
             # A gain by another holder of its team may have changed its standing.
             if (turn := self._shares.turn(holder, 1)) == earlier:
-                if not (self._wants_more(holder) and (self._take_spare(holder) or self._take_lent(holder))):
+                if not (self._wants_more(holder) and self._take_spare(holder)):
                     heappop(heap)
                     continue
-                self._donors, turn = None, self._shares.turn(holder, 1)
+                turn = self._shares.turn(holder, 1)
             heapreplace(heap, (turn, order, holder))
 
     def _take_spare(self, holder: Allocation) -> bool:
@@ -149,7 +155,7 @@ class _Plan:
             )
 
         def preference(worker: Worker) -> tuple[object, ...]:
-            return likeness(worker), self._ready_at(holder, worker.unit) > self._now, worker.unit
+            return likeness(worker), self._free_since(holder, worker), worker.unit
 
         def other_hosts() -> Iterator[str]:
             others = (host for host in on_host if host not in own)
@@ -177,63 +183,87 @@ class _Plan:
         is_busy = any(
             self._busy_seconds(each.address, holder.request) >= LONG_TASK_SECONDS for each in on_unit
         )
-        self._has_met_busy_worker |= is_busy
+        if is_busy:
+            self._next_plan = min(self._next_plan, self._now + _BUSY_SECONDS)
         return is_busy
 
-    def _take_lent(self, holder: Allocation) -> bool:
-        """Recall a loan for it, if its claim to that worker is better than that of the job that has it."""
-        shares, own = self._shares, self._shares.standing(holder)
-        if self._now < self._settled_at(holder):
-            return False
-        for standing, donor in self._settled_donors():
-            if standing <= own:
-                break
-            if shares.standing(holder, 1, donor.request) < standing and (
-                loan := self._loan_for(holder, donor)
-            ):
-                shares.move(donor, -1)
-                if not holder.gpus or shares.room(holder.request, self._quotas) >= WHOLE_GPU:
-                    shares.move(holder, 1)
-                    loan.is_recalled = True
-                    return True
-                shares.move(donor, 1)
-        return False
+    def _recall_for(self, holder: Allocation) -> None:
+        """Recall the loans to which it has a better claim than the jobs that have them, if that is due."""
+        if not (loans := list(self._count_loans_for(holder))):
+            return
+        if self._has_come(self._moves_at(holder, loans)):
+            for loan in loans:
+                loan.is_recalled = True
+            self._awaiting.add(holder)
+            self._donors = None
+        else:
+            self._shares.move(holder, -len(loans))
+            for loan in loans:
+                self._shares.move(loan.holder, 1)
 
-    def _settled_donors(self) -> list[tuple[Standing, Allocation]]:
+    def _count_loans_for(self, holder: Allocation) -> Iterator[Loan]:
+        """Yield those loans, and move their shares. One job gives all it owes before the next gives any."""
+        shares, usable = self._shares, self._cluster.pool_for(holder.request).usable
         if self._donors is None:
-            settled = (each for each in self._holders if each.loans and self._now >= self._settled_at(each))
-            standings = ((self._shares.standing(each), each) for each in settled)
-            self._donors = sorted(standings, key=itemgetter(0), reverse=True)
-        return self._donors
+            lenders = (each for each in self._holders if each.loans)
+            self._donors = sorted(lenders, key=shares.turn_to_give, reverse=True)
+        own = shares.standing(holder)
+        for donor in (each for each in self._donors if each is not holder and shares.standing(each) > own):
+            for loan in reversed(donor.loans.values()):
+                if (
+                    loan.is_recalled
+                    or loan.worker.unit not in usable
+                    or not holder.is_within_reach(loan.worker)
+                ):
+                    continue
+                if not shares.pass_on(donor, holder, self._quotas):
+                    break
+                yield loan
+                if not self._wants_more(holder):
+                    return
 
-    def _loan_for(self, holder: Allocation, donor: Allocation) -> Loan | None:
-        loans = (loan for loan in reversed(donor.loans.values()) if not loan.is_recalled)
-        usable = self._cluster.pool_for(holder.request).usable
-        return next(
-            (loan for loan in loans if loan.worker.unit in usable and holder.is_within_reach(loan.worker)),
-            None,
-        )
+    def _moves_at(self, holder: Allocation, loans: list[Loan]) -> float:
+        """Return when to recall these loans for it. A move that gains little must not resize jobs often."""
+        gain = len(loans) + len(self._planned.get(holder, ()))
+        time = holder.elasticity.resized_at + self._patience(holder, gain)
+        donors = dict.fromkeys(loan.holder for loan in loans)
+        loss = sum(1 / len(loan.holder.ranks) for loan in loans)
+        precedence = self._shares.precedence
+        is_owed = any(precedence(holder) < precedence(donor) for donor in donors)
+        if is_owed or gain / len(holder.ranks) - loss >= _CLEAR_GAIN:
+            return time
+        states = [each.elasticity for each in (holder, *donors)]
+        cost = sum(state.wish.resize_seconds for state in states)
+        wait = max(self._cluster.settings.resize_interval, MAX_WAIT_IN_RESIZES * cost)
+        return max(time, max(state.resized_at for state in states) + wait)
+
+    def _is_ready_to_grow(self, holder: Allocation, workers: list[Worker]) -> bool:
+        """Whether some of its planned workers have been idle for as long as a step of that many must wait."""
+        if any(loan.is_recalled for loan in holder.loans.values()):
+            return False
+        times = sorted(self._free_since(holder, worker) for worker in workers)
+        ready_at = min(since + self._patience(holder, count) for count, since in enumerate(times, 1))
+        if times[-1] == inf or holder in self._awaiting:
+            ready_at += holder.elasticity.wish.resize_seconds  # One resize may then take the others too.
+        return self._has_come(ready_at)
 
     def _offer(self, holder: Allocation, workers: list[Worker], lent: Counter[Cap]) -> None:
-        """Offer those of its planned workers that are ready, and that fit its limits even now."""
-        if any(loan.is_recalled for loan in holder.loans.values()):
-            return
-        ready = [worker for worker in workers if self._now >= self._ready_at(holder, worker.unit)]
+        """Offer those of its planned workers that are idle, and that fit its limits even now."""
+        ready = [worker for worker in workers if worker.unit not in self._cluster.inventory.loans]
         if holder.gpus:
             room = min(room_beside(lent, holder.request, self._quotas), len(ready) * WHOLE_GPU)
             ready = ready[: max(0, int(room)) // WHOLE_GPU]
             lent.update(dict.fromkeys(caps_of(holder.request), len(ready) * WHOLE_GPU))
         holder.elasticity.offered = tuple(ready)
 
-    def _settled_at(self, holder: Allocation) -> float:
-        return holder.elasticity.resized_at + holder.elasticity.patience(self._cluster.settings)
+    def _patience(self, holder: Allocation, more: int) -> float:
+        return holder.elasticity.patience(self._cluster.settings, more / len(holder.ranks))
 
-    def _ready_at(self, holder: Allocation, unit: Unit) -> float:
-        """Return the time from which the holder may have the unit: both have then been left alone a while."""
-        if unit in self._cluster.inventory.loans:
+    def _free_since(self, holder: Allocation, worker: Worker) -> float:
+        """Return the time since which both have been left alone, or infinity if the worker is still lent."""
+        if worker.unit in self._cluster.inventory.loans:
             return inf
-        since = max(holder.elasticity.resized_at, self._cluster.idle_since.get(unit, -inf))
-        return since + holder.elasticity.patience(self._cluster.settings)
+        return max(holder.elasticity.resized_at, self._cluster.idle_since.get(worker.unit, -inf))
 
 
 def _hosts(holder: Allocation) -> list[str]:

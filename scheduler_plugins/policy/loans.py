@@ -6,7 +6,7 @@ workers and checked for deadlock as if nothing were lent, and one that can start
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Set
+from collections.abc import Collection, Iterable, Mapping, Set
 from itertools import accumulate
 from math import inf
 
@@ -17,16 +17,20 @@ from scheduler_plugins.policy.records import WHOLE_GPU, Allocation, Loan, Reques
 
 Cap = tuple[str, str]  # "team" or "user", and its name.
 
-# Whether its team is over its quota, its priority negated, and what its team, its user and it have borrowed.
+# Whether its team is over its quota, its priority negated, and the workers of its team, its user and itself.
 Standing = tuple[bool, int, float, float, int]
+
+_IDLE, _RETURNING, _IN_USE, _STUCK = range(4)  # The last is with an ended job whose code has not left.
+_LOSS_IN_RESIZES = 3  # Losing a third of its workers is taken to harm a job as much as the resize itself.
 
 
 class Shares:
     """The elastic holders' claims to more workers, once the recalled loans and some moves are through.
 
     Claims follow the queue's order: quota, priority, team, user. But teams and users are compared by what
-    they borrow now for their weight, and by their past usage only among equals. By usage alone, one job would
-    get all that it wishes for and the next nothing, though a job's first workers add the most speed.
+    their elastic jobs have now for their weight, and by their past usage only among equals. By usage alone,
+    one job would get all that it wishes for and the next nothing, though a job's first workers add the most
+    speed. For the same reason a job's least counts as much as its loans.
     """
 
     def __init__(self, cluster: ClusterState, now: float) -> None:
@@ -34,9 +38,16 @@ class Shares:
         self._cluster, self._now = cluster, now
         self._gpus: Counter[Cap] = Counter()  # In millionths.
         self._cpu_workers: Counter[Cap] = Counter()
+        self._held: Counter[tuple[Cap, bool]] = Counter()  # Likewise, and by whether they are GPUs.
         self._usage: dict[Allocation, float] = {}
         for holder in cluster.elastic.values():
-            self.move(holder, sum(not loan.is_recalled for loan in holder.loans.values()))
+            self.add(holder)
+
+    def add(self, holder: Allocation) -> None:
+        """Count the holder's least, and the loans that it keeps."""
+        for cap in caps_of(holder.request):
+            self._held[cap, bool(holder.gpus)] += len(holder.held) * WHOLE_GPU
+        self.move(holder, sum(not loan.is_recalled for loan in holder.loans.values()))
 
     def move(self, holder: Allocation, by: int) -> None:
         """Count that many more workers for the holder."""
@@ -54,10 +65,23 @@ class Shares:
         return (
             not holder.gpus or of_team > self._cluster.quotas.unused_quota(request.team),
             -request.priority,
-            of_team / team.weight,
-            of_user / team.weight_of(request.user),
-            self.borrowed[holder] + more,
+            (of_team + self._held[team_cap, bool(holder.gpus)]) / team.weight,
+            (of_user + self._held[user_cap, bool(holder.gpus)]) / team.weight_of(request.user),
+            len(holder.held) + self.borrowed[holder] + more,
         )
+
+    def precedence(self, holder: Allocation) -> tuple[bool, int]:
+        """Return the part of its standing that its team's quota and its priority decide."""
+        return self.standing(holder)[:2]
+
+    def pass_on(self, donor: Allocation, holder: Allocation, quotas: QuotaUsage) -> bool:
+        """Count one of the donor's workers for the holder, if that has the better claim and the room."""
+        if self.standing(holder, 1, donor.request) >= self.standing(donor):
+            return False
+        self.move(donor, -1)
+        has_room = not holder.gpus or self.room(holder.request, quotas) >= WHOLE_GPU
+        self.move(holder if has_room else donor, 1)
+        return has_room
 
     def turn(self, holder: Allocation, more: int = 0) -> tuple[Standing, float]:
         """Return its standing, and its user's recent usage to break a tie."""
@@ -65,6 +89,14 @@ class Shares:
             account = holder.request.team, holder.request.user
             self._usage[holder] = self._cluster.ledger.recent(account, self._now)
         return self.standing(holder, more), self._usage[holder]
+
+    def turn_to_give(self, holder: Allocation) -> tuple[tuple[bool, int], bool, tuple[Standing, float]]:
+        """Return a key that is highest for the holder that should lose a worker next.
+
+        Within a quota and a priority, one that steps down anyway goes first, which spares another a resize.
+        """
+        steps_down = len(holder.held) + self.borrowed[holder] < len(holder.ranks)
+        return self.precedence(holder), steps_down, self.turn(holder)
 
     def room(self, request: Request, quotas: QuotaUsage) -> float:
         """Return what the limits of its team and its user leave beside the loans, in millionths of a GPU."""
@@ -110,8 +142,40 @@ def loans_in_the_way(
     return list(picker.picked)
 
 
+def recall_share(
+    newcomer: Allocation,
+    needed: list[Loan],
+    offered: Set[Unit],
+    quotas: QuotaUsage,
+    cluster: ClusterState,
+    now: float,
+) -> None:
+    """Have the holders that step down for an elastic job's least give up its share in the same step.
+
+    Otherwise both would be resized again at once. `newcomer` stands for the job as it will start. It has not
+    yet said whether other hosts pay for it, so only loans on its own are recalled.
+    """
+    request, hosts = newcomer.request, {worker.host for worker in newcomer.ranks}
+    shares, idle = Shares(cluster, now), offered - cluster.inventory.loans.keys() - newcomer.held.keys()
+    shares.add(newcomer)
+    shares.move(newcomer, min(len(idle), request.extra))
+    loans = [
+        loan
+        for donor in dict.fromkeys(loan.holder for loan in needed)
+        for loan in reversed(donor.loans.values())
+        if not loan.is_recalled and loan.worker.unit in offered and loan.worker.host in hosts
+    ]
+    while loans and shares.borrowed[newcomer] < request.extra:
+        donor = max(dict.fromkeys(loan.holder for loan in loans), key=shares.standing)
+        if not shares.pass_on(donor, newcomer, quotas):
+            return
+        loan = next(loan for loan in loans if loan.holder is donor)
+        loans.remove(loan)
+        loan.is_recalled = True
+
+
 class _Picker:
-    """Picks loans to end: those that are ending anyway, and then those of the holder with the worst claim."""
+    """Picks loans to end: those that are ending anyway, and then those of the holder whose turn it is."""
 
     def __init__(self, cluster: ClusterState, wanted: Set[Unit], now: float) -> None:
         self.picked: dict[Loan, None] = {}
@@ -132,7 +196,7 @@ class _Picker:
         if loans[0].is_recalled:
             return loans[0]
         self._shares = self._shares or Shares(self._cluster, self._now)
-        holder = max(dict.fromkeys(loan.holder for loan in loans), key=self._shares.turn)
+        holder = max(dict.fromkeys(loan.holder for loan in loans), key=self._shares.turn_to_give)
         self._shares.move(holder, -1)
         return next(loan for loan in reversed(holder.loans.values()) if loan in loans)
 
@@ -143,10 +207,10 @@ def _rooms(request: Request, quotas: QuotaUsage) -> Iterable[tuple[Cap, float]]:
 
 
 def _cost(loan: Loan | None) -> int:
-    """Rank the ways to get a unit: it is idle, on its way back, in use, or stuck with an ended job."""
+    """Rank the ways to get a unit."""
     if loan is None:
-        return 0
-    return 3 if loan.holder.is_lingering else 1 if loan.is_recalled else 2
+        return _IDLE
+    return _STUCK if loan.holder.is_lingering else _RETURNING if loan.is_recalled else _IN_USE
 
 
 def _worth_having(pending: PendingRequest, units: Set[Unit], cluster: ClusterState) -> Set[Unit]:
@@ -164,7 +228,7 @@ def _worth_having(pending: PendingRequest, units: Set[Unit], cluster: ClusterSta
         if any(worker.address in request.data_bytes for unit in idle for worker in workers[unit]):
             return idle
     by_name = (hosts[name] for name in sorted(hosts))
-    compact = _fewest_hosts(by_name, request.count, lambda unit: _cost(loans.get(unit)))
+    compact = _fewest_hosts(by_name, request.count, loans)
     return {unit for host in compact for unit in host}
 
 
@@ -173,12 +237,27 @@ def _count_hosts(sizes: Iterable[int], count: int) -> int:
     return bisect_left(list(accumulate(sorted(sizes, reverse=True))), count) + 1
 
 
-def _fewest_hosts(hosts: Iterable[list[Unit]], count: int, cost: Callable[[Unit], int]) -> list[list[Unit]]:
+def _fewest_hosts(hosts: Iterable[list[Unit]], count: int, loans: Mapping[Unit, Loan]) -> list[list[Unit]]:
     """Choose the fewest hosts that have `count` units in all, and among such hosts the cheapest."""
-    rest = sorted(hosts, key=lambda host: (-len(host), sum(map(cost, host))))
+
+    def price(host: list[Unit], count: int) -> tuple[bool, float, int]:
+        return _price([loans.get(unit) for unit in host], count)
+
+    rest = sorted(hosts, key=lambda host: (-len(host), price(host, len(host))))
     chosen = []
     while len(rest[0]) < count:
         chosen.append(rest.pop(0))
         count -= len(chosen[-1])
-    large_enough = (host for host in rest if len(host) >= count)
-    return [*chosen, min(large_enough, key=lambda host: sum(sorted(map(cost, host))[:count]))]
+    return [*chosen, min((host for host in rest if len(host) >= count), key=lambda host: price(host, count))]
+
+
+def _price(loans: list[Loan | None], count: int) -> tuple[bool, float, int]:
+    """Rank taking `count` of a host's units, mostly by the jobs that it resizes and what they lose."""
+    costs = sorted(map(_cost, loans))[:count]
+    lacking, harm = costs.count(_IN_USE), 0.0
+    in_use = Counter(loan.holder for loan in loans if loan and _cost(loan) == _IN_USE)
+    for holder, lent in in_use.most_common():
+        if lacking > 0:
+            harm += 1 + _LOSS_IN_RESIZES * min(lent, lacking) / len(holder.ranks)
+            lacking -= lent
+    return _STUCK in costs, harm, sum(costs)

@@ -22,6 +22,9 @@ DEFAULT_TEAM = "default"
 # A loan has repaid its two resizes once it has lasted this long, and this many times as long as a resize.
 _REPAID_SECONDS, _REPAID_RESIZES = 60.0, 10
 _MAX_BACKOFF = 64
+# A resize that gains little waits this many times as long as it costs, so that at most 5% is spent on such.
+MAX_WAIT_IN_RESIZES = 20
+_MIN_WAIT_IN_RESIZES = 0.25
 
 
 @dataclass(frozen=True)
@@ -155,9 +158,13 @@ class Elasticity:
     notice: tuple[int, tuple[str, ...]] = (0, ())  # How many it was told will join, and which will leave.
     has_paused: bool = False
 
-    def patience(self, settings: "Settings") -> float:
-        """Return how long it must have kept its size, and a worker have been idle, before it grows."""
-        return max(settings.resize_interval, self.wish.resize_seconds) * self.backoff
+    def patience(self, settings: "Settings", growth: float) -> float:
+        """Return how long it and the workers must be left alone before it grows by that part of its size.
+
+        A small step costs as much as a large one, so it waits for more workers to come free.
+        """
+        resizes = min(max(growth**-2, _MIN_WAIT_IN_RESIZES), MAX_WAIT_IN_RESIZES)
+        return max(settings.resize_interval, resizes * self.wish.resize_seconds) * self.backoff
 
     def back_off(self, seconds_lent: float) -> None:
         """Double its patience if requests needed a loan back too soon to repay it, or else reset it."""

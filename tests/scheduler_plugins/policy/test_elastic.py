@@ -1,3 +1,6 @@
+import random
+from itertools import permutations
+
 import pytest
 
 from scheduler_plugins.policy import (
@@ -32,9 +35,9 @@ class Elastic(Policy):
                 decisions += self.tell(Vacated(decision.id, list(self.cluster.inventory.workers)))
         return decisions
 
-    def start(self, id, least, most, **fields):
+    def start(self, id, least, most, cost=0, **fields):
         decisions = self.ask(id, least, extra=most - least, elastic=True, **fields)
-        return decisions + self.tell(Wished(id, SizeWish(most)))
+        return decisions + self.tell(Wished(id, SizeWish(most, resize_seconds=cost)))
 
     def workers(self, id):
         return [worker.address for worker in self.cluster.allocations[id].ranks]
@@ -147,6 +150,125 @@ def test_elastic_holders_share_the_surplus_by_weight_and_then_stay_as_they_are()
     policy.wait(20)
     assert policy.sizes() == {"a": 4, "b": 7}
     assert not policy.wait(1e6)
+    assert policy.allocator.next_deadline() is None
+
+
+def test_spare_workers_go_first_to_the_job_that_has_the_fewest():
+    policy = Elastic(*gpus(10))
+    policy.ask("rigid", 3)
+    policy.start("large", 6, 10)
+    policy.start("small", 1, 10)
+    policy.release("rigid")
+    policy.wait(10)
+    assert policy.sizes() == {"large": 6, "small": 4}
+
+
+@pytest.mark.parametrize(("size", "more", "seconds"), [(1, 7, 5), (2, 2, 20), (4, 2, 80), (16, 1, 400)])
+def test_the_smaller_a_step_is_the_longer_it_waits(size, more, seconds):
+    policy = Elastic(*gpus(size + more))
+    policy.ask("rigid", more)
+    policy.start("job", size, size + more, cost=20)
+    policy.wait(1000)
+    assert not policy.release("rigid") + policy.wait(seconds - 0.5)
+    policy.wait(1)
+    assert policy.sizes() == {"job": size + more}
+
+
+def test_workers_that_come_free_one_after_another_join_in_one_resize():
+    policy, decisions = Elastic(*gpus(8)), []
+    for id in "abcd":
+        policy.ask(id)
+    policy.start("job", 4, 8, cost=20)
+    for id in "abcd":
+        decisions += policy.release(id) + policy.wait(15)
+    decisions += policy.wait(1000)
+    assert [len(resize.ranks) for resize in of_type(Resize, decisions)] == [8]
+
+
+@pytest.mark.parametrize(("priority", "count", "sizes"), [(0, 3, [2, 5]), (1, 5, [4, 1])])
+def test_one_job_steps_down_rather_than_two_and_the_lower_priority_first(priority, count, sizes):
+    policy = Elastic(*gpus(10))
+    policy.start("a", 1, 5, cost=20, priority=priority)
+    policy.wait(1)
+    policy.start("b", 1, 5, cost=20)
+    policy.ask("rigid", count)
+    assert [policy.sizes()[id] for id in "ab"] == sizes
+
+
+def test_a_request_takes_the_host_on_which_it_resizes_the_fewest_jobs():
+    policy = Elastic(*gpus(4, "a"), *gpus(4, "b"))
+    policy.start("first", 1, 2, cost=20, workers=("a0", "a1"))
+    policy.start("second", 1, 2, cost=20, workers=("a2", "a3"))
+    policy.start("third", 1, 4, cost=20, workers=("b0", "b1", "b2", "b3"))
+    assert [resize.id for resize in of_type(Resize, policy.ask("pair", 2))] == ["third"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "sizes"),
+    [({}, {"old": 4, "new": 4}), ({"users": {"new": limits(2)}}, {"old": 6, "new": 2})],
+)
+def test_a_job_that_steps_down_for_an_elastic_one_gives_up_that_ones_share_at_once(settings, sizes):
+    policy = Elastic(*gpus(8), **settings)
+    policy.start("old", 1, 8, cost=20)
+    decisions = policy.start("new", 1, 8, cost=20)
+    assert policy.sizes() == sizes
+    assert len(of_type(Resize, decisions + policy.wait(1e4))) == 1
+
+
+def test_no_share_is_recalled_on_a_host_that_the_new_job_may_not_want():
+    policy = Elastic(*gpus(6, "a"), *gpus(2, "b"))
+    policy.start("old", 1, 8, cost=20)
+    policy.ask("new", extra=7, elastic=True)
+    assert (policy.workers("new"), policy.sizes()["old"]) == (["b1"], 7)
+
+
+@pytest.mark.parametrize(
+    ("least", "priority", "seconds", "size"), [(1, 0, 5, 5), (4, 0, 800, 5), (4, 1, 20, 8)]
+)
+def test_loans_move_soon_for_a_clear_gain_or_a_priority_and_otherwise_late(least, priority, seconds, size):
+    policy = Elastic(*gpus(10))
+    policy.ask("rigid", least)
+    policy.start("old", 1, 10, cost=20)
+    policy.release("rigid")
+    policy.start("new", least, 8, cost=20, priority=priority)
+    assert not policy.wait(seconds - 0.5)
+    policy.wait(1)
+    assert policy.sizes() == {"old": 10 - size, "new": size}
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_whatever_resizes_cost_the_shares_settle_with_no_wanted_worker_idle(seed):
+    rng, weights = random.Random(seed), {"a": 1, "b": 2, "c": 3}
+    teams = {name: team(weight=weight) for name, weight in weights.items()}
+    policy = Elastic(*gpus(8, "x"), *gpus(8, "y"), *gpus(8, "z"), teams=teams)
+    leasts = {name: rng.randint(1, 5) for name in weights}
+    for name, least in leasts.items():
+        policy.start(name, least, 24, cost=rng.choice([0, 3, 60]), team=name)
+        policy.ask("rigid", rng.randint(1, 8))
+        policy.wait(rng.choice([1, 100]))
+        policy.release("rigid")
+    assert len(of_type(Resize, policy.wait(1e6))) <= 12
+    assert policy.allocator.next_deadline() is None
+    sizes = policy.sizes()
+    assert sum(sizes.values()) == 24
+    for donor, other in permutations(weights, 2):
+        assert (
+            sizes[donor] == leasts[donor]
+            or sizes[donor] / weights[donor] <= (sizes[other] + 1) / weights[other]
+        )
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_holders_of_unlike_costs_reaches_and_priorities_come_to_rest_within_their_ranges(seed):
+    rng = random.Random(seed)
+    teams = {name: team(weight=weight, quota=rng.choice([0, 0, 3])) for weight, name in enumerate("abc", 1)}
+    policy = Elastic(*(worker for host in "wxyz" for worker in gpus(8, host)), teams=teams)
+    for id in "12345":
+        owner = {"team": rng.choice("abc"), "user": rng.choice("uv"), "priority": rng.choice([0, 0, 0, 1])}
+        policy.ask(id, rng.randint(1, 3), extra=rng.choice([3, 8, 20]), elastic=True, **owner)
+        policy.tell(Wished(id, SizeWish(30, rng.random() < 0.8, rng.choice([0, 0, 3, 60, 300]))))
+        policy.wait(rng.choice([1, 100]))
+    assert len(of_type(Resize, policy.wait(1e5))) <= 25
     assert policy.allocator.next_deadline() is None
 
 

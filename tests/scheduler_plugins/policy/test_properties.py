@@ -226,7 +226,8 @@ class RandomEvents:
     def resize(self):
         rng = self.rng
         if ranges := [id for id, held in self.allocations.items() if held.request.extra and not held.ended]:
-            id, wish = rng.choice(ranges), SizeWish(rng.choice([1, 3, 9, 9]), rng.random() < 0.8)
+            id, workers = rng.choice(ranges), rng.choice([1, 3, 9, 9])
+            wish = SizeWish(workers, rng.random() < 0.8, resize_seconds=len(self.allocations) % 3)
             keep = [worker.address for worker in self.allocations[id].ranks if rng.random() < 0.8]
             self.tell(rng.choice([Paused(id)] * 10 + [Wished(id, wish)] * 10 + [Trimmed(id, keep)]))
 
