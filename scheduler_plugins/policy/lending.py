@@ -191,15 +191,15 @@ class _Plan:
         """Recall the loans to which it has a better claim than the jobs that have them, if that is due."""
         if not (loans := list(self._count_loans_for(holder))):
             return
+        # What is owed depends on the shares before the move: after it, no donor need be over its quota.
+        for loan in loans:
+            self._shares.transfer(holder, loan.holder)
         if self._has_come(self._moves_at(holder, loans)):
             for loan in loans:
+                self._shares.transfer(loan.holder, holder)
                 loan.is_recalled = True
             self._awaiting.add(holder)
             self._donors = None
-        else:
-            self._shares.move(holder, -len(loans))
-            for loan in loans:
-                self._shares.move(loan.holder, 1)
 
     def _count_loans_for(self, holder: Allocation) -> Iterator[Loan]:
         """Yield those loans, and move their shares. One job gives all it owes before the next gives any."""
@@ -228,8 +228,7 @@ class _Plan:
         time = holder.elasticity.resized_at + self._patience(holder, gain)
         donors = dict.fromkeys(loan.holder for loan in loans)
         loss = sum(1 / len(loan.holder.ranks) for loan in loans)
-        precedence = self._shares.precedence
-        is_owed = any(precedence(holder) < precedence(donor) for donor in donors)
+        is_owed = any(self._shares.is_owed(holder, donor) for donor in donors)
         if is_owed or gain / len(holder.ranks) - loss >= _CLEAR_GAIN:
             return time
         states = [each.elasticity for each in (holder, *donors)]

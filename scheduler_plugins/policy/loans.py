@@ -56,6 +56,11 @@ class Shares:
         for cap in caps_of(holder.request):
             lent[cap] += by * WHOLE_GPU
 
+    def transfer(self, source: Allocation, target: Allocation) -> None:
+        """Count one of the source's workers for the target."""
+        self.move(source, -1)
+        self.move(target, 1)
+
     def standing(self, holder: Allocation, more: int = 0, donor: Request | None = None) -> Standing:
         """Return a key that is lowest for the best claim, as it is with `more` workers, perhaps a donor's."""
         request, lent = holder.request, self._gpus if holder.gpus else self._cpu_workers
@@ -70,9 +75,9 @@ class Shares:
             len(holder.held) + self.borrowed[holder] + more,
         )
 
-    def precedence(self, holder: Allocation) -> tuple[bool, int]:
-        """Return the part of its standing that its team's quota and its priority decide."""
-        return self.standing(holder)[:2]
+    def is_owed(self, holder: Allocation, donor: Allocation) -> bool:
+        """Whether a quota or a priority, not just the balance, gives it a claim to a loan of the donor."""
+        return self.standing(holder, 1, donor.request)[:2] < self.standing(donor)[:2]
 
     def pass_on(self, donor: Allocation, holder: Allocation, quotas: QuotaUsage) -> bool:
         """Count one of the donor's workers for the holder, if that has the better claim and the room."""
@@ -96,7 +101,7 @@ class Shares:
         Within a quota and a priority, one that steps down anyway goes first, which spares another a resize.
         """
         steps_down = len(holder.held) + self.borrowed[holder] < len(holder.ranks)
-        return self.precedence(holder), steps_down, self.turn(holder)
+        return self.standing(holder)[:2], steps_down, self.turn(holder)
 
     def room(self, request: Request, quotas: QuotaUsage) -> float:
         """Return what the limits of its team and its user leave beside the loans, in millionths of a GPU."""

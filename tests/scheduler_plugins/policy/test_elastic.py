@@ -236,6 +236,18 @@ def test_loans_move_soon_for_a_clear_gain_or_a_priority_and_otherwise_late(least
     assert policy.sizes() == {"old": 10 - size, "new": size}
 
 
+@pytest.mark.parametrize("quota", [3, 4])
+def test_loans_move_soon_for_a_quota_even_if_that_leaves_the_donor_within_its_own(quota):
+    policy = Elastic(*gpus(10), teams={"a": team(quota=quota), "b": team(quota=6)})
+    policy.ask("rigid", 4, team="b")
+    policy.start("old", 1, 10, cost=20, team="a")
+    policy.release("rigid")
+    policy.start("new", 4, 6, cost=20, team="b")
+    assert not policy.wait(79.5)
+    policy.wait(1)
+    assert policy.sizes() == {"old": 4, "new": 6}
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_whatever_resizes_cost_the_shares_settle_with_no_wanted_worker_idle(seed):
     rng, weights = random.Random(seed), {"a": 1, "b": 2, "c": 3}
