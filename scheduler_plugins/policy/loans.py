@@ -33,9 +33,10 @@ class Shares:
     speed. For the same reason a job's least counts as much as its loans.
     """
 
-    def __init__(self, cluster: ClusterState, now: float) -> None:
+    def __init__(self, cluster: ClusterState, now: float, quotas: QuotaUsage | None = None) -> None:
+        """`quotas` says how much of each team's quota is in use, if not just what is held now."""
         self.borrowed: Counter[Allocation] = Counter()
-        self._cluster, self._now = cluster, now
+        self._cluster, self._now, self._quotas = cluster, now, quotas or cluster.quotas
         self._gpus: Counter[Cap] = Counter()  # In millionths.
         self._cpu_workers: Counter[Cap] = Counter()
         self._held: Counter[tuple[Cap, bool]] = Counter()  # Likewise, and by whether they are GPUs.
@@ -68,7 +69,7 @@ class Shares:
         of_team = lent[team_cap] + (0 if donor and donor.team == request.team else more * WHOLE_GPU)
         of_user = lent[user_cap] + (0 if donor and donor.user == request.user else more * WHOLE_GPU)
         return (
-            not holder.gpus or of_team > self._cluster.quotas.unused_quota(request.team),
+            not holder.gpus or of_team > self._quotas.unused_quota(request.team),
             -request.priority,
             (of_team + self._held[team_cap, bool(holder.gpus)]) / team.weight,
             (of_user + self._held[user_cap, bool(holder.gpus)]) / team.weight_of(request.user),
@@ -158,10 +159,11 @@ def recall_share(
     """Have the holders that step down for an elastic job's least give up its share in the same step.
 
     Otherwise both would be resized again at once. `newcomer` stands for the job as it will start. It has not
-    yet said whether other hosts pay for it, so only loans on its own are recalled.
+    yet said whether other hosts pay for it, so only loans on its own are recalled. `quotas` counts its least.
     """
     request, hosts = newcomer.request, {worker.host for worker in newcomer.ranks}
-    shares, idle = Shares(cluster, now), offered - cluster.inventory.loans.keys() - newcomer.held.keys()
+    idle = offered - cluster.inventory.loans.keys() - newcomer.held.keys()
+    shares = Shares(cluster, now, quotas)
     shares.add(newcomer)
     shares.move(newcomer, min(len(idle), request.extra))
     loans = [

@@ -215,6 +215,14 @@ def test_a_job_that_steps_down_for_an_elastic_one_gives_up_that_ones_share_at_on
     assert len(of_type(Resize, decisions + policy.wait(1e4))) == 1
 
 
+def test_a_new_job_that_fills_its_teams_quota_takes_no_share_from_within_another_teams():
+    policy = Elastic(*gpus(8), teams={"a": team(quota=6), "b": team(quota=2)})
+    policy.start("old", 1, 8, cost=20, team="a")
+    decisions = policy.start("new", 2, 8, cost=20, team="b")
+    assert policy.sizes() == {"old": 6, "new": 2}
+    assert len(of_type(Resize, decisions + policy.wait(1e4))) == 1
+
+
 def test_no_share_is_recalled_on_a_host_that_the_new_job_may_not_want():
     policy = Elastic(*gpus(6, "a"), *gpus(2, "b"))
     policy.start("old", 1, 8, cost=20)
