@@ -25,6 +25,10 @@ T = TypeVar("T")
 _CHUNK_BYTES = 1024 * 1024
 
 
+class _CallsDiffer(Exception):
+    """All ranks find this at the same point, so that their connections stay in step."""
+
+
 class HostTransport:
     """A transport over a full mesh of connections between the ranks of one run.
 
@@ -145,6 +149,13 @@ class HostTransport:
                     return
                 except OSError as error:  # An interruption comes here too, and keeps its own reason.
                     self._abort_for_loss(error)
+                except _CallsDiffer as error:
+                    raise GPUBoostError(str(error)) from None
+                except BaseException as error:
+                    # The next call would take what is left of this one for its own data.
+                    self.abort(f"rank {self.rank} left a collective unfinished ({error!r})")
+                    self.call_counter.calls -= 1  # If the rank returns now, its peers must not wait for it.
+                    raise
         raise Aborted(self._abort_reason)
 
     def _abort_for_loss(self, error: OSError) -> None:
@@ -236,7 +247,7 @@ class HostTransport:
         names = [str(calls[rank - self.rank], "utf-8") for rank in range(self.size)]
         for rank, name in enumerate(names):
             if name != names[0]:
-                raise GPUBoostError(
+                raise _CallsDiffer(
                     f"Rank 0 called {names[0]} while rank {rank} called {name}. "
                     "Every rank must make the same collective calls in the same order."
                 )

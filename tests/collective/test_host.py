@@ -173,6 +173,26 @@ def test_a_call_that_waits_to_send_can_be_ended(tls, is_closed, tmp_path):
             call.result(timeout=30)
 
 
+def test_ranks_that_made_mismatched_calls_can_go_on():
+    with gang(3) as transports:
+        on_each(transports, lambda t: t.broadcast(1, t.rank))
+        assert on_each(transports, lambda t: t.allgather(t.rank)) == [[0, 1, 2]] * 3
+
+
+def test_a_rank_that_survives_an_error_within_a_collective_neither_misreads_nor_blocks_its_peer():
+    arrays = np.ones((2, 2**19))
+    arrays[:, 0] = 1e308  # In the slice that rank 0 sums.
+    with ThreadPoolExecutor(1) as pool, gang(2) as (failing, waiting):
+        call = pool.submit(waiting.reduce_in_place, arrays[1], "sum")
+        with np.errstate(over="raise"), pytest.raises(FloatingPointError):
+            failing.reduce_in_place(arrays[0], "sum")
+        waiting.peer_returned(0, failing.call_counter.calls)
+        with pytest.raises(Aborted, match="rank 0 returned"):
+            call.result(timeout=30)
+        with pytest.raises(Aborted, match=r"rank 0 left a collective unfinished \(FloatingPointError"):
+            failing.allgather(0)
+
+
 def test_a_peer_that_returned_after_this_call_does_not_abort_it():
     with gang(2) as transports:
         transports[0].peer_returned(1, 1)
