@@ -281,7 +281,7 @@ def _speed_finding(timings: Sequence[AllreduceTiming], ranks: Sequence[WorkerRep
     latency = max(timing.of_one_number for timing in timings)
     bandwidth = LARGE_BYTES / max(timing.of_large for timing in timings)
     hosts = len({worker.machine for worker in ranks})
-    carrier = "NCCL" if ranks[0].gpu else "Dask's comms"
+    carrier = "NCCL" if ranks[0].gpu else "sockets"
     detail = (
         f"{len(ranks)} ranks on {hosts} {'hosts' if hosts > 1 else 'host'}, by {carrier}: "
         f"right sums, latency {latency * 1e3:.3f} ms, bandwidth {bandwidth / 1e9:.3f} GB/s."
