@@ -99,7 +99,8 @@ class Backend(Protocol):
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         """Return a callable that repeats `step`, on a GPU as a CUDA graph.
 
-        `step` must make the same calls on the same arrays every time.
+        `step` must make the same calls on the same arrays every time, the first too. A call may only record
+        its kernels, or be abandoned halfway, so it must not set up anything for later calls.
         """
 
     def run_concurrently(self, steps: Sequence[Callable[[], None]]) -> None:

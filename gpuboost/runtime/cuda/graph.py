@@ -28,7 +28,7 @@ class CapturedStep:
         assert self._step is not None
         if self._graph is None and self._is_warm:
             capture = _capture if fraction_allocator() is None else _capture_among_neighbours
-            with suppress(KernelNotLoaded):  # Nothing of the step has run.
+            with suppress(KernelNotLoaded):  # None of its kernels has run.
                 self._graph = capture(self._step)
         self._is_warm = True
         if self._graph is None:
