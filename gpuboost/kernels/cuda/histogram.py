@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from gpuboost.kernels.cuda.feature_groups import (
     BLOCK_COLUMNS,
     RUN_COLUMNS,
-    FeatureGroups,
     feature_groups_of,
 )
 from gpuboost.kernels.layouts import BINS, COLUMNS_PER_CODE, BinColumnTables, Bins, ColumnPacking, SparseBins
@@ -39,7 +38,6 @@ _MIN_BYTES_TO_REPLACE = 10 << 20
 _MAX_GROUPS_ALONE = 8
 # A sketch multiplies the groups by its outputs. Several waves of short blocks leave fewer processors idle.
 _MAX_WAVES = 4
-_MAX_WIDTH_IN_HALVES = 80
 
 _UNPACKED = ColumnPacking(sources=None, capacity=0, per_byte=1, radix=BINS)
 
@@ -84,7 +82,7 @@ def build_histograms(
         )
         return
     groups, packing = feature_groups_of(bins), bins.packing or _UNPACKED
-    width = _block_width(groups)
+    width = min(1 << groups.width_log2, BLOCK_COLUMNS)
     if bins.packing:
         count = packing.capacity // packing.per_byte // width
     else:
@@ -101,13 +99,6 @@ def build_histograms(
     launch(
         grid, threads, groups, packing, gradients, *arguments, width, int(replaces), shared_bytes=shared_bytes
     )
-
-
-def _block_width(groups: FeatureGroups) -> int:
-    """Return how many bytes of a row one block sums. Half a block of padding would take a block's time."""
-    if groups.width % BLOCK_COLUMNS == RUN_COLUMNS and groups.width <= _MAX_WIDTH_IN_HALVES:
-        return RUN_COLUMNS
-    return min(1 << groups.width_log2, BLOCK_COLUMNS)
 
 
 def _shared_part(bins: SparseBins, level: Level) -> tuple[int, int]:
