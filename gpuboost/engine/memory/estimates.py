@@ -167,7 +167,7 @@ def estimate_tree_memory(
         full_level(columns, level, pairs[level], level + 1 != params.max_depth)
         for level in range(max(depth - 3, 0), depth)
     ]
-    messages = estimate_message_memory(columns, params, total_rows, ranks)
+    messages = estimate_message_memory(columns, params, total_rows, device, ranks)
 
     nodes = min(2 * sum(pairs), 2 * (SPECULATION * params.max_leaves or total_rows))
     parts = columns.max_per_categorical

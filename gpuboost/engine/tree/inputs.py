@@ -97,7 +97,8 @@ def make_exchange(
         counts_rows=counts_rows,
     )
     plan = plan_messages(sizes, bin_format, comm.size)
-    nodes = plan.nodes_within(budget // 3)  # A level's histograms and their parents' take twice as much.
+    # A level's histograms and their parents' take twice as much.
+    nodes = plan.nodes_within(backend.name, budget // 3)
     if plan.buffer_bytes(nodes) + inputs.sketch_size * all_columns_bytes(columns) > budget:
         return None
     return HistogramExchange(plan, nodes, columns, backend, comm)

@@ -19,7 +19,8 @@ from gpuboost.kernels.structs import CANDIDATE, HISTOGRAM_BIN_BYTES
 # For each built node. With less, the second collective's latency costs more than a fast link saves.
 _MIN_SAVED_BYTES = 1 << 19
 _MAX_SHARDED_PAIRS = 1 << 12  # Every rank keeps room for all ranks' splits of the widest level.
-_MAX_MESSAGE_BYTES = 1 << 27  # A larger level is sent in parts, which are long enough to fill any link.
+# A larger level is sent in parts, which are long enough to fill any link. A CPU's stay in its cache.
+_MAX_MESSAGE_BYTES = {"cuda": 1 << 27, "cpu": 1 << 23}
 
 
 @dataclass(frozen=True)
@@ -93,11 +94,11 @@ class MessagePlan:
         lists, gathered = 4 * self.shards * self.length(0), self.sizes.max_pairs * self.gathered_bytes
         return lists + gathered + nodes * (self.node_bytes(0) + received)
 
-    def nodes_within(self, spare_bytes: int = 1 << 62) -> int:
+    def nodes_within(self, device: str, spare_bytes: int = 1 << 62) -> int:
         """Return how many nodes to send at once, which is at least one."""
         fixed = self.buffer_bytes(0)
         fitting = (spare_bytes - fixed) // (self.buffer_bytes(1) - fixed)
-        return max(1, min(fitting, _MAX_MESSAGE_BYTES // self.node_bytes(0), self.sizes.max_pairs))
+        return max(1, min(fitting, _MAX_MESSAGE_BYTES[device] // self.node_bytes(0), self.sizes.max_pairs))
 
 
 def plan_messages(sizes: HistogramSizes, bin_format: BinFormat, ranks: int) -> MessagePlan:
@@ -110,9 +111,11 @@ def plan_messages(sizes: HistogramSizes, bin_format: BinFormat, ranks: int) -> M
     return sharded if is_wide and is_smaller else whole
 
 
-def estimate_message_memory(bin_columns: BinColumns, params: BoostingParams, rows: int, ranks: int) -> int:
+def estimate_message_memory(
+    bin_columns: BinColumns, params: BoostingParams, rows: int, device: str, ranks: int
+) -> int:
     """Return the bytes that a rank's messages take beside its histograms, whatever the gradients are."""
     if ranks == 1:
         return 0
     plan = plan_messages(HistogramSizes.of(bin_columns, params, rows), WIDEST_FORMAT, ranks)
-    return plan.buffer_bytes(plan.nodes_within())
+    return plan.buffer_bytes(plan.nodes_within(device))

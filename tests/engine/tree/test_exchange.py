@@ -185,7 +185,8 @@ def test_several_ranks_grow_the_tree_of_one(features, options, is_async):
 
 
 def test_a_large_level_is_sent_in_parts(monkeypatch):
-    monkeypatch.setattr(message_plan, "_MAX_MESSAGE_BYTES", 3 * 8 * sample(NARROW)[1].total_bins)
+    three_nodes = 3 * 8 * sample(NARROW)[1].total_bins
+    monkeypatch.setattr(message_plan, "_MAX_MESSAGE_BYTES", {"cpu": three_nodes, "cuda": three_nodes})
     found = on_host_ranks(2, NARROW)
     assert found == [expected(NARROW, 2, {})] * 2
     assert len(found[0][1]) == DEPTH + 1
