@@ -1,6 +1,7 @@
 """Predicts a job's time on any number of workers, and chooses how many to use.
 
 A round is the workers' own work, which shrinks as they share the rows, plus their collectives, which do not.
+At each collective, all wait for the slowest.
 `benchmarks/scaling.py` checks the model against CPU workers. For several GPUs it is a projection from one.
 """
 
@@ -131,6 +132,7 @@ class Device:
     loaded_value: float  # Seconds to read a value from Parquet and bin it.
     start: float  # Seconds before any job's first round.
     connect: float  # And more, for several workers.
+    skew: float  # The share of its own work that a worker waits for the slowest, for each doubling of them.
     is_gpu: bool
 
     def with_threads(self, threads: int) -> "Device":
@@ -167,21 +169,22 @@ GPU = Device(
     loaded_value=2e-9,
     start=0.04,
     connect=1.0,  # Assumed, for starting NCCL.
+    skew=0,  # Assumed.
     is_gpu=True,
 )
-# Fitted to one thread of an EPYC (Zen 3), on one worker.
+# Fitted to one thread of an EPYC (Zen 3), on one worker; histograms and splits to their kernels' own times.
 CPU = Device(
     boosting=Work(
         levels=300e-6,
         nodes=2e-6,
         rows=5e-9,
         routed_rows=7e-9,
-        summed_rows=8.4e-9,
-        summed_values=0.8e-9,
-        uncached_values=0.36e-9,
-        cleared_bins=1e-9,
-        scanned_bins=1.5e-9,
-        searched_bins=5.5e-9,
+        summed_rows=5.5e-9,
+        summed_values=0.85e-9,
+        uncached_values=0.21e-9,
+        cleared_bins=1.4e-9,
+        scanned_bins=0.86e-9,
+        searched_bins=6.2e-9,
         packed_bins=2.4e-9,
     ),
     forest=Work(levels=50e-6, nodes=0.4e-6, routed_rows=13e-9, summed_values=24e-9, searched_bins=1.3e-9),
@@ -189,6 +192,7 @@ CPU = Device(
     loaded_value=20e-9,
     start=0.04,
     connect=0.02,
+    skew=0.07,  # From the time that two workers idle in collectives.
     is_gpu=False,
 )
 
@@ -211,7 +215,8 @@ class CostModel:
             return self.round_seconds(1) / workers
         seconds = device.forest if job.forest_statistics else device.boosting
         own = sum(count * each for count, each in zip(self.work(workers), seconds, strict=True))
-        return job.trees * (own + self.exchange_seconds(workers))
+        waiting = own * device.skew * math.log2(workers)
+        return job.trees * (own + waiting + self.exchange_seconds(workers))
 
     def work(self, workers: int) -> Work:
         """Count what one of the workers does for a tree."""
@@ -251,13 +256,14 @@ class CostModel:
         seconds = _ROUND_COLLECTIVES * self._all_reduce(2 * LIMBS * 8, workers) / job.trees
         if not plan.holds_first_column:
             seconds += self._all_reduce(BINS * HISTOGRAM_BIN_BYTES, workers)
+        nodes_at_once = plan.nodes_within("cuda" if self.device.is_gpu else "cpu")
         for depth, nodes in enumerate(map(_built, job.nodes_by_level())):
+            messages = math.ceil(nodes / nodes_at_once)
+            size = nodes * plan.node_bytes(depth) / messages
             if plan.shards == 1:
-                seconds += self._all_reduce(nodes * plan.node_bytes(depth), workers)
+                seconds += messages * self._all_reduce(size, workers)
             else:
-                seconds += link.reduce_scatter(
-                    nodes * plan.node_bytes(depth), workers, not self.device.is_gpu
-                )
+                seconds += messages * link.reduce_scatter(size, workers, not self.device.is_gpu)
                 seconds += link.all_gather(nodes * plan.gathered_bytes, workers)
         return seconds
 

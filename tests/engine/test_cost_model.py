@@ -83,6 +83,14 @@ def test_a_replicated_forest_sends_its_rows_once_and_no_histograms():
     assert apart.exchange_seconds(4) == 0 < together.exchange_seconds(4)
 
 
+def test_cpu_workers_wait_for_the_slowest_even_on_a_perfect_link():
+    skewed, even = (
+        CostModel(HIGGS, device, Link(0, math.inf)).round_seconds for device in (CPU, replace(CPU, skew=0))
+    )
+    assert skewed(1) == even(1)
+    assert 1 < skewed(2) / even(2) < skewed(8) / even(8)
+
+
 def test_threads_speed_up_only_a_cpu_worker():
     one, many = (CostModel(HIGGS, CPU.with_threads(n), HOST_NETWORK).round_seconds(1) for n in (1, 16))
     assert 8 < one / many < 16
