@@ -54,7 +54,7 @@ def _packages() -> dict[str, str]:
     found: dict[str, str] = {}
     for package in importlib.metadata.distributions():
         metadata = package.metadata
-        if _PACKAGES.fullmatch(name := metadata.get("Name", "").lower().replace("_", "-")):
+        if _PACKAGES.fullmatch(name := metadata.get_all("Name", [""])[0].lower().replace("_", "-")):
             found.setdefault(name, metadata["Version"])  # Earlier on the path wins.
     return found
 

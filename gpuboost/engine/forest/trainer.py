@@ -97,7 +97,7 @@ class ForestTrainer(Trainer):
 
     def _grow_together(self, numbers: range) -> Trees:
         trees = self._grow(numbers)
-        if self._comm.size > 1 and len(set(self._comm.allgather(zlib.crc32(trees.value)))) > 1:
+        if self._comm.size > 1 and len(set(self._comm.allgather(zlib.crc32(trees.value.data)))) > 1:
             raise RanksDisagree
         return trees
 

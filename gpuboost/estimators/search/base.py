@@ -267,7 +267,7 @@ class BaseSearch(model_selection._search.BaseSearchCV):
         ]
 
     def _mean_score(self, row: Sequence[FoldScore]) -> float:
-        scores = [one.scores.get("test", self.error_score) for one in row]
+        scores: list[Any] = [one.scores.get("test", self.error_score) for one in row]
         for several in (one for one in scores if isinstance(one, dict)):
             if self.refit not in several:
                 raise DataError("With several scores, halving goes by the one that `refit` names. Name one.")
