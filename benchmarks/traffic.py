@@ -54,7 +54,7 @@ def collectives_of_tree(
     is_plain = params.objective == "reg:squarederror"
     bin_format = bin_format or choose_bin_format(rows, GradientScaling(), ranks, has_unit_hessians=is_plain)
     plan = plan_messages(HistogramSizes.of(bin_columns, params, rows), bin_format, ranks)
-    kind, step = "all-reduce" if plan.shards == 1 else "reduce-scatter", plan.nodes_within("cuda")
+    kind, step = "all-reduce" if plan.shards == 1 else "reduce-scatter", plan.nodes_per_message("cuda")
     first_column = Collective("all-reduce", int(bin_columns.first_bin[1]) * HISTOGRAM_BIN_BYTES)
     found = [] if plan.holds_first_column else [first_column]
     for depth, pairs in enumerate(max_pairs_by_level(params.max_depth, rows)[:-1]):

@@ -1,7 +1,7 @@
 """Predicts a job's time on any number of workers, and chooses how many to use.
 
 A round is the workers' own work, which shrinks as they share the rows, plus their collectives, which do not.
-At each collective, all wait for the slowest.
+At each collective, the workers also wait for the slowest of them.
 `benchmarks/scaling.py` checks the model against CPU workers. For several GPUs it is a projection from one.
 """
 
@@ -132,7 +132,9 @@ class Device:
     loaded_value: float  # Seconds to read a value from Parquet and bin it.
     start: float  # Seconds before any job's first round.
     connect: float  # And more, for several workers.
-    skew: float  # The share of its own work that a worker waits for the slowest, for each doubling of them.
+    # The time spent waiting for the slowest worker, as a share of a worker's own time. Each doubling of the
+    # workers adds this much.
+    skew: float
     is_gpu: bool
 
     def with_threads(self, threads: int) -> "Device":
@@ -172,7 +174,8 @@ GPU = Device(
     skew=0,  # Assumed.
     is_gpu=True,
 )
-# Fitted to one thread of an EPYC (Zen 3), on one worker; histograms and splits to their kernels' own times.
+# Fitted to one thread of an EPYC (Zen 3), on one worker. The costs of histograms and of split search are
+# fitted to the times of those kernels alone.
 CPU = Device(
     boosting=Work(
         levels=300e-6,
@@ -256,9 +259,9 @@ class CostModel:
         seconds = _ROUND_COLLECTIVES * self._all_reduce(2 * LIMBS * 8, workers) / job.trees
         if not plan.holds_first_column:
             seconds += self._all_reduce(BINS * HISTOGRAM_BIN_BYTES, workers)
-        nodes_at_once = plan.nodes_within("cuda" if self.device.is_gpu else "cpu")
+        nodes_per_message = plan.nodes_per_message("cuda" if self.device.is_gpu else "cpu")
         for depth, nodes in enumerate(map(_built, job.nodes_by_level())):
-            messages = math.ceil(nodes / nodes_at_once)
+            messages = math.ceil(nodes / nodes_per_message)
             size = nodes * plan.node_bytes(depth) / messages
             if plan.shards == 1:
                 seconds += messages * self._all_reduce(size, workers)

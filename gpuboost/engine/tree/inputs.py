@@ -97,8 +97,8 @@ def make_exchange(
         counts_rows=counts_rows,
     )
     plan = plan_messages(sizes, bin_format, comm.size)
-    # A level's histograms and their parents' take twice as much.
-    nodes = plan.nodes_within(backend.name, budget // 3)
+    # Messages get a third of the budget: a level's histograms and their parents' take twice as much.
+    nodes = plan.nodes_per_message(backend.name, budget // 3)
     if plan.buffer_bytes(nodes) + inputs.sketch_size * all_columns_bytes(columns) > budget:
         return None
     return HistogramExchange(plan, nodes, columns, backend, comm)

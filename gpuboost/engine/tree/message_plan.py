@@ -19,7 +19,8 @@ from gpuboost.kernels.structs import CANDIDATE, HISTOGRAM_BIN_BYTES
 # For each built node. With less, the second collective's latency costs more than a fast link saves.
 _MIN_SAVED_BYTES = 1 << 19
 _MAX_SHARDED_PAIRS = 1 << 12  # Every rank keeps room for all ranks' splits of the widest level.
-# A larger level is sent in parts, which are long enough to fill any link. A CPU's stay in its cache.
+# A larger level is sent in several messages, each long enough to fill any link. On a CPU they are smaller,
+# so that a message can stay in the cache between being packed and being sent.
 _MAX_MESSAGE_BYTES = {"cuda": 1 << 27, "cpu": 1 << 23}
 
 
@@ -94,7 +95,7 @@ class MessagePlan:
         lists, gathered = 4 * self.shards * self.length(0), self.sizes.max_pairs * self.gathered_bytes
         return lists + gathered + nodes * (self.node_bytes(0) + received)
 
-    def nodes_within(self, device: str, spare_bytes: int = 1 << 62) -> int:
+    def nodes_per_message(self, device: str, spare_bytes: int = 1 << 62) -> int:
         """Return how many nodes to send at once, which is at least one."""
         fixed = self.buffer_bytes(0)
         fitting = (spare_bytes - fixed) // (self.buffer_bytes(1) - fixed)
@@ -118,4 +119,4 @@ def estimate_message_memory(
     if ranks == 1:
         return 0
     plan = plan_messages(HistogramSizes.of(bin_columns, params, rows), WIDEST_FORMAT, ranks)
-    return plan.buffer_bytes(plan.nodes_within(device))
+    return plan.buffer_bytes(plan.nodes_per_message(device))
