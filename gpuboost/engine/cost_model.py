@@ -30,6 +30,7 @@ _ROWS_IN_A_NODE = 8  # Deep levels have about one node for this many rows.
 _CACHED_BINS = 8192  # In a larger histogram, adding a value takes a CPU longer with each doubling.
 _ROUND_COLLECTIVES = 3  # Small ones: for the fixed point, a checksum, and whether to stop.
 _THREAD_SCALING = 0.85  # Sixteen threads are about ten times as fast as one.
+_MAX_LANES, _MAX_VALUES_TO_OVERLAP = 8, 1 << 28
 
 
 @dataclass(frozen=True)
@@ -234,9 +235,11 @@ class CostModel:
             lengths = sum(_built(count) * plan.length(depth) for depth, count in enumerate(nodes))
             shards, packed = plan.shards, lengths * (plan.shards + 1) if workers > 1 else 0
         values = rows * job.row_share * passes * job.columns * job.density * columns
+        is_static = not job.leaves and 0 < job.depth <= MAX_STATIC_DEPTH
+        has_lanes = self.device.is_gpu and is_static and workers == 1
         return Work(
-            levels=len(nodes),
-            waits=len(nodes) if job.leaves or not 0 < job.depth <= MAX_STATIC_DEPTH else 0,
+            levels=len(nodes) / (useful_lanes(job.trees, job.rows * job.columns) if has_lanes else 1),
+            waits=0 if is_static else len(nodes),
             nodes=sum(nodes),
             rows=rows,
             routed_rows=rows * len(nodes),
@@ -333,6 +336,11 @@ class CostModel:
             job.rows, GradientScaling(), workers, has_unit_hessians=job.has_unit_hessians
         )
         return plan_messages(sizes, bin_format, workers)
+
+
+def useful_lanes(outputs: int, values: int) -> int:
+    """Return how many outputs' trees a GPU should grow at once. On few values, one tree cannot fill it."""
+    return min(outputs, _MAX_LANES) if values <= _MAX_VALUES_TO_OVERLAP else 1
 
 
 def _built(nodes: float) -> float:

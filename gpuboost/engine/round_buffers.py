@@ -13,7 +13,7 @@ from gpuboost.runtime.arrays import Array
 # unless its caller has promised to run to the end.
 STRETCH_ROUNDS = 32
 
-_WORDS_PER_COUNTER, _MAX_COUNTERS = 2048, 256
+_WORDS_PER_COUNTER, _MAX_COUNTERS = 512, 256
 
 
 class _RoundBuffer:
@@ -33,7 +33,7 @@ class RoundQueue(_RoundBuffer):
 
     def load(self, values: np.ndarray) -> None:
         """Set the values for the next rounds."""
-        self._rows[: len(values)] = self._backend.upload(values)
+        self._backend.write(values, self._rows[: len(values)])
         self._counters.fill(0)
 
     def advance(self) -> None:
@@ -48,9 +48,13 @@ class RoundLog(_RoundBuffer):
         """Copy the array's value. This can be captured."""
         self._backend.copy_in_turn(self._current_words, self._row_words, self._counters)
 
-    def take(self) -> Array:
-        """Wait, and return the values since the last call. They are valid until the next `append`."""
-        rounds = int(self._backend.download(self._counters)[0])
+    def take(self, rounds: int | None = None) -> Array:
+        """Return the values since the last call, which are valid until the next `append`.
+
+        Unless it is told how many `rounds` there were, it waits for the device's count.
+        """
+        if rounds is None:
+            rounds = int(self._backend.download(self._counters)[0])
         assert rounds <= len(self._rows)
         self._counters.fill(0)
         return self._rows[:rounds]

@@ -29,7 +29,7 @@ EPSILON, AIRLINE = Workload.of(DEPTH_8, 400_000, 2000), Workload.of(DEPTH_8, 115
         (AIRLINE, 14.94),
         (replace(HIGGS, depth=12), 4.58),
         (replace(HIGGS, depth=0, leaves=255), 9.23),
-        (Workload.of(DEPTH_8, 581_000, 54, outputs=7), 3.33),
+        (Workload.of(DEPTH_8, 581_000, 54, outputs=7), 2.05),
         (Workload.of(ForestParams(max_depth=16), 515_000, 90), 15.9),
     ],
 )

@@ -324,7 +324,7 @@ class BoostingTrainer(Trainer):
 
     def _collect(self, batch: range) -> Iterator[GrownRounds]:
         """Bring a batch's trees and metrics to the host."""
-        trees, size = self._grower.collect(), self._trees_per_round
+        trees, size = self._grower.collect(len(batch)), self._trees_per_round
         self._require_same_leaves(trees)
         if self._dart:
             self._dart.keep(trees)

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from gpuboost.collective import Communicator
+from gpuboost.engine.cost_model import useful_lanes
 from gpuboost.engine.round_buffers import STRETCH_ROUNDS, RoundLog
 from gpuboost.engine.tree.histogram_pool import (
     MAX_STATIC_DEPTH,
@@ -35,8 +36,6 @@ from gpuboost.runtime.arrays import Array
 _MAX_STATIC_HISTOGRAM_BYTES = 1 << 31
 # Deep trees seldom fill their room. From here on, not downloading the rest repays a wait for their sizes.
 _MIN_TRIMMED_BYTES = 1 << 22
-# The short kernels of a tree's levels leave most of a GPU idle, so trees of different outputs overlap.
-_MAX_LANES, _MAX_VALUES_TO_OVERLAP = 8, 1 << 28
 _LANE_ROW_BYTES = 64  # At most: a row's places in partitioners, and its sampled, counted and squared pairs.
 _FIRST_NODES, _FIRST_HISTOGRAM_BYTES = 1 << 7, 1 << 30
 
@@ -62,8 +61,8 @@ class TreeGrower(Protocol):
     def keep(self) -> None:
         """Set the round's trees aside. It is called after each round."""
 
-    def collect(self) -> list[Tree]:
-        """Return, on the host, the trees that were kept since the last call."""
+    def collect(self, rounds: int) -> list[Tree]:
+        """Return, on the host, the trees of the `rounds` that were kept since the last call."""
 
 
 def make_grower(inputs: GrowerInputs, trees: int, backend: Backend, comm: Communicator) -> TreeGrower:
@@ -92,12 +91,9 @@ def make_grower(inputs: GrowerInputs, trees: int, backend: Backend, comm: Commun
 
 def _count_lanes(inputs: GrowerInputs, plan: "_StaticTreePlan") -> int:
     rows, columns = inputs.data.total_rows, len(inputs.bin_columns)
-    if rows * columns > _MAX_VALUES_TO_OVERLAP:
-        return 1
     lane_bytes = plan.histogram_bytes + _LANE_ROW_BYTES * rows + plan.layout.nodes * (columns + NODE.itemsize)
-    return min(
-        plan.trees // plan.parallel_trees, _MAX_LANES, 1 + inputs.budget.spare_bytes // (2 * lane_bytes)
-    )
+    useful = useful_lanes(plan.trees // plan.parallel_trees, rows * columns)
+    return min(useful, 1 + inputs.budget.spare_bytes // (2 * lane_bytes))
 
 
 class _TreeLayout:
@@ -201,9 +197,9 @@ class StaticGrower:
     def keep(self) -> None:
         self._kept.append()
 
-    def collect(self) -> list[Tree]:
+    def collect(self, rounds: int) -> list[Tree]:
         layout = self._plan.layout
-        kept = self._kept.take().reshape(-1, layout.tree_bytes)
+        kept = self._kept.take(rounds).reshape(-1, layout.tree_bytes)
         if kept.nbytes >= _MIN_TRIMMED_BYTES:
             layout, kept = layout.trimmed(kept, self._backend)
         return layout.trees_in(_copy_to_host(kept, self._backend))
@@ -245,7 +241,7 @@ class DynamicGrower:
     def keep(self) -> None:
         pass
 
-    def collect(self) -> list[Tree]:
+    def collect(self, rounds: int) -> list[Tree]:
         grown, self._grown = self._grown, []
         return grown
 

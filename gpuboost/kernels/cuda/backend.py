@@ -105,6 +105,8 @@ _MAX_GRID_ROWS = 65_535
 
 # Allocating would take most of a small job's time, so this much stays in CuPy's pool for the next job.
 _MAX_CACHED_BYTES = 1 << 29
+# Page faults take most of a download's time, so those of a large one are made while the GPU is still busy.
+_MIN_BYTES_TO_TOUCH = 1 << 16
 
 
 class CudaRowPartitioner(NamedTuple):
@@ -159,8 +161,14 @@ class CudaBackend(CudaForestKernels, CudaMessageKernels, CudaRankingKernels, Cud
         self._comm.wait_for(cupy.cuda.get_current_stream())
 
     def download(self, array: Array) -> np.ndarray:
+        if is_worth_staging(array):
+            self.wait()
+            return staged_download(array, self._threads)
+        target = np.empty(array.shape, array.dtype)
+        if target.nbytes >= _MIN_BYTES_TO_TOUCH and not cupy.cuda.get_current_stream().done:
+            target.fill(0)
         self.wait()
-        return staged_download(array, self._threads) if is_worth_staging(array) else array.get()
+        return array.get(out=target)
 
     def write(self, source: np.ndarray, target: Array) -> None:
         target.set(source)

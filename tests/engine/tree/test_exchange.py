@@ -79,7 +79,7 @@ def grow_counting(comm, device_name, features, is_async=True, **options):
             grow()
         counts = list(counting.collectives), download.call_count + counting.others.total()
         fixture.grower.keep()
-        tree = fixture.grower.collect()[0]
+        tree = fixture.grower.collect(1)[0]
     tree.nodes["parent_slot"] = 0  # It depends on the memory that histograms have.
     return (tree.nodes.tobytes(), tree.conditions.tobytes()), *counts
 
