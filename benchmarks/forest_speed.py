@@ -3,7 +3,8 @@
     python -m benchmarks.forest_speed [--trees 16] [--ours-only]
 
 Each library has a process of its own and starts from the same float32 arrays on the host, and the whole `fit`
-is timed. cuML's forest is timed too if it is installed, with no target. It exits with 1 if a target is missed.
+is timed. cuML's forest is timed too if it is installed, with no target. It exits with 1 if a target is
+missed.
 """
 
 import argparse

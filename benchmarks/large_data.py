@@ -18,6 +18,7 @@ from benchmarks.peaks import peak_of_async_pool, peak_of_cupy
 from benchmarks.shapes import MAX_GROWTH, PARAMS, SHAPES, Shape, make_rows, now
 
 STREAMED, STREAMED_ROUNDS, MIN_COPY_FRACTION = Shape(20_000_000, 100, "binary:logistic"), 15, 0.8
+STREAMED_BUDGET = 770_000_000  # A quarter of what the job takes in memory without a second copy of its bins.
 BINARY = {**PARAMS, "objective": "binary:logistic"}
 SPARSE_ROWS, SPARSE_COLUMNS, ENTRIES_PER_ROW = 11_000_000, 21_692, 20
 WIDE_BYTES = 8e9
@@ -55,7 +56,7 @@ def streaming() -> bool:
     rows = rows_of(STREAMED)
     train((rows[0][:99_999], rows[1][:99_999]), 2, memory_limit="12MB")  # Loads the kernels.
     whole, resident = peak_of_cupy(lambda: train(rows, STREAMED_ROUNDS))
-    peak, paged = peak_of_cupy(lambda: train(rows, STREAMED_ROUNDS, memory_limit=whole // 4))
+    peak, paged = peak_of_cupy(lambda: train(rows, STREAMED_ROUNDS, memory_limit=STREAMED_BUDGET))
     seconds, pages = paged.report.seconds["training"], paged.report.pages
     # A tree reads a page once a level, and once for its leaves.
     rate, copy_rate = (
@@ -63,13 +64,14 @@ def streaming() -> bool:
         pinned_copy_rate(),
     )
     print(f"In memory: peak {whole / 1e9:.2f} GB, {ms_a_round(resident):.1f} ms a tree")
-    print(f"A budget of {whole / 4e9:.2f} GB: peak {peak / 1e9:.2f} GB, {ms_a_round(paged):.0f} ms a tree")
+    budget = f"A budget of {STREAMED_BUDGET / 1e9:.2f} GB"
+    print(f"{budget}: peak {peak / 1e9:.2f} GB, {ms_a_round(paged):.0f} ms a tree")
     print(f"Pages {pages} stream at {rate / 1e9:.1f} GB/s")
     print(f"That is {rate / copy_rate:.0%} of a pinned copy's {copy_rate / 1e9:.1f}")
     print(f"Same fingerprint: {paged.fingerprint == resident.fingerprint}")
     return (
         paged.fingerprint == resident.fingerprint
-        and peak <= whole / 4
+        and peak <= STREAMED_BUDGET
         and rate >= MIN_COPY_FRACTION * copy_rate
     )
 

@@ -5,7 +5,7 @@ a seventh, and dense pages up to four times.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -47,13 +47,14 @@ class LayoutOptions:
     """A dataset's layouts, from the fastest to the smallest. They need not differ."""
 
     fastest: LayoutOption
-    compact: LayoutOption  # Without the column-major copy, and with the least padding.
+    aligned: LayoutOption  # Without the column-major copy.
+    compact: LayoutOption  # Also with the least padding.
     sparse: LayoutOption | None = None  # If the rows may be stored sparse to save memory.
     min_sparse_saving: float = 1.0  # How many times smaller they must then be.
 
     @classmethod
     def only(cls, option: LayoutOption) -> "LayoutOptions":
-        return cls(option, option)
+        return cls(option, option, option)
 
     @cached_property
     def smallest(self) -> LayoutOption:
@@ -81,17 +82,19 @@ class LayoutChooser:
         if is_sparse_input and counted.whole.entries * _SPARSE_INPUT_RATIO < values:
             return LayoutOptions.only(self._sparse(counted))
 
-        fastest, compact = (LayoutOption(one, PageSplitter(rows)) for one in self._dense_layouts(is_trained))
+        fastest, compact = self._dense_layouts(is_trained)
+        aligned = replace(fastest, has_columns=compact.has_columns)
+        dense = LayoutOptions(*(LayoutOption(one, PageSplitter(rows)) for one in (fastest, aligned, compact)))
         # A sparse entry can hold neither a category nor its statistics.
         has_categories = (self.columns.first_category != NUMERIC).any() or len(self.columns.statistic_columns)
         if self.keeps_dense_rows or has_categories or values <= _MAX_SMALL_VALUES:
-            return LayoutOptions(fastest, compact)
+            return dense
 
         builds_on_gpu = is_trained and self.backend.name != "cpu"
         if builds_on_gpu and _holds_for_rows(lambda shape: _sparse_gpu_cost(shape) < values, counted):
             return LayoutOptions.only(self._sparse(counted))
         saving = _MIN_CPU_SPARSE_SAVING if self.backend.name == "cpu" else 1.0
-        return LayoutOptions(fastest, compact, sparse=self._sparse(counted), min_sparse_saving=saving)
+        return replace(dense, sparse=self._sparse(counted), min_sparse_saving=saving)
 
     def _dense_layouts(self, is_trained: bool) -> tuple[DenseLayout, DenseLayout]:
         if is_trained:

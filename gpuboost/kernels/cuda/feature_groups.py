@@ -11,7 +11,7 @@ _MAX_GROUP_WIDTH, _MIN_COLUMNS_TO_PAD = 64, 512
 RUN_COLUMNS = 16  # A thread loads so many at once.
 _MAX_COLUMNS_IN_ONE_GROUP = 144  # Beyond this, half a block of padding is little.
 # On wider data histograms dwarf partitioning, and a copy by columns would only double the memory.
-_MAX_COLUMNS_TO_COPY = 64
+_MAX_COLUMNS_TO_COPY = 128
 
 
 class FeatureGroups(NamedTuple):

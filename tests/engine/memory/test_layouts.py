@@ -92,6 +92,7 @@ def test_an_empty_gpu_gets_the_fastest_dense_layout_without_counting_entries(
     [
         (28, 0, 100, 32 + 28, True),
         (28, 0, 80, 32, True),
+        (100, 0.9, 300, 128 + 100, True),
         (100, 0.9, 180, 128, True),
         (100, 0.9, 160, 112, True),
         (100, 0.9, 100, 8 + 4 * 10, True),
