@@ -10,9 +10,11 @@ def fixture_for(device, rows, features, **params):
     return naive.TreeFixture(device, values, bin_columns, naive.random_gradients(rows, 8), **params)
 
 
-@pytest.mark.parametrize(("rows", "features"), [(40, 3), (120_001, 5), (9000, 70)])
-def test_every_nodes_histogram_holds_just_its_rows(device, monkeypatch, rows, features):
-    fixture = fixture_for(device, rows, features, max_depth=5)
+@pytest.mark.parametrize(
+    ("rows", "features", "depth"), [(40, 3, 5), (120_001, 5, 5), (9000, 130, 5), (20_001, 5, 11)]
+)
+def test_every_nodes_histogram_holds_just_its_rows(device, monkeypatch, rows, features, depth):
+    fixture = fixture_for(device, rows, features, max_depth=depth)
     tree, noted = fixture.grow_noting_histograms(monkeypatch)
     rows_of, depths = fixture.rows_by_node(tree), naive.depths(tree)
     for level, histograms in noted:
@@ -47,7 +49,7 @@ def test_a_tree_with_thousands_of_nodes_a_level_keeps_its_sums(device):
     [
         (2, {"max_depth": 1}),
         (4, {"max_depth": 2}),
-        (70, {}),
+        (130, {}),
         (4, {"max_depth": 17}),
         (5, {"subsample": 0.3}),
         (5, {"max_depth": 0, "max_leaves": 20, "grow_policy": "lossguide"}),

@@ -9,6 +9,10 @@ constexpr int kThreads = 256;
 constexpr int kRowsPerThread = 8;
 constexpr int kSharedNodes = 2048;
 constexpr int kU16Blocks = 4;
+constexpr int kBlockRows = kRowsPerThread * kThreads;
+// With fewer parents, a warp's rows go to few places in the list anyway. With more, so few rows of a block
+// share a parent that sorting them does not help.
+constexpr int kMinNodesToSort = 16, kMaxNodesToSort = kThreads;
 
 // Most trees get the faster `_u16` kernels, for 16-bit positions and no feature whose categories take several
 // columns.
@@ -18,15 +22,15 @@ constexpr bool kIsU16 = sizeof(Position) == 2;
 // A thread's rows lie a block's width apart. Only the last block need check for the page's end.
 template <bool kMayEnd>
 struct ThreadRows {
-  i64 first, end;
+  int first, end;
 
   __device__ bool has(int i) const { return !kMayEnd || first + i * kThreads < end; }
-  __device__ i64 operator[](int i) const { return has(i) ? first + i * kThreads : 0; }
+  __device__ int operator[](int i) const { return has(i) ? first + i * kThreads : 0; }
 };
 
 template <class Position, class Work>
-__device__ void with_thread_rows(i64 begin, i64 rows, Work work) {
-  const i64 first = begin + (i64)blockIdx.x * kRowsPerThread * kThreads + threadIdx.x;
+__device__ void with_thread_rows(int begin, int rows, Work work) {
+  const int first = begin + (int)blockIdx.x * kBlockRows + (int)threadIdx.x;
   if (kIsU16<Position> && blockIdx.x + 1 < gridDim.x)
     work(ThreadRows<!kIsU16<Position>>{first, rows});
   else
@@ -44,7 +48,7 @@ struct PackedCondition {
 };
 
 template <class Position>
-__device__ bool category_goes_right(const Bins& bins, const Tree& tree, i64 row, int node,
+__device__ bool category_goes_right(const Bins& bins, const Tree& tree, int row, int node,
                                     PackedCondition condition, u32 bin) {
   if (bin == kMissingBin) return !condition.has(kMissingLeft);
   // It counts on through all of the feature's columns.
@@ -90,12 +94,46 @@ __device__ void load_positions(const Position* positions, Rows rows, u32 (&nodes
   for (int i = 0; i < kRowsPerThread; ++i) nodes[i] = positions && rows.has(i) ? positions[rows[i]] : 0;
 }
 
+// A block's rows in the order of their parents, in shared memory. From there, neighbouring threads write
+// neighbouring places of the list, which takes a fraction of the memory transactions.
+struct SortedRows {
+  u32 rows[kBlockRows];          // Each is its parent times kBlockRows, plus its number in the block.
+  u32 to_list[kMaxNodesToSort];  // By parent: what to add to a place in `rows` for that in the list.
+  u32 count;
+};
+
+// `counters` has each parent's count, and `offsets` each row's number among those of its parent.
+template <class Claim>
+__device__ void list_in_order(int* listed_rows, u32 first_row, int width,
+                              const u32 (&parents)[kRowsPerThread], const u32 (&offsets)[kRowsPerThread],
+                              u32* counters, SortedRows& sorted, Claim claim) {
+  const u32 count = threadIdx.x < width ? counters[threadIdx.x] : 0;
+  u32 in_list = 0, in_block = 0;
+  if (count) {
+    in_list = claim(threadIdx.x, count);
+    counters[threadIdx.x] = in_block = atomicAdd(&sorted.count, count);
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kRowsPerThread; ++i) {
+    const u32 place = ((volatile u32*)counters)[parents[i]] + offsets[i];
+    if (parents[i] < width) sorted.rows[place] = parents[i] * kBlockRows + i * kThreads + threadIdx.x;
+  }
+  if (count) sorted.to_list[threadIdx.x] = in_list - in_block;
+  __syncthreads();
+#pragma unroll 2
+  for (u32 place = threadIdx.x, end = sorted.count; place < end; place += kThreads) {
+    const u32 row = sorted.rows[place];
+    listed_rows[sorted.to_list[row / kBlockRows] + place] = first_row + row % kBlockRows;
+  }
+}
+
 // A built child's sampled rows are listed at the start of its parent's segment, in any order. A block counts
 // its rows in shared memory and then claims room once a parent; past kSharedNodes parents, a block has
 // hardly two rows of the same one, and each row claims its own.
 template <class Position, class Rows>
 __device__ void partition(const Bins& bins, const RowPartitioner& partitioner, const Tree& tree, int depth,
-                          Rows rows, u32* counters) {
+                          Rows rows, u32* counters, SortedRows& sorted) {
   Position* positions = (Position*)partitioner.positions;
   u32 nodes[kRowsPerThread], sides[kRowsPerThread], parents[kRowsPerThread], offsets[kRowsPerThread];
   PackedCondition conditions[kRowsPerThread];
@@ -130,10 +168,14 @@ __device__ void partition(const Bins& bins, const RowPartitioner& partitioner, c
   }
 #pragma unroll 1
   for (int i = threadIdx.x; i < width; i += kThreads) counters[i] = 0;
+  if (threadIdx.x == 0) sorted.count = 0;
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) offsets[i] = atomicAdd(counters + parents[i], 1);
   __syncthreads();
+  if (width >= kMinNodesToSort && width <= kMaxNodesToSort)
+    return list_in_order(partitioner.listed_rows, rows.first - threadIdx.x, width, parents, offsets, counters,
+                         sorted, claim);
 #pragma unroll 1
   for (int i = threadIdx.x; i < width; i += kThreads) {
     if (counters[i]) counters[i] = claim(i, counters[i]);
@@ -151,8 +193,9 @@ template <class Position>
 __device__ void partition(const Bins& bins, const RowPartitioner& partitioner, const Tree& tree, int depth,
                           i64 begin) {
   __shared__ u32 counters[kSharedNodes + kWarp];
+  __shared__ SortedRows sorted;
   with_thread_rows<Position>(begin, bins.rows, [&](auto rows) {
-    partition<Position>(bins, partitioner, tree, depth, rows, counters);
+    partition<Position>(bins, partitioner, tree, depth, rows, counters, sorted);
   });
 }
 
