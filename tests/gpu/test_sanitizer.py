@@ -30,7 +30,7 @@ def plain_trees():
     predictor = predictor_of(model, "value")
     predictor.from_encoded(cupy.asarray(predictor.schema.read(frame)), threads=1).get()
 
-    values, label = numeric_rows(700, 101)
+    values, label = numeric_rows(700, 131)
     label[0] = 1e6
     gb.train(None, (values, label), 1, params={"max_depth": 2}, num_boost_round=2).predict(
         cupy.asarray(values)
@@ -52,6 +52,7 @@ def wide_trees():
 
     traverse.FEW_MARGINS = 0
     histogram._MIN_BYTES_TO_REPLACE = 0
+    histogram._MAX_BINS_BY_WIDTH = {}
     values, label = numeric_rows(600, 300)
     label[:3] = 1e3  # They carry.
     model = gb.train(None, (values, label), 1, params={"max_depth": 3}, num_boost_round=1)

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 
@@ -116,15 +118,7 @@ def test_a_tiny_hessian_still_counts(device, root_histogram):
     assert root_histogram(fixture).sum(axis=0).tolist() == [0, 10]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("units", [2.0**-18, 2.0**-28], ids=["without carries", "with carries"])
-@pytest.mark.parametrize(("rows", "features"), [(60_000, 3), (3000, 13), (40_000, 40), (20_000, 300)])
-def test_histograms_that_are_written_without_being_cleared_give_the_same_tree(
-    comm, monkeypatch, rows, features, units
-):
-    from gpuboost.kernels.cuda import histogram
-
-    monkeypatch.setattr(histogram, "_MIN_BYTES_TO_REPLACE", 0)
+def assert_devices_grow_one_tree(comm, rows, features, units):
     values, bin_columns = naive.random_features(rows, features, seed=1)
     gradients, trees = naive.random_gradients(rows, 2).clip(-3, 3), []
     for name in ("cpu", "cuda"):
@@ -139,6 +133,33 @@ def test_histograms_that_are_written_without_being_cleared_give_the_same_tree(
             )
     assert trees[0] == trees[1]
     assert len(trees[0][0]) > 50
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("units", [2.0**-18, 2.0**-28], ids=["without carries", "with carries"])
+@pytest.mark.parametrize(("rows", "features"), [(60_000, 3), (3000, 13), (40_000, 40), (20_000, 300)])
+def test_histograms_that_are_written_without_being_cleared_give_the_same_tree(
+    comm, monkeypatch, rows, features, units
+):
+    from gpuboost.kernels.cuda import histogram
+
+    monkeypatch.setattr(histogram, "_MIN_BYTES_TO_REPLACE", 0)
+    assert_devices_grow_one_tree(comm, rows, features, units)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [8, 16, 32])
+@pytest.mark.parametrize("min_bytes_to_replace", [0, math.inf], ids=["written", "added"])
+@pytest.mark.parametrize("units", [2.0**-18, 2.0**-28], ids=["without carries", "with carries"])
+@pytest.mark.parametrize("features", [13, 40, 130])
+def test_blocks_of_any_width_give_the_same_tree(
+    comm, monkeypatch, width, min_bytes_to_replace, units, features
+):
+    from gpuboost.kernels.cuda import histogram
+
+    monkeypatch.setattr(histogram, "_narrowed", lambda widest, *_: min(widest, width))
+    monkeypatch.setattr(histogram, "_MIN_BYTES_TO_REPLACE", min_bytes_to_replace)
+    assert_devices_grow_one_tree(comm, 20_000, features, units)
 
 
 @pytest.mark.parametrize("features", [1, 13, 100])

@@ -15,6 +15,10 @@ constexpr int kMaxRowsToReplace = 8192;
 constexpr int kMergedFlushCost = 3;
 // Smaller shares come from rows that fit the cache anyway.
 constexpr u32 kMinShareToTakeTurns = 8192, kMaxShareToTakeTurns = 1 << 30;
+// All nodes' own costs stay under twice this, so that with the rows they fit 32 bits.
+constexpr u32 kMaxNodeWork = 1 << 29;
+
+__device__ inline u32 log2_of(u32 value) { return 31 - __clz(value); }
 
 // Places in the list, of which a block takes one turn in every `turns`. A turn is a warp's worth of rows.
 struct Stretch {
@@ -60,56 +64,59 @@ struct Part {
 // The blocks of some columns take equal shares of the work, which is each node's own cost and then its rows.
 template <class Visit>
 __device__ void for_each_part(const BuiltRows& built, int width, ColumnPacking packing, Visit visit) {
-  const int flush_cost = packing.is_merged ? kMergedFlushCost : 1;
-  const i64 per_node = kBinsPerNode * flush_cost >> (__ffs(width) - 1),
-            total = built.end - built.begin + per_node * built.slots;
-  const i64 even = __float2ll_ru(__fdiv_ru(__ll2float_ru(total), gridDim.x));
-  const i64 share = max(even, (i64)sqrtf(kRowsPerFlush * flush_cost * total * (gridDim.y * gridDim.z)));
-  const i64 begin = blockIdx.x * share, end = begin + share;
-  if (begin >= total) return;
-  const auto work_at = [&](int item, int slot) { return item - built.begin + per_node * (slot + 1); };
+  // All threads work this out, so on few rows its instructions show. That is why it is in 32 bits.
+  const u32 flush_cost = packing.is_merged ? kMergedFlushCost : 1;
+  const u32 per_node =
+      min(kBinsPerNode * flush_cost >> log2_of(width), kMaxNodeWork >> log2_of(built.slots | 1));
+  const u32 total = built.end - built.begin + per_node * built.slots;
+  const float squared_best = kRowsPerFlush * flush_cost * total * (gridDim.y * gridDim.z);
+  const u32 share = max(total / gridDim.x + 1, (u32)(squared_best * rsqrtf(squared_best)));
+  if ((u64)blockIdx.x * share >= total) return;
+  const u32 begin = blockIdx.x * share, end = begin + min(share, total - begin);
+  const auto work_at = [&](int item, int slot) -> u32 { return item - built.begin + per_node * (slot + 1); };
   const int first = built.first_slot([&](int slot) { return work_at(built.spans[slot].end, slot) > begin; });
+#pragma unroll 1
   for (int slot = first; slot < built.slots; ++slot) {
     const u32 rows = built.spans[slot].end - built.first_item(slot), start = built.spans[slot].start;
-    const i64 first_row = work_at(built.first_item(slot), slot);
+    const u32 first_row = work_at(built.first_item(slot), slot);
     if (first_row > end) return;
-    const u32 from = max(begin - first_row, 0ll), to = min(end - first_row, (i64)rows);
+    const u32 later = max(begin, first_row), from = later - first_row, to = min(end - first_row, rows);
     // A share too large to compute with counts as too small to take turns.
-    const u32 narrow_share = share < kMaxShareToTakeTurns ? share : 1, idle = max(first_row - begin, 0ll);
-    visit(Part{slot, start, rows, from, to, narrow_share, idle, first_row > begin});
+    const u32 narrow_share = share < kMaxShareToTakeTurns ? share : 1;
+    visit(Part{slot, start, rows, from, to, narrow_share, later - begin, first_row > begin});
   }
 }
 
-// Without a list, places are the page's own rows. Returns whether this thread may have carried.
+// Without a list, places are the page's own rows. Sets `has_carried` if this thread may have carried.
 template <class Shared>
-__device__ bool add_rows(const Shared& shared, const Target& target, FeatureGroups groups,
-                         const float2* gradients, float2 scale, const int* listed, Stretch stretch) {
+__device__ void add_rows(const Shared& shared, const Target& target, FeatureGroups groups,
+                         const float2* gradients, float2 scale, const int* listed, Stretch stretch,
+                         int& has_carried) {
   using Run = typename Shared::RunOfBins;
-  const u32 runs = target.width / sizeof(Run), step = blockDim.x / runs * stretch.turns;
+  const u32 runs_log2 = log2_of(target.width / sizeof(Run)), step = (blockDim.x >> runs_log2) * stretch.turns;
   const u32 row_bytes = groups.width, first_column = target.stored_column(threadIdx.x * sizeof(Run));
   const u8* bins = &groups.at(0, first_column);
+  asm("" : "+l"(bins), "+l"(gradients));  // Or the compiler works these out again for each row.
   const u32 turn = threadIdx.x / kWarp * stretch.turns + stretch.turn, last = stretch.end - 1;
-  u32 index = stretch.begin + (turn * kWarp + threadIdx.x % kWarp) / runs;
-  if (index > last || !groups.has(first_column)) return false;
+  u32 index = stretch.begin + ((turn * kWarp + threadIdx.x % kWarp) >> runs_log2);
+  if (index > last || !groups.has(first_column)) return;
   const auto row_at = [&](u32 index) -> u32 {
     return listed ? __ldg(listed + min(index, last)) : min(index, last);
   };
-  const auto run_of = [&](u32 row) { return *(const Run*)(bins + (u64)row * row_bytes); };
+  const auto run_of = [&](u32 row) { return Run::load(bins + (u64)row * row_bytes); };
 
   // While a row is added, the next one's bins are on their way, and the number of the one after.
   u32 row = row_at(index), next_row = row_at(index + step);
   Run next_run = run_of(row);
   float2 next_pair = __ldg(gradients + row);
-  bool has_carried = false;
   for (; index <= last; index += step) {
     const Run run = next_run;
     const Addend addend(digit_of(next_pair, scale, target.shift));
     next_run = run_of(next_row);
     next_pair = __ldg(gradients + next_row);
     next_row = row_at(index + 2 * step);
-    has_carried |= shared.add(run, addend, target);
+    shared.add(run, addend, target, has_carried);
   }
-  return has_carried;
 }
 
 // A block sums `width` bytes of each row, and blockIdx.y says which.
@@ -132,9 +139,9 @@ __device__ void build(FeatureGroups groups, ColumnPacking packing, const float2*
       for (;; is_replacing = false) {
         shared.clear();
         __syncthreads();
-        bool has_carried = false;
+        int has_carried = false;
         part.for_each_stretch([&](Stretch stretch) {
-          has_carried |= add_rows(shared, target, groups, gradients, scale, built.listed, stretch);
+          add_rows(shared, target, groups, gradients, scale, built.listed, stretch, has_carried);
         });
         if (!__syncthreads_or(has_carried && is_replacing)) break;
         target.clear(features);  // Those carries are lost, so it starts again.

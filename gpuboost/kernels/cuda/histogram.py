@@ -38,6 +38,9 @@ _MIN_BYTES_TO_REPLACE = 10 << 20
 _MAX_GROUPS_ALONE = 8
 # A sketch multiplies the groups by its outputs. Several waves of short blocks leave fewer processors idle.
 _MAX_WAVES = 4
+# On few rows, a block spends most of its time writing its sums out, and fewer columns have fewer sums. These
+# widths are faster up to so many of a page's bins for each processor.
+_MAX_BINS_BY_WIDTH = {8: 32_000, 16: 80_000}
 
 _UNPACKED = ColumnPacking(sources=None, capacity=0, per_byte=1, radix=BINS)
 
@@ -82,15 +85,17 @@ def build_histograms(
         )
         return
     groups, packing = feature_groups_of(bins), bins.packing or _UNPACKED
-    width = min(1 << groups.width_log2, BLOCK_COLUMNS)
+    width = widest = min(1 << groups.width_log2, BLOCK_COLUMNS)
     if bins.packing:
         count = packing.capacity // packing.per_byte // width
     else:
-        count = blocks_for(level.end_column, width) - level.first_column // width
+        width = _narrowed(widest, rows * outputs, level.built * outputs, level)
+        count = _count_groups(level, width)
     together = 1 if packing.is_merged or count * outputs <= _MAX_GROUPS_ALONE else 2
     waves = min(outputs, _MAX_WAVES)
     grid = filling_grid(rows + level.built, count * outputs, together * waves)[0], count, outputs
-    threads = _PROCESSOR_THREADS // together
+    # Every thread pays for its block's start, which few rows do not repay.
+    threads = _PROCESSOR_THREADS // (2 if width < widest else together)
     if replaces:
         _CLEAR_SHARED_NODES(grid, threads, packing, *arguments, width)
     build = _BUILD_MERGED if packing.is_merged else _BUILD_DENSE if width >= RUN_COLUMNS else _BUILD_NARROW
@@ -99,6 +104,20 @@ def build_histograms(
     launch(
         grid, threads, groups, packing, gradients, *arguments, width, int(replaces), shared_bytes=shared_bytes
     )
+
+
+def _count_groups(level: Level, width: int) -> int:
+    return blocks_for(level.end_column, width) - level.first_column // width
+
+
+def _narrowed(width: int, rows: int, nodes: int, level: Level) -> int:
+    """Return how many columns a block sums: `width`, or fewer if the rows and the nodes are few."""
+    processors = attribute("MultiProcessorCount")
+    bins = rows * (level.end_column - level.first_column) / processors
+    for narrower, max_bins in _MAX_BINS_BY_WIDTH.items():
+        if narrower < width and bins <= max_bins and nodes * _count_groups(level, narrower) <= processors:
+            return narrower
+    return width
 
 
 def _shared_part(bins: SparseBins, level: Level) -> tuple[int, int]:

@@ -23,13 +23,12 @@ struct MergedHistogram : SharedLines<kCodes> {
            kValuesPerColumn;
   }
 
-  // Returns whether it may have carried into the target.
-  __device__ bool add(RunOfBins run, const Addend& addend, const Target& target) const {
+  // Sets `has_carried` if it may have carried into the target.
+  __device__ void add(RunOfBins run, const Addend& addend, const Target& target, int& has_carried) const {
     run.reorder(start_bank / 2);
     const bool is_swapped = start_bank & kHessianBank;
     const int2 values =
         is_swapped ? int2{addend.hessian, addend.gradient} : int2{addend.gradient, addend.hessian};
-    bool has_carried = false;
 #pragma unroll
     for (int step = 0; step < kRunCodes; step += 2) {
       int codes[2];
@@ -42,14 +41,13 @@ struct MergedHistogram : SharedLines<kCodes> {
                          atomicAdd(words + (place ^ kHessianBank), values.y)};
         before[i] = is_swapped ? int2{found.y, found.x} : found;
       }
-      if (__builtin_expect(!(addend.may_wrap(before[0]) | addend.may_wrap(before[1])), true)) continue;
+      if (__builtin_expect(!addend.may_wrap(before), true)) continue;
       has_carried = true;
 #pragma unroll 1
       for (int i = 0; i < 2; ++i)
         carry_out(start_bank ^ (step + i), i ? codes[1] : codes[0], i ? before[1] : before[0], addend,
                   target);
     }
-    return has_carried;
   }
 
   __device__ static void carry_out(int bank, int code, int2 before, const Addend& addend,
@@ -70,7 +68,7 @@ struct MergedHistogram : SharedLines<kCodes> {
   // Adds to the target, or replaces it. A column's first and last bins of values take all codes beyond them.
   __device__ void flush(const Target& target, const AllowedFeatures& features, bool replaces) const {
     const int thread = threadIdx.x % kWarp;
-    shuffle();
+    swizzle();
     target.each_column(features, [&](int byte, int column, int, i64* sums, int count) {
       const int bank = byte / 2 + thread % 2 * kHessianBank;
       const int offset = cuts_before(target, byte, column), last = count / 2 - 1;
@@ -79,9 +77,9 @@ struct MergedHistogram : SharedLines<kCodes> {
       for (int line = thread; line < count; line += kWarp) {
         const int bin = line / 2;
         const i64 sum =
-            shuffled(bin ? offset + bin : 0, bank) + (bin == 1 ? below : 0) + (bin == last ? above : 0);
+            swizzled(bin ? offset + bin : 0, bank) + (bin == 1 ? below : 0) + (bin == last ? above : 0);
         if (replaces) sums[line] = sum;
-        if (!replaces && sum) atomicAdd((u64*)sums + line, (u64)sum << target.shift);
+        if (!replaces) target.add(sums + line, sum);
       }
     });
   }
@@ -91,7 +89,7 @@ struct MergedHistogram : SharedLines<kCodes> {
     i64 sum = 0;
 #pragma unroll 4
     for (int code = begin + threadIdx.x % kWarp / 2; code < end; code += kWarp / 2)
-      sum += shuffled(code, bank);
+      sum += swizzled(code, bank);
     for (int distance = 2; distance < kWarp; distance *= 2) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
     return sum;
   }
