@@ -83,8 +83,11 @@ class LayoutChooser:
             return LayoutOptions.only(self._sparse(counted))
 
         fastest, compact = self._dense_layouts(is_trained)
-        aligned = replace(fastest, has_columns=compact.has_columns)
-        dense = LayoutOptions(*(LayoutOption(one, PageSplitter(rows)) for one in (fastest, aligned, compact)))
+        dense = LayoutOptions(
+            fastest=LayoutOption(fastest, PageSplitter(rows)),
+            aligned=LayoutOption(replace(fastest, has_columns=compact.has_columns), PageSplitter(rows)),
+            compact=LayoutOption(compact, PageSplitter(rows)),
+        )
         # A sparse entry can hold neither a category nor its statistics.
         has_categories = (self.columns.first_category != NUMERIC).any() or len(self.columns.statistic_columns)
         if self.keeps_dense_rows or has_categories or values <= _MAX_SMALL_VALUES:
