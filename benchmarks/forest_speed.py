@@ -76,7 +76,8 @@ def compare(peer: str, trees: int, ours: dict[int, Result]) -> list[str]:
             "time": other.tree_ms >= MIN_SPEEDUP * own.tree_ms,
             "error": is_as_good(own.test_rmse, other.test_rmse),
         }
-        missed += failed(f"depth {depth}", checks) if peer == "scikit-learn" else []
+        if peer == "scikit-learn":
+            missed += failed(f"depth {depth}", checks)
     return missed
 
 

@@ -30,6 +30,8 @@ _ROWS_IN_A_NODE = 8  # Deep levels have about one node for this many rows.
 _CACHED_BINS = 8192  # In a larger histogram, adding a value takes a CPU longer with each doubling.
 _ROUND_COLLECTIVES = 3  # Small ones: for the fixed point, a checksum, and whether to stop.
 _THREAD_SCALING = 0.85  # Sixteen threads are about ten times as fast as one.
+# The short kernels of a tree's levels leave most of a GPU idle, so the trees of different outputs grow at
+# the same time, each in a lane of its own.
 _MAX_LANES, _MAX_VALUES_TO_OVERLAP = 8, 1 << 28
 
 
@@ -41,6 +43,7 @@ class Workload:
     columns: int  # Bin columns: one for most features.
     bins: int  # Of one node's histogram, over all columns.
     trees: int = 1  # In a round.
+    separate_outputs: int = 1  # Those that have trees of their own, which can grow at the same time.
     depth: int = 6  # 0 is no limit, here and next.
     leaves: int = 0
     density: float = 1.0  # The share of the values that sparse data stores.
@@ -74,6 +77,7 @@ class Workload:
                 size,
                 # Each output of a sketch costs about as much as a tree.
                 trees=params.trees_per_round(outputs) * params.sketch_size_for(outputs, objective),
+                separate_outputs=outputs // params.leaf_size(outputs),
                 leaves=params.max_leaves,
                 row_share=params.subsample,
                 tree_share=params.colsample_bytree,
@@ -237,8 +241,9 @@ class CostModel:
         values = rows * job.row_share * passes * job.columns * job.density * columns
         is_static = not job.leaves and 0 < job.depth <= MAX_STATIC_DEPTH
         has_lanes = self.device.is_gpu and is_static and workers == 1
+        lanes = useful_lanes(job.separate_outputs, job.rows * job.columns) if has_lanes else 1
         return Work(
-            levels=len(nodes) / (useful_lanes(job.trees, job.rows * job.columns) if has_lanes else 1),
+            levels=len(nodes) / lanes,
             waits=0 if is_static else len(nodes),
             nodes=sum(nodes),
             rows=rows,
@@ -339,7 +344,7 @@ class CostModel:
 
 
 def useful_lanes(outputs: int, values: int) -> int:
-    """Return how many outputs' trees a GPU should grow at once. On few values, one tree cannot fill it."""
+    """Return how many trees one GPU should grow at once. `values` is the rows times the bin columns."""
     return min(outputs, _MAX_LANES) if values <= _MAX_VALUES_TO_OVERLAP else 1
 
 

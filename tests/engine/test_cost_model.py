@@ -83,6 +83,16 @@ def test_a_replicated_forest_sends_its_rows_once_and_no_histograms():
     assert apart.exchange_seconds(4) == 0 < together.exchange_seconds(4)
 
 
+def test_only_the_trees_of_separate_outputs_overlap_and_only_on_one_gpu():
+    def levels(workers=1, device=GPU, outputs=8, **options):
+        workload = Workload.of(replace(DEPTH_8, **options), 100_000, 50, outputs)
+        return CostModel(workload, device, NVLINK).work(workers).levels
+
+    assert levels() == 1
+    assert levels(workers=2) == levels(device=CPU) == 8
+    assert levels(outputs=1, num_parallel_tree=8) == levels(multi_strategy="multi_output_tree") == 8
+
+
 def test_cpu_workers_wait_for_the_slowest_even_on_a_perfect_link():
     skewed, even = (
         CostModel(HIGGS, device, Link(0, math.inf)).round_seconds for device in (CPU, replace(CPU, skew=0))

@@ -52,7 +52,7 @@ def wide_trees():
 
     traverse.FEW_MARGINS = 0
     histogram._MIN_BYTES_TO_REPLACE = 0
-    histogram._MAX_BINS_BY_WIDTH = {}
+    histogram._MAX_VALUES_BY_WIDTH = {}
     values, label = numeric_rows(600, 300)
     label[:3] = 1e3  # They carry.
     model = gb.train(None, (values, label), 1, params={"max_depth": 3}, num_boost_round=1)

@@ -47,7 +47,7 @@ class LayoutOptions:
     """A dataset's layouts, from the fastest to the smallest. They need not differ."""
 
     fastest: LayoutOption
-    aligned: LayoutOption  # Without the column-major copy.
+    without_copy: LayoutOption  # The same, but for the column-major copy.
     compact: LayoutOption  # Also with the least padding.
     sparse: LayoutOption | None = None  # If the rows may be stored sparse to save memory.
     min_sparse_saving: float = 1.0  # How many times smaller they must then be.
@@ -82,12 +82,7 @@ class LayoutChooser:
         if is_sparse_input and counted.whole.entries * _SPARSE_INPUT_RATIO < values:
             return LayoutOptions.only(self._sparse(counted))
 
-        fastest, compact = self._dense_layouts(is_trained)
-        dense = LayoutOptions(
-            fastest=LayoutOption(fastest, PageSplitter(rows)),
-            aligned=LayoutOption(replace(fastest, has_columns=compact.has_columns), PageSplitter(rows)),
-            compact=LayoutOption(compact, PageSplitter(rows)),
-        )
+        dense = self._dense(rows, is_trained)
         # A sparse entry can hold neither a category nor its statistics.
         has_categories = (self.columns.first_category != NUMERIC).any() or len(self.columns.statistic_columns)
         if self.keeps_dense_rows or has_categories or values <= _MAX_SMALL_VALUES:
@@ -98,6 +93,18 @@ class LayoutChooser:
             return LayoutOptions.only(self._sparse(counted))
         saving = _MIN_CPU_SPARSE_SAVING if self.backend.name == "cpu" else 1.0
         return replace(dense, sparse=self._sparse(counted), min_sparse_saving=saving)
+
+    def _dense(self, rows: EncodedRows, is_trained: bool) -> LayoutOptions:
+        fastest, compact = self._dense_layouts(is_trained)
+        # An evaluation set is stored by columns alone, so it has no copy to drop.
+        without_copy = replace(fastest, has_columns=not is_trained)
+        if self.keeps_dense_rows and self.backend.name != "cpu":  # A GPU's forest never reads the copy.
+            fastest = without_copy
+        return LayoutOptions(
+            fastest=LayoutOption(fastest, PageSplitter(rows)),
+            without_copy=LayoutOption(without_copy, PageSplitter(rows)),
+            compact=LayoutOption(compact, PageSplitter(rows)),
+        )
 
     def _dense_layouts(self, is_trained: bool) -> tuple[DenseLayout, DenseLayout]:
         if is_trained:

@@ -204,7 +204,7 @@ class MemoryPlanner:
     def _layouts_by_speed(self) -> Iterator[list[LayoutOption]]:
         """Lazily, since finding the smallest may take a pass over the rows."""
         yield [one.layouts.fastest for one in self._datasets]
-        yield [one.layouts.aligned for one in self._datasets]
+        yield [one.layouts.without_copy for one in self._datasets]
         yield [one.layouts.compact for one in self._datasets]
         yield [one.layouts.smallest for one in self._datasets]
 

@@ -1,4 +1,4 @@
-// Builds the histograms of feature groups of 16 columns or more.
+// Builds the histograms in blocks that sum 16 columns or more.
 #include "histogram.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)

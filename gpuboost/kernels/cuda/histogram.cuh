@@ -70,6 +70,7 @@ __device__ void for_each_part(const BuiltRows& built, int width, ColumnPacking p
       min(kBinsPerNode * flush_cost >> log2_of(width), kMaxNodeWork >> log2_of(built.slots | 1));
   const u32 total = built.end - built.begin + per_node * built.slots;
   const float squared_best = kRowsPerFlush * flush_cost * total * (gridDim.y * gridDim.z);
+  // That product is a cheap square root. At 0 it is NaN, which converts to 0.
   const u32 share = max(total / gridDim.x + 1, (u32)(squared_best * rsqrtf(squared_best)));
   if ((u64)blockIdx.x * share >= total) return;
   const u32 begin = blockIdx.x * share, end = begin + min(share, total - begin);
@@ -80,10 +81,11 @@ __device__ void for_each_part(const BuiltRows& built, int width, ColumnPacking p
     const u32 rows = built.spans[slot].end - built.first_item(slot), start = built.spans[slot].start;
     const u32 first_row = work_at(built.first_item(slot), slot);
     if (first_row > end) return;
-    const u32 later = max(begin, first_row), from = later - first_row, to = min(end - first_row, rows);
+    const u32 first_work = max(begin, first_row);
+    const u32 from = first_work - first_row, to = min(end - first_row, rows);
     // A share too large to compute with counts as too small to take turns.
-    const u32 narrow_share = share < kMaxShareToTakeTurns ? share : 1;
-    visit(Part{slot, start, rows, from, to, narrow_share, later - begin, first_row > begin});
+    const u32 turn_share = share < kMaxShareToTakeTurns ? share : 1;
+    visit(Part{slot, start, rows, from, to, turn_share, first_work - begin, first_row > begin});
   }
 }
 
@@ -139,7 +141,7 @@ __device__ void build(FeatureGroups groups, ColumnPacking packing, const float2*
       for (;; is_replacing = false) {
         shared.clear();
         __syncthreads();
-        int has_carried = false;
+        int has_carried = false;  // A bool would take instructions for each row.
         part.for_each_stretch([&](Stretch stretch) {
           add_rows(shared, target, groups, gradients, scale, built.listed, stretch, has_carried);
         });

@@ -39,8 +39,8 @@ _MAX_GROUPS_ALONE = 8
 # A sketch multiplies the groups by its outputs. Several waves of short blocks leave fewer processors idle.
 _MAX_WAVES = 4
 # On few rows, a block spends most of its time writing its sums out, and fewer columns have fewer sums. These
-# widths are faster up to so many of a page's bins for each processor.
-_MAX_BINS_BY_WIDTH = {8: 32_000, 16: 80_000}
+# widths, narrowest first, are faster up to so many values (rows times columns) for each processor.
+_MAX_VALUES_BY_WIDTH = {8: 32_000, 16: 80_000}
 
 _UNPACKED = ColumnPacking(sources=None, capacity=0, per_byte=1, radix=BINS)
 
@@ -113,9 +113,10 @@ def _count_groups(level: Level, width: int) -> int:
 def _narrowed(width: int, rows: int, nodes: int, level: Level) -> int:
     """Return how many columns a block sums: `width`, or fewer if the rows and the nodes are few."""
     processors = attribute("MultiProcessorCount")
-    bins = rows * (level.end_column - level.first_column) / processors
-    for narrower, max_bins in _MAX_BINS_BY_WIDTH.items():
-        if narrower < width and bins <= max_bins and nodes * _count_groups(level, narrower) <= processors:
+    values_per_processor = rows * (level.end_column - level.first_column) / processors
+    for narrower, max_values in _MAX_VALUES_BY_WIDTH.items():
+        has_few_nodes = nodes * _count_groups(level, narrower) <= processors
+        if narrower < width and values_per_processor <= max_values and has_few_nodes:
             return narrower
     return width
 

@@ -1,4 +1,4 @@
-// Builds the histograms of feature groups of fewer than 16 columns.
+// Builds the histograms in blocks that sum fewer than 16 columns.
 #include "histogram.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)

@@ -102,11 +102,21 @@ struct SortedRows {
   u32 count;
 };
 
+// A block counts its rows by parent. After the parents' counters come kWarp for rows that are not listed.
+// Levels that are sorted need few counters, and keep their rows in the room of the others.
+union BlockCounters {
+  u32 counters[kSharedNodes + kWarp];
+  struct {
+    u32 counters[kMaxNodesToSort + kWarp];
+    SortedRows rows;
+  } sorting;
+};
+
 // `counters` has each parent's count, and `offsets` each row's number among those of its parent.
 template <class Claim>
-__device__ void list_in_order(int* listed_rows, u32 first_row, int width,
-                              const u32 (&parents)[kRowsPerThread], const u32 (&offsets)[kRowsPerThread],
-                              u32* counters, SortedRows& sorted, Claim claim) {
+__device__ void list_by_parent(int* listed_rows, u32 first_row, int width,
+                               const u32 (&parents)[kRowsPerThread], const u32 (&offsets)[kRowsPerThread],
+                               u32* counters, SortedRows& sorted, Claim claim) {
   const u32 count = threadIdx.x < width ? counters[threadIdx.x] : 0;
   u32 in_list = 0, in_block = 0;
   if (count) {
@@ -116,6 +126,7 @@ __device__ void list_in_order(int* listed_rows, u32 first_row, int width,
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) {
+    // Without `volatile`, the compiler would move the load into a branch for each row.
     const u32 place = ((volatile u32*)counters)[parents[i]] + offsets[i];
     if (parents[i] < width) sorted.rows[place] = parents[i] * kBlockRows + i * kThreads + threadIdx.x;
   }
@@ -133,7 +144,8 @@ __device__ void list_in_order(int* listed_rows, u32 first_row, int width,
 // hardly two rows of the same one, and each row claims its own.
 template <class Position, class Rows>
 __device__ void partition(const Bins& bins, const RowPartitioner& partitioner, const Tree& tree, int depth,
-                          Rows rows, u32* counters, SortedRows& sorted) {
+                          Rows rows, BlockCounters& shared) {
+  u32* counters = shared.counters;
   Position* positions = (Position*)partitioner.positions;
   u32 nodes[kRowsPerThread], sides[kRowsPerThread], parents[kRowsPerThread], offsets[kRowsPerThread];
   PackedCondition conditions[kRowsPerThread];
@@ -142,7 +154,7 @@ __device__ void partition(const Bins& bins, const RowPartitioner& partitioner, c
   if (width == 0) return;
   evaluate_conditions<Position>(bins, tree, rows, nodes, conditions, sides);
 
-  const u32 unlisted = max(width, kSharedNodes) + threadIdx.x % kWarp;  // They are counted apart, in vain.
+  const u32 unlisted = width + threadIdx.x % kWarp;  // They are counted apart, in vain.
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) {
     if (rows.has(i)) positions[rows[i]] = conditions[i].left ? conditions[i].left + sides[i] : nodes[i];
@@ -168,14 +180,15 @@ __device__ void partition(const Bins& bins, const RowPartitioner& partitioner, c
   }
 #pragma unroll 1
   for (int i = threadIdx.x; i < width; i += kThreads) counters[i] = 0;
-  if (threadIdx.x == 0) sorted.count = 0;
+  const bool is_sorted = width >= kMinNodesToSort && width <= kMaxNodesToSort;
+  if (is_sorted && threadIdx.x == 0) shared.sorting.rows.count = 0;
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) offsets[i] = atomicAdd(counters + parents[i], 1);
   __syncthreads();
-  if (width >= kMinNodesToSort && width <= kMaxNodesToSort)
-    return list_in_order(partitioner.listed_rows, rows.first - threadIdx.x, width, parents, offsets, counters,
-                         sorted, claim);
+  if (is_sorted)
+    return list_by_parent(partitioner.listed_rows, rows.first - threadIdx.x, width, parents, offsets,
+                          counters, shared.sorting.rows, claim);
 #pragma unroll 1
   for (int i = threadIdx.x; i < width; i += kThreads) {
     if (counters[i]) counters[i] = claim(i, counters[i]);
@@ -192,10 +205,9 @@ __device__ void partition(const Bins& bins, const RowPartitioner& partitioner, c
 template <class Position>
 __device__ void partition(const Bins& bins, const RowPartitioner& partitioner, const Tree& tree, int depth,
                           i64 begin) {
-  __shared__ u32 counters[kSharedNodes + kWarp];
-  __shared__ SortedRows sorted;
+  __shared__ BlockCounters shared;
   with_thread_rows<Position>(begin, bins.rows, [&](auto rows) {
-    partition<Position>(bins, partitioner, tree, depth, rows, counters, sorted);
+    partition<Position>(bins, partitioner, tree, depth, rows, shared);
   });
 }
 

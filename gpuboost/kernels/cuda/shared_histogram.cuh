@@ -49,6 +49,7 @@ struct alignas(4 * kWords) Run {
   u32 words[kWords];
 
   __device__ static Run load(const u8* bins) {
+    static_assert(kWords == 1 || kWords == 4);
     if constexpr (kWords == 1) {
       return {__ldg((const u32*)bins)};
     } else {
@@ -102,7 +103,7 @@ struct Target {
       each_column_of(bank, [&](int column, int place_value) {
         const int first = bin_columns.first_bin[column], count = bin_columns.bin_count(column);
         const bool is_wanted = (column == 0) | features.in_tree[bin_columns.feature[column]];
-        // The count is tested only so that its loads do not wait for the others.
+        // `count` is never 0. Testing it makes the compiler load it along with `in_tree`, not afterwards.
         if (is_wanted && count) visit(bank, column, place_value, (i64*)(histogram + first), 2 * count);
       });
     }
@@ -129,10 +130,11 @@ struct SharedLines {
   static constexpr int kBanks = kWarp;
   int* words;
 
-  // A thread moves four banks at a time, from each of four lines.
+  // A thread moves a quad of four banks at a time, in each of four lines that lie kLineStep apart.
   static constexpr int kQuads = kBanks / 4, kLineStep = 8;
+  static_assert(kLines % (4 * kLineStep) == 0);
 
-  // Calls visit(the first of four lines, its first four banks) for this thread's share of the words.
+  // Calls visit(the first of four lines, its quads) for this thread's share of the words.
   template <class Visit>
   __device__ void each_four_lines(Visit visit) const {
 #pragma unroll 1
@@ -245,6 +247,7 @@ struct SharedHistogram : SharedLines<2 * kBins> {
       }
 #pragma unroll 1
       for (int first = thread; first < count; first += kInFlight * kWarp) {
+        // The swizzle repeats every kWarp lines.
         const auto sum_in = [&](int bank, int i) { return (&swizzled(first, bank))[i * kWarp * kBanks]; };
         i64 found[kInFlight];
 #pragma unroll

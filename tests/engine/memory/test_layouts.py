@@ -86,6 +86,12 @@ def test_an_empty_gpu_gets_the_fastest_dense_layout_without_counting_entries(
     assert is_resident(placement)
 
 
+def test_a_forest_on_a_gpu_keeps_no_copy_by_columns(plan_on_a_gpu):
+    trees, forest = (plan_on_a_gpu([make_block(90, 0)], keeps_dense_rows=one).layout for one in (False, True))
+    assert trees.has_columns
+    assert forest == replace(trees, has_columns=False)
+
+
 @pytest.mark.usefixtures("nothing_is_small")
 @pytest.mark.parametrize(
     ("features", "missing", "row_budget", "row_bytes", "stays_resident"),
