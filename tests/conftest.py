@@ -8,6 +8,8 @@ from gpuboost.collective import Communicator, SingleRank
 from gpuboost.kernels.devices import open_backend
 from gpuboost.runtime.cuda.launch import why_no_gpu
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads it when it is imported.
+
 
 def pytest_collection_modifyitems(items):
     if obstacle := why_no_gpu():

@@ -126,8 +126,7 @@ __device__ void list_by_parent(int* listed_rows, u32 first_row, int width,
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) {
-    // Without `volatile`, the compiler would move the load into a branch for each row.
-    const u32 place = ((volatile u32*)counters)[parents[i]] + offsets[i];
+    const u32 place = counters[parents[i]] + offsets[i];
     if (parents[i] < width) sorted.rows[place] = parents[i] * kBlockRows + i * kThreads + threadIdx.x;
   }
   if (count) sorted.to_list[threadIdx.x] = in_list - in_block;
