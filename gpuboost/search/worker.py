@@ -20,8 +20,8 @@ from gpuboost.engine.learner import Learner
 from gpuboost.engine.model_header import DatasetChecksums
 from gpuboost.engine.task import LearningTask
 from gpuboost.errors import DataError
-from gpuboost.runtime.cuda.fraction import clear_traceback_locals
 from gpuboost.runtime.cuda.sticky_errors import has_sticky_cuda_error
+from gpuboost.runtime.tracebacks import clear_traceback_locals
 from gpuboost.search.concurrent_fits import Send, max_fits_at_once, run_in_threads, useful_fits_at_once
 from gpuboost.search.trial import Trial, TrialFailure, TrialResult, gather_rows, run_trial
 

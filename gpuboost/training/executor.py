@@ -32,6 +32,7 @@ from gpuboost.errors import ReservationError, TrainingError
 from gpuboost.kernels.devices import prepare_device
 from gpuboost.runtime.cpu.threads import available_cores
 from gpuboost.runtime.cuda.launch import why_no_gpu
+from gpuboost.runtime.tracebacks import clearing_frames_kept_by_imports
 from gpuboost.runtime.worker_cache import WorkerCache
 from gpuboost.training.auto_size import AutoSize
 from gpuboost.training.inputs import Inputs
@@ -127,7 +128,7 @@ class LocalExecutor(Executor):
             if on_message(group, message) is True:
                 is_stop_requested = True
 
-        with open_process_limits() as limits:
+        with clearing_frames_kept_by_imports(), open_process_limits() as limits:
             rank = TrainingRank(
                 device=self.device,
                 threads=available_cores(),

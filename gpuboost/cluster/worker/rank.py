@@ -22,8 +22,9 @@ from gpuboost.cluster.serialize import copy_payload, pack, pack_error, summarize
 from gpuboost.collective import Aborted, Communicator, SingleRank
 from gpuboost.collective.host import HostTransport
 from gpuboost.collective.nccl import CountingNcclCommunicator
-from gpuboost.runtime.cuda.fraction import clear_traceback_locals, gpu_fraction
+from gpuboost.runtime.cuda.fraction import gpu_fraction
 from gpuboost.runtime.cuda.sticky_errors import has_sticky_cuda_error
+from gpuboost.runtime.tracebacks import clear_traceback_locals, clearing_frames_kept_by_imports
 from gpuboost.runtime.worker_cache import WorkerCache
 from scheduler_plugins.dask_internals import bind_thread_to
 from scheduler_plugins.protocol import Message, Op, RankSpec, message
@@ -147,7 +148,8 @@ class Rank:
 
     def _run(self, job: Message) -> None:
         try:
-            self._post(self._run_job(job))
+            with clearing_frames_kept_by_imports():
+                self._post(self._run_job(job))
             # The connections stay open until all is decided, so no peer mistakes this end for a failure.
             if self._stopped.result() is not None:
                 gc.collect()  # A traceback's cycles hold device memory, and graphs that block NCCL's abort.

@@ -2,7 +2,6 @@
 
 import gc
 import threading
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -13,6 +12,7 @@ from gpuboost.runtime.cuda.allocator import (
     return_unused_memory,
 )
 from gpuboost.runtime.cuda.launch import borrowed_stream, why_no_device
+from gpuboost.runtime.tracebacks import clear_traceback_locals
 
 
 class _FractionState(threading.local):
@@ -131,15 +131,3 @@ def _synchronizing_at_exit() -> Iterator[None]:
             stream.synchronize()
         raise
     stream.synchronize()
-
-
-def clear_traceback_locals(error: BaseException) -> None:
-    """Clear the local variables in the tracebacks of an error and its causes, to free arrays."""
-    waiting: list[BaseException | None] = [error]
-    seen = set()
-    while waiting:
-        if (one := waiting.pop()) is not None and id(one) not in seen:
-            seen.add(id(one))
-            traceback.clear_frames(one.__traceback__)
-            waiting += [one.__cause__, one.__context__]
-            waiting += one.exceptions if isinstance(one, BaseExceptionGroup) else ()
