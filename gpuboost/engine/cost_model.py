@@ -160,13 +160,13 @@ class Device:
 # Fitted to one H100's times in docs/performance.md. Packing is taken to run at the speed of its memory.
 GPU = Device(
     boosting=Work(
-        levels=40e-6,
-        waits=300e-6,
-        nodes=0.27e-6,
+        levels=26e-6,
+        waits=220e-6,
+        nodes=0.22e-6,
         rows=16e-12,
         routed_rows=4.3e-12,
         summed_rows=13e-12,
-        summed_values=0.72e-12,
+        summed_values=0.68e-12,
         cleared_bins=1e-12,
         scanned_bins=8e-12,
         packed_bins=10e-12,
