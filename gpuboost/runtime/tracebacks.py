@@ -24,22 +24,28 @@ def clear_traceback_locals(error: BaseException) -> None:
 
 @contextmanager
 def clearing_frames_kept_by_imports() -> Iterator[None]:
-    """If the block imports a module and succeeds, clear the local variables of gpuboost's finished calls.
+    """At the end of a job, clear the local variables of the finished calls in which it imported a module.
 
-    Some libraries keep the error of an optional import for good, and with it every call that was under way.
-    Optuna does, and `cupyx` imports Optuna. A job that imports either would otherwise never free its data.
+    Some libraries, such as Optuna, keep the error of an optional import for good, and with it every call that
+    was under way. A job whose objective imports one would otherwise never free its data. Calls outside the
+    block have not finished, so they cannot be cleared.
     """
     modules = len(sys.modules)
-    yield
-    if len(sys.modules) == modules:
-        return
+    try:
+        yield
+    finally:
+        if len(sys.modules) != modules:
+            for frame in _frames_kept_by_imports():
+                frame.clear()
+            return_unused_memory()
+
+
+def _frames_kept_by_imports() -> set[FrameType]:
     # The collector lists a frame only once its call has finished, so no job that is running loses anything.
-    for frame in [one for one in gc.get_objects() if type(one) is FrameType]:
-        if _is_within_gpuboost(frame):
-            frame.clear()
-    return_unused_memory()
-
-
-def _is_within_gpuboost(frame: FrameType) -> bool:
-    modules = (caller.f_globals.get("__name__") for caller, _ in traceback.walk_stack(frame))
-    return any(str(name).startswith("gpuboost.") for name in modules)
+    finished = {one for one in gc.get_objects() if type(one) is FrameType}
+    kept: set[FrameType] = set()
+    for module in (frame for frame in finished if frame.f_code.co_name == "<module>"):
+        callers = [frame for frame, _ in traceback.walk_stack(module)]
+        if any(str(frame.f_globals.get("__name__")).startswith("gpuboost.") for frame in callers):
+            kept.update(callers)
+    return kept & finished

@@ -28,8 +28,18 @@ def importing_objective(margins, data):
     return margins - 1, margins * 0 + 1
 
 
-def train(client):
-    params = {"objective": importing_objective, "device": "cpu", "base_score": 0}
+def interrupted_objective(margins, data):
+    importing_objective(margins, data)
+    raise KeyboardInterrupt
+
+
+def train_until_interrupted():
+    with pytest.raises(KeyboardInterrupt):
+        train(None, interrupted_objective)
+
+
+def train(client=None, objective=importing_objective):
+    params = {"objective": objective, "device": "cpu", "base_score": 0}
     gb.train(client, numeric_rows(100, 3), params=params, num_boost_round=1, progress=False)
 
 
@@ -49,8 +59,9 @@ def add_to_path(folder):
     sys.path.append(folder)
 
 
-def test_a_job_in_this_process_frees_its_dataset(folder):
-    program = f"from {__name__} import *; add_to_path({folder!r}); train(None); print(live_datasets())"
+@pytest.mark.parametrize("job", ["train", "train_until_interrupted"])
+def test_a_job_in_this_process_frees_its_dataset(folder, job):
+    program = f"from {__name__} import *; add_to_path({folder!r}); {job}(); print(live_datasets())"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["0"]
 
 
@@ -61,15 +72,15 @@ def test_a_job_on_a_worker_frees_its_dataset(folder):
         assert eventually(lambda: list(client.run(live_datasets).values()) == [0])
 
 
-def test_calls_that_are_under_way_or_not_within_gpuboost_keep_their_variables(monkeypatch):
-    def own_frame(value):
-        return sys._getframe()
-
-    names = {"__name__": "gpuboost.another_job"}
-    exec("def paused(value):\n yield\n yield value", names)
-    paused, finished = names["paused"](1), own_frame(2)
-    next(paused)
-    frame = paused.gi_frame
+def test_a_paused_call_and_an_error_of_another_job_keep_their_variables(monkeypatch):
+    job = {"__name__": "gpuboost.another_job", "sys": sys}
+    exec("def paused(value):\n yield eval('sys._getframe()')\n yield value", job)
+    exec("def failing(value):\n raise ValueError", job)
+    paused = job["paused"](1)
+    imported = next(paused)
+    assert (imported.f_code.co_name, imported.f_back) == ("<module>", paused.gi_frame)
+    with pytest.raises(ValueError) as caught:  # noqa: PT011
+        job["failing"](2)
     with clearing_frames_kept_by_imports():
         monkeypatch.setitem(sys.modules, "a_new_module", ModuleType("a_new_module"))
-    assert (frame.f_locals["value"], next(paused), finished.f_locals["value"]) == (1, 1, 2)
+    assert (next(paused), caught.traceback[-1].locals) == (1, {"value": 2})

@@ -4,6 +4,10 @@ A direct copy is as slow as one core, and slower still into pages that were neve
 threads fill or empty a small pinned buffer, which the GPU copies at the bus's speed.
 """
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from importlib import import_module
 from itertools import cycle
 
 import numpy as np
@@ -26,7 +30,6 @@ def is_worth_staging(array: Array) -> bool:
 def staged_upload(source: np.ndarray, threads: int) -> Array:
     """Copy a host array to the GPU, keeping its row-major or column-major order."""
     import cupy
-    import cupyx
 
     by_rows = source.flags.c_contiguous
     target = cupy.empty(source.shape, source.dtype, order="C" if by_rows else "F")
@@ -35,7 +38,7 @@ def staged_upload(source: np.ndarray, threads: int) -> Array:
     size, stream = _BUFFER_BYTES // source.itemsize, cupy.cuda.get_current_stream()
     starts = range(0, source.size, size)
     # One is filled while the other is on the bus.
-    buffers = [cupyx.empty_pinned((size,), source.dtype) for _ in starts[:2]]
+    buffers = [_pinned_allocator()((size,), source.dtype) for _ in starts[:2]]
     try:
         for begin, buffer in zip(starts, cycle(buffers)):
             part = buffer[: source.size - begin]
@@ -49,15 +52,24 @@ def staged_upload(source: np.ndarray, threads: int) -> Array:
 
 def staged_download(source: Array, threads: int) -> np.ndarray:
     """Copy a contiguous GPU array to the host."""
-    import cupyx
-
     target, on_gpu = np.empty(source.shape, source.dtype), source.reshape(-1)
-    buffer = cupyx.empty_pinned((_BUFFER_BYTES // target.itemsize,), target.dtype)
+    buffer = _pinned_allocator()((_BUFFER_BYTES // target.itemsize,), target.dtype)
     for begin in range(0, target.size, len(buffer)):
         part = buffer[: target.size - begin]
         on_gpu[begin : begin + len(part)].get(out=part, blocking=True)
         _copy(part[None], 0, target.reshape(-1)[begin : begin + len(part)], threads)
     return target
+
+
+@cache
+def _pinned_allocator() -> Callable[..., np.ndarray]:
+    """Return `cupyx.empty_pinned`, which another thread imports.
+
+    `cupyx` imports Optuna if it is installed, and Optuna keeps a traceback of its import for good. On this
+    thread, that would keep the variables of every caller, such as the user's data.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(lambda: import_module("cupyx").empty_pinned).result()
 
 
 def _lies_by_columns(array: np.ndarray) -> bool:
