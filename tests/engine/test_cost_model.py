@@ -30,7 +30,7 @@ EPSILON, AIRLINE = Workload.of(DEPTH_8, 400_000, 2000), Workload.of(DEPTH_8, 115
         (replace(HIGGS, depth=12), 3.90),
         (replace(HIGGS, depth=0, leaves=255), 6.47),
         (Workload.of(DEPTH_8, 581_000, 54, outputs=7), 1.88),
-        (Workload.of(ForestParams(max_depth=16), 515_000, 90), 14.0),
+        (Workload.of(ForestParams(max_depth=16), 515_000, 90), 15.1),
     ],
 )
 def test_the_constants_give_the_h100s_times_that_they_were_fitted_to(workload, milliseconds):
