@@ -72,11 +72,11 @@ def compare(peer: str, trees: int, ours: dict[int, Result]) -> list[str]:
         other = apart(measure, peer, trees, depth)
         errors = f"{other.test_rmse:.4f}", f"{own.test_rmse:.4f}"
         print_row(str(depth), *beside(other.tree_ms, own.tree_ms), *errors)
-        checks = {
-            "time": other.tree_ms >= MIN_SPEEDUP * own.tree_ms,
-            "error": is_as_good(own.test_rmse, other.test_rmse),
-        }
-        if peer == "scikit-learn":
+        if peer == "scikit-learn":  # There is no target against cuML.
+            checks = {
+                "time": other.tree_ms >= MIN_SPEEDUP * own.tree_ms,
+                "error": is_as_good(own.test_rmse, other.test_rmse),
+            }
             missed += failed(f"depth {depth}", checks)
     return missed
 

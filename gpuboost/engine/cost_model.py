@@ -77,7 +77,7 @@ class Workload:
                 size,
                 # Each output of a sketch costs about as much as a tree.
                 trees=params.trees_per_round(outputs) * params.sketch_size_for(outputs, objective),
-                separate_outputs=outputs // params.leaf_size(outputs),
+                separate_outputs=params.separate_outputs(outputs),
                 leaves=params.max_leaves,
                 row_share=params.subsample,
                 tree_share=params.colsample_bytree,

@@ -113,8 +113,12 @@ class BoostingParams(CommonParams):
         default = _SQUARED_ERROR_SKETCH_SIZE if is_squared_error else _SKETCH_SIZE
         return min(self.leaf_size(outputs), self.sketch_size or default)
 
+    def separate_outputs(self, outputs: int) -> int:
+        """Return how many outputs have trees of their own. With vector leaves, all count as one."""
+        return outputs // self.leaf_size(outputs)
+
     def trees_per_round(self, outputs: int) -> int:
-        return outputs // self.leaf_size(outputs) * self.num_parallel_tree
+        return self.separate_outputs(outputs) * self.num_parallel_tree
 
     def outputs_of_tree(self, number: int, outputs: int) -> int | slice:
         """Return the index, among arrays by output, of what a model's tree `number` adds to."""

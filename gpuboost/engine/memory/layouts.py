@@ -47,8 +47,8 @@ class LayoutOptions:
     """A dataset's layouts, from the fastest to the smallest. They need not differ."""
 
     fastest: LayoutOption
-    without_copy: LayoutOption  # The same, but for the column-major copy.
-    compact: LayoutOption  # Also with the least padding.
+    without_copy: LayoutOption  # The fastest layout without its column-major copy.
+    compact: LayoutOption  # Without that copy, and with the least padding.
     sparse: LayoutOption | None = None  # If the rows may be stored sparse to save memory.
     min_sparse_saving: float = 1.0  # How many times smaller they must then be.
 

@@ -136,7 +136,8 @@ class _TreeLayout:
 
     def trimmed(self, data: Array, backend: Backend) -> tuple["_TreeLayout", Array]:
         """Return trees on the device with room only for the nodes of the largest, and their layout."""
-        backend.wait()  # Unlike an allocation that blocks, this notices a broken link.
+        # An allocation below may wait for the GPU too, but would hang if NCCL's link had broken.
+        backend.wait()
         sizes = data.view(np.int32)[:, self._starts[-2] // 4 + self._depth + 1]
         layout = _TreeLayout(int(backend.download(sizes.max())) + 1, self._depth, self._mask_words)
         parts = [

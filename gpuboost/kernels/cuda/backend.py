@@ -105,7 +105,8 @@ _MAX_GRID_ROWS = 65_535
 
 # Allocating would take most of a small job's time, so this much stays in CuPy's pool for the next job.
 _MAX_CACHED_BYTES = 1 << 29
-# Page faults take most of a download's time, so those of a large one are made while the GPU is still busy.
+# Page faults take most of a download's time. So the host pages of a download this large are touched
+# beforehand, while the GPU is still busy.
 _MIN_BYTES_TO_TOUCH = 1 << 16
 
 

@@ -15,7 +15,7 @@ constexpr int kMaxRowsToReplace = 8192;
 constexpr int kMergedFlushCost = 3;
 // Smaller shares come from rows that fit the cache anyway.
 constexpr u32 kMinShareToTakeTurns = 8192, kMaxShareToTakeTurns = 1 << 30;
-// All nodes' own costs stay under twice this, so that with the rows they fit 32 bits.
+// The nodes' fixed costs add up to less than twice this, so that the total with the rows fits 32 bits.
 constexpr u32 kMaxNodeWork = 1 << 29;
 
 __device__ inline u32 log2_of(u32 value) { return 31 - __clz(value); }
@@ -64,13 +64,13 @@ struct Part {
 // The blocks of some columns take equal shares of the work, which is each node's own cost and then its rows.
 template <class Visit>
 __device__ void for_each_part(const BuiltRows& built, int width, ColumnPacking packing, Visit visit) {
-  // All threads work this out, so on few rows its instructions show. That is why it is in 32 bits.
+  // This is in 32 bits because every thread repeats it, which on few rows is much of the kernel's time.
   const u32 flush_cost = packing.is_merged ? kMergedFlushCost : 1;
   const u32 per_node =
       min(kBinsPerNode * flush_cost >> log2_of(width), kMaxNodeWork >> log2_of(built.slots | 1));
   const u32 total = built.end - built.begin + per_node * built.slots;
   const float squared_best = kRowsPerFlush * flush_cost * total * (gridDim.y * gridDim.z);
-  // That product is a cheap square root. At 0 it is NaN, which converts to 0.
+  // x * rsqrtf(x) is a cheap square root. At 0 it is NaN, which converts to 0.
   const u32 share = max(total / gridDim.x + 1, (u32)(squared_best * rsqrtf(squared_best)));
   if ((u64)blockIdx.x * share >= total) return;
   const u32 begin = blockIdx.x * share, end = begin + min(share, total - begin);

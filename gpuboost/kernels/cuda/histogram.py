@@ -94,7 +94,7 @@ def build_histograms(
     together = 1 if packing.is_merged or count * outputs <= _MAX_GROUPS_ALONE else 2
     waves = min(outputs, _MAX_WAVES)
     grid = filling_grid(rows + level.built, count * outputs, together * waves)[0], count, outputs
-    # Every thread pays for its block's start, which few rows do not repay.
+    # Each thread repeats its block's setup. On few rows that dominates, so narrowed blocks get fewer threads.
     threads = _PROCESSOR_THREADS // (2 if width < widest else together)
     if replaces:
         _CLEAR_SHARED_NODES(grid, threads, packing, *arguments, width)

@@ -10,8 +10,8 @@ constexpr int kRowsPerThread = 8;
 constexpr int kSharedNodes = 2048;
 constexpr int kU16Blocks = 4;
 constexpr int kBlockRows = kRowsPerThread * kThreads;
-// With fewer parents, a warp's rows go to few places in the list anyway. With more, so few rows of a block
-// share a parent that sorting them does not help.
+// A block sorts its rows on levels with this many parents. With fewer, a warp's rows go to few places in the
+// list anyway. The upper limit gives each parent a thread.
 constexpr int kMinNodesToSort = 16, kMaxNodesToSort = kThreads;
 
 // Most trees get the faster `_u16` kernels, for 16-bit positions and no feature whose categories take several
@@ -103,7 +103,8 @@ struct SortedRows {
 };
 
 // A block counts its rows by parent. After the parents' counters come kWarp for rows that are not listed.
-// Levels that are sorted need few counters, and keep their rows in the room of the others.
+// A level that sorts has few parents, so its sorted rows share memory with the counters that it leaves
+// unused.
 union BlockCounters {
   u32 counters[kSharedNodes + kWarp];
   struct {

@@ -151,7 +151,7 @@ struct SharedLines {
     });
   }
 
-  // Any 32 lines in a row get 32 different numbers.
+  // Any 32 consecutive lines get 32 different numbers.
   __device__ static u32 swizzle_of(u32 line) { return line % kLineStep * 4 + line / kLineStep % 4; }
 
   // Global memory takes a column's sums fastest from one warp. So that a warp can read them without
