@@ -4,10 +4,6 @@ A direct copy is as slow as one core, and slower still into pages that were neve
 threads fill or empty a small pinned buffer, which the GPU copies at the bus's speed.
 """
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from importlib import import_module
 from itertools import cycle
 
 import numpy as np
@@ -38,7 +34,7 @@ def staged_upload(source: np.ndarray, threads: int) -> Array:
     size, stream = _BUFFER_BYTES // source.itemsize, cupy.cuda.get_current_stream()
     starts = range(0, source.size, size)
     # One is filled while the other is on the bus.
-    buffers = [_pinned_allocator()((size,), source.dtype) for _ in starts[:2]]
+    buffers = [_pinned_buffer(source.dtype) for _ in starts[:2]]
     try:
         for begin, buffer in zip(starts, cycle(buffers)):
             part = buffer[: source.size - begin]
@@ -53,7 +49,7 @@ def staged_upload(source: np.ndarray, threads: int) -> Array:
 def staged_download(source: Array, threads: int) -> np.ndarray:
     """Copy a contiguous GPU array to the host."""
     target, on_gpu = np.empty(source.shape, source.dtype), source.reshape(-1)
-    buffer = _pinned_allocator()((_BUFFER_BYTES // target.itemsize,), target.dtype)
+    buffer = _pinned_buffer(target.dtype)
     for begin in range(0, target.size, len(buffer)):
         part = buffer[: target.size - begin]
         on_gpu[begin : begin + len(part)].get(out=part, blocking=True)
@@ -61,15 +57,11 @@ def staged_download(source: Array, threads: int) -> np.ndarray:
     return target
 
 
-@cache
-def _pinned_allocator() -> Callable[..., np.ndarray]:
-    """Return `cupyx.empty_pinned`, which another thread imports.
+def _pinned_buffer(dtype: np.dtype) -> np.ndarray:
+    import cupy
 
-    `cupyx` imports Optuna if it is installed, and Optuna keeps a traceback of its import for good. On this
-    thread, that would keep the variables of every caller, such as the user's data.
-    """
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(lambda: import_module("cupyx").empty_pinned).result()
+    # Not `cupyx.empty_pinned`: `cupyx` imports Optuna, whose import keeps every caller's variables for good.
+    return np.frombuffer(cupy.cuda.alloc_pinned_memory(_BUFFER_BYTES), dtype, _BUFFER_BYTES // dtype.itemsize)
 
 
 def _lies_by_columns(array: np.ndarray) -> bool:

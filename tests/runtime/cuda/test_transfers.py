@@ -1,8 +1,6 @@
 """The staging of large arrays, on a stand-in for CuPy whose copies wait for their stream."""
 
-import gc
 import sys
-import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -32,30 +30,12 @@ class OnGpu(np.ndarray):
 @pytest.fixture(autouse=True)
 def stand_in(monkeypatch):
     stream = Stream()
-    cuda = SimpleNamespace(get_current_stream=lambda: stream)
+    cuda = SimpleNamespace(get_current_stream=lambda: stream, alloc_pinned_memory=bytearray)
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(empty=OnGpu, cuda=cuda))
-    monkeypatch.setitem(sys.modules, "cupyx", SimpleNamespace(empty_pinned=np.empty))
+    monkeypatch.setitem(sys.modules, "cupyx", None)  # Importing it would keep the callers' data alive.
     for name, size in (("_MIN_BYTES", 64), ("_BUFFER_BYTES", 256), ("_MIN_COLUMN_BYTES", 32)):
         monkeypatch.setattr(transfers, name, size)
     monkeypatch.setattr(threads, "_STEPS_PER_THREAD", 1)
-    transfers._pinned_allocator.cache_clear()
-    yield
-    transfers._pinned_allocator.cache_clear()
-
-
-def test_a_traceback_that_cupyx_keeps_of_its_import_holds_no_callers_data(monkeypatch, tmp_path):
-    (tmp_path / "cupyx.py").write_text(
-        "import sys\nfrom numpy import empty as empty_pinned\nkept = sys._getframe()"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delitem(sys.modules, "cupyx")
-    values = VALUES.copy()
-    transfers.staged_upload(values, 1)
-    reference = weakref.ref(values)
-    del values
-    gc.collect()
-    assert sys.modules["cupyx"].kept.f_back
-    assert reference() is None
 
 
 @pytest.mark.parametrize("values", [VALUES, VALUES[0], VALUES.T, VALUES.T[3:98], VALUES.T[:9, 1:6]])
