@@ -48,13 +48,8 @@ class RoundLog(_RoundBuffer):
         """Copy the array's value. This can be captured."""
         self._backend.copy_in_turn(self._current_words, self._row_words, self._counters)
 
-    def take(self, rounds: int | None = None) -> Array:
-        """Return the values since the last call, which are valid until the next `append`.
-
-        Unless it is told how many `rounds` there were, it waits for the device's count.
-        """
-        if rounds is None:
-            rounds = int(self._backend.download(self._counters)[0])
+    def take(self, rounds: int) -> Array:
+        """Return the values of the `rounds` since the last call. They are valid until the next `append`."""
         assert rounds <= len(self._rows)
         self._counters.fill(0)
         return self._rows[:rounds]

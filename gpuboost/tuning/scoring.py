@@ -47,7 +47,7 @@ class OutOfFoldScorer(OutOfFoldRows):
         self._margins[:] = margins
         self._evaluator.measure()
         self._evaluator.keep()
-        return self._evaluator.collect()[0]
+        return self._evaluator.collect(1)[0]
 
     def cost(self, margins: np.ndarray) -> float:
         """Return the score as something to minimize, with infinity for NaN."""

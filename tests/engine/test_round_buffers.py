@@ -14,4 +14,4 @@ def test_a_captured_round_takes_and_keeps_each_batchs_values_in_order(words, dev
         queue.load(values)
         for _ in range(rounds):
             one_round()
-        np.testing.assert_array_equal(device.download(log.take()), values)
+        np.testing.assert_array_equal(device.download(log.take(rounds)), values)

@@ -104,7 +104,7 @@ class CustomMetricEvaluator:
     def keep(self) -> None:
         self._kept.append(self._value)
 
-    def collect(self) -> list[float]:
+    def collect(self, rounds: int) -> list[float]:
         values, self._kept = self._kept, []
         return values
 

@@ -116,8 +116,8 @@ class _MeanLoss:
     def keep(self) -> None:
         self._kept.append()
 
-    def collect(self) -> list[float]:
+    def collect(self, rounds: int) -> list[float]:
         backend, finish = self._context.backend, self._sums.metrics[self._index].finish
-        sums = backend.download(self._kept.take())
+        sums = backend.download(self._kept.take(rounds))
         self._context.comm.reduce_in_place(sums)
         return [finish(exact_sum.to_float(limbs) / self._sums.weight) for limbs in sums]

@@ -49,5 +49,5 @@ class MetricEvaluator(Protocol):
     def keep(self) -> None:
         """Set the result aside, if possible without waiting. It is captured whenever `measure` is."""
 
-    def collect(self) -> list[float]:
-        """Return the values that were kept since the last call. They are the same on every rank."""
+    def collect(self, rounds: int) -> list[float]:
+        """Return the values of the `rounds` kept since the last call. They are the same on every rank."""

@@ -202,7 +202,7 @@ class _Refresher(Trainer):
                 metric.measure()
                 metric.keep()
         return {
-            name: {key: one.collect()[0] for key, one in of.items()} for name, of in self._metrics.items()
+            name: {key: one.collect(1)[0] for key, one in of.items()} for name, of in self._metrics.items()
         }
 
     def _chunks(self, input_number: int) -> Iterator[_Chunk]:

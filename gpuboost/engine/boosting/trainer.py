@@ -328,7 +328,9 @@ class BoostingTrainer(Trainer):
         self._require_same_leaves(trees)
         if self._dart:
             self._dart.keep(trees)
-        values = {name: {m: one.collect() for m, one in of.items()} for name, of in self._metrics.items()}
+        values = {
+            name: {m: one.collect(len(batch)) for m, one in of.items()} for name, of in self._metrics.items()
+        }
         return (
             GrownRounds(
                 batch[index : index + 1], trees[index * size : (index + 1) * size], metrics_at(values, index)

@@ -218,8 +218,8 @@ class _RocArea:
     def keep(self) -> None:
         self._kept.append()
 
-    def collect(self) -> list[float]:
-        by_round = self._context.backend.download(self._kept.take())[:, :, 0] / ONE
+    def collect(self, rounds: int) -> list[float]:
+        by_round = self._context.backend.download(self._kept.take(rounds))[:, :, 0] / ONE
         positives, negatives = self._totals.T
         return [_mean_area(areas, positives, negatives, _has_classes(self._context)) for areas in by_round]
 

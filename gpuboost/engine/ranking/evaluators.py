@@ -41,7 +41,7 @@ class DeviceEvaluator:
     def keep(self) -> None:
         self._kept.append(self._latest)
 
-    def collect(self) -> list[float]:
+    def collect(self, rounds: int) -> list[float]:
         return [self._finish(result) for result in self._results()]
 
     def _results(self) -> np.ndarray:

@@ -86,7 +86,7 @@ def metric(case, name, device_name="cpu", ranks=1):
         for _ in range(2):
             evaluator.measure()
             evaluator.keep()
-        return evaluator.collect()
+        return evaluator.collect(2)
 
     values = np.ravel(on_ranks(case, device_name, ranks, measure))
     np.testing.assert_array_equal(values, np.full(2 * ranks, values[0]))
