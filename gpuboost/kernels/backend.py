@@ -93,6 +93,12 @@ class Backend(Protocol):
     def download(self, array: Array) -> np.ndarray:
         """Call `wait`, and then return the array on the host."""
 
+    def start_download(self, array: Array) -> Callable[[], np.ndarray]:
+        """Copy the array as the kernels launched so far leave it, if possible without waiting for them.
+
+        The result is a function, to be called once, that waits as `wait` does and returns the copy.
+        """
+
     def wait(self) -> None:
         """Wait for the kernels and collectives launched so far. Raise if the job was aborted."""
 
@@ -153,7 +159,7 @@ class Backend(Protocol):
         """Sum float32 `[batch, rows, 1 or 2]` over its rows, exactly, into int64 `[batch, 1 or 2, LIMBS]`."""
 
     def choose_units(self, magnitudes: Array, total_rows: int, units: Array, is_wide: bool = False) -> None:
-        """Choose a fixed-point unit from each exact sum of absolute values.
+        """Choose a fixed-point unit from each exact sum of absolute values, and reset the sums to zero.
 
         A unit is the power of two that the integer 1 stands for. It is NaN if the sum overflowed.
         """
@@ -218,8 +224,12 @@ class Backend(Protocol):
 
     # Row partitioning. A partitioner is the backend's own record of which node each row of a page is in.
 
-    def new_partitioner(self, rows: int, is_sampled: bool) -> Any:
-        """Allocate a partitioner with no row marked. Call `grow_partitioner` before using it."""
+    def new_partitioner(self, rows: int, is_sampled: bool, spare_bytes: int = 0) -> Any:
+        """Allocate a partitioner with no row marked. Call `grow_partitioner` before using it.
+
+        It may spend `spare_bytes` on a copy of the gradients that `partition_rows` is given. Then
+        `build_histograms` must be given the same ones.
+        """
 
     def grow_partitioner(self, partitioner: Any, tree: Tree) -> Any:
         """Return the partitioner enlarged for all the nodes that `tree` can hold."""
@@ -227,8 +237,13 @@ class Backend(Protocol):
     def reset_partitioner(self, partitioner: Any, rows: int) -> None:
         """Make an unsampled partitioner serve a page of fewer rows than it was allocated for."""
 
-    def partition_rows(self, bins: Bins, partitioner: Any, tree: Tree, level: Level) -> None:
-        """Move a page's rows down to the level's depth, and list the rows of each node that is built."""
+    def partition_rows(
+        self, bins: Bins, gradients: Array, partitioner: Any, tree: Tree, level: Level, to_clear: Array | None
+    ) -> bool:
+        """Move a page's rows down to the level's depth, and list the rows of each node that is built.
+
+        Return whether it has also set the histograms `to_clear` to zero, which it does where that saves time.
+        """
 
     def add_leaves(
         self, bins: Bins, partitioner: Any | None, tree: Tree, margins: Array, scale: float = 1.0

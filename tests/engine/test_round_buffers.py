@@ -15,3 +15,13 @@ def test_a_captured_round_takes_and_keeps_each_batchs_values_in_order(words, dev
         for _ in range(rounds):
             one_round()
         np.testing.assert_array_equal(device.download(log.take(rounds)), values)
+
+
+@pytest.mark.parametrize("words", [0, 5000, 1 << 21])  # A GPU stages the last.
+def test_a_started_download_is_untouched_by_later_writes(words, device):
+    array, downloads = device.zeros((words,), np.int64), []
+    for value in range(3):
+        array.fill(value)
+        downloads.append(device.start_download(array))
+    for value, finish in enumerate(downloads):
+        np.testing.assert_array_equal(finish(), np.full(words, value), strict=True)

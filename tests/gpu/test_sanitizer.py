@@ -51,7 +51,7 @@ def wide_trees():
     from gpuboost.kernels.cuda import histogram
 
     traverse.FEW_MARGINS = 0
-    histogram._MIN_BYTES_TO_REPLACE = 0
+    histogram.MIN_BYTES_TO_REPLACE = 0
     histogram._MAX_VALUES_BY_WIDTH = {}
     values, label = numeric_rows(600, 300)
     label[:3] = 1e3  # They carry.
@@ -75,10 +75,11 @@ def compact_columns():
 def sorted_rows_and_deep_trees():
     import cupy
 
-    from gpuboost.kernels.cuda import ranking
+    from gpuboost.kernels.cuda import partition, ranking
 
-    ranking._MIN_RADIX_ROWS = 0
+    ranking._MIN_RADIX_ROWS = partition._MIN_ROWS_TO_LIST_GRADIENTS = 0
     values, label = numeric_rows(2100, 3)
+    gb.train(None, (values, label), 1, params={"max_depth": 7}, num_boost_round=1)
     params = {"objective": "binary:logistic", "eval_metric": "auc", "max_depth": 1}
     gb.train(
         None, (values, label > 0), 1, params=params, num_boost_round=1, evals={"test": (values, label > 0)}

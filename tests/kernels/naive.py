@@ -204,7 +204,7 @@ class TreeFixture:
     def grow(self):
         self.on_device = self.grower.grow(0, [self.gradients], self.device.upload(self.units), [self.margins])
         self.grower.keep()
-        return self.grower.collect(1)[0]
+        return next(self.grower.collect(1))
 
     def grow_noting_histograms(self, monkeypatch):
         """Returns the tree, and each level with its histograms."""

@@ -49,7 +49,7 @@ def grown_on_both_devices(comm, monkeypatch, values, bin_columns, options):
     """Checks that they give one tree, and returns the GPU's packing."""
     options = {"max_depth": 6, "spare_bytes": 1 << 30} | options
     if options.pop("replaces", False):
-        monkeypatch.setattr(histogram, "_MIN_BYTES_TO_REPLACE", 0)
+        monkeypatch.setattr(histogram, "MIN_BYTES_TO_REPLACE", 0)
     gradients, found = naive.random_gradients(len(values), 2).clip(-3, 3), []
     for name in ("cpu", "cuda"):
         with open_backend(name, comm, threads=2) as device:

@@ -18,6 +18,12 @@ def unit_for(device, values):
     return device.download(units)[0, 0]
 
 
+def test_choosing_units_resets_the_sums_for_the_next_round(device):
+    limbs = limbs_of(device, np.ones((3, 5, 2), np.float32))
+    device.choose_units(limbs, 5, device.zeros((3, 2), np.float64))
+    assert not device.download(limbs).any()
+
+
 @pytest.mark.parametrize("absolute", [False, True])
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 700_001, 1), (3, 50_003, 2)])
 def test_sums_have_no_rounding_error(device, shape, absolute):

@@ -143,7 +143,7 @@ def test_histograms_that_are_written_without_being_cleared_give_the_same_tree(
 ):
     from gpuboost.kernels.cuda import histogram
 
-    monkeypatch.setattr(histogram, "_MIN_BYTES_TO_REPLACE", 0)
+    monkeypatch.setattr(histogram, "MIN_BYTES_TO_REPLACE", 0)
     assert_devices_grow_one_tree(comm, rows, features, units)
 
 
@@ -158,7 +158,7 @@ def test_blocks_of_any_width_give_the_same_tree(
     from gpuboost.kernels.cuda import histogram
 
     monkeypatch.setattr(histogram, "_narrowed", lambda widest, *_: min(widest, width))
-    monkeypatch.setattr(histogram, "_MIN_BYTES_TO_REPLACE", min_bytes_to_replace)
+    monkeypatch.setattr(histogram, "MIN_BYTES_TO_REPLACE", min_bytes_to_replace)
     assert_devices_grow_one_tree(comm, 20_000, features, units)
 
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from gpuboost.kernels.devices import open_backend
 from gpuboost.kernels.structs import BUILT
 from tests.kernels import naive
 
@@ -68,3 +69,36 @@ def test_each_row_gets_its_leafs_value(device, features, params):
     np.testing.assert_array_equal(
         device.download(from_root), np.arange(5003, dtype=np.float32) + expected * 0.3
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("options", "has_copy"),
+    [
+        ({}, True),
+        ({"max_depth": 0, "reg_lambda": 0.0}, True),
+        ({"subsample": 0.5, "sampling_method": "gradient_based"}, True),
+        ({"sparse": True}, True),
+        ({"is_wide": True, "units": (2.0**-35, 2.0**-35)}, True),
+        ({"pool_bytes": 1 << 20}, True),
+        ({"min_child_samples": 5}, False),
+        ({"spare_bytes": 1 << 20}, False),
+    ],
+    ids=str,
+)
+def test_gradients_that_are_copied_into_the_list_give_the_same_tree(comm, monkeypatch, options, has_copy):
+    from gpuboost.kernels.cuda import partition
+
+    monkeypatch.setattr(partition, "_MIN_ROWS_TO_LIST_GRADIENTS", 0)
+    values, bin_columns = naive.random_features(70_001, 11, seed=7, categories=0)
+    gradients = naive.random_gradients(70_001, 8)
+    gradients[:, 0] += np.nansum(values, axis=1) * gradients[:, 1]
+    options, trees = {"max_depth": 11, "spare_bytes": 1 << 30, **options}, []
+    for name in ("cpu", "cuda"):
+        with open_backend(name, comm, threads=2) as device:
+            fixture = naive.TreeFixture(device, values, bin_columns, gradients, **options)
+            tree = fixture.grow()
+            trees.append((tree.nodes[["gradient", "hessian"]].tolist(), tree.conditions.tolist()))
+    assert trees[0] == trees[1]
+    assert naive.depths(tree).max() >= 11
+    assert (fixture.builder._partitioners[0].listed_gradients is not None) == has_copy

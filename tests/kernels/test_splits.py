@@ -124,3 +124,20 @@ def test_the_gpu_tells_apart_splits_that_float32_cannot(comm, spread, params):
                 naive.TreeFixture(device, values, bin_columns, gradients, **params).grow().conditions.tolist()
             )
     assert conditions[0] == conditions[1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("spread", [1, 1e-4])
+def test_columns_that_the_gpu_searches_late_still_win_ties_and_near_ties(comm, spread):
+    """There are more columns than the GPU searches at once, and each differs from the others in a row."""
+    values, bin_columns = naive.random_features(2000, 1500, seed=2, categories=0)
+    values[:, ::5], bin_columns.cuts[bin_columns.feature % 5 == 0] = values[:, :1], bin_columns.cuts[0]
+    values[np.arange(300), np.arange(0, 1500, 5)] += 0.3
+    gradients, conditions = naive.random_gradients(2000, 3), []
+    gradients[:, 0] = gradients[:, 1] * (1 + spread * (gradients[:, 0] + np.sin(9 * values[:, 0])))
+    for name in ("cpu", "cuda"):
+        with open_backend(name, comm, threads=2) as device:
+            fixture = naive.TreeFixture(device, values, bin_columns, gradients, reg_lambda=0.0)
+            conditions.append(fixture.grow().conditions.tolist())
+    assert conditions[0] == conditions[1]
+    assert len(conditions[0]) > 30

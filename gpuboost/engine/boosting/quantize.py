@@ -94,7 +94,6 @@ class GradientQuantizer:
 
     def choose(self, gradients: Sequence[Array]) -> None:
         """Set `units` from each page's float32 `[outputs, rows, 2]`."""
-        self._magnitudes.fill(0)
         for pairs in gradients:
             self._backend.add_exactly(pairs, self._magnitudes, absolute=True)
         self._choose_from_magnitudes()
@@ -109,7 +108,6 @@ class CountQuantizer(GradientQuantizer):
 
     def choose_before_weighting(self, add_magnitudes: Callable[[Array], None]) -> None:
         """Set `units` from the magnitudes that the callback adds to the limbs that it is given."""
-        self._magnitudes.fill(0)
         add_magnitudes(self._magnitudes)
         self._choose_from_magnitudes()
 

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from itertools import groupby
+from itertools import groupby, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -323,18 +323,19 @@ class BoostingTrainer(Trainer):
                 add_tree(tree, bins, page.margins[output], self._backend)
 
     def _collect(self, batch: range) -> Iterator[GrownRounds]:
-        """Bring a batch's trees and metrics to the host."""
+        """Bring a batch's trees and metrics to the host. It waits for the trees only once they are needed."""
         trees, size = self._grower.collect(len(batch)), self._trees_per_round
-        self._require_same_leaves(trees)
-        if self._dart:
-            self._dart.keep(trees)
+        if self._comm.size > 1 or self._dart:
+            arrived = list(trees)
+            self._require_same_leaves(arrived)
+            if self._dart:
+                self._dart.keep(arrived)
+            trees = iter(arrived)
         values = {
             name: {m: one.collect(len(batch)) for m, one in of.items()} for name, of in self._metrics.items()
         }
         return (
-            GrownRounds(
-                batch[index : index + 1], trees[index * size : (index + 1) * size], metrics_at(values, index)
-            )
+            GrownRounds(batch[index : index + 1], list(islice(trees, size)), metrics_at(values, index))
             for index in range(len(batch))
         )
 

@@ -3,7 +3,7 @@
 Trees with vector leaves have a dynamic grower of their own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, count, pairwise
 from typing import NamedTuple, Protocol
 
@@ -61,8 +61,11 @@ class TreeGrower(Protocol):
     def keep(self) -> None:
         """Set the round's trees aside. It is called after each round."""
 
-    def collect(self, rounds: int) -> list[Tree]:
-        """Return, on the host, the trees of the `rounds` that were kept since the last call."""
+    def collect(self, rounds: int) -> Iterator[Tree]:
+        """Return, on the host, the trees of the `rounds` that were kept since the last call.
+
+        They may still be on their way, so that more rounds can be launched first. Iterating waits for them.
+        """
 
 
 def make_grower(inputs: GrowerInputs, trees: int, backend: Backend, comm: Communicator) -> TreeGrower:
@@ -119,20 +122,18 @@ class _TreeLayout:
             mask_words=self._mask_words,
         )
 
-    def trees_in(self, data: np.ndarray) -> list[Tree]:
-        """View downloaded bytes as trees, cut to size. The GPU waits meanwhile, so this takes few steps."""
-        *parts, words = self.tree_in(data)
+    def trees_in(self, download: Callable[[], np.ndarray]) -> Iterator[Tree]:
+        """Finish a download, and view its bytes as trees. The GPU may be waiting, so this takes few steps."""
+        *parts, words = self.tree_in(download())
         sizes = parts[-1][:, self._depth + 1].tolist()
-        return [
-            Tree(
+        for nodes, conditions, masks, starts, size in zip(*parts, sizes, strict=True):
+            yield Tree(
                 nodes=nodes[:size],
                 conditions=conditions[:size],
                 masks=masks[:size],
                 level_starts=starts[:2],
                 mask_words=words,
             )
-            for nodes, conditions, masks, starts, size in zip(*parts, sizes, strict=True)
-        ]
 
     def trimmed(self, data: Array, backend: Backend) -> tuple["_TreeLayout", Array]:
         """Return trees on the device with room only for the nodes of the largest, and their layout."""
@@ -199,12 +200,12 @@ class StaticGrower:
     def keep(self) -> None:
         self._kept.append()
 
-    def collect(self, rounds: int) -> list[Tree]:
+    def collect(self, rounds: int) -> Iterator[Tree]:
         layout = self._plan.layout
         kept = self._kept.take(rounds).reshape(-1, layout.tree_bytes)
         if kept.nbytes >= _MIN_TRIMMED_BYTES:
             layout, kept = layout.trimmed(kept, self._backend)
-        return layout.trees_in(_copy_to_host(kept, self._backend))
+        return layout.trees_in(self._backend.start_download(kept))
 
 
 class _GrownShape(NamedTuple):
@@ -243,9 +244,9 @@ class DynamicGrower:
     def keep(self) -> None:
         pass
 
-    def collect(self, rounds: int) -> list[Tree]:
+    def collect(self, rounds: int) -> Iterator[Tree]:
         grown, self._grown = self._grown, []
-        return grown
+        return iter(grown)
 
     def _grow_levels(self) -> _GrownShape:
         params, levels = self._params, self._levels
@@ -279,7 +280,8 @@ class DynamicGrower:
         self._levels.fit_to(self._tree)
 
     def _download(self, size: int, leaf_ancestors: np.ndarray | None) -> Tree:
-        nodes, conditions, masks = (_copy_to_host(array[:size], self._backend) for array in self._tree[:3])
+        downloads = [self._backend.start_download(array[:size]) for array in self._tree[:3]]
+        nodes, conditions, masks = (finish() for finish in downloads)
         grown = Tree(
             nodes=as_records(nodes, NODE),
             conditions=as_records(conditions, SPLIT_CONDITION),
@@ -329,11 +331,6 @@ class VectorGrower(DynamicGrower):
             leaves.fill(0)
         numbered = self._tree._replace(nodes=self._backend.upload(numbered_nodes(numbers)))
         self._levels.update_margins(numbered, last_depth, self._leaves)
-
-
-def _copy_to_host(array: Array, backend: Backend) -> np.ndarray:
-    """Download an array that will be overwritten. The CPU's download is no copy."""
-    return array.copy() if backend.name == "cpu" else backend.download(array)
 
 
 def _new_tree(nodes: int, mask_words: int, backend: Backend) -> Tree:

@@ -79,6 +79,16 @@ def make_column_compactor(
     return backend.new_column_compactor(page, inputs.tables, use, inputs.budget.spare_bytes // 2)
 
 
+def spare_bytes_per_partitioner(inputs: GrowerInputs, counts_rows: bool) -> int:
+    """Return what a page's partitioner may spend on a copy of the gradients.
+
+    That is nothing if the histograms sum several sets of gradients, as they do for counts and for a sketch.
+    """
+    if counts_rows or inputs.leaf_size > 1 or not inputs.budget.is_resident:
+        return 0
+    return inputs.budget.spare_bytes // (4 * max(len(inputs.data.pages), 1))
+
+
 def make_exchange(
     inputs: GrowerInputs, counts_rows: bool, backend: Backend, comm: Communicator
 ) -> HistogramExchange | None:

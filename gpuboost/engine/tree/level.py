@@ -31,6 +31,7 @@ from gpuboost.engine.tree.inputs import (
     make_exchange,
     make_row_counter,
     make_split_params,
+    spare_bytes_per_partitioner,
 )
 from gpuboost.engine.tree.row_sampling import make_row_sampler
 from gpuboost.kernels.backend import Backend
@@ -122,8 +123,9 @@ class LevelBuilder:
         self._measures_noise = inputs.bin_columns.has_sets_beside_statistics
         page_rows = max((page.rows for page in data.pages), default=0)
         self._noise = GradientNoise(page_rows if self._measures_noise else 0, backend, comm)
+        spare_bytes = spare_bytes_per_partitioner(inputs, bool(self._counter))
         self._partitioners = [
-            backend.new_partitioner(page.rows, bool(self._row_sampler)) for page in data.pages
+            backend.new_partitioner(page.rows, bool(self._row_sampler), spare_bytes) for page in data.pages
         ]
         self._best_split_keys = backend.zeros((0,), np.int64)
         self._no_best_splits = self._best_splits = backend.zeros((0, 0), CANDIDATE)
@@ -257,11 +259,14 @@ class LevelBuilder:
             for of_output in stage.by_output():
                 of_output.histograms[: level.built].fill(0)
         for number, (bins, partitioner, own) in enumerate(self._pages()):
-            if to_partition:
-                backend.partition_rows(bins, partitioner, tree, to_partition)
+            to_clear = None if number or sketch else buffers.histograms[: level.built]
+            is_cleared = to_partition and backend.partition_rows(
+                bins, own, partitioner, tree, to_partition, to_clear
+            )
+            is_first = number == 0 and not is_cleared
             pairs = self.sketch.pages[number] if self.sketch else own
             backend.build_histograms(
-                bins, pairs, partitioner, tree, level, tables, features, buffers, number == 0, is_wide, sketch
+                bins, pairs, partitioner, tree, level, tables, features, buffers, is_first, is_wide, sketch
             )
         if self._counter:
             self._counter.make_room(buffers.histograms[: level.built])

@@ -141,6 +141,10 @@ class CpuBackend(CpuForestKernels, CpuMessageKernels, CpuRankingKernels):
         self.wait()
         return np.asarray(array)
 
+    def start_download(self, array: Array) -> Callable[[], np.ndarray]:
+        copy = self.download(array).copy()
+        return lambda: copy
+
     def write(self, source: np.ndarray, target: Array) -> None:
         target[:] = source
 
@@ -187,8 +191,9 @@ class CpuBackend(CpuForestKernels, CpuMessageKernels, CpuRankingKernels):
 
     def choose_units(self, magnitudes: Array, total_rows: int, units: Array, is_wide: bool = False) -> None:
         exact_sum.choose_units(magnitudes.reshape(-1, LIMBS), total_rows, units.reshape(-1), is_wide)
+        magnitudes.fill(0)
 
-    def new_partitioner(self, rows: int, is_sampled: bool) -> CpuRowPartitioner:
+    def new_partitioner(self, rows: int, is_sampled: bool, spare_bytes: int = 0) -> CpuRowPartitioner:
         if rows > len(self._all_rows):
             self._all_rows = np.arange(rows, dtype=np.int32)
         positions, listed_rows = self.row_array((2, rows), np.int32)
@@ -419,7 +424,9 @@ class CpuBackend(CpuForestKernels, CpuMessageKernels, CpuRankingKernels):
     ) -> None:
         apply_splits.apply_splits(tree, level, bin_columns, features, buffers, params)
 
-    def partition_rows(self, bins: Bins, partitioner: Any, tree: Tree, level: Level) -> None:
+    def partition_rows(
+        self, bins: Bins, gradients: Array, partitioner: Any, tree: Tree, level: Level, to_clear: Array | None
+    ) -> bool:
         source = _column_major(bins)
         rows = source.rows if isinstance(source, SparseBins) else source.shape[1]
         buckets = 1 + _level_size(tree, level.depth)
@@ -434,6 +441,7 @@ class CpuBackend(CpuForestKernels, CpuMessageKernels, CpuRankingKernels):
         self.threads.spin_for(
             rows, _ROW_STEPS, partition.list_rows, first_child, partitioner.listed_rows, *by_row
         )
+        return False
 
     def add_leaves(
         self, bins: Bins, partitioner: Any | None, tree: Tree, margins: Array, scale: float = 1.0

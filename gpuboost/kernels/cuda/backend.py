@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import cupy
 import numpy as np
@@ -23,12 +22,12 @@ from gpuboost.kernels.cuda.feature_groups import (
 )
 from gpuboost.kernels.cuda.forest import CudaForestKernels
 from gpuboost.kernels.cuda.messages import CudaMessageKernels
+from gpuboost.kernels.cuda.partition import CudaPartitionKernels, threads_for_nodes
 from gpuboost.kernels.cuda.ranking import CudaRankingKernels
 from gpuboost.kernels.cuda.vector_leaves import CudaVectorLeafKernels
 from gpuboost.kernels.exact_sum import LIMBS
-from gpuboost.kernels.layouts import BINS, BinColumnTables, Bins, ColumnUse, DenseBins, SparseBins
+from gpuboost.kernels.layouts import BINS, BinColumnTables, ColumnUse, DenseBins, SparseBins
 from gpuboost.kernels.structs import (
-    MASK_WORDS,
     AllowedFeatures,
     Level,
     RandomStream,
@@ -45,7 +44,7 @@ from gpuboost.runtime.cuda.fraction import allowing_graph_capture, fraction_allo
 from gpuboost.runtime.cuda.graph import CapturedStep
 from gpuboost.runtime.cuda.launch import Kernel, StridedMatrix, blocks_for, borrowed_stream, filling_grid
 from gpuboost.runtime.cuda.prefetch import PagePrefetcher
-from gpuboost.runtime.cuda.transfers import is_worth_staging, staged_download, staged_upload
+from gpuboost.runtime.cuda.transfers import is_worth_staging, staged_download, staged_upload, start_download
 from gpuboost.runtime.elementwise import Apply, apply_on_gpu
 from gpuboost.runtime.scratch import Scratch
 
@@ -69,10 +68,6 @@ _EVALUATE_CATEGORICAL_SPLITS = Kernel("evaluate_categorical_splits", _HERE / "ca
 _EVALUATE_VECTOR_SPLITS = Kernel("evaluate_vector_splits", _HERE / "vector_splits.cu")
 _APPLY_SPLITS = Kernel("apply_splits", _HERE / "apply_splits.cu")
 _KEEP_BEST_SPLITS = Kernel("keep_best_splits", _HERE / "apply_splits.cu")
-_PLAN_SPANS = Kernel("plan_spans", _HERE / "partition_spans.cu")
-_PLAN_ALL_SPANS = Kernel("plan_all_spans", _HERE / "partition_spans.cu")
-_LIST_SIBLINGS = Kernel("list_siblings", _HERE / "partition_spans.cu")
-_LIST_SIBLINGS_U16 = Kernel("list_siblings_u16", _HERE / "partition_spans.cu")
 _BIN_ENTRIES = Kernel("bin_entries", _HERE / "sparse.cu")
 _TAKE_ENTRIES = Kernel("take_entries", _HERE / "sparse.cu")
 # What nearly every job launches, in the order in which it does.
@@ -96,8 +91,8 @@ _USUAL_FILES = tuple(
 )
 
 # These follow the kernels' own constants.
-_WARP, _THREADS, _MAX_THREADS = 32, 256, 1024
-_PARTITIONED_ROWS_PER_BLOCK = 8 * _THREADS
+_WARP, _THREADS = 32, 256
+_SAMPLED_ROWS_PER_BLOCK = 8 * _THREADS
 _SPLIT_THREADS, _SPLIT_COLUMNS_PER_BLOCK = 128, 2
 _THREADS_PER_SPARSE_ROW = 8
 _MAX_SUMMED_PER_BLOCK = 1 << 20
@@ -105,22 +100,11 @@ _MAX_GRID_ROWS = 65_535
 
 # Allocating would take most of a small job's time, so this much stays in CuPy's pool for the next job.
 _MAX_CACHED_BYTES = 1 << 29
-# Page faults take most of a download's time. So the host pages of a download this large are touched
-# beforehand, while the GPU is still busy.
-_MIN_BYTES_TO_TOUCH = 1 << 16
 
 
-class CudaRowPartitioner(NamedTuple):
-    """The node that each row of a page is in, and the rows of each built node. See `structs.cuh`."""
-
-    positions: Array
-    listed_rows: Array
-    segments: Array
-    spans: Array
-    sampled: Array | None
-
-
-class CudaBackend(CudaForestKernels, CudaMessageKernels, CudaRankingKernels, CudaVectorLeafKernels):
+class CudaBackend(
+    CudaForestKernels, CudaMessageKernels, CudaPartitionKernels, CudaRankingKernels, CudaVectorLeafKernels
+):
     """The `Backend` for CuPy arrays. That protocol documents its methods."""
 
     name = "cuda"
@@ -162,14 +146,14 @@ class CudaBackend(CudaForestKernels, CudaMessageKernels, CudaRankingKernels, Cud
         self._comm.wait_for(cupy.cuda.get_current_stream())
 
     def download(self, array: Array) -> np.ndarray:
-        if is_worth_staging(array):
-            self.wait()
-            return staged_download(array, self._threads)
-        target = np.empty(array.shape, array.dtype)
-        if target.nbytes >= _MIN_BYTES_TO_TOUCH and not cupy.cuda.get_current_stream().done:
-            target.fill(0)
         self.wait()
-        return array.get(out=target)
+        return staged_download(array, self._threads) if is_worth_staging(array) else array.get()
+
+    def start_download(self, array: Array) -> Callable[[], np.ndarray]:
+        if not is_worth_staging(array):
+            return start_download(array, self._comm.wait_for)
+        on_host = self.download(array)  # So much would take too long to pin.
+        return lambda: on_host
 
     def write(self, source: np.ndarray, target: Array) -> None:
         target.set(source)
@@ -241,31 +225,6 @@ class CudaBackend(CudaForestKernels, CudaMessageKernels, CudaRankingKernels, Cud
     def choose_units(self, magnitudes: Array, total_rows: int, units: Array, is_wide: bool = False) -> None:
         _CHOOSE_UNITS(units.size, LIMBS, magnitudes, total_rows, units, int(is_wide))
 
-    def new_partitioner(self, rows: int, is_sampled: bool) -> CudaRowPartitioner:
-        segments, spans = (self.upload(np.array([root], np.int32)) for root in ((0, rows, 0), (0, rows)))
-        sampled = cupy.zeros(rows, np.uint8) if is_sampled else None
-        return CudaRowPartitioner(
-            positions=cupy.empty(rows, np.uint16),
-            listed_rows=cupy.empty(rows, np.int32),
-            segments=segments,
-            spans=spans,
-            sampled=sampled,
-        )
-
-    def grow_partitioner(self, partitioner: Any, tree: Tree) -> CudaRowPartitioner:
-        nodes, positions = (
-            len(tree.masks),
-            partitioner.positions.astype(np.uint16 if _has_u16_positions(tree) else np.uint32, copy=False),
-        )
-        segments, spans = (
-            _lengthened(partitioner.segments, nodes),
-            _lengthened(partitioner.spans, nodes // 2 + 2),
-        )
-        return partitioner._replace(positions=positions, segments=segments, spans=spans)
-
-    def reset_partitioner(self, partitioner: Any, rows: int) -> None:
-        partitioner.segments[0, 1] = partitioner.spans[0, 1] = rows
-
     def sampled_rows(self, partitioner: Any) -> Array:
         return partitioner.listed_rows[: self.download(partitioner.spans[0])[1]]
 
@@ -288,7 +247,7 @@ class CudaBackend(CudaForestKernels, CudaMessageKernels, CudaRankingKernels, Cud
         rows = len(partitioner.sampled)
         partitioner.spans[0].fill(0)
         arguments = (partitioner, rows, runs, len(runs), random, rate, gradients, scaled)
-        _SAMPLE_ROWS(blocks_for(rows, _PARTITIONED_ROWS_PER_BLOCK), _THREADS, *arguments)
+        _SAMPLE_ROWS(blocks_for(rows, _SAMPLED_ROWS_PER_BLOCK), _THREADS, *arguments)
 
     def take_rows(self, values: Array, chosen: Array, taken: Array) -> None:
         lines = len(values) if values.ndim == 2 else 1
@@ -368,7 +327,7 @@ class CudaBackend(CudaForestKernels, CudaMessageKernels, CudaRankingKernels, Cud
     ) -> None:
         _APPLY_SPLITS(
             1,
-            _threads_for_nodes(2 * (level.first_pair + level.pairs)),
+            threads_for_nodes(2 * (level.first_pair + level.pairs)),
             tree,
             level,
             bin_columns,
@@ -377,27 +336,6 @@ class CudaBackend(CudaForestKernels, CudaMessageKernels, CudaRankingKernels, Cud
             params,
             max_pairs,
         )
-
-    def partition_rows(self, bins: Bins, partitioner: Any, tree: Tree, level: Level) -> None:
-        above = level.depth - 1
-        rows = _launch_by_layout("partition_rows", bins, tree, partitioner, tree, above)
-        _PLAN_SPANS(1, _threads_for_nodes(2 * level.pairs), partitioner, tree, above)
-        if level.builds_both:
-            list_siblings = _LIST_SIBLINGS_U16 if _has_u16_positions(tree) else _LIST_SIBLINGS
-            list_siblings(blocks_for(rows, _THREADS), _THREADS, partitioner, rows, tree, level.depth)
-            _PLAN_ALL_SPANS(1, _THREADS, partitioner, tree, level.depth)
-
-    def add_leaves(
-        self, bins: Bins, partitioner: Any | None, tree: Tree, margins: Array, scale: float = 1.0
-    ) -> None:
-        _launch_by_layout(
-            "add_leaves", bins, tree, partitioner and partitioner.positions, tree, scale, margins
-        )
-
-
-def _threads_for_nodes(nodes: int) -> int:
-    """Return the size of the one block that goes through a level's nodes. A small block is quicker."""
-    return min(max(blocks_for(nodes, _WARP), 1) * _WARP, _MAX_THREADS)
 
 
 def _evaluate_numeric_splits(level: Level, bin_columns: BinColumnTables, arguments: tuple[Any, ...]) -> None:
@@ -409,41 +347,6 @@ def _evaluate_numeric_splits(level: Level, bin_columns: BinColumnTables, argumen
     if bin_columns.few_bin_count:
         blocks = blocks_for(columns, _WARP * _SPLIT_COLUMNS_PER_BLOCK)
         _EVALUATE_FEW_BINS((level.pairs, blocks), _SPLIT_THREADS, *arguments)
-
-
-def _launch_by_layout(name: str, bins: Bins, tree: Tree, *arguments: Any) -> int:
-    """Launch a kernel on each layout, for the rows that faster ones lack. Return all rows' count."""
-    name, done = f"{name}_u16" if _has_u16_positions(tree) else name, 0
-    for file, source in _fastest_first(bins):
-        if blocks := blocks_for(source.rows - done, _PARTITIONED_ROWS_PER_BLOCK):
-            _partition_kernel(name, file)(blocks, _THREADS, source, done, *arguments)
-        done = source.rows
-    return done
-
-
-def _fastest_first(bins: Bins) -> Iterator[tuple[str, FeatureGroups | SparseBins]]:
-    if isinstance(bins, SparseBins):
-        yield "sparse.cu", bins
-        return
-    if bins.columns is not None:
-        yield "partition_column_major.cu", column_major_of(bins)
-    if bins.feature_groups is not None:
-        yield "partition.cu", feature_groups_of(bins)
-
-
-@cache
-def _partition_kernel(name: str, file: str) -> Kernel:
-    return Kernel(name, _HERE / file)
-
-
-def _has_u16_positions(tree: Tree) -> bool:
-    return len(tree.masks) <= 2**16 and tree.mask_words == MASK_WORDS
-
-
-def _lengthened(array: Array, length: int) -> Array:
-    longer = cupy.zeros((length, *array.shape[1:]), array.dtype)
-    cupy.copyto(longer[: len(array)], array)  # Unlike an assignment, it has no kernel to compile.
-    return longer
 
 
 def compile_usual_files() -> None:

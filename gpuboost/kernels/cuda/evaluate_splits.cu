@@ -42,8 +42,9 @@ struct Estimate {
   GradientSum total;
   float damping;
   i64 min_hessian;
+  float rival;  // Of the best split that other columns have offered so far, or of not splitting.
 
-  __device__ Estimate(const SplitEvaluator& evaluator, GradientSum total) : total(total) {
+  __device__ Estimate(const SplitEvaluator& evaluator, GradientSum total, u64 rival_key) : total(total) {
     const double scale = 1 / (float)evaluator.hessian_unit,
                  min_weight = evaluator.params.min_child_weight * scale;
     damping = evaluator.params.reg_lambda * scale;
@@ -51,6 +52,10 @@ struct Estimate {
                           !evaluator.params.count_bits && damping < 0x1p100f && min_weight < 0x1p52;
     min_hessian = is_plain ? max(__double2ll_ru(min_weight), 1ll) : 1;
     if (!is_plain) damping = __int_as_float(0x7f800000);
+    const double gradient_scale = 1 / (float)evaluator.gradient_unit;
+    const float rival_gain =
+        __longlong_as_double(rival_key) * evaluator.hessian_unit * gradient_scale * gradient_scale;
+    rival = is_plain ? rival_gain + of_side(total) : 0;
   }
 
   __device__ float of_side(GradientSum sum) const {
@@ -68,6 +73,7 @@ struct Estimate {
 };
 
 // For a whole warp, of which each thread takes a run of the bins. It leaves prefix sums in `hist`.
+// Splits that are clearly worse than the rival are not scored, so most columns of wide data find none.
 __device__ BestSplit best_threshold(ColumnHistogram& hist, const SplitEvaluator& evaluator,
                                     const Estimate& estimate) {
   constexpr int kRun = kBins / kWarp;
@@ -81,7 +87,7 @@ __device__ BestSplit best_threshold(ColumnHistogram& hist, const SplitEvaluator&
   }
   __syncwarp();
   GradientSum through = warp_prefix(sum) - sum;
-  float estimates[kRun], top = 0;
+  float estimates[kRun], top = estimate.rival;
   u32 near = 0;  // At first, the bins that hold any rows.
 #pragma unroll
   for (int i = 0; i < kRun; ++i) {
@@ -100,6 +106,7 @@ __device__ BestSplit best_threshold(ColumnHistogram& hist, const SplitEvaluator&
 #pragma unroll
   for (int i = 0; i < kRun; ++i) near &= ~((estimates[i] < top * Estimate::kNearEnough) << i);
   BestSplit best;
+  if (!__any_sync(kWholeWarp, near)) return best;
   for (; near; near &= near - 1) {
     const int i = __ffs(near) - 1;
     best.consider_both_ways(evaluator, local[i], missing, estimate.total, threadIdx.x % kWarp * kRun + i);
@@ -145,15 +152,15 @@ __device__ u64 evaluate_column(int wanted_column, int in_level, const Tree& tree
   bool has_missing;
   if constexpr (kByWarp) {
     __shared__ ColumnHistogram of_warps[kWarpsPerBlock];
-    const Estimate estimate(evaluator, node.sum);
-    asm volatile("" ::"r"(count), "l"(local.built), "f"(estimate.damping));
+    const Estimate estimate(evaluator, node.sum, *(volatile u64*)(buffers.best_split_keys + in_level));
+    asm volatile("" ::"r"(count), "l"(local.built), "f"(estimate.rival));
     if (!is_searched) return 0;
     ColumnHistogram& hist = of_warps[threadIdx.x / kWarp];
     hist.load(local, count);
     if (!is_allowed) return 0;
     has_missing = hist[kMissingBin].hessian;
     best = best_threshold(hist, evaluator, estimate);
-    if (threadIdx.x % kWarp) return 0;
+    if (threadIdx.x % kWarp || best.score == no_score()) return 0;
   } else {
     if (!is_searched) return 0;
     const GradientSum missing = local[kMissingBin];

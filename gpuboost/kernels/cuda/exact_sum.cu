@@ -51,10 +51,11 @@ __device__ int exponent_above(double value) {
 }
 
 // A block for each sum, a thread for each limb.
-extern "C" __global__ void choose_units(const i64* magnitudes, i64 total_rows, double* units, i64 is_wide) {
+extern "C" __global__ void choose_units(i64* magnitudes, i64 total_rows, double* units, i64 is_wide) {
   __shared__ double parts[kLimbs];
   parts[threadIdx.x] = ldexp((double)magnitudes[blockIdx.x * kLimbs + threadIdx.x],
                              4 * (int)threadIdx.x + kLowestUnitExponent);
+  magnitudes[blockIdx.x * kLimbs + threadIdx.x] = 0;
   __syncthreads();
   if (threadIdx.x) return;
 

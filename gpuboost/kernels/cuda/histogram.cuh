@@ -89,11 +89,12 @@ __device__ void for_each_part(const BuiltRows& built, int width, ColumnPacking p
   }
 }
 
-// Without a list, places are the page's own rows. Sets `has_carried` if this thread may have carried.
+// Without a list, places are the page's own rows. `gradients` are by row unless `has_listed_gradients`.
+// Sets `has_carried` if this thread may have carried.
 template <class Shared>
 __device__ void add_rows(const Shared& shared, const Target& target, FeatureGroups groups,
-                         const float2* gradients, float2 scale, const int* listed, Stretch stretch,
-                         int& has_carried) {
+                         const float2* gradients, float2 scale, const int* listed, bool has_listed_gradients,
+                         Stretch stretch, int& has_carried) {
   using Run = typename Shared::RunOfBins;
   const u32 runs_log2 = log2_of(target.width / sizeof(Run)), step = (blockDim.x >> runs_log2) * stretch.turns;
   const u32 row_bytes = groups.width, first_column = target.stored_column(threadIdx.x * sizeof(Run));
@@ -106,16 +107,19 @@ __device__ void add_rows(const Shared& shared, const Target& target, FeatureGrou
     return listed ? __ldg(listed + min(index, last)) : min(index, last);
   };
   const auto run_of = [&](u32 row) { return Run::load(bins + (u64)row * row_bytes); };
+  const auto pair_of = [&](u32 row, u32 index) {
+    return __ldg(gradients + (has_listed_gradients ? min(index, last) : row));
+  };
 
   // While a row is added, the next one's bins are on their way, and the number of the one after.
   u32 row = row_at(index), next_row = row_at(index + step);
   Run next_run = run_of(row);
-  float2 next_pair = __ldg(gradients + row);
+  float2 next_pair = pair_of(row, index);
   for (; index <= last; index += step) {
     const Run run = next_run;
     const Addend addend(digit_of(next_pair, scale, target.shift));
     next_run = run_of(next_row);
-    next_pair = __ldg(gradients + next_row);
+    next_pair = pair_of(next_row, index + step);
     next_row = row_at(index + 2 * step);
     shared.add(run, addend, target, has_carried);
   }
@@ -130,6 +134,7 @@ __device__ void build(FeatureGroups groups, ColumnPacking packing, const float2*
                       AllowedFeatures features, SplitBuffers buffers, int width, bool replaces) {
   extern __shared__ __align__(16) int words[];
   const Shared shared(words);
+  if (partitioner.listed_gradients) gradients = partitioner.listed_gradients;
   const float2 scale{1 / (float)buffers.units[0], 1 / (float)buffers.units[1]};
   const BuiltRows built(partitioner, tree, level);
   for_each_part(built, width, packing, [&](Part part) {
@@ -143,7 +148,8 @@ __device__ void build(FeatureGroups groups, ColumnPacking packing, const float2*
         __syncthreads();
         int has_carried = false;  // A bool would take instructions for each row.
         part.for_each_stretch([&](Stretch stretch) {
-          add_rows(shared, target, groups, gradients, scale, built.listed, stretch, has_carried);
+          add_rows(shared, target, groups, gradients, scale, built.listed, partitioner.listed_gradients,
+                   stretch, has_carried);
         });
         if (!__syncthreads_or(has_carried && is_replacing)) break;
         target.clear(features);  // Those carries are lost, so it starts again.

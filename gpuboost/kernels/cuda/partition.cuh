@@ -94,6 +94,18 @@ __device__ void load_positions(const Position* positions, Rows rows, u32 (&nodes
   for (int i = 0; i < kRowsPerThread; ++i) nodes[i] = positions && rows.has(i) ? positions[rows[i]] : 0;
 }
 
+// The list of the built nodes' rows, with their gradients if the level copies those.
+struct RowList {
+  int* listed_rows;
+  float2* listed_gradients;
+  const float2* gradients;
+
+  __device__ void put(u32 place, u32 row) const {
+    listed_rows[place] = row;
+    if (listed_gradients) listed_gradients[place] = __ldg(gradients + row);
+  }
+};
+
 // A block's rows in the order of their parents, in shared memory. From there, neighbouring threads write
 // neighbouring places of the list, which takes a fraction of the memory transactions.
 struct SortedRows {
@@ -115,9 +127,9 @@ union BlockCounters {
 
 // `counters` has each parent's count, and `offsets` each row's number among those of its parent.
 template <class Claim>
-__device__ void list_by_parent(int* listed_rows, u32 first_row, int width,
-                               const u32 (&parents)[kRowsPerThread], const u32 (&offsets)[kRowsPerThread],
-                               u32* counters, SortedRows& sorted, Claim claim) {
+__device__ void list_by_parent(RowList list, u32 first_row, int width, const u32 (&parents)[kRowsPerThread],
+                               const u32 (&offsets)[kRowsPerThread], u32* counters, SortedRows& sorted,
+                               Claim claim) {
   const u32 count = threadIdx.x < width ? counters[threadIdx.x] : 0;
   u32 in_list = 0, in_block = 0;
   if (count) {
@@ -132,10 +144,10 @@ __device__ void list_by_parent(int* listed_rows, u32 first_row, int width,
   }
   if (count) sorted.to_list[threadIdx.x] = in_list - in_block;
   __syncthreads();
-#pragma unroll 2
+#pragma unroll 4
   for (u32 place = threadIdx.x, end = sorted.count; place < end; place += kThreads) {
     const u32 row = sorted.rows[place];
-    listed_rows[sorted.to_list[row / kBlockRows] + place] = first_row + row % kBlockRows;
+    list.put(sorted.to_list[row / kBlockRows] + place, first_row + row % kBlockRows);
   }
 }
 
@@ -143,8 +155,8 @@ __device__ void list_by_parent(int* listed_rows, u32 first_row, int width,
 // its rows in shared memory and then claims room once a parent; past kSharedNodes parents, a block has
 // hardly two rows of the same one, and each row claims its own.
 template <class Position, class Rows>
-__device__ void partition(const Bins& bins, const RowPartitioner& partitioner, const Tree& tree, int depth,
-                          Rows rows, BlockCounters& shared) {
+__device__ void partition(const Bins& bins, const float2* gradients, const RowPartitioner& partitioner,
+                          const Tree& tree, int depth, Rows rows, BlockCounters& shared) {
   u32* counters = shared.counters;
   Position* positions = (Position*)partitioner.positions;
   u32 nodes[kRowsPerThread], sides[kRowsPerThread], parents[kRowsPerThread], offsets[kRowsPerThread];
@@ -167,14 +179,15 @@ __device__ void partition(const Bins& bins, const RowPartitioner& partitioner, c
       parents[i] = __ldg(partitioner.sampled + rows[i]) ? parents[i] : unlisted;
   }
 
+  const RowList list{partitioner.listed_rows, partitioner.listed_gradients, gradients};
   const auto claim = [&](int parent, int count) {
-    Segment& segment = partitioner.segments[first + parent];
-    return segment.start + atomicAdd(&segment.listed, count);
+    return partitioner.segments[first + parent].start +
+           atomicAdd(&partitioner.listed_count(parent, width), count);
   };
   if (width > kSharedNodes) {
 #pragma unroll
     for (int i = 0; i < kRowsPerThread; ++i) {
-      if (parents[i] != unlisted) partitioner.listed_rows[claim(parents[i], 1)] = rows[i];
+      if (parents[i] != unlisted) list.put(claim(parents[i], 1), rows[i]);
     }
     return;
   }
@@ -187,8 +200,8 @@ __device__ void partition(const Bins& bins, const RowPartitioner& partitioner, c
   for (int i = 0; i < kRowsPerThread; ++i) offsets[i] = atomicAdd(counters + parents[i], 1);
   __syncthreads();
   if (is_sorted)
-    return list_by_parent(partitioner.listed_rows, rows.first - threadIdx.x, width, parents, offsets,
-                          counters, shared.sorting.rows, claim);
+    return list_by_parent(list, rows.first - threadIdx.x, width, parents, offsets, counters,
+                          shared.sorting.rows, claim);
 #pragma unroll 1
   for (int i = threadIdx.x; i < width; i += kThreads) {
     if (counters[i]) counters[i] = claim(i, counters[i]);
@@ -198,26 +211,28 @@ __device__ void partition(const Bins& bins, const RowPartitioner& partitioner, c
   for (int i = 0; i < kRowsPerThread; ++i) offsets[i] += ((volatile u32*)counters)[parents[i]];
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) {
-    if (parents[i] != unlisted) partitioner.listed_rows[offsets[i]] = rows[i];
+    if (parents[i] != unlisted) list.put(offsets[i], rows[i]);
   }
 }
 
 template <class Position>
-__device__ void partition(const Bins& bins, const RowPartitioner& partitioner, const Tree& tree, int depth,
-                          i64 begin) {
+__device__ void partition(const Bins& bins, const float2* gradients, const RowPartitioner& partitioner,
+                          const Tree& tree, int depth, i64 begin) {
   __shared__ BlockCounters shared;
   with_thread_rows<Position>(begin, bins.rows, [&](auto rows) {
-    partition<Position>(bins, partitioner, tree, depth, rows, shared);
+    partition<Position>(bins, gradients, partitioner, tree, depth, rows, shared);
   });
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kU16Blocks)
-    partition_rows_u16(Bins bins, i64 begin, RowPartitioner partitioner, Tree tree, i64 depth) {
-  partition<u16>(bins, partitioner, tree, depth, begin);
+    partition_rows_u16(Bins bins, i64 begin, const float2* gradients, RowPartitioner partitioner, Tree tree,
+                       i64 depth) {
+  partition<u16>(bins, gradients, partitioner, tree, depth, begin);
 }
 extern "C" __global__ void __launch_bounds__(kThreads, 3)
-    partition_rows(Bins bins, i64 begin, RowPartitioner partitioner, Tree tree, i64 depth) {
-  partition<u32>(bins, partitioner, tree, depth, begin);
+    partition_rows(Bins bins, i64 begin, const float2* gradients, RowPartitioner partitioner, Tree tree,
+                   i64 depth) {
+  partition<u32>(bins, gradients, partitioner, tree, depth, begin);
 }
 
 // With positions, every row is at most one step from its leaf.

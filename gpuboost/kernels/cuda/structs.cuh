@@ -147,7 +147,7 @@ struct ColumnPacking {
 
 // A node's part of a page's row list. Only a built node's rows are written there.
 struct Segment {
-  int start, rows, listed;
+  int start, rows;
 };
 
 // A built node's rows start at `start` in the list, and end at `end` when the level's are counted in turn.
@@ -158,7 +158,16 @@ struct Span {
 struct RowPartitioner {
   void* positions;  // Each row's node.
   int* listed_rows;
-  Segment* segments;  // By node.
-  Span* spans;        // The root's, then one for each built node of a level.
-  u8* sampled;        // By row; null if all are.
+  float2* listed_gradients;  // Of `listed_rows`, or null.
+  Segment* segments;         // By node.
+  Span* spans;               // The root's, then one for each built node of a level.
+  u8* sampled;               // By row; null if all are.
+  int* counts;
+  i64 count_capacity;
+
+  // How many rows have been listed for one of a level's `width` nodes; 0 between levels. The counts lie far
+  // apart, since the L2 cache does atomics on neighbouring words one after another.
+  __device__ int& listed_count(u32 in_level, u32 width) const {
+    return counts[in_level * ((u32)count_capacity / width)];
+  }
 };

@@ -1,10 +1,12 @@
-"""Moves large arrays between ordinary host memory and the GPU.
+"""Moves arrays between ordinary host memory and the GPU.
 
 A direct copy is as slow as one core, and slower still into pages that were never touched. So the job's
 threads fill or empty a small pinned buffer, which the GPU copies at the bus's speed.
 """
 
+from collections.abc import Callable
 from itertools import cycle
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +16,9 @@ from gpuboost.runtime.cpu.threads import Threads
 _MIN_BYTES, _BUFFER_BYTES = 1 << 23, 1 << 25
 _MIN_COLUMN_BYTES = 1 << 14  # Of columns that lie apart, since each takes a call.
 _MAX_THREADS = 8  # More only wait for the memory.
+
+# The buffers of unfinished downloads, by their events. CuPy would reuse one that the GPU has yet to write.
+_downloading: dict[Any, np.ndarray] = {}
 
 
 def is_worth_staging(array: Array) -> bool:
@@ -34,7 +39,7 @@ def staged_upload(source: np.ndarray, threads: int) -> Array:
     size, stream = _BUFFER_BYTES // source.itemsize, cupy.cuda.get_current_stream()
     starts = range(0, source.size, size)
     # One is filled while the other is on the bus.
-    buffers = [_pinned_buffer(source.dtype) for _ in starts[:2]]
+    buffers = [_pinned(size, source.dtype) for _ in starts[:2]]
     try:
         for begin, buffer in zip(starts, cycle(buffers)):
             part = buffer[: source.size - begin]
@@ -49,7 +54,7 @@ def staged_upload(source: np.ndarray, threads: int) -> Array:
 def staged_download(source: Array, threads: int) -> np.ndarray:
     """Copy a contiguous GPU array to the host."""
     target, on_gpu = np.empty(source.shape, source.dtype), source.reshape(-1)
-    buffer = _pinned_buffer(target.dtype)
+    buffer = _pinned(_BUFFER_BYTES // target.itemsize, target.dtype)
     for begin in range(0, target.size, len(buffer)):
         part = buffer[: target.size - begin]
         on_gpu[begin : begin + len(part)].get(out=part, blocking=True)
@@ -57,11 +62,36 @@ def staged_download(source: Array, threads: int) -> np.ndarray:
     return target
 
 
-def _pinned_buffer(dtype: np.dtype) -> np.ndarray:
+def start_download(source: Array, wait_for: Callable[[Any], None]) -> Callable[[], np.ndarray]:
+    """Queue a copy to the host. Return a function that calls `wait_for` with its event, and returns it."""
+    import cupy
+
+    for event in list(_downloading):  # Their callers may have given up on them.
+        if event.done:
+            _downloading.pop(event, None)
+    buffer, copied = (
+        _pinned(source.size, source.dtype).reshape(source.shape),
+        cupy.cuda.Event(disable_timing=True),
+    )
+    source.get(out=buffer, blocking=False)
+    copied.record()
+    _downloading[copied] = buffer
+    target = np.full_like(buffer, 0)  # This takes the page faults while the GPU is still busy.
+
+    def finish() -> np.ndarray:
+        wait_for(copied)
+        _downloading.pop(copied, None)
+        target[...] = buffer
+        return target
+
+    return finish
+
+
+def _pinned(size: int, dtype: np.dtype) -> np.ndarray:
     import cupy
 
     # Not `cupyx.empty_pinned`: `cupyx` imports Optuna, whose import keeps every caller's variables for good.
-    return np.frombuffer(cupy.cuda.alloc_pinned_memory(_BUFFER_BYTES), dtype, _BUFFER_BYTES // dtype.itemsize)
+    return np.frombuffer(cupy.cuda.alloc_pinned_memory(max(size * dtype.itemsize, 1)), dtype, size)
 
 
 def _lies_by_columns(array: np.ndarray) -> bool:

@@ -75,11 +75,17 @@ def grow_counting(comm, device_name, features, is_async=True, **options):
         grow = device.capture(lambda: fixture.grower.grow(0, [fixture.gradients], units, [fixture.margins]))
         grow()
         counting.collectives, counting.others = [], Counter()
-        with patch.object(device, "download", wraps=device.download) as download:
+        with (
+            patch.object(device, "download", wraps=device.download) as download,
+            patch.object(device, "start_download", wraps=device.start_download) as start_download,
+        ):
             grow()
-        counts = list(counting.collectives), download.call_count + counting.others.total()
+        counts = (
+            list(counting.collectives),
+            download.call_count + start_download.call_count + counting.others.total(),
+        )
         fixture.grower.keep()
-        tree = fixture.grower.collect(1)[0]
+        tree = next(fixture.grower.collect(1))
     tree.nodes["parent_slot"] = 0  # It depends on the memory that histograms have.
     return (tree.nodes.tobytes(), tree.conditions.tobytes()), *counts
 

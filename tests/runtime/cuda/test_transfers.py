@@ -1,6 +1,7 @@
 """The staging of large arrays, on a stand-in for CuPy whose copies wait for their stream."""
 
 import sys
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,6 +19,17 @@ class Stream(list):
             np.copyto(*self.pop(0))
 
 
+class Event:
+    def __init__(self, disable_timing):
+        self.done = False
+
+    def record(self):
+        pass
+
+    def synchronize(self):
+        self.done = True
+
+
 class OnGpu(np.ndarray):
     def set(self, source, stream):
         assert self.shape == source.shape
@@ -30,7 +42,7 @@ class OnGpu(np.ndarray):
 @pytest.fixture(autouse=True)
 def stand_in(monkeypatch):
     stream = Stream()
-    cuda = SimpleNamespace(get_current_stream=lambda: stream, alloc_pinned_memory=bytearray)
+    cuda = SimpleNamespace(get_current_stream=lambda: stream, alloc_pinned_memory=bytearray, Event=Event)
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(empty=OnGpu, cuda=cuda))
     monkeypatch.setitem(sys.modules, "cupyx", None)  # Importing it would keep the callers' data alive.
     for name, size in (("_MIN_BYTES", 64), ("_BUFFER_BYTES", 256), ("_MIN_COLUMN_BYTES", 32)):
@@ -58,3 +70,15 @@ def test_it_keeps_to_the_jobs_threads(given, used, monkeypatch):
     back = transfers.staged_download(transfers.staged_upload(VALUES, given), given)
     np.testing.assert_array_equal(back, VALUES)
     assert max(counts) == used
+
+
+def test_an_abandoned_downloads_buffer_lives_until_the_gpu_has_written_it(monkeypatch):
+    monkeypatch.setattr(transfers, "_downloading", {})
+    source = VALUES.view(OnGpu)
+    transfers.start_download(source, Event.synchronize)
+    ((event, buffer),) = ((key, weakref.ref(value)) for key, value in transfers._downloading.items())
+    np.testing.assert_array_equal(transfers.start_download(source, Event.synchronize)(), VALUES)
+    assert buffer() is not None
+    event.synchronize()
+    transfers.start_download(source, Event.synchronize)()
+    assert buffer() is None

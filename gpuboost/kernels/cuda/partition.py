@@ -1,0 +1,138 @@
+"""Launches the kernels that move a page's rows down a tree."""
+
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cupy
+import numpy as np
+
+from gpuboost.kernels.cuda import histogram
+from gpuboost.kernels.cuda.feature_groups import FeatureGroups, column_major_of, feature_groups_of
+from gpuboost.kernels.layouts import Bins, SparseBins
+from gpuboost.kernels.structs import HISTOGRAM_BIN_BYTES, MASK_WORDS, Level, Tree
+from gpuboost.runtime.arrays import Array, to_gpu
+from gpuboost.runtime.cuda.launch import Kernel, blocks_for, filling_grid
+
+_HERE = Path(__file__).parent
+_PLAN_SPANS = Kernel("plan_spans", _HERE / "partition_spans.cu")
+_PLAN_ALL_SPANS = Kernel("plan_all_spans", _HERE / "partition_spans.cu")
+_LIST_SIBLINGS = Kernel("list_siblings", _HERE / "partition_spans.cu")
+_LIST_SIBLINGS_U16 = Kernel("list_siblings_u16", _HERE / "partition_spans.cu")
+
+# These follow the kernels' own constants.
+_WARP, _THREADS, _MAX_THREADS = 32, 256, 1024
+_ROWS_PER_BLOCK = 8 * _THREADS
+
+# A page's counts have room to lie apart. The more blocks add to them, the more that is worth.
+_ROWS_PER_COUNT, _MAX_SPREAD_COUNTS = 64, 1 << 14
+_GRADIENT_PAIR_BYTES = 8
+_MIN_ROWS_TO_LIST_GRADIENTS = 1 << 22  # Those of fewer stay in the L2 cache.
+
+
+class CudaRowPartitioner(NamedTuple):
+    """The node that each row of a page is in, and the rows of each built node. See `structs.cuh`."""
+
+    positions: Array
+    listed_rows: Array
+    listed_gradients: Array | None
+    segments: Array
+    spans: Array
+    sampled: Array | None
+    counts: Array
+    count_capacity: int
+
+
+class CudaPartitionKernels:
+    """The part of `CudaBackend` that partitions rows."""
+
+    def new_partitioner(self, rows: int, is_sampled: bool, spare_bytes: int = 0) -> CudaRowPartitioner:
+        lists_gradients = _MIN_ROWS_TO_LIST_GRADIENTS <= rows <= spare_bytes // _GRADIENT_PAIR_BYTES
+        root = np.array([(0, rows)], np.int32)
+        return CudaRowPartitioner(
+            positions=cupy.empty(rows, np.uint16),
+            listed_rows=cupy.empty(rows, np.int32),
+            listed_gradients=cupy.empty((rows, 2), np.float32) if lists_gradients else None,
+            segments=to_gpu(root),
+            spans=to_gpu(root),
+            sampled=cupy.zeros(rows, np.uint8) if is_sampled else None,
+            counts=None,
+            count_capacity=0,
+        )
+
+    def grow_partitioner(self, partitioner: Any, tree: Tree) -> CudaRowPartitioner:
+        nodes, position_type = len(tree.masks), np.uint16 if _has_u16_positions(tree) else np.uint32
+        counts = max(nodes, min(len(partitioner.positions) // _ROWS_PER_COUNT, _MAX_SPREAD_COUNTS))
+        return partitioner._replace(
+            positions=partitioner.positions.astype(position_type, copy=False),
+            segments=_lengthened(partitioner.segments, nodes),
+            spans=_lengthened(partitioner.spans, nodes // 2 + 2),
+            counts=cupy.zeros(counts, np.int32),
+            count_capacity=counts,
+        )
+
+    def reset_partitioner(self, partitioner: Any, rows: int) -> None:
+        partitioner.segments[0, 1] = partitioner.spans[0, 1] = rows
+
+    def partition_rows(
+        self, bins: Bins, gradients: Array, partitioner: Any, tree: Tree, level: Level, to_clear: Array | None
+    ) -> bool:
+        above = level.depth - 1
+        partitioner = partitioner._replace(listed_gradients=histogram.listed_gradients_of(partitioner, level))
+        rows = _launch_by_layout("partition_rows", bins, tree, gradients, partitioner, tree, above)
+        size = 0 if to_clear is None or to_clear.nbytes >= histogram.MIN_BYTES_TO_REPLACE else to_clear.nbytes
+        threads, cleared_bins = max(threads_for_nodes(2 * level.pairs), _THREADS), size // HISTOGRAM_BIN_BYTES
+        clearing_blocks, _ = filling_grid(blocks_for(cleared_bins, 4 * threads), 1, 2)
+        _PLAN_SPANS(1 + clearing_blocks, threads, partitioner, tree, above, to_clear, cleared_bins)
+        if level.builds_both:
+            list_siblings = _LIST_SIBLINGS_U16 if _has_u16_positions(tree) else _LIST_SIBLINGS
+            list_siblings(blocks_for(rows, _THREADS), _THREADS, partitioner, rows, tree, level.depth)
+            _PLAN_ALL_SPANS(1, _THREADS, partitioner, tree, level.depth)
+        return size > 0
+
+    def add_leaves(
+        self, bins: Bins, partitioner: Any | None, tree: Tree, margins: Array, scale: float = 1.0
+    ) -> None:
+        positions = partitioner and partitioner.positions
+        _launch_by_layout("add_leaves", bins, tree, positions, tree, scale, margins)
+
+
+def threads_for_nodes(nodes: int) -> int:
+    """Return the size of the one block that goes through a level's nodes. A small block is quicker."""
+    return min(max(blocks_for(nodes, _WARP), 1) * _WARP, _MAX_THREADS)
+
+
+def _launch_by_layout(name: str, bins: Bins, tree: Tree, *arguments: Any) -> int:
+    """Launch a kernel on each layout, for the rows that faster ones lack. Return all rows' count."""
+    name, done = f"{name}_u16" if _has_u16_positions(tree) else name, 0
+    for file, source in _fastest_first(bins):
+        if blocks := blocks_for(source.rows - done, _ROWS_PER_BLOCK):
+            _partition_kernel(name, file)(blocks, _THREADS, source, done, *arguments)
+        done = source.rows
+    return done
+
+
+def _fastest_first(bins: Bins) -> Iterator[tuple[str, FeatureGroups | SparseBins]]:
+    if isinstance(bins, SparseBins):
+        yield "sparse.cu", bins
+        return
+    if bins.columns is not None:
+        yield "partition_column_major.cu", column_major_of(bins)
+    if bins.feature_groups is not None:
+        yield "partition.cu", feature_groups_of(bins)
+
+
+@cache
+def _partition_kernel(name: str, file: str) -> Kernel:
+    return Kernel(name, _HERE / file)
+
+
+def _has_u16_positions(tree: Tree) -> bool:
+    return len(tree.masks) <= 2**16 and tree.mask_words == MASK_WORDS
+
+
+def _lengthened(array: Array, length: int) -> Array:
+    longer = cupy.zeros((length, *array.shape[1:]), array.dtype)
+    cupy.copyto(longer[: len(array)], array)  # Unlike an assignment, it has no kernel to compile.
+    return longer
