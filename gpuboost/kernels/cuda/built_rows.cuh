@@ -3,8 +3,9 @@
 #include "structs.cuh"
 
 struct BuiltRows {
-  const Span* spans;  // By slot.
-  const int* listed;  // Null if the items are the page's own rows.
+  const Span* spans;               // By slot.
+  const int* listed;               // Null if the items are the page's own rows.
+  const float2* listed_gradients;  // Null if they must be fetched by row.
   int slots, begin, end;
 
   __device__ BuiltRows(const RowPartitioner& partitioner, const Tree& tree, const Level& level) {
@@ -12,6 +13,10 @@ struct BuiltRows {
     const int pairs = level.depth ? tree.level_size(level.depth) / 2 : 1;
     spans = partitioner.spans + (level.depth > 0) + first;
     listed = level.depth || partitioner.sampled ? partitioner.listed_rows : nullptr;
+    const bool may_have_copy = partitioner.listed_gradients && level.depth && !level.builds_both;
+    listed_gradients = may_have_copy && sorts_rows(tree.level_size(level.depth - 1))
+                           ? partitioner.listed_gradients
+                           : nullptr;
     slots = per_pair * max(min((int)level.pairs, pairs - (int)level.first_pair), 0);
     begin = first ? spans[-1].end : 0;
     end = slots ? spans[slots - 1].end : begin;

@@ -178,7 +178,7 @@ __device__ int node_in_level(const Level& level) {
 __device__ int place_of_warp() { return blockIdx.y * (kWarpsPerBlock / 2) + threadIdx.x / kWarp / 2; }
 
 // A warp for each node and `listed` column, or for each of the batch's columns if that is null.
-extern "C" __global__ void __launch_bounds__(kWarpsPerBlock* kWarp, 6)
+extern "C" __global__ void __launch_bounds__(kWarpsPerBlock* kWarp, 5)
     evaluate_many_bins(Tree tree, Level level, BinColumnTables bin_columns, AllowedFeatures features,
                        SplitBuffers buffers, SplitParams params, const int* listed) {
   const int in_level = node_in_level(level), place = place_of_warp();

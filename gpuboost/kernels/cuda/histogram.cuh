@@ -134,9 +134,9 @@ __device__ void build(FeatureGroups groups, ColumnPacking packing, const float2*
                       AllowedFeatures features, SplitBuffers buffers, int width, bool replaces) {
   extern __shared__ __align__(16) int words[];
   const Shared shared(words);
-  if (partitioner.listed_gradients) gradients = partitioner.listed_gradients;
   const float2 scale{1 / (float)buffers.units[0], 1 / (float)buffers.units[1]};
   const BuiltRows built(partitioner, tree, level);
+  if (built.listed_gradients) gradients = built.listed_gradients;
   for_each_part(built, width, packing, [&](Part part) {
     for (int shift = 0; shift < kDigits * kDigitBits; shift += kDigitBits) {
       const Target target{
@@ -148,8 +148,8 @@ __device__ void build(FeatureGroups groups, ColumnPacking packing, const float2*
         __syncthreads();
         int has_carried = false;  // A bool would take instructions for each row.
         part.for_each_stretch([&](Stretch stretch) {
-          add_rows(shared, target, groups, gradients, scale, built.listed, partitioner.listed_gradients,
-                   stretch, has_carried);
+          add_rows(shared, target, groups, gradients, scale, built.listed, built.listed_gradients, stretch,
+                   has_carried);
         });
         if (!__syncthreads_or(has_carried && is_replacing)) break;
         target.clear(features);  // Those carries are lost, so it starts again.

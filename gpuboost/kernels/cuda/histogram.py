@@ -41,9 +41,6 @@ _MAX_WAVES = 4
 # On few rows, a block spends most of its time writing its sums out, and fewer columns have fewer sums. These
 # widths, narrowest first, are faster up to so many values (rows times columns) for each processor.
 _MAX_VALUES_BY_WIDTH = {8: 32_000, 16: 80_000}
-# From this depth on, a node's rows lie so far apart that each one's gradients would take a 64-byte fetch.
-# Then it is cheaper that partitioning, which reads in order, copies them into the list.
-_MIN_DEPTH_TO_LIST_GRADIENTS = 5
 
 _UNPACKED = ColumnPacking(sources=None, capacity=0, per_byte=1, radix=BINS)
 
@@ -74,7 +71,6 @@ def build_histograms(
         outputs, buffers = sketch.outputs, buffers._replace(units=sketch.units)
         built = sketch.sums[:, sketch.first : sketch.first + level.built * level.total_bins]
     strides = _OutputStrides(gradients=rows, histograms=sketch.capacity if sketch else 0)
-    partitioner = partitioner._replace(listed_gradients=listed_gradients_of(partitioner, level))
     arguments = (partitioner, tree, level, bin_columns, features, buffers, strides)
     may_replace = is_first and not is_wide and not isinstance(bins, SparseBins)
     replaces = may_replace and built.nbytes >= MIN_BYTES_TO_REPLACE
@@ -108,12 +104,6 @@ def build_histograms(
     launch(
         grid, threads, groups, packing, gradients, *arguments, width, int(replaces), shared_bytes=shared_bytes
     )
-
-
-def listed_gradients_of(partitioner: Any, level: Level) -> Array | None:
-    """Return the partitioner's copy of the listed rows' gradients, if it has one and this level uses it."""
-    is_used = level.depth >= _MIN_DEPTH_TO_LIST_GRADIENTS and not level.builds_both
-    return partitioner.listed_gradients if is_used else None
 
 
 def _count_groups(level: Level, width: int) -> int:

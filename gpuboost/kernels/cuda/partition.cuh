@@ -10,9 +10,7 @@ constexpr int kRowsPerThread = 8;
 constexpr int kSharedNodes = 2048;
 constexpr int kU16Blocks = 4;
 constexpr int kBlockRows = kRowsPerThread * kThreads;
-// A block sorts its rows on levels with this many parents. With fewer, a warp's rows go to few places in the
-// list anyway. The upper limit gives each parent a thread.
-constexpr int kMinNodesToSort = 16, kMaxNodesToSort = kThreads;
+static_assert(kMaxNodesToSort <= kThreads);
 
 // Most trees get the faster `_u16` kernels, for 16-bit positions and no feature whose categories take several
 // columns.
@@ -25,7 +23,7 @@ struct ThreadRows {
   int first, end;
 
   __device__ bool has(int i) const { return !kMayEnd || first + i * kThreads < end; }
-  __device__ int operator[](int i) const { return has(i) ? first + i * kThreads : 0; }
+  __device__ i64 operator[](int i) const { return has(i) ? (i64)first + i * kThreads : 0; }
 };
 
 template <class Position, class Work>
@@ -94,18 +92,6 @@ __device__ void load_positions(const Position* positions, Rows rows, u32 (&nodes
   for (int i = 0; i < kRowsPerThread; ++i) nodes[i] = positions && rows.has(i) ? positions[rows[i]] : 0;
 }
 
-// The list of the built nodes' rows, with their gradients if the level copies those.
-struct RowList {
-  int* listed_rows;
-  float2* listed_gradients;
-  const float2* gradients;
-
-  __device__ void put(u32 place, u32 row) const {
-    listed_rows[place] = row;
-    if (listed_gradients) listed_gradients[place] = __ldg(gradients + row);
-  }
-};
-
 // A block's rows in the order of their parents, in shared memory. From there, neighbouring threads write
 // neighbouring places of the list, which takes a fraction of the memory transactions.
 struct SortedRows {
@@ -127,7 +113,8 @@ union BlockCounters {
 
 // `counters` has each parent's count, and `offsets` each row's number among those of its parent.
 template <class Claim>
-__device__ void list_by_parent(RowList list, u32 first_row, int width, const u32 (&parents)[kRowsPerThread],
+__device__ void list_by_parent(const RowPartitioner& partitioner, const float2* gradients, u32 first_row,
+                               int width, const u32 (&parents)[kRowsPerThread],
                                const u32 (&offsets)[kRowsPerThread], u32* counters, SortedRows& sorted,
                                Claim claim) {
   const u32 count = threadIdx.x < width ? counters[threadIdx.x] : 0;
@@ -146,8 +133,10 @@ __device__ void list_by_parent(RowList list, u32 first_row, int width, const u32
   __syncthreads();
 #pragma unroll 4
   for (u32 place = threadIdx.x, end = sorted.count; place < end; place += kThreads) {
-    const u32 row = sorted.rows[place];
-    list.put(sorted.to_list[row / kBlockRows] + place, first_row + row % kBlockRows);
+    const u32 packed = sorted.rows[place];
+    const u32 in_list = sorted.to_list[packed / kBlockRows] + place, row = first_row + packed % kBlockRows;
+    partitioner.listed_rows[in_list] = row;
+    if (partitioner.listed_gradients) partitioner.listed_gradients[in_list] = __ldg(gradients + row);
   }
 }
 
@@ -179,7 +168,6 @@ __device__ void partition(const Bins& bins, const float2* gradients, const RowPa
       parents[i] = __ldg(partitioner.sampled + rows[i]) ? parents[i] : unlisted;
   }
 
-  const RowList list{partitioner.listed_rows, partitioner.listed_gradients, gradients};
   const auto claim = [&](int parent, int count) {
     return partitioner.segments[first + parent].start +
            atomicAdd(&partitioner.listed_count(parent, width), count);
@@ -187,20 +175,20 @@ __device__ void partition(const Bins& bins, const float2* gradients, const RowPa
   if (width > kSharedNodes) {
 #pragma unroll
     for (int i = 0; i < kRowsPerThread; ++i) {
-      if (parents[i] != unlisted) list.put(claim(parents[i], 1), rows[i]);
+      if (parents[i] != unlisted) partitioner.listed_rows[claim(parents[i], 1)] = rows[i];
     }
     return;
   }
 #pragma unroll 1
   for (int i = threadIdx.x; i < width; i += kThreads) counters[i] = 0;
-  const bool is_sorted = width >= kMinNodesToSort && width <= kMaxNodesToSort;
+  const bool is_sorted = sorts_rows(width);
   if (is_sorted && threadIdx.x == 0) shared.sorting.rows.count = 0;
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) offsets[i] = atomicAdd(counters + parents[i], 1);
   __syncthreads();
   if (is_sorted)
-    return list_by_parent(list, rows.first - threadIdx.x, width, parents, offsets, counters,
+    return list_by_parent(partitioner, gradients, rows.first - threadIdx.x, width, parents, offsets, counters,
                           shared.sorting.rows, claim);
 #pragma unroll 1
   for (int i = threadIdx.x; i < width; i += kThreads) {
@@ -211,7 +199,7 @@ __device__ void partition(const Bins& bins, const float2* gradients, const RowPa
   for (int i = 0; i < kRowsPerThread; ++i) offsets[i] += ((volatile u32*)counters)[parents[i]];
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) {
-    if (parents[i] != unlisted) list.put(offsets[i], rows[i]);
+    if (parents[i] != unlisted) partitioner.listed_rows[offsets[i]] = rows[i];
   }
 }
 

@@ -79,7 +79,6 @@ class CudaPartitionKernels:
         self, bins: Bins, gradients: Array, partitioner: Any, tree: Tree, level: Level, to_clear: Array | None
     ) -> bool:
         above = level.depth - 1
-        partitioner = partitioner._replace(listed_gradients=histogram.listed_gradients_of(partitioner, level))
         rows = _launch_by_layout("partition_rows", bins, tree, gradients, partitioner, tree, above)
         size = 0 if to_clear is None or to_clear.nbytes >= histogram.MIN_BYTES_TO_REPLACE else to_clear.nbytes
         threads, cleared_bins = max(threads_for_nodes(2 * level.pairs), _THREADS), size // HISTOGRAM_BIN_BYTES

@@ -2,6 +2,6 @@
 #include "structs.cuh"
 
 struct Bins : FeatureGroups {
-  __device__ int load(int row, u32 column) const { return __ldg(data + row + (u64)column * (u32)rows); }
+  __device__ int load(i64 row, u32 column) const { return __ldg(data + row + (u64)column * (u32)rows); }
 };
 #include "partition.cuh"

@@ -102,8 +102,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     GradientSum all{};
     for (int item = begin + threadIdx.x / kThreadsPerRow; item < end; item += kThreads / kThreadsPerRow) {
       const int row = built.listed ? built.listed[item + offset] : item;
-      const float2 given =
-          partitioner.listed_gradients ? partitioner.listed_gradients[item + offset] : gradients[row];
+      const float2 given = built.listed_gradients ? built.listed_gradients[item + offset] : gradients[row];
       const GradientSum pair{__float2ll_rn(given.x * scale.x), __float2ll_ru(given.y * scale.y)};
       const int2 narrow{(int)pair.gradient, (int)pair.hessian};
       const bool fits = uses_shared && narrow.x == pair.gradient && narrow.y == pair.hessian;

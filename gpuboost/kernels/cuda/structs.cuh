@@ -155,13 +155,22 @@ struct Span {
   int start, end;
 };
 
+// Whether partitioning sorts each block's rows by parent, on a level of that many parents. With fewer, a
+// warp's rows go to few places in the list anyway. The upper limit gives each parent a thread.
+constexpr int kMinNodesToSort = 8, kMaxNodesToSort = 256;
+__device__ inline bool sorts_rows(int parents) {
+  return parents >= kMinNodesToSort && parents <= kMaxNodesToSort;
+}
+
 struct RowPartitioner {
   void* positions;  // Each row's node.
   int* listed_rows;
-  float2* listed_gradients;  // Of `listed_rows`, or null.
-  Segment* segments;         // By node.
-  Span* spans;               // The root's, then one for each built node of a level.
-  u8* sampled;               // By row; null if all are.
+  // Null, or a copy of the listed rows' gradients on the levels that sort. There a node's rows lie so far
+  // apart that each one's pair would take a 64-byte fetch, while partitioning reads them in order.
+  float2* listed_gradients;
+  Segment* segments;  // By node.
+  Span* spans;        // The root's, then one for each built node of a level.
+  u8* sampled;        // By row; null if all are.
   int* counts;
   i64 count_capacity;
 
