@@ -246,9 +246,18 @@ class Backend(Protocol):
         """
 
     def add_leaves(
-        self, bins: Bins, partitioner: Any | None, tree: Tree, margins: Array, scale: float = 1.0
+        self,
+        bins: Bins,
+        partitioner: Any | None,
+        tree: Tree,
+        margins: Array,
+        scale: float = 1.0,
+        depth: int = 0,
     ) -> None:
-        """Add `scale` times each row's leaf value to its margin. With no partitioner, start at the root."""
+        """Add `scale` times each row's leaf value to its margin.
+
+        Rows start at the root, or where a partitioner has moved them: at `depth`, the last level with splits.
+        """
 
     # Histograms and splits
 

@@ -15,9 +15,8 @@ LAUNCHED = [
 ]
 # The backend puts these names together when it launches them.
 PARTITIONING = [
-    (name + suffix, file)
+    (name, file)
     for name in ("partition_rows", "add_leaves")
-    for suffix in ("", "_u16")
     for file in ("partition.cu", "partition_column_major.cu", "sparse.cu")
 ]
 

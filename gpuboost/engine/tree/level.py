@@ -203,9 +203,9 @@ class LevelBuilder:
 
     def update_margins(self, tree: Tree, last_depth: int, margins: Sequence[Array]) -> None:
         """Add each row's leaf value to its margin."""
-        is_partitioned = last_depth > 0 and not self._is_compact
+        depth = 0 if self._is_compact else last_depth
         for bins, partitioner, margin in zip(self._bins, self._partitioners, margins, strict=True):
-            self._backend.add_leaves(bins, partitioner if is_partitioned else None, tree, margin)
+            self._backend.add_leaves(bins, partitioner if depth else None, tree, margin, depth=depth)
 
     def _buffers_for(self, level: Level, best_splits: Array) -> SplitBuffers:
         histograms, parents, candidates = self.pool.enter(level)

@@ -444,7 +444,13 @@ class CpuBackend(CpuForestKernels, CpuMessageKernels, CpuRankingKernels):
         return False
 
     def add_leaves(
-        self, bins: Bins, partitioner: Any | None, tree: Tree, margins: Array, scale: float = 1.0
+        self,
+        bins: Bins,
+        partitioner: Any | None,
+        tree: Tree,
+        margins: Array,
+        scale: float = 1.0,
+        depth: int = 0,
     ) -> None:
         positions = _NO_POSITIONS if partitioner is None else partitioner.positions
         arguments = (_column_major(bins), tree, positions, np.float32(scale), margins)

@@ -8,31 +8,29 @@
 constexpr int kThreads = 256;
 constexpr int kRowsPerThread = 8;
 constexpr int kSharedNodes = 2048;
-constexpr int kU16Blocks = 4;
+constexpr int kBlocksPerProcessor = 4;
 constexpr int kBlockRows = kRowsPerThread * kThreads;
 static_assert(kMaxNodesToSort <= kThreads);
 
-// Most trees get the faster `_u16` kernels, for 16-bit positions and no feature whose categories take several
-// columns.
-template <class Position>
-constexpr bool kIsU16 = sizeof(Position) == 2;
-
-// A thread's rows lie a block's width apart. Only the last block need check for the page's end.
-template <bool kMayEnd>
+// A thread's rows lie a block's width apart. Plain ones get faster code: they are all within the page, and no
+// feature's categories take several columns.
+template <bool kIsPlain>
 struct ThreadRows {
+  static constexpr bool kHasLongMasks = !kIsPlain;
   int first, end;
 
-  __device__ bool has(int i) const { return !kMayEnd || first + i * kThreads < end; }
+  __device__ bool has(int i) const { return kIsPlain || first + i * kThreads < end; }
+  // In 64 bits, so that the step from the first becomes a constant in the address.
   __device__ i64 operator[](int i) const { return has(i) ? (i64)first + i * kThreads : 0; }
 };
 
-template <class Position, class Work>
-__device__ void with_thread_rows(int begin, int rows, Work work) {
+template <class Work>
+__device__ void with_thread_rows(int begin, int rows, const Tree& tree, Work work) {
   const int first = begin + (int)blockIdx.x * kBlockRows + (int)threadIdx.x;
-  if (kIsU16<Position> && blockIdx.x + 1 < gridDim.x)
-    work(ThreadRows<!kIsU16<Position>>{first, rows});
-  else
+  if (blockIdx.x + 1 < gridDim.x && tree.mask_words == kMaskWords)
     work(ThreadRows<true>{first, rows});
+  else
+    work(ThreadRows<false>{first, rows});
 }
 
 // A split condition as its two words, which is how registers hold it.
@@ -45,21 +43,21 @@ struct PackedCondition {
   __device__ bool has(int flag) const { return rest & flag << 24; }
 };
 
-template <class Position>
+template <bool kHasLongMasks>
 __device__ bool category_goes_right(const Bins& bins, const Tree& tree, int row, int node,
                                     PackedCondition condition, u32 bin) {
   if (bin == kMissingBin) return !condition.has(kMissingLeft);
   // It counts on through all of the feature's columns.
-  for (int part = 1; !kIsU16<Position> && bin % kBins == kOtherColumnsBin && tree.mask_words > kMaskWords;
-       ++part)
+#pragma unroll 1
+  for (int part = 1; kHasLongMasks && bin % kBins == kOtherColumnsBin && tree.mask_words > kMaskWords; ++part)
     bin = part * kBins + bins.load(row, condition.column() + part);
-  const u32* mask = kIsU16<Position> ? tree.masks + node * kMaskWords : tree.mask(node);
+  const u32* mask = kHasLongMasks ? tree.mask(node) : tree.masks + node * kMaskWords;
   return __ldg(mask + bin / 32) >> bin % 32 & 1;
 }
 
 // Finds the side that each row goes to, all loads of a kind at once. In a leaf, or past the page's end,
 // `left` is 0.
-template <class Position, class Rows>
+template <class Rows>
 __device__ void evaluate_conditions(const Bins& bins, const Tree& tree, Rows rows,
                                     const u32 (&nodes)[kRowsPerThread],
                                     PackedCondition (&conditions)[kRowsPerThread],
@@ -82,14 +80,36 @@ __device__ void evaluate_conditions(const Bins& bins, const Tree& tree, Rows row
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) {
     if (conditions[i].has(kCategorical))
-      sides[i] = category_goes_right<Position>(bins, tree, rows[i], nodes[i], conditions[i], loaded[i]);
+      sides[i] =
+          category_goes_right<Rows::kHasLongMasks>(bins, tree, rows[i], nodes[i], conditions[i], loaded[i]);
   }
 }
 
-template <class Position, class Rows>
-__device__ void load_positions(const Position* positions, Rows rows, u32 (&nodes)[kRowsPerThread]) {
+// Of rows that have been moved down to `depth`.
+template <class Rows>
+__device__ void load_positions(const RowPartitioner& partitioner, int depth, Rows rows,
+                               u32 (&nodes)[kRowsPerThread]) {
 #pragma unroll
-  for (int i = 0; i < kRowsPerThread; ++i) nodes[i] = positions && rows.has(i) ? positions[rows[i]] : 0;
+  for (int i = 0; i < kRowsPerThread; ++i)
+    nodes[i] = depth && rows.has(i) ? partitioner.positions[rows[i]] : 0;
+#pragma unroll 1
+  for (int byte = 1; byte < partitioner.position_bytes(depth); ++byte) {
+#pragma unroll
+    for (int i = 0; i < kRowsPerThread; ++i)
+      nodes[i] |= rows.has(i) ? partitioner.position_byte(byte)[rows[i]] << 8 * byte : 0;
+  }
+}
+
+template <class Rows>
+__device__ void store_positions(const RowPartitioner& partitioner, int depth, Rows rows,
+                                const u32 (&nodes)[kRowsPerThread]) {
+#pragma unroll 1
+  for (int byte = 0; byte < partitioner.position_bytes(depth); ++byte) {
+#pragma unroll
+    for (int i = 0; i < kRowsPerThread; ++i) {
+      if (rows.has(i)) partitioner.position_byte(byte)[rows[i]] = nodes[i] >> 8 * byte;
+    }
+  }
 }
 
 // A block's rows in the order of their parents, in shared memory. From there, neighbouring threads write
@@ -143,25 +163,25 @@ __device__ void list_by_parent(const RowPartitioner& partitioner, const float2* 
 // A built child's sampled rows are listed at the start of its parent's segment, in any order. A block counts
 // its rows in shared memory and then claims room once a parent; past kSharedNodes parents, a block has
 // hardly two rows of the same one, and each row claims its own.
-template <class Position, class Rows>
+template <class Rows>
 __device__ void partition(const Bins& bins, const float2* gradients, const RowPartitioner& partitioner,
                           const Tree& tree, int depth, Rows rows, BlockCounters& shared) {
   u32* counters = shared.counters;
-  Position* positions = (Position*)partitioner.positions;
   u32 nodes[kRowsPerThread], sides[kRowsPerThread], parents[kRowsPerThread], offsets[kRowsPerThread];
   PackedCondition conditions[kRowsPerThread];
-  load_positions(depth ? positions : nullptr, rows, nodes);
+  load_positions(partitioner, depth, rows, nodes);
   const int first = tree.level_starts[depth], width = tree.level_size(depth);
   if (width == 0) return;
-  evaluate_conditions<Position>(bins, tree, rows, nodes, conditions, sides);
+  evaluate_conditions(bins, tree, rows, nodes, conditions, sides);
 
   const u32 unlisted = width + threadIdx.x % kWarp;  // They are counted apart, in vain.
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) {
-    if (rows.has(i)) positions[rows[i]] = conditions[i].left ? conditions[i].left + sides[i] : nodes[i];
     parents[i] =
         conditions[i].left != 0 & sides[i] == conditions[i].has(kBuildsRight) ? nodes[i] - first : unlisted;
+    nodes[i] = conditions[i].left ? conditions[i].left + sides[i] : nodes[i];
   }
+  store_positions(partitioner, depth + 1, rows, nodes);
   if (partitioner.sampled) {
 #pragma unroll
     for (int i = 0; i < kRowsPerThread; ++i)
@@ -203,59 +223,38 @@ __device__ void partition(const Bins& bins, const float2* gradients, const RowPa
   }
 }
 
-template <class Position>
-__device__ void partition(const Bins& bins, const float2* gradients, const RowPartitioner& partitioner,
-                          const Tree& tree, int depth, i64 begin) {
-  __shared__ BlockCounters shared;
-  with_thread_rows<Position>(begin, bins.rows, [&](auto rows) {
-    partition<Position>(bins, gradients, partitioner, tree, depth, rows, shared);
-  });
-}
-
-extern "C" __global__ void __launch_bounds__(kThreads, kU16Blocks)
-    partition_rows_u16(Bins bins, i64 begin, const float2* gradients, RowPartitioner partitioner, Tree tree,
-                       i64 depth) {
-  partition<u16>(bins, gradients, partitioner, tree, depth, begin);
-}
-extern "C" __global__ void __launch_bounds__(kThreads, 3)
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor)
     partition_rows(Bins bins, i64 begin, const float2* gradients, RowPartitioner partitioner, Tree tree,
                    i64 depth) {
-  partition<u32>(bins, gradients, partitioner, tree, depth, begin);
+  __shared__ BlockCounters shared;
+  with_thread_rows(begin, bins.rows, tree,
+                   [&](auto rows) { partition(bins, gradients, partitioner, tree, depth, rows, shared); });
 }
 
-// With positions, every row is at most one step from its leaf.
-template <class Position>
-__device__ void add_leaf_values(const Bins& bins, i64 begin, const Position* positions, const Tree& tree,
-                                float scale, float* margins) {
-  with_thread_rows<Position>(begin, bins.rows, [&](auto rows) {
+// Rows that have been moved down to a `depth` other than 0 are at most one step from their leaves.
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor)
+    add_leaves(Bins bins, i64 begin, RowPartitioner partitioner, Tree tree, i64 depth, double scale,
+               float* margins) {
+  with_thread_rows(begin, bins.rows, tree, [&](auto rows) {
     u32 nodes[kRowsPerThread], sides[kRowsPerThread];
     PackedCondition conditions[kRowsPerThread];
     float before[kRowsPerThread];
-    load_positions(positions, rows, nodes);
+    load_positions(partitioner, depth, rows, nodes);
 #pragma unroll
     for (int i = 0; i < kRowsPerThread; ++i) before[i] = margins[rows[i]];
     for (int moved = 1; moved;) {
-      evaluate_conditions<Position>(bins, tree, rows, nodes, conditions, sides);
+      evaluate_conditions(bins, tree, rows, nodes, conditions, sides);
       moved = 0;
 #pragma unroll
       for (int i = 0; i < kRowsPerThread; ++i) {
         nodes[i] = conditions[i].left ? conditions[i].left + sides[i] : nodes[i];
         moved |= conditions[i].left;
       }
-      if (positions) break;
+      if (depth) break;
     }
 #pragma unroll
     for (int i = 0; i < kRowsPerThread; ++i) {
-      if (rows.has(i)) margins[rows[i]] = before[i] + __ldg(&tree.nodes[nodes[i]].value) * scale;
+      if (rows.has(i)) margins[rows[i]] = before[i] + __ldg(&tree.nodes[nodes[i]].value) * (float)scale;
     }
   });
-}
-
-extern "C" __global__ void __launch_bounds__(kThreads, kU16Blocks)
-    add_leaves_u16(Bins bins, i64 begin, const u16* positions, Tree tree, double scale, float* margins) {
-  add_leaf_values(bins, begin, positions, tree, scale, margins);
-}
-extern "C" __global__ void __launch_bounds__(kThreads, 3)
-    add_leaves(Bins bins, i64 begin, const u32* positions, Tree tree, double scale, float* margins) {
-  add_leaf_values(bins, begin, positions, tree, scale, margins);
 }

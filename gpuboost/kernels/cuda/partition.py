@@ -11,7 +11,7 @@ import numpy as np
 from gpuboost.kernels.cuda import histogram
 from gpuboost.kernels.cuda.feature_groups import FeatureGroups, column_major_of, feature_groups_of
 from gpuboost.kernels.layouts import Bins, SparseBins
-from gpuboost.kernels.structs import HISTOGRAM_BIN_BYTES, MASK_WORDS, Level, Tree
+from gpuboost.kernels.structs import HISTOGRAM_BIN_BYTES, Level, Tree
 from gpuboost.runtime.arrays import Array, to_gpu
 from gpuboost.runtime.cuda.launch import Kernel, blocks_for, filling_grid
 
@@ -19,7 +19,6 @@ _HERE = Path(__file__).parent
 _PLAN_SPANS = Kernel("plan_spans", _HERE / "partition_spans.cu")
 _PLAN_ALL_SPANS = Kernel("plan_all_spans", _HERE / "partition_spans.cu")
 _LIST_SIBLINGS = Kernel("list_siblings", _HERE / "partition_spans.cu")
-_LIST_SIBLINGS_U16 = Kernel("list_siblings_u16", _HERE / "partition_spans.cu")
 
 # These follow the kernels' own constants.
 _WARP, _THREADS, _MAX_THREADS = 32, 256, 1024
@@ -35,6 +34,8 @@ class CudaRowPartitioner(NamedTuple):
     """The node that each row of a page is in, and the rows of each built node. See `structs.cuh`."""
 
     positions: Array
+    rows: int
+    max_position_bytes: int
     listed_rows: Array
     listed_gradients: Array | None
     segments: Array
@@ -44,6 +45,9 @@ class CudaRowPartitioner(NamedTuple):
     count_capacity: int
 
 
+_NO_PARTITIONER = (0,) * len(CudaRowPartitioner._fields)
+
+
 class CudaPartitionKernels:
     """The part of `CudaBackend` that partitions rows."""
 
@@ -51,7 +55,9 @@ class CudaPartitionKernels:
         lists_gradients = _MIN_ROWS_TO_LIST_GRADIENTS <= rows <= spare_bytes // _GRADIENT_PAIR_BYTES
         root = np.array([(0, rows)], np.int32)
         return CudaRowPartitioner(
-            positions=cupy.empty(rows, np.uint16),
+            positions=cupy.empty((0, rows), np.uint8),
+            rows=rows,
+            max_position_bytes=0,
             listed_rows=cupy.empty(rows, np.int32),
             listed_gradients=cupy.empty((rows, 2), np.float32) if lists_gradients else None,
             segments=to_gpu(root),
@@ -62,10 +68,12 @@ class CudaPartitionKernels:
         )
 
     def grow_partitioner(self, partitioner: Any, tree: Tree) -> CudaRowPartitioner:
-        nodes, position_type = len(tree.masks), np.uint16 if _has_u16_positions(tree) else np.uint32
-        counts = max(nodes, min(len(partitioner.positions) // _ROWS_PER_COUNT, _MAX_SPREAD_COUNTS))
+        nodes = len(tree.masks)
+        position_bytes = blocks_for((nodes - 1).bit_length(), 8)
+        counts = max(nodes, min(partitioner.rows // _ROWS_PER_COUNT, _MAX_SPREAD_COUNTS))
         return partitioner._replace(
-            positions=partitioner.positions.astype(position_type, copy=False),
+            positions=_lengthened(partitioner.positions, position_bytes),
+            max_position_bytes=position_bytes,
             segments=_lengthened(partitioner.segments, nodes),
             spans=_lengthened(partitioner.spans, nodes // 2 + 2),
             counts=cupy.zeros(counts, np.int32),
@@ -79,22 +87,26 @@ class CudaPartitionKernels:
         self, bins: Bins, gradients: Array, partitioner: Any, tree: Tree, level: Level, to_clear: Array | None
     ) -> bool:
         above = level.depth - 1
-        rows = _launch_by_layout("partition_rows", bins, tree, gradients, partitioner, tree, above)
+        rows = _launch_by_layout("partition_rows", bins, gradients, partitioner, tree, above)
         size = 0 if to_clear is None or to_clear.nbytes >= histogram.MIN_BYTES_TO_REPLACE else to_clear.nbytes
         threads, cleared_bins = max(threads_for_nodes(2 * level.pairs), _THREADS), size // HISTOGRAM_BIN_BYTES
         clearing_blocks, _ = filling_grid(blocks_for(cleared_bins, 4 * threads), 1, 2)
         _PLAN_SPANS(1 + clearing_blocks, threads, partitioner, tree, above, to_clear, cleared_bins)
         if level.builds_both:
-            list_siblings = _LIST_SIBLINGS_U16 if _has_u16_positions(tree) else _LIST_SIBLINGS
-            list_siblings(blocks_for(rows, _THREADS), _THREADS, partitioner, rows, tree, level.depth)
+            _LIST_SIBLINGS(blocks_for(rows, _THREADS), _THREADS, partitioner, rows, tree, level.depth)
             _PLAN_ALL_SPANS(1, _THREADS, partitioner, tree, level.depth)
         return size > 0
 
     def add_leaves(
-        self, bins: Bins, partitioner: Any | None, tree: Tree, margins: Array, scale: float = 1.0
+        self,
+        bins: Bins,
+        partitioner: Any | None,
+        tree: Tree,
+        margins: Array,
+        scale: float = 1.0,
+        depth: int = 0,
     ) -> None:
-        positions = partitioner and partitioner.positions
-        _launch_by_layout("add_leaves", bins, tree, positions, tree, scale, margins)
+        _launch_by_layout("add_leaves", bins, partitioner or _NO_PARTITIONER, tree, depth, scale, margins)
 
 
 def threads_for_nodes(nodes: int) -> int:
@@ -102,9 +114,9 @@ def threads_for_nodes(nodes: int) -> int:
     return min(max(blocks_for(nodes, _WARP), 1) * _WARP, _MAX_THREADS)
 
 
-def _launch_by_layout(name: str, bins: Bins, tree: Tree, *arguments: Any) -> int:
+def _launch_by_layout(name: str, bins: Bins, *arguments: Any) -> int:
     """Launch a kernel on each layout, for the rows that faster ones lack. Return all rows' count."""
-    name, done = f"{name}_u16" if _has_u16_positions(tree) else name, 0
+    done = 0
     for file, source in _fastest_first(bins):
         if blocks := blocks_for(source.rows - done, _ROWS_PER_BLOCK):
             _partition_kernel(name, file)(blocks, _THREADS, source, done, *arguments)
@@ -127,11 +139,9 @@ def _partition_kernel(name: str, file: str) -> Kernel:
     return Kernel(name, _HERE / file)
 
 
-def _has_u16_positions(tree: Tree) -> bool:
-    return len(tree.masks) <= 2**16 and tree.mask_words == MASK_WORDS
-
-
 def _lengthened(array: Array, length: int) -> Array:
+    if length <= len(array):
+        return array
     longer = cupy.zeros((length, *array.shape[1:]), array.dtype)
     cupy.copyto(longer[: len(array)], array)  # Unlike an assignment, it has no kernel to compile.
     return longer

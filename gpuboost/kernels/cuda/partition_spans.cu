@@ -31,12 +31,13 @@ extern "C" __global__ void plan_spans(RowPartitioner partitioner, Tree tree, i64
 }
 
 // After plan_spans, where both siblings are to be built: lists the rows of those that partitioning left out.
-template <class Position>
-__device__ void list(RowPartitioner partitioner, int rows, Tree tree, int depth) {
+extern "C" __global__ void list_siblings(RowPartitioner partitioner, i64 rows, Tree tree, i64 depth) {
   const int row = blockIdx.x * blockDim.x + threadIdx.x, thread = threadIdx.x % kWarp;
-  int node = row < rows && (!partitioner.sampled || partitioner.sampled[row])
-                 ? ((Position*)partitioner.positions)[row]
-                 : 0;
+  int node = 0;
+  if (row < rows && (!partitioner.sampled || partitioner.sampled[row])) {
+    for (int byte = 0; byte < partitioner.position_bytes(depth); ++byte)
+      node |= partitioner.position_byte(byte)[row] << 8 * byte;
+  }
   const int first = tree.level_starts[depth], width = tree.level_size(depth);
   if (node < first || tree.nodes[node].parent_slot == kBuilt) node = 0;
   const u32 peers = __match_any_sync(kWholeWarp, node);
@@ -45,13 +46,6 @@ __device__ void list(RowPartitioner partitioner, int rows, Tree tree, int depth)
       node && thread == leader ? atomicAdd(&partitioner.listed_count(node - first, width), __popc(peers)) : 0;
   const int index = __shfl_sync(kWholeWarp, claimed, leader) + __popc(peers & ((1u << thread) - 1));
   if (node) partitioner.listed_rows[partitioner.segments[node].start + index] = row;
-}
-
-extern "C" __global__ void list_siblings_u16(RowPartitioner partitioner, i64 rows, Tree tree, i64 depth) {
-  list<u16>(partitioner, rows, tree, depth);
-}
-extern "C" __global__ void list_siblings(RowPartitioner partitioner, i64 rows, Tree tree, i64 depth) {
-  list<u32>(partitioner, rows, tree, depth);
 }
 
 // One block, after list_siblings: gives every node of the level a span.

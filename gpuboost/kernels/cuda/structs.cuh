@@ -163,7 +163,9 @@ __device__ inline bool sorts_rows(int parents) {
 }
 
 struct RowPartitioner {
-  void* positions;  // Each row's node.
+  // Each row's node, as [byte of its number][row]. A level reads and writes only the bytes that it needs.
+  u8* positions;
+  i64 rows, max_position_bytes;
   int* listed_rows;
   // Null, or a copy of the listed rows' gradients on the levels that sort. There a node's rows lie so far
   // apart that each one's pair would take a 64-byte fetch, while partitioning reads them in order.
@@ -173,6 +175,9 @@ struct RowPartitioner {
   u8* sampled;        // By row; null if all are.
   int* counts;
   i64 count_capacity;
+
+  __device__ int position_bytes(int depth) const { return min(depth / 8 + 1, (int)max_position_bytes); }
+  __device__ u8* position_byte(int byte) const { return positions + byte * rows; }
 
   // How many rows have been listed for one of a level's `width` nodes; 0 between levels. The counts lie far
   // apart, since the L2 cache does atomics on neighbouring words one after another.
