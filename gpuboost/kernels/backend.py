@@ -31,7 +31,7 @@ from gpuboost.kernels.ranking_structs import (
 from gpuboost.kernels.structs import AllowedFeatures, Level, RandomStream, SplitBuffers, SplitParams, Tree
 from gpuboost.kernels.vector_structs import SketchHistograms
 from gpuboost.runtime.arrays import Array
-from gpuboost.runtime.elementwise import Apply
+from gpuboost.runtime.elementwise import Apply, ElementwiseFunction, Inputs
 from gpuboost.runtime.scratch import Scratch, ScratchBuffer
 
 # No number has these bits, so they mark a free slot in a table of values.
@@ -157,6 +157,11 @@ class Backend(Protocol):
 
     def add_exactly(self, values: Array, limbs: Array, absolute: bool = False) -> None:
         """Sum float32 `[batch, rows, 1 or 2]` over its rows, exactly, into int64 `[batch, 1 or 2, LIMBS]`."""
+
+    def apply_and_add_magnitudes(
+        self, function: ElementwiseFunction, inputs: Inputs, pairs: Array, magnitudes: Array
+    ) -> None:
+        """`apply` a function into float32 `[rows, 2]`, and `add_exactly` the absolute values, in one pass."""
 
     def choose_units(self, magnitudes: Array, total_rows: int, units: Array, is_wide: bool = False) -> None:
         """Choose a fixed-point unit from each exact sum of absolute values, and reset the sums to zero.

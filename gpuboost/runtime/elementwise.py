@@ -173,23 +173,38 @@ _OPERATIONS: dict[Any, str] = {
 }
 
 
-def cuda_source(function: Callable[..., Any], inputs: Sequence[Operand], outputs: Sequence[Operand]) -> str:
-    """Trace a function, and return the source of a kernel with one thread for each row.
+class TracedFunction(NamedTuple):
+    """An elementwise function as CUDA source, for the row that the variable `row` names."""
 
-    The kernel's parameters are the number of rows, the inputs and the outputs.
-    """
+    parameters: list[str]  # A declaration for each input.
+    lines: list[str]
+    results: list[str]  # Expressions, valid after the lines.
+
+
+def trace(function: ElementwiseFunction, inputs: Sequence[Operand], dtypes: Sequence[str]) -> TracedFunction:
+    """Translate a function to CUDA, with its results converted to `dtypes`."""
     lines: list[str] = []
-    parameters, values = ["long long rows"], []
+    parameters, values = [], []
     for index, (dtype, stride) in enumerate(inputs):
         name = f"in{index}"
         parameters.append(f"double {name}" if stride is None else f"const {_C_TYPES[dtype]}* {name}")
         values.append(
             _TracedValue(lines, np.dtype(dtype), name if stride is None else f"{name}[row * {stride}]")
         )
-    results = function(*values)
-    for index, (output, result) in enumerate(zip(outputs, as_tuple(results), strict=True)):
+    results = zip(as_tuple(function(*values)), dtypes, strict=True)
+    return TracedFunction(parameters, lines, [_c_expression(one, np.dtype(dtype)) for one, dtype in results])
+
+
+def cuda_source(function: Callable[..., Any], inputs: Sequence[Operand], outputs: Sequence[Operand]) -> str:
+    """Trace a function, and return the source of a kernel with one thread for each row.
+
+    The kernel's parameters are the number of rows, the inputs and the outputs.
+    """
+    of_inputs, lines, results = trace(function, inputs, [output.dtype for output in outputs])
+    parameters = ["long long rows", *of_inputs]
+    for index, (output, result) in enumerate(zip(outputs, results, strict=True)):
         parameters.append(f"{_C_TYPES[output.dtype]}* out{index}")
-        lines.append(f"out{index}[row * {output.stride}] = {_c_expression(result, np.dtype(output.dtype))};")
+        lines.append(f"out{index}[row * {output.stride}] = {result};")
     return "\n  ".join(
         [
             f'extern "C" __global__ void {KERNEL_NAME}({", ".join(parameters)}) {{',

@@ -18,6 +18,22 @@ def unit_for(device, values):
     return device.download(units)[0, 0]
 
 
+def scaled_and_negated(factor, value):
+    return value * factor, -value
+
+
+@pytest.mark.parametrize("rows", [0, 1, 1025, 3_000_001])
+def test_pairs_are_written_and_their_magnitudes_summed_in_one_call(device, rows):
+    rng = np.random.default_rng(0)
+    values = (rng.normal(size=rows) * 10.0 ** rng.integers(-44, 30, rows)).astype(np.float32)
+    pairs, limbs = device.zeros((rows, 2), np.float32), device.zeros((1, 2, exact_sum.LIMBS), np.int64)
+    device.apply_and_add_magnitudes(scaled_and_negated, (3.0, device.upload(values)), pairs, limbs)
+    expected = np.stack(scaled_and_negated(3.0, values), axis=1)
+    np.testing.assert_array_equal(device.download(pairs), expected, strict=True)
+    sums = [exact_sum.to_float(half) for half in device.download(limbs)[0]]
+    assert sums == [math.fsum(half) for half in np.abs(expected.T, dtype=np.float64)]
+
+
 def test_choosing_units_resets_the_sums_for_the_next_round(device):
     limbs = limbs_of(device, np.ones((3, 5, 2), np.float32))
     device.choose_units(limbs, 5, device.zeros((3, 2), np.float64))

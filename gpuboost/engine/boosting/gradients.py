@@ -15,7 +15,7 @@ from gpuboost.engine import ranking
 from gpuboost.engine.boosting.custom import CustomGradients
 from gpuboost.engine.boosting.interfaces import DatasetContext, GradientComputer
 from gpuboost.engine.boosting.margins import CachedPage, total_weight
-from gpuboost.engine.boosting.quantize import MAX_COUNT_WEIGHT, CountQuantizer, GradientQuantizer
+from gpuboost.engine.boosting.quantize import MAX_COUNT_WEIGHT, GradientQuantizer, ObjectiveQuantizer
 from gpuboost.kernels import exact_sum
 from gpuboost.kernels.backend import Backend
 from gpuboost.objectives import objectives
@@ -43,6 +43,8 @@ def make_gradient_computer(context: DatasetContext, has_wide_sums: bool = False)
         return factory(context)
     if not has_wide_sums and _has_counts(context):
         return _CountGradients(context)
+    if not has_wide_sums and context.task.outputs == 1:
+        return _OnePassGradients(context)
     return _ElementwiseGradients(context)
 
 
@@ -50,7 +52,7 @@ def make_quantizer(
     gradients: GradientComputer, context: DatasetContext, has_wide_sums: bool
 ) -> GradientQuantizer:
     """Return the quantizer for the gradients that `gradients` computes."""
-    if isinstance(gradients, _CountGradients):
+    if isinstance(gradients, _CountGradients | _OnePassGradients):
         return gradients.quantizer
     rows = context.cache.data.total_rows
     return GradientQuantizer(context.task.outputs, rows, context.backend, context.comm, has_wide_sums)
@@ -136,18 +138,34 @@ class _ElementwiseGradients:
         return [extra] * len(cached.margins)
 
 
+class _OnePassGradients(_ElementwiseGradients):
+    """For one output: the pass that computes the gradients also sums their magnitudes for the quantizer."""
+
+    def __init__(self, context: DatasetContext) -> None:
+        super().__init__(context)
+        self.quantizer = ObjectiveQuantizer(1, context.cache.data.total_rows, context.backend, context.comm)
+
+    def compute(self, pairs: list[Array], round_key: Array) -> None:
+        self.quantizer.choose_from(partial(self._fill_and_sum, pairs))
+
+    def _fill_and_sum(self, pairs: list[Array], magnitudes: Array) -> None:
+        backend, function = self._context.backend, self._objective.weighted_derivatives
+        for cached, page_pairs in zip(self._context.cache.pages, pairs, strict=True):
+            backend.apply_and_add_magnitudes(function, self._inputs(cached)[0], page_pairs[0], magnitudes)
+
+
 class _CountGradients(_ElementwiseGradients):
     """For weights that are counts: a row adds to a histogram the very integers that its copies would."""
 
     def __init__(self, context: DatasetContext) -> None:
         super().__init__(context)
         total_count = int(total_weight(context.cache.data, context.backend, context.comm))
-        self.quantizer = CountQuantizer(context.task.outputs, total_count, context.backend, context.comm)
+        self.quantizer = ObjectiveQuantizer(context.task.outputs, total_count, context.backend, context.comm)
         weighted = self._objective.weighted_derivatives
         self._count_weighted = CountWeighted(weighted.function, weighted.choices)
 
     def compute(self, pairs: list[Array], round_key: Array) -> None:
-        self.quantizer.choose_before_weighting(partial(self.add_sums, pairs, absolute=True))
+        self.quantizer.choose_from(partial(self.add_sums, pairs, absolute=True))
         xp, units = self._context.backend.xp, self.quantizer.units
         for cached, page_pairs in zip(self._context.cache.pages, pairs, strict=True):
             by_row = xp.broadcast_to(units[:, :, None], (*units.shape, cached.page.rows))

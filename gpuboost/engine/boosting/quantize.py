@@ -103,13 +103,13 @@ class GradientQuantizer:
         self._backend.choose_units(self._magnitudes, self._total_rows, self.units, self._is_wide)
 
 
-class CountQuantizer(GradientQuantizer):
-    """For weights that are counts: chooses the scale that copies of the rows would have."""
+class ObjectiveQuantizer(GradientQuantizer):
+    """The quantizer of an objective that sums the magnitudes itself, while it computes its gradients."""
 
-    def choose_before_weighting(self, add_magnitudes: Callable[[Array], None]) -> None:
+    def choose_from(self, add_magnitudes: Callable[[Array], None]) -> None:
         """Set `units` from the magnitudes that the callback adds to the limbs that it is given."""
         add_magnitudes(self._magnitudes)
         self._choose_from_magnitudes()
 
     def choose(self, gradients: Sequence[Array]) -> None:
-        """Do nothing: the gradients are integer multiples of `units` already."""
+        """Do nothing: the objective has set `units` already."""

@@ -51,7 +51,7 @@ from gpuboost.runtime.arrays import Array, to_host
 from gpuboost.runtime.cpu.elementwise import CompiledElementwise
 from gpuboost.runtime.cpu.interruptible import InterruptibleThreads
 from gpuboost.runtime.cpu.mapped_arrays import MappedArrays
-from gpuboost.runtime.elementwise import Apply, apply_on_cpu
+from gpuboost.runtime.elementwise import Apply, ElementwiseFunction, Inputs, apply_on_cpu
 from gpuboost.runtime.scratch import Scratch, ScratchBuffer
 
 _NO_POSITIONS = np.empty(0, np.int32)
@@ -188,6 +188,12 @@ class CpuBackend(CpuForestKernels, CpuMessageKernels, CpuRankingKernels):
     def add_exactly(self, values: Array, limbs: Array, absolute: bool = False) -> None:
         batch, rows, columns = values.shape
         self._add_up(exact_sum.add_exactly, rows, batch * columns, limbs, values.view(np.int32), absolute)
+
+    def apply_and_add_magnitudes(
+        self, function: ElementwiseFunction, inputs: Inputs, pairs: Array, magnitudes: Array
+    ) -> None:
+        self.apply(function, inputs, (pairs[:, 0], pairs[:, 1]))
+        self.add_exactly(pairs[None], magnitudes, absolute=True)
 
     def choose_units(self, magnitudes: Array, total_rows: int, units: Array, is_wide: bool = False) -> None:
         exact_sum.choose_units(magnitudes.reshape(-1, LIMBS), total_rows, units.reshape(-1), is_wide)

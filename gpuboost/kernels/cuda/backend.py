@@ -12,6 +12,7 @@ from gpuboost.collective import Communicator
 from gpuboost.kernels.backend import ColumnCompactor, StagingBuffer
 from gpuboost.kernels.cuda import histogram
 from gpuboost.kernels.cuda.column_compaction import make_compactor
+from gpuboost.kernels.cuda.exact_sum import CudaExactSumKernels
 from gpuboost.kernels.cuda.feature_groups import (
     BLOCK_COLUMNS,
     FeatureGroups,
@@ -25,7 +26,6 @@ from gpuboost.kernels.cuda.messages import CudaMessageKernels
 from gpuboost.kernels.cuda.partition import CudaPartitionKernels, threads_for_nodes
 from gpuboost.kernels.cuda.ranking import CudaRankingKernels
 from gpuboost.kernels.cuda.vector_leaves import CudaVectorLeafKernels
-from gpuboost.kernels.exact_sum import LIMBS
 from gpuboost.kernels.layouts import BINS, BinColumnTables, ColumnUse, DenseBins, SparseBins
 from gpuboost.kernels.structs import (
     AllowedFeatures,
@@ -52,8 +52,6 @@ _HERE = Path(__file__).parent
 _COPY_IN_TURN = Kernel("copy_in_turn", _HERE / "round_buffers.cu")
 _COLLECT_DISTINCT = Kernel("collect_distinct", _HERE / "binning.cu")
 _BIN_ROWS = Kernel("bin_rows", _HERE / "binning.cu")
-_ADD_EXACTLY = Kernel("add_exactly", _HERE / "exact_sum.cu")
-_CHOOSE_UNITS = Kernel("choose_units", _HERE / "exact_sum.cu")
 _COUNT_IMPORTANCES = Kernel("count_importances", _HERE / "row_sampling.cu")
 _CHOOSE_SAMPLE_RATE = Kernel("choose_sample_rate", _HERE / "row_sampling.cu")
 _SAMPLE_ROWS = Kernel("sample_rows", _HERE / "row_sampling.cu")
@@ -95,7 +93,6 @@ _WARP, _THREADS = 32, 256
 _SAMPLED_ROWS_PER_BLOCK = 8 * _THREADS
 _SPLIT_THREADS, _SPLIT_COLUMNS_PER_BLOCK = 128, 2
 _THREADS_PER_SPARSE_ROW = 8
-_MAX_SUMMED_PER_BLOCK = 1 << 20
 _MAX_GRID_ROWS = 65_535
 
 # Allocating would take most of a small job's time, so this much stays in CuPy's pool for the next job.
@@ -103,7 +100,12 @@ _MAX_CACHED_BYTES = 1 << 29
 
 
 class CudaBackend(
-    CudaForestKernels, CudaMessageKernels, CudaPartitionKernels, CudaRankingKernels, CudaVectorLeafKernels
+    CudaExactSumKernels,
+    CudaForestKernels,
+    CudaMessageKernels,
+    CudaPartitionKernels,
+    CudaRankingKernels,
+    CudaVectorLeafKernels,
 ):
     """The `Backend` for CuPy arrays. That protocol documents its methods."""
 
@@ -215,15 +217,6 @@ class CudaBackend(
             bins,
             first,
         )
-
-    def add_exactly(self, values: Array, limbs: Array, absolute: bool = False) -> None:
-        batch, rows, columns = values.shape
-        blocks, _ = filling_grid(blocks_for(rows * columns, 4096), batch, 8)
-        blocks = max(blocks, blocks_for(rows * columns, _MAX_SUMMED_PER_BLOCK))
-        _ADD_EXACTLY((blocks, batch), _THREADS, values, rows * columns, columns, int(absolute), limbs)
-
-    def choose_units(self, magnitudes: Array, total_rows: int, units: Array, is_wide: bool = False) -> None:
-        _CHOOSE_UNITS(units.size, LIMBS, magnitudes, total_rows, units, int(is_wide))
 
     def sampled_rows(self, partitioner: Any) -> Array:
         return partitioner.listed_rows[: self.download(partitioner.spans[0])[1]]

@@ -127,9 +127,14 @@ def compile_ahead(files: tuple[Path, ...], architecture: int) -> None:
 
 def headers_of(path: Path) -> dict[str, str]:
     """Return the text of every header that a file includes, directly or not, by the header's name."""
+    return headers_in(path.read_text(), path.parent)
+
+
+def headers_in(source: str, beside: Path = Path()) -> dict[str, str]:
+    """Do the same for a text, whose relative paths start from the folder `beside`."""
     found: dict[str, str] = {}
-    for folder, name in _INCLUDE.findall(path.read_text()):
-        header = path.parent / folder / name
+    for folder, name in _INCLUDE.findall(source):
+        header = beside / folder / name
         found |= {name: header.read_text()} | headers_of(header)
     return found
 

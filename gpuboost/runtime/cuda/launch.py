@@ -9,7 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpuboost.runtime.arrays import Array
-from gpuboost.runtime.cuda.compiler import INSTALL_CUDA, cached_cubin, cached_cubin_of, why_not_compilable
+from gpuboost.runtime.cuda.compiler import (
+    INSTALL_CUDA,
+    cached_cubin,
+    cached_cubin_of,
+    headers_in,
+    why_not_compilable,
+)
 from gpuboost.runtime.cuda.parameters import ParameterBuffer
 
 _DEFAULT_SHARED_BYTES = 48 * 1024
@@ -179,5 +185,5 @@ def _load(name: str, source: Path | str, device_id: int) -> Any:
     if isinstance(source, Path):
         cubin = cached_cubin_of(source, architecture)
     else:
-        cubin = cached_cubin(f"{name}.cu", source, {}, architecture)
+        cubin = cached_cubin(f"{name}.cu", source, headers_in(source), architecture)
     return cupy.RawModule(path=str(cubin)).get_function(name)

@@ -11,6 +11,7 @@ import pytest
 import gpuboost as gb
 from gpuboost.doctor import smoke_tests
 from gpuboost.kernels.cpu import backend as cpu_device
+from gpuboost.kernels.cuda.exact_sum import pairs_source
 from gpuboost.runtime.cuda import compiler
 from gpuboost.runtime.cuda.compiler import MIN_CAPABILITY
 from gpuboost.runtime.elementwise import KERNEL_NAME, Operand, apply_on_cpu, cuda_source, describe
@@ -64,6 +65,11 @@ def test_every_elementwise_function_that_training_applies_compiles(monkeypatch):
     # As one file, since most of a small compilation is the compiler's start.
     renamed = (source.replace(KERNEL_NAME, f"elementwise_{index}") for index, source in enumerate(sources))
     assert compiler.compile_source("elementwise.cu", "\n".join(renamed), {}, 90).startswith(ELF)
+
+
+def test_the_kernel_that_sums_gradients_as_it_writes_them_compiles():
+    source = pairs_source(lambda x, y: (x * y, 1.0), (Operand("float32", 1), Operand("float32", None)))
+    assert compiler.compile_source("pairs.cu", source, compiler.headers_in(source), OLDEST).startswith(ELF)
 
 
 def test_the_doctors_kernel_compiles():
