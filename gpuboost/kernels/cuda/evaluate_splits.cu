@@ -4,6 +4,12 @@
 constexpr int kWarpsPerBlock = 4;
 constexpr int kFewBins = 8;
 
+// Loads a bin that will not be read again, which lets the caches keep the others.
+__device__ GradientSum load_last(const GradientSum* bin) {
+  const longlong2 sums = __ldcs((const longlong2*)bin);
+  return {sums.x, sums.y};
+}
+
 // One column of one node, in its warp's shared memory.
 struct ColumnHistogram {
   // Threads walk runs of 8 bins; a gap after each spreads them over the banks.
@@ -19,7 +25,8 @@ struct ColumnHistogram {
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) {
       if (first + i * kWarp < count) built[i] = hist.built[first + i * kWarp];
-      if (first + i * kWarp < (hist.parent ? count : 0)) parent[i] = hist.parent[first + i * kWarp];
+      if (first + i * kWarp < (hist.parent ? count : 0))
+        parent[i] = load_last(hist.parent + first + i * kWarp);
     }
     if (hist.parent) {
 #pragma unroll

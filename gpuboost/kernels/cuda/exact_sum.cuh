@@ -43,7 +43,7 @@ struct SharedLimbs {
 // Writes `pair_of(row)` for all rows, and adds the absolute values of each half to its limbs.
 template <class PairOf>
 __device__ void write_and_sum_pairs(i64 rows, float2* pairs, u64* magnitudes, PairOf pair_of) {
-  constexpr int kInFlight = 4;
+  constexpr int kInFlight = 2;
   __shared__ SharedLimbs shared;
   shared.clear();
   const int bank = threadIdx.x % kWarp;

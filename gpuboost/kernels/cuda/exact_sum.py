@@ -21,14 +21,15 @@ class CudaExactSumKernels:
 
     def add_exactly(self, values: Array, limbs: Array, absolute: bool = False) -> None:
         batch, rows, columns = values.shape
-        grid = _blocks_to_sum(rows * columns, batch, 4096), batch
+        grid = _blocks_to_sum(rows * columns, batch, 4096, 8), batch
         _ADD_EXACTLY(grid, _THREADS, values, rows * columns, columns, int(absolute), limbs)
 
     def apply_and_add_magnitudes(
         self, function: ElementwiseFunction, inputs: Inputs, pairs: Array, magnitudes: Array
     ) -> None:
         launch = _pairs_kernel(function, describe(inputs))
-        launch(_blocks_to_sum(pairs.size, 1, 2048), _THREADS, len(pairs), pairs, magnitudes, *inputs)
+        # How many blocks fit a processor depends on the function. With many waves, the last matters little.
+        launch(_blocks_to_sum(pairs.size, 1, 2048, 48), _THREADS, len(pairs), pairs, magnitudes, *inputs)
 
     def choose_units(self, magnitudes: Array, total_rows: int, units: Array, is_wide: bool = False) -> None:
         _CHOOSE_UNITS(units.size, LIMBS, magnitudes, total_rows, units, int(is_wide))
@@ -55,6 +56,6 @@ def _pairs_kernel(function: ElementwiseFunction, inputs: tuple[Operand, ...]) ->
     return Kernel(KERNEL_NAME, pairs_source(function, inputs))
 
 
-def _blocks_to_sum(values: int, batch: int, min_values_per_block: int) -> int:
-    blocks, _ = filling_grid(blocks_for(values, min_values_per_block), batch, 8)
+def _blocks_to_sum(values: int, batch: int, min_values_per_block: int, blocks_per_processor: int) -> int:
+    blocks, _ = filling_grid(blocks_for(values, min_values_per_block), batch, blocks_per_processor)
     return max(blocks, blocks_for(values, _MAX_VALUES_PER_BLOCK))

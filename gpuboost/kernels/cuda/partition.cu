@@ -2,4 +2,5 @@
 #include "structs.cuh"
 
 using Bins = FeatureGroups;
+constexpr int kPartitionBlocks = 4;
 #include "partition.cuh"

@@ -1,5 +1,6 @@
 // Moves rows down a tree. Rows are visited in storage order, so all reads are sequential.
-// The including file says what `Bins` are. A launch takes their rows from `begin` on.
+// The including file says what `Bins` are, and for how many blocks a processor's registers then suffice
+// (`kPartitionBlocks`). A launch takes the rows from `begin` on.
 //
 // These kernels are short of instructions, not of bandwidth, so their common path has no branch for a row.
 #pragma once
@@ -8,7 +9,6 @@
 constexpr int kThreads = 256;
 constexpr int kRowsPerThread = 8;
 constexpr int kSharedNodes = 2048;
-constexpr int kBlocksPerProcessor = 4;
 constexpr int kBlockRows = kRowsPerThread * kThreads;
 static_assert(kMaxNodesToSort <= kThreads);
 
@@ -223,7 +223,7 @@ __device__ void partition(const Bins& bins, const float2* gradients, const RowPa
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor)
+extern "C" __global__ void __launch_bounds__(kThreads, kPartitionBlocks)
     partition_rows(Bins bins, i64 begin, const float2* gradients, RowPartitioner partitioner, Tree tree,
                    i64 depth) {
   __shared__ BlockCounters shared;
@@ -232,7 +232,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor)
 }
 
 // Rows that have been moved down to a `depth` other than 0 are at most one step from their leaves.
-extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor)
+extern "C" __global__ void __launch_bounds__(kThreads, 4)
     add_leaves(Bins bins, i64 begin, RowPartitioner partitioner, Tree tree, i64 depth, double scale,
                float* margins) {
   with_thread_rows(begin, bins.rows, tree, [&](auto rows) {

@@ -1,5 +1,6 @@
 // Bins, gathers and partitions the rows of sparse pages.
 #include "sparse.cuh"
+constexpr int kPartitionBlocks = 4;
 // After Bins, for which it makes its kernels.
 #include "partition.cuh"
 
