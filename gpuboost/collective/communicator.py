@@ -110,7 +110,7 @@ class Communicator:
             self._nccl.gather_in_place(parts, self._transport)
 
     def wait_for(self, stream: Any) -> None:
-        """Wait for a CUDA stream or event, and raise if the collectives before it are not to be trusted."""
+        """Wait for a CUDA stream that holds collectives, and raise if their results are not to be trusted."""
         self._nccl.wait_for(stream)
         self.raise_if_aborted()
 

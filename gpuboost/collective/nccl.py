@@ -62,7 +62,7 @@ class NcclCommunicator:
         self._enqueue(lambda stream: self._comm.broadcast(raw, raw, root, stream=stream), transport)
 
     def wait_for(self, stream: Any) -> None:
-        """Wait for a CUDA stream or event, and raise `Aborted` if NCCL fails meanwhile."""
+        """Wait for a CUDA stream, and raise `Aborted` if NCCL fails meanwhile."""
         # A broken link shows only in NCCL's status: its kernel spins on.
         while self._comm is not None and not stream.done:
             self._status()

@@ -96,7 +96,7 @@ class Backend(Protocol):
     def start_download(self, array: Array) -> Callable[[], np.ndarray]:
         """Copy the array as the kernels launched so far leave it, if possible without waiting for them.
 
-        The result is a function, to be called once, that waits as `wait` does and returns the copy.
+        The result is a function, to be called once, that waits for the copy and returns it.
         """
 
     def wait(self) -> None:

@@ -22,6 +22,17 @@ def on_both(data, params, **options):
     return gpu
 
 
+@pytest.mark.parametrize("max_depth", [9, 12, 18])
+def test_deep_and_shallow_trees_in_turn(max_depth):
+    """A tree is deep only if it samples the first feature."""
+    values, label = numeric_rows(30_000, 5)
+    values[:, 1:] = values[:, 1:] > 0
+    params = {"max_depth": max_depth, "colsample_bytree": 0.6, "lambda": 0}
+    sizes = on_both((values, label), params, num_boost_round=12).trees_to_dataframe().groupby("Tree").size()
+    assert sizes.min() <= 15
+    assert sizes.max() > 256
+
+
 @pytest.mark.parametrize("label", LABELS)
 @pytest.mark.parametrize(
     "params", [{}, {"max_depth": 1, "max_bin": 16}, {"max_depth": 11, "max_bin": 700, "alpha": 0.5}]

@@ -71,6 +71,21 @@ def test_each_row_gets_its_leafs_value(device, features, params):
     )
 
 
+def test_a_shallow_tree_after_a_deep_one_adds_its_own_leaves(device):
+    values, bin_columns = naive.random_features(20_000, 11, seed=7)
+    gradients = np.stack([np.nansum(values, axis=1), np.ones(len(values))], axis=1).astype(np.float32)
+    fixture = naive.TreeFixture(device, values, bin_columns, gradients, max_depth=10)
+    assert len(fixture.grow().nodes) > 1000
+    gradients[:, 0] = np.isnan(values[:, 1]) + 1
+    fixture.gradients = device.upload(gradients)
+    fixture.margins.fill(0)
+    tree, expected = fixture.grow(), np.zeros(len(values), np.float32)
+    assert len(tree.nodes) == 3
+    for leaf in (1, 2):
+        expected[fixture.rows_by_node(tree)[leaf]] = tree.nodes["value"][leaf]
+    np.testing.assert_array_equal(device.download(fixture.margins), expected)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("options", "has_copy"),

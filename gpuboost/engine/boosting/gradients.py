@@ -155,7 +155,10 @@ class _OnePassGradients(_ElementwiseGradients):
 
 
 class _CountGradients(_ElementwiseGradients):
-    """For weights that are counts: a row adds to a histogram the very integers that its copies would."""
+    """For weights that are counts: a row adds to a histogram the very integers that its copies would.
+
+    For that, the quantizer chooses the scale that the copies would have.
+    """
 
     def __init__(self, context: DatasetContext) -> None:
         super().__init__(context)

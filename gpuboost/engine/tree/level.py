@@ -259,14 +259,14 @@ class LevelBuilder:
             for of_output in stage.by_output():
                 of_output.histograms[: level.built].fill(0)
         for number, (bins, partitioner, own) in enumerate(self._pages()):
-            to_clear = None if number or sketch else buffers.histograms[: level.built]
-            is_cleared = to_partition and backend.partition_rows(
-                bins, own, partitioner, tree, to_partition, to_clear
-            )
-            is_first = number == 0 and not is_cleared
+            must_clear = number == 0
+            if to_partition:
+                to_clear = buffers.histograms[: level.built] if must_clear and not sketch else None
+                is_cleared = backend.partition_rows(bins, own, partitioner, tree, to_partition, to_clear)
+                must_clear = must_clear and not is_cleared
             pairs = self.sketch.pages[number] if self.sketch else own
             backend.build_histograms(
-                bins, pairs, partitioner, tree, level, tables, features, buffers, is_first, is_wide, sketch
+                bins, pairs, partitioner, tree, level, tables, features, buffers, must_clear, is_wide, sketch
             )
         if self._counter:
             self._counter.make_room(buffers.histograms[: level.built])

@@ -152,9 +152,10 @@ class CudaBackend(
         return staged_download(array, self._threads) if is_worth_staging(array) else array.get()
 
     def start_download(self, array: Array) -> Callable[[], np.ndarray]:
-        if not is_worth_staging(array):
-            return start_download(array, self._comm.wait_for)
-        on_host = self.download(array)  # So much would take too long to pin.
+        # Pinning memory may wait for the GPU, which would hang if NCCL's link had broken.
+        if self._comm.size == 1 and not is_worth_staging(array):
+            return start_download(array)
+        on_host = self.download(array)
         return lambda: on_host
 
     def write(self, source: np.ndarray, target: Array) -> None:

@@ -13,6 +13,7 @@ struct BuiltRows {
     const int pairs = level.depth ? tree.level_size(level.depth) / 2 : 1;
     spans = partitioner.spans + (level.depth > 0) + first;
     listed = level.depth || partitioner.sampled ? partitioner.listed_rows : nullptr;
+    // list_siblings copies no gradients.
     const bool may_have_copy = partitioner.listed_gradients && level.depth && !level.builds_both;
     listed_gradients = may_have_copy && sorts_rows(tree.level_size(level.depth - 1))
                            ? partitioner.listed_gradients

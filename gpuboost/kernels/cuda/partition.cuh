@@ -171,7 +171,11 @@ __device__ void partition(const Bins& bins, const float2* gradients, const RowPa
   PackedCondition conditions[kRowsPerThread];
   load_positions(partitioner, depth, rows, nodes);
   const int first = tree.level_starts[depth], width = tree.level_size(depth);
-  if (width == 0) return;
+  if (width == 0) {  // The tree has ended, but add_leaves will read any byte that this level adds.
+    if (partitioner.position_bytes(depth + 1) > partitioner.position_bytes(depth))
+      store_positions(partitioner, depth + 1, rows, nodes);
+    return;
+  }
   evaluate_conditions(bins, tree, rows, nodes, conditions, sides);
 
   const u32 unlisted = width + threadIdx.x % kWarp;  // They are counted apart, in vain.

@@ -5,7 +5,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import cupy
 import numpy as np
 
 from gpuboost.kernels.cuda import histogram
@@ -24,13 +23,13 @@ _LIST_SIBLINGS = Kernel("list_siblings", _HERE / "partition_spans.cu")
 _WARP, _THREADS, _MAX_THREADS = 32, 256, 1024
 _ROWS_PER_BLOCK = 8 * _THREADS
 
-# A page's counts have room to lie apart. The more blocks add to them, the more that is worth.
+# Spare room lets the nodes' counts lie apart. A small page gets less, since few blocks add to its counts.
 _ROWS_PER_COUNT, _MAX_SPREAD_COUNTS = 64, 1 << 14
 _GRADIENT_PAIR_BYTES = 8
 _MIN_ROWS_TO_LIST_GRADIENTS = 1 << 22  # Those of fewer stay in the L2 cache.
 
 
-class CudaRowPartitioner(NamedTuple):
+class RowPartitioner(NamedTuple):
     """The node that each row of a page is in, and the rows of each built node. See `structs.cuh`."""
 
     positions: Array
@@ -45,16 +44,18 @@ class CudaRowPartitioner(NamedTuple):
     count_capacity: int
 
 
-_NO_PARTITIONER = (0,) * len(CudaRowPartitioner._fields)
+_NO_PARTITIONER = (0,) * len(RowPartitioner._fields)  # Null pointers, which depth 0 does not read.
 
 
 class CudaPartitionKernels:
     """The part of `CudaBackend` that partitions rows."""
 
-    def new_partitioner(self, rows: int, is_sampled: bool, spare_bytes: int = 0) -> CudaRowPartitioner:
+    def new_partitioner(self, rows: int, is_sampled: bool, spare_bytes: int = 0) -> RowPartitioner:
+        import cupy
+
         lists_gradients = _MIN_ROWS_TO_LIST_GRADIENTS <= rows <= spare_bytes // _GRADIENT_PAIR_BYTES
         root = np.array([(0, rows)], np.int32)
-        return CudaRowPartitioner(
+        return RowPartitioner(
             positions=cupy.empty((0, rows), np.uint8),
             rows=rows,
             max_position_bytes=0,
@@ -67,7 +68,9 @@ class CudaPartitionKernels:
             count_capacity=0,
         )
 
-    def grow_partitioner(self, partitioner: Any, tree: Tree) -> CudaRowPartitioner:
+    def grow_partitioner(self, partitioner: Any, tree: Tree) -> RowPartitioner:
+        import cupy
+
         nodes = len(tree.masks)
         position_bytes = blocks_for((nodes - 1).bit_length(), 8)
         counts = max(nodes, min(partitioner.rows // _ROWS_PER_COUNT, _MAX_SPREAD_COUNTS))
@@ -88,14 +91,16 @@ class CudaPartitionKernels:
     ) -> bool:
         above = level.depth - 1
         rows = _launch_by_layout("partition_rows", bins, gradients, partitioner, tree, above)
-        size = 0 if to_clear is None or to_clear.nbytes >= histogram.MIN_BYTES_TO_REPLACE else to_clear.nbytes
-        threads, cleared_bins = max(threads_for_nodes(2 * level.pairs), _THREADS), size // HISTOGRAM_BIN_BYTES
+        cleared_bins = 0
+        if to_clear is not None and to_clear.nbytes < histogram.MIN_BYTES_TO_REPLACE:
+            cleared_bins = to_clear.nbytes // HISTOGRAM_BIN_BYTES
+        threads = max(threads_for_nodes(2 * level.pairs), _THREADS)
         clearing_blocks, _ = filling_grid(blocks_for(cleared_bins, 4 * threads), 1, 2)
         _PLAN_SPANS(1 + clearing_blocks, threads, partitioner, tree, above, to_clear, cleared_bins)
         if level.builds_both:
             _LIST_SIBLINGS(blocks_for(rows, _THREADS), _THREADS, partitioner, rows, tree, level.depth)
             _PLAN_ALL_SPANS(1, _THREADS, partitioner, tree, level.depth)
-        return size > 0
+        return cleared_bins > 0
 
     def add_leaves(
         self,
@@ -140,6 +145,8 @@ def _partition_kernel(name: str, file: str) -> Kernel:
 
 
 def _lengthened(array: Array, length: int) -> Array:
+    import cupy
+
     if length <= len(array):
         return array
     longer = cupy.zeros((length, *array.shape[1:]), array.dtype)

@@ -163,12 +163,13 @@ __device__ inline bool sorts_rows(int parents) {
 }
 
 struct RowPartitioner {
-  // Each row's node, as [byte of its number][row]. A level reads and writes only the bytes that it needs.
+  // Each row's node, as [byte of its number][row]. At a depth, numbers are below 2^(depth + 1), and only
+  // the bytes for those are valid. The others are left from an earlier tree.
   u8* positions;
   i64 rows, max_position_bytes;
   int* listed_rows;
   // Null, or a copy of the listed rows' gradients on the levels that sort. There a node's rows lie so far
-  // apart that each one's pair would take a 64-byte fetch, while partitioning reads them in order.
+  // apart that each pair would take a 64-byte fetch, while a block that partitions reads neighbouring ones.
   float2* listed_gradients;
   Segment* segments;  // By node.
   Span* spans;        // The root's, then one for each built node of a level.

@@ -62,8 +62,8 @@ def staged_download(source: Array, threads: int) -> np.ndarray:
     return target
 
 
-def start_download(source: Array, wait_for: Callable[[Any], None]) -> Callable[[], np.ndarray]:
-    """Queue a copy to the host. Return a function that calls `wait_for` with its event, and returns it."""
+def start_download(source: Array) -> Callable[[], np.ndarray]:
+    """Queue a copy to the host, and return a function that waits for the copy and returns it."""
     import cupy
 
     for event in list(_downloading):  # Their callers may have given up on them.
@@ -79,7 +79,7 @@ def start_download(source: Array, wait_for: Callable[[Any], None]) -> Callable[[
     target = np.full_like(buffer, 0)  # This takes the page faults while the GPU is still busy.
 
     def finish() -> np.ndarray:
-        wait_for(copied)
+        copied.synchronize()
         _downloading.pop(copied, None)
         target[...] = buffer
         return target

@@ -35,7 +35,12 @@ def test_kernel_files_compile(path, architecture):
 def test_each_struct_has_a_word_for_each_field_of_its_named_tuple():
     """Arguments are packed end to end, so one field too few would shift all later ones."""
     modules = [f"kernels.{kind}structs" for kind in ("", "forest_", "message_", "ranking_", "vector_")]
-    modules += ["kernels.layouts", "kernels.cuda.feature_groups", "runtime.cuda.launch"]
+    modules += [
+        "kernels.layouts",
+        "kernels.cuda.feature_groups",
+        "kernels.cuda.partition",
+        "runtime.cuda.launch",
+    ]
     modules += [f"model.predict.{name}" for name in ("dense_trees", "shap", "traverse")]
     members = (one for name in modules for one in vars(import_module(f"gpuboost.{name}")).items())
     fields = {name: len(record._fields) for name, record in members if hasattr(record, "_fields")}
@@ -46,7 +51,14 @@ def test_each_struct_has_a_word_for_each_field_of_its_named_tuple():
             checks = "".join(f"static_assert(sizeof({name}) == {8 * fields[name]});\n" for name in names)
             compiler.compile_source("sizes.cu", source + checks, compiler.headers_of(path), 90)
             checked |= names
-    assert checked >= {"Level", "BinColumnTables", "ColumnPacking", "PackedTrees", "StridedMatrix"}
+    assert checked >= {
+        "Level",
+        "BinColumnTables",
+        "ColumnPacking",
+        "RowPartitioner",
+        "PackedTrees",
+        "StridedMatrix",
+    }
 
 
 def test_every_elementwise_function_that_training_applies_compiles(monkeypatch):

@@ -75,10 +75,10 @@ def test_it_keeps_to_the_jobs_threads(given, used, monkeypatch):
 def test_an_abandoned_downloads_buffer_lives_until_the_gpu_has_written_it(monkeypatch):
     monkeypatch.setattr(transfers, "_downloading", {})
     source = VALUES.view(OnGpu)
-    transfers.start_download(source, Event.synchronize)
+    transfers.start_download(source)
     ((event, buffer),) = ((key, weakref.ref(value)) for key, value in transfers._downloading.items())
-    np.testing.assert_array_equal(transfers.start_download(source, Event.synchronize)(), VALUES)
+    np.testing.assert_array_equal(transfers.start_download(source)(), VALUES)
     assert buffer() is not None
     event.synchronize()
-    transfers.start_download(source, Event.synchronize)()
+    transfers.start_download(source)()
     assert buffer() is None
