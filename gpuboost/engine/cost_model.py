@@ -160,15 +160,15 @@ class Device:
 # Fitted to one H100's times in docs/performance.md. Packing is taken to run at the speed of its memory.
 GPU = Device(
     boosting=Work(
-        levels=26e-6,
-        waits=220e-6,
-        nodes=0.22e-6,
-        rows=16e-12,
-        routed_rows=4.3e-12,
-        summed_rows=13e-12,
-        summed_values=0.68e-12,
+        levels=21e-6,
+        waits=185e-6,
+        nodes=0.25e-6,
+        rows=14e-12,
+        routed_rows=3.3e-12,
+        summed_rows=10e-12,
+        summed_values=0.65e-12,
         cleared_bins=1e-12,
-        scanned_bins=8e-12,
+        scanned_bins=9e-12,
         packed_bins=10e-12,
     ),
     forest=Work(levels=600e-6, nodes=20e-9, routed_rows=40e-12, summed_values=5e-12, searched_bins=10e-12),

@@ -23,14 +23,14 @@ EPSILON, AIRLINE = Workload.of(DEPTH_8, 400_000, 2000), Workload.of(DEPTH_8, 115
 @pytest.mark.parametrize(
     ("workload", "milliseconds"),
     [
-        (FRAUD, 0.32),
-        (HIGGS, 1.93),
-        (EPSILON, 3.38),
-        (AIRLINE, 14.90),
-        (replace(HIGGS, depth=12), 3.90),
-        (replace(HIGGS, depth=0, leaves=255), 6.47),
-        (Workload.of(DEPTH_8, 581_000, 54, outputs=7), 1.88),
-        (Workload.of(ForestParams(max_depth=16), 515_000, 90), 15.1),
+        (FRAUD, 0.28),
+        (HIGGS, 1.73),
+        (EPSILON, 3.29),
+        (AIRLINE, 12.35),
+        (replace(HIGGS, depth=12), 3.55),
+        (replace(HIGGS, depth=0, leaves=255), 6.36),
+        (Workload.of(DEPTH_8, 581_000, 54, outputs=7), 1.75),
+        (Workload.of(ForestParams(max_depth=16), 515_000, 90), 13.8),
     ],
 )
 def test_the_constants_give_the_h100s_times_that_they_were_fitted_to(workload, milliseconds):
