@@ -261,7 +261,8 @@ class Backend(Protocol):
     ) -> None:
         """Add `scale` times each row's leaf value to its margin.
 
-        Rows start at the root, or where a partitioner has moved them: at `depth`, the last level with splits.
+        At `depth` 0, rows start at the root, and no partitioner is needed. Otherwise the partitioner must have
+        moved them to that depth, from which each is at most one step from its leaf.
         """
 
     # Histograms and splits

@@ -205,7 +205,7 @@ class LevelBuilder:
         """Add each row's leaf value to its margin."""
         depth = 0 if self._is_compact else last_depth
         for bins, partitioner, margin in zip(self._bins, self._partitioners, margins, strict=True):
-            self._backend.add_leaves(bins, partitioner if depth else None, tree, margin, depth=depth)
+            self._backend.add_leaves(bins, partitioner, tree, margin, depth=depth)
 
     def _buffers_for(self, level: Level, best_splits: Array) -> SplitBuffers:
         histograms, parents, candidates = self.pool.enter(level)

@@ -458,7 +458,7 @@ class CpuBackend(CpuForestKernels, CpuMessageKernels, CpuRankingKernels):
         scale: float = 1.0,
         depth: int = 0,
     ) -> None:
-        positions = _NO_POSITIONS if partitioner is None else partitioner.positions
+        positions = partitioner.positions if partitioner and depth else _NO_POSITIONS
         arguments = (_column_major(bins), tree, positions, np.float32(scale), margins)
         self.threads.spin_for(len(margins), _SEARCH_STEPS, partition.add_leaves, *arguments)
 
