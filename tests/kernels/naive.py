@@ -17,6 +17,7 @@ from gpuboost.engine.memory.plan import TreeBudget
 from gpuboost.engine.tree.grower import StaticGrower, make_grower
 from gpuboost.engine.tree.inputs import GrowerInputs
 from gpuboost.engine.tree.level import LevelBuilder
+from gpuboost.kernels.devices import open_backend
 from gpuboost.kernels.layouts import SparseLayout
 from gpuboost.kernels.structs import CATEGORICAL, MISSING_LEFT, RoundState
 from gpuboost.objectives import objective_for
@@ -220,6 +221,13 @@ class TreeFixture:
 
     def rows_by_node(self, tree):
         return rows_by_node(self.bins, self.bin_columns, tree)
+
+
+def fixtures_on_both_devices(comm, values, bin_columns, gradients, **options):
+    """Yield a fixture on the CPU and then one on the GPU. Each is valid until the next is asked for."""
+    for name in ("cpu", "cuda"):
+        with open_backend(name, comm, threads=2) as device:
+            yield TreeFixture(device, values, bin_columns, gradients, **options)
 
 
 def random_gradients(rows, seed):

@@ -7,7 +7,6 @@ import gpuboost as gb
 from gpuboost.data.binning.bin_columns import build_bin_columns
 from gpuboost.kernels.cpu import histogram_codegen
 from gpuboost.kernels.cpu.backend import CpuBackend
-from gpuboost.kernels.devices import open_backend
 from gpuboost.kernels.layouts import BINS, VALUES_PER_COLUMN
 from tests.kernels import naive
 from tests.samples import numeric_rows
@@ -121,16 +120,13 @@ def test_a_tiny_hessian_still_counts(device, root_histogram):
 def assert_devices_grow_one_tree(comm, rows, features, units):
     values, bin_columns = naive.random_features(rows, features, seed=1)
     gradients, trees = naive.random_gradients(rows, 2).clip(-3, 3), []
-    for name in ("cpu", "cuda"):
-        with open_backend(name, comm, threads=2) as device:
-            fixture = naive.TreeFixture(
-                device, values, bin_columns, gradients, units=(units, units), max_depth=7
-            )
-            fixture.builder.pool._words.fill(12345)
-            tree = fixture.grow()
-            trees.append(
-                [tree.nodes[field].tolist() for field in ("gradient", "hessian")] + [tree.conditions.tolist()]
-            )
+    options = {"units": (units, units), "max_depth": 7}
+    for fixture in naive.fixtures_on_both_devices(comm, values, bin_columns, gradients, **options):
+        fixture.builder.pool._words.fill(12345)
+        tree = fixture.grow()
+        trees.append(
+            [tree.nodes[field].tolist() for field in ("gradient", "hessian")] + [tree.conditions.tolist()]
+        )
     assert trees[0] == trees[1]
     assert len(trees[0][0]) > 50
 

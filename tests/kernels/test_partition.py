@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from gpuboost.kernels.devices import open_backend
 from gpuboost.kernels.structs import BUILT
 from tests.kernels import naive
 
@@ -109,11 +108,9 @@ def test_gradients_that_are_copied_into_the_list_give_the_same_tree(comm, monkey
     gradients = naive.random_gradients(70_001, 8)
     gradients[:, 0] += np.nansum(values, axis=1) * gradients[:, 1]
     options, trees = {"max_depth": 11, "spare_bytes": 1 << 30, **options}, []
-    for name in ("cpu", "cuda"):
-        with open_backend(name, comm, threads=2) as device:
-            fixture = naive.TreeFixture(device, values, bin_columns, gradients, **options)
-            tree = fixture.grow()
-            trees.append((tree.nodes[["gradient", "hessian"]].tolist(), tree.conditions.tolist()))
+    for fixture in naive.fixtures_on_both_devices(comm, values, bin_columns, gradients, **options):
+        tree = fixture.grow()
+        trees.append((tree.nodes[["gradient", "hessian"]].tolist(), tree.conditions.tolist()))
     assert trees[0] == trees[1]
     assert naive.depths(tree).max() >= 11
     assert (fixture.builder._partitioners[0].listed_gradients is not None) == has_copy

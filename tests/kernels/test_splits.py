@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from gpuboost.kernels.devices import open_backend
 from gpuboost.kernels.structs import MISSING_LEFT
 from tests.kernels import naive
 
@@ -118,11 +117,8 @@ def test_the_gpu_tells_apart_splits_that_float32_cannot(comm, spread, params):
     values, bin_columns = naive.random_features(30_000, 7, seed=2, categories=0)
     gradients, conditions = naive.random_gradients(30_000, 3), []
     gradients[:, 0] = gradients[:, 1] * (1 + spread * gradients[:, 0])
-    for name in ("cpu", "cuda"):
-        with open_backend(name, comm, threads=2) as device:
-            conditions.append(
-                naive.TreeFixture(device, values, bin_columns, gradients, **params).grow().conditions.tolist()
-            )
+    for fixture in naive.fixtures_on_both_devices(comm, values, bin_columns, gradients, **params):
+        conditions.append(fixture.grow().conditions.tolist())
     assert conditions[0] == conditions[1]
 
 
@@ -135,9 +131,7 @@ def test_columns_that_the_gpu_searches_late_still_win_ties_and_near_ties(comm, s
     values[np.arange(300), np.arange(0, 1500, 5)] += 0.3
     gradients, conditions = naive.random_gradients(2000, 3), []
     gradients[:, 0] = gradients[:, 1] * (1 + spread * (gradients[:, 0] + np.sin(9 * values[:, 0])))
-    for name in ("cpu", "cuda"):
-        with open_backend(name, comm, threads=2) as device:
-            fixture = naive.TreeFixture(device, values, bin_columns, gradients, reg_lambda=0.0)
-            conditions.append(fixture.grow().conditions.tolist())
+    for fixture in naive.fixtures_on_both_devices(comm, values, bin_columns, gradients, reg_lambda=0.0):
+        conditions.append(fixture.grow().conditions.tolist())
     assert conditions[0] == conditions[1]
     assert len(conditions[0]) > 30
