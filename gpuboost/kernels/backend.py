@@ -161,7 +161,10 @@ class Backend(Protocol):
     def apply_and_add_magnitudes(
         self, function: ElementwiseFunction, inputs: Inputs, pairs: Array, magnitudes: Array
     ) -> None:
-        """`apply` a function into float32 `[rows, 2]`, and `add_exactly` the absolute values, in one pass."""
+        """Write a function's two results to float32 `[rows, 2]`, and add their absolute values to exact sums.
+
+        It equals `apply` followed by `add_exactly`, but a GPU makes only one pass over the rows.
+        """
 
     def choose_units(self, magnitudes: Array, total_rows: int, units: Array, is_wide: bool = False) -> None:
         """Choose a fixed-point unit from each exact sum of absolute values, and reset the sums to zero.
@@ -261,8 +264,8 @@ class Backend(Protocol):
     ) -> None:
         """Add `scale` times each row's leaf value to its margin.
 
-        At `depth` 0, rows start at the root, and no partitioner is needed. Otherwise the partitioner must have
-        moved them to that depth, from which each is at most one step from its leaf.
+        At `depth` 0, rows start at the root, and no partitioner is needed. Otherwise the partitioner must
+        have moved them to that depth, from which each is at most one step from its leaf.
         """
 
     # Histograms and splits

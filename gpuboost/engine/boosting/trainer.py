@@ -325,7 +325,7 @@ class BoostingTrainer(Trainer):
     def _collect(self, batch: range) -> Iterator[GrownRounds]:
         """Bring a batch's trees and metrics to the host. It waits for the trees only once they are needed."""
         trees, size = self._grower.collect(len(batch)), self._trees_per_round
-        if self._comm.size > 1 or self._dart:
+        if self._comm.size > 1 or self._dart:  # Both need the trees before the next batch starts.
             arrived = list(trees)
             self._require_same_leaves(arrived)
             if self._dart:

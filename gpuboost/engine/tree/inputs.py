@@ -83,7 +83,7 @@ def spare_bytes_per_partitioner(inputs: GrowerInputs, counts_rows: bool) -> int:
     """Return what a page's partitioner may spend on a copy of the gradients.
 
     That is nothing if the histograms sum several sets of gradients, as they do for counts and for a sketch.
-    Otherwise the pages share a quarter of the spare memory, of which a compact page or lanes may take half.
+    Otherwise the pages share a quarter of the spare memory. Another half is left to a compact page or lanes.
     """
     if counts_rows or inputs.leaf_size > 1 or not inputs.budget.is_resident:
         return 0

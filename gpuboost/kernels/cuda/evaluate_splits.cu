@@ -5,7 +5,7 @@ constexpr int kWarpsPerBlock = 4;
 constexpr int kFewBins = 8;
 
 // Loads a bin that will not be read again, which lets the caches keep the others.
-__device__ GradientSum load_last(const GradientSum* bin) {
+__device__ GradientSum load_streaming(const GradientSum* bin) {
   const longlong2 sums = __ldcs((const longlong2*)bin);
   return {sums.x, sums.y};
 }
@@ -26,7 +26,7 @@ struct ColumnHistogram {
     for (int i = 0; i < kPerThread; ++i) {
       if (first + i * kWarp < count) built[i] = hist.built[first + i * kWarp];
       if (first + i * kWarp < (hist.parent ? count : 0))
-        parent[i] = load_last(hist.parent + first + i * kWarp);
+        parent[i] = load_streaming(hist.parent + first + i * kWarp);
     }
     if (hist.parent) {
 #pragma unroll
@@ -49,7 +49,8 @@ struct Estimate {
   GradientSum total;
   float damping;
   i64 min_hessian;
-  float rival;  // Of the best split that other columns have offered so far, or of not splitting.
+  // The estimate to beat: that of the best split that other columns have offered so far, or of not splitting.
+  float rival;
 
   __device__ Estimate(const SplitEvaluator& evaluator, GradientSum total, u64 rival_key) : total(total) {
     const double scale = 1 / (float)evaluator.hessian_unit,
@@ -80,7 +81,7 @@ struct Estimate {
 };
 
 // For a whole warp, of which each thread takes a run of the bins. It leaves prefix sums in `hist`.
-// Splits that are clearly worse than the rival are not scored, so most columns of wide data find none.
+// Splits that are clearly worse than the rival are not scored, so there may be no best split.
 __device__ BestSplit best_threshold(ColumnHistogram& hist, const SplitEvaluator& evaluator,
                                     const Estimate& estimate) {
   constexpr int kRun = kBins / kWarp;

@@ -21,15 +21,16 @@ class CudaExactSumKernels:
 
     def add_exactly(self, values: Array, limbs: Array, absolute: bool = False) -> None:
         batch, rows, columns = values.shape
-        grid = _blocks_to_sum(rows * columns, batch, 4096, 8), batch
-        _ADD_EXACTLY(grid, _THREADS, values, rows * columns, columns, int(absolute), limbs)
+        blocks = _blocks_to_sum(rows * columns, batch, min_values_per_block=4096, blocks_per_processor=8)
+        _ADD_EXACTLY((blocks, batch), _THREADS, values, rows * columns, columns, int(absolute), limbs)
 
     def apply_and_add_magnitudes(
         self, function: ElementwiseFunction, inputs: Inputs, pairs: Array, magnitudes: Array
     ) -> None:
-        launch = _pairs_kernel(function, describe(inputs))
-        # How many blocks fit a processor depends on the function. With many waves, the last matters little.
-        launch(_blocks_to_sum(pairs.size, 1, 2048, 48), _THREADS, len(pairs), pairs, magnitudes, *inputs)
+        # The function's registers decide how many blocks run at once. Far more are launched, so that the last
+        # of them leave processors idle only briefly.
+        blocks = _blocks_to_sum(pairs.size, batch=1, min_values_per_block=2048, blocks_per_processor=48)
+        _pairs_kernel(function, describe(inputs))(blocks, _THREADS, len(pairs), pairs, magnitudes, *inputs)
 
     def choose_units(self, magnitudes: Array, total_rows: int, units: Array, is_wide: bool = False) -> None:
         _CHOOSE_UNITS(units.size, LIMBS, magnitudes, total_rows, units, int(is_wide))

@@ -1,8 +1,8 @@
 // Moves rows down a tree. Rows are visited in storage order, so all reads are sequential.
-// The including file says what `Bins` are, and for how many blocks a processor's registers then suffice
-// (`kPartitionBlocks`). A launch takes the rows from `begin` on.
+// The including file defines `Bins`, and `kPartitionBlocks`: how many blocks of partition_rows are to fit one
+// processor, which bounds their registers. A launch takes the rows from `begin` on.
 //
-// These kernels are short of instructions, not of bandwidth, so their common path has no branch for a row.
+// On shallow levels instructions are the limit, not bandwidth, so the common path has no branch for a row.
 #pragma once
 #include "scan.cuh"
 
@@ -16,7 +16,7 @@ static_assert(kMaxNodesToSort <= kThreads);
 // feature's categories take several columns.
 template <bool kIsPlain>
 struct ThreadRows {
-  static constexpr bool kHasLongMasks = !kIsPlain;
+  static constexpr bool kMayHaveLongMasks = !kIsPlain;
   int first, end;
 
   __device__ bool has(int i) const { return kIsPlain || first + i * kThreads < end; }
@@ -43,15 +43,16 @@ struct PackedCondition {
   __device__ bool has(int flag) const { return rest & flag << 24; }
 };
 
-template <bool kHasLongMasks>
+template <bool kMayHaveLongMasks>
 __device__ bool category_goes_right(const Bins& bins, const Tree& tree, int row, int node,
                                     PackedCondition condition, u32 bin) {
   if (bin == kMissingBin) return !condition.has(kMissingLeft);
   // It counts on through all of the feature's columns.
 #pragma unroll 1
-  for (int part = 1; kHasLongMasks && bin % kBins == kOtherColumnsBin && tree.mask_words > kMaskWords; ++part)
+  for (int part = 1; kMayHaveLongMasks && bin % kBins == kOtherColumnsBin && tree.mask_words > kMaskWords;
+       ++part)
     bin = part * kBins + bins.load(row, condition.column() + part);
-  const u32* mask = kHasLongMasks ? tree.mask(node) : tree.masks + node * kMaskWords;
+  const u32* mask = kMayHaveLongMasks ? tree.mask(node) : tree.masks + node * kMaskWords;
   return __ldg(mask + bin / 32) >> bin % 32 & 1;
 }
 
@@ -80,12 +81,12 @@ __device__ void evaluate_conditions(const Bins& bins, const Tree& tree, Rows row
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) {
     if (conditions[i].has(kCategorical))
-      sides[i] =
-          category_goes_right<Rows::kHasLongMasks>(bins, tree, rows[i], nodes[i], conditions[i], loaded[i]);
+      sides[i] = category_goes_right<Rows::kMayHaveLongMasks>(bins, tree, rows[i], nodes[i], conditions[i],
+                                                              loaded[i]);
   }
 }
 
-// Of rows that have been moved down to `depth`.
+// Loads the nodes of rows that have been moved down to `depth`.
 template <class Rows>
 __device__ void load_positions(const RowPartitioner& partitioner, int depth, Rows rows,
                                u32 (&nodes)[kRowsPerThread]) {
@@ -178,7 +179,7 @@ __device__ void partition(const Bins& bins, const float2* gradients, const RowPa
   }
   evaluate_conditions(bins, tree, rows, nodes, conditions, sides);
 
-  const u32 unlisted = width + threadIdx.x % kWarp;  // They are counted apart, in vain.
+  const u32 unlisted = width + threadIdx.x % kWarp;  // Spare counters, so that no row needs a branch.
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) {
     parents[i] =

@@ -23,10 +23,12 @@ _LIST_SIBLINGS = Kernel("list_siblings", _HERE / "partition_spans.cu")
 _WARP, _THREADS, _MAX_THREADS = 32, 256, 1024
 _ROWS_PER_BLOCK = 8 * _THREADS
 
-# Spare room lets the nodes' counts lie apart. A small page gets less, since few blocks add to its counts.
+# The array of the nodes' row counts is made longer than needed, so that they lie far apart in memory.
+# That matters less for a small page, where few blocks add to them.
 _ROWS_PER_COUNT, _MAX_SPREAD_COUNTS = 64, 1 << 14
 _GRADIENT_PAIR_BYTES = 8
-_MIN_ROWS_TO_LIST_GRADIENTS = 1 << 22  # Those of fewer stay in the L2 cache.
+# The gradients of fewer rows stay in the L2 cache, where a copy saves nothing.
+_MIN_ROWS_TO_LIST_GRADIENTS = 1 << 22
 
 
 class RowPartitioner(NamedTuple):

@@ -19,9 +19,9 @@ extern "C" __global__ void plan_spans(RowPartitioner partitioner, Tree tree, i64
     const SplitCondition condition = tree.conditions[id];
     const Segment parent = partitioner.segments[id];
     int& count = partitioner.listed_count(id - first, first_child - first);
-    const bool is_own = id == batch + threadIdx.x;
-    const int listed = is_own ? count : 0, before = block_prefix(listed, total);
-    if (!is_own || !condition.left) continue;
+    const bool has_node = id == batch + threadIdx.x;
+    const int listed = has_node ? count : 0, before = block_prefix(listed, total);
+    if (!has_node || !condition.left) continue;
     const int built = !!(condition.flags & kBuildsRight);
     count = 0;
     partitioner.segments[condition.left + built] = {parent.start, listed};

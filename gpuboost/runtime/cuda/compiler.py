@@ -131,7 +131,7 @@ def headers_of(path: Path) -> dict[str, str]:
 
 
 def headers_in(source: str, beside: Path = Path()) -> dict[str, str]:
-    """Do the same for a text, whose relative paths start from the folder `beside`."""
+    """Return the headers that a source text includes. Relative paths start from the folder `beside`."""
     found: dict[str, str] = {}
     for folder, name in _INCLUDE.findall(source):
         header = beside / folder / name

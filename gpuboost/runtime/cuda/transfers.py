@@ -39,7 +39,7 @@ def staged_upload(source: np.ndarray, threads: int) -> Array:
     size, stream = _BUFFER_BYTES // source.itemsize, cupy.cuda.get_current_stream()
     starts = range(0, source.size, size)
     # One is filled while the other is on the bus.
-    buffers = [_pinned(size, source.dtype) for _ in starts[:2]]
+    buffers = [_pinned_from_pool(size, source.dtype) for _ in starts[:2]]
     try:
         for begin, buffer in zip(starts, cycle(buffers)):
             part = buffer[: source.size - begin]
@@ -54,7 +54,7 @@ def staged_upload(source: np.ndarray, threads: int) -> Array:
 def staged_download(source: Array, threads: int) -> np.ndarray:
     """Copy a contiguous GPU array to the host."""
     target, on_gpu = np.empty(source.shape, source.dtype), source.reshape(-1)
-    buffer = _pinned(_BUFFER_BYTES // target.itemsize, target.dtype)
+    buffer = _pinned_from_pool(_BUFFER_BYTES // target.itemsize, target.dtype)
     for begin in range(0, target.size, len(buffer)):
         part = buffer[: target.size - begin]
         on_gpu[begin : begin + len(part)].get(out=part, blocking=True)
@@ -66,13 +66,11 @@ def start_download(source: Array) -> Callable[[], np.ndarray]:
     """Queue a copy to the host, and return a function that waits for the copy and returns it."""
     import cupy
 
-    for event in list(_downloading):  # Their callers may have given up on them.
+    for event in list(_downloading):  # After an error, nobody calls `finish` to remove them.
         if event.done:
             _downloading.pop(event, None)
-    buffer, copied = (
-        _pinned(source.size, source.dtype).reshape(source.shape),
-        cupy.cuda.Event(disable_timing=True),
-    )
+    buffer = _pinned_from_pool(source.size, source.dtype).reshape(source.shape)
+    copied = cupy.cuda.Event(disable_timing=True)
     source.get(out=buffer, blocking=False)
     copied.record()
     _downloading[copied] = buffer
@@ -87,7 +85,7 @@ def start_download(source: Array) -> Callable[[], np.ndarray]:
     return finish
 
 
-def _pinned(size: int, dtype: np.dtype) -> np.ndarray:
+def _pinned_from_pool(size: int, dtype: np.dtype) -> np.ndarray:
     import cupy
 
     # Not `cupyx.empty_pinned`: `cupyx` imports Optuna, whose import keeps every caller's variables for good.
