@@ -11,8 +11,9 @@ from distributed import Client
 
 import gpuboost as gb
 from gpuboost.cluster.client.admin import ask_scheduler
+from scheduler_plugins.monitoring import events
 from tests.cluster.helpers import frozen
-from tests.clusters import configure, eventually
+from tests.clusters import configure, eventually, patched_on_scheduler
 from tests.faults.test_workers import FRAME, OPTIONS
 from tests.faults.traps import set_trap
 
@@ -139,19 +140,22 @@ def leftovers():
     return len(ours), process.num_threads(), process.num_fds()
 
 
+def holds_tasks(client):
+    """Whether Dask still holds a task, which would keep its model alive."""
+
+    def on_scheduler(dask_scheduler):
+        # A forgotten task stays in `executing` until that worker's next heartbeat.
+        return bool(dask_scheduler.tasks) or any(each.executing for each in dask_scheduler.workers.values())
+
+    on_workers = client.run(lambda dask_worker: len(dask_worker.state.tasks))
+    return any(on_workers.values()) or client.run_on_scheduler(on_scheduler)
+
+
 @pytest.fixture
 def short_timeline(client):
     """The scheduler remembers a number of ended reservations, which would pass for a leak."""
-
-    def remember(count):
-        from scheduler_plugins.monitoring import events
-
-        usual, events._MAX_TIMELINE_ENTRIES = events._MAX_TIMELINE_ENTRIES, count
-        return usual
-
-    usual = client.run_on_scheduler(remember, 2)
-    yield
-    client.run_on_scheduler(remember, usual)
+    with patched_on_scheduler(client, events, "_MAX_TIMELINE_ENTRIES", 2):
+        yield
 
 
 @pytest.mark.slow
@@ -161,7 +165,7 @@ def test_jobs_leave_no_objects_threads_or_sockets_behind(client, short_timeline)
             client.compute(
                 gb.train(client, lazy, 3, **OPTIONS | {"num_boost_round": 2}).predict(lazy)
             ).result()
-        eventually(lambda: not gb.status(client)["running"])
+        eventually(lambda: not gb.status(client)["running"] and not holds_tasks(client))
         return [leftovers(), client.run_on_scheduler(leftovers), *client.run(leftovers).values()]
 
     lazy = dd.from_pandas(FRAME, 3)
