@@ -9,7 +9,6 @@ from gpuboost.data.schema import Feature, FeatureKind, Schema
 from gpuboost.kernels.cuda import column_compaction, histogram
 from gpuboost.kernels.cuda.column_compaction import ColumnMerger, ColumnPacker, cheapest_kind
 from gpuboost.kernels.cuda.feature_groups import dense_layouts
-from gpuboost.kernels.devices import open_backend
 from gpuboost.kernels.layouts import ColumnUse, DenseBins
 from tests.kernels import naive
 from tests.samples import numeric_rows
@@ -51,12 +50,10 @@ def grown_on_both_devices(comm, monkeypatch, values, bin_columns, options):
     if options.pop("replaces", False):
         monkeypatch.setattr(histogram, "MIN_BYTES_TO_REPLACE", 0)
     gradients, found = naive.random_gradients(len(values), 2).clip(-3, 3), []
-    for name in ("cpu", "cuda"):
-        with open_backend(name, comm, threads=2) as device:
-            fixture = naive.TreeFixture(device, values, bin_columns, gradients, **options)
-            tree = fixture.grow()
-            sums = [tree.nodes[field].tolist() for field in ("gradient", "hessian")]
-            found.append([sums, tree.conditions.tolist(), device.download(fixture.margins).tolist()])
+    for fixture in naive.fixtures_on_both_devices(comm, values, bin_columns, gradients, **options):
+        tree = fixture.grow()
+        sums = [tree.nodes[field].tolist() for field in ("gradient", "hessian")]
+        found.append([sums, tree.conditions.tolist(), fixture.device.download(fixture.margins).tolist()])
     assert found[0] == found[1]
     assert len(tree.nodes) > 15
     return fixture.builder.column_compactor.page.packing
