@@ -99,6 +99,7 @@ class GradientQuantizer:
         self._choose_from_magnitudes()
 
     def _choose_from_magnitudes(self) -> None:
+        """Set `units` from all ranks' sums, which leaves the sums at zero for the next round."""
         self._comm.reduce_in_place(self._magnitudes)
         self._backend.choose_units(self._magnitudes, self._total_rows, self.units, self._is_wide)
 

@@ -36,7 +36,8 @@ from gpuboost.runtime.arrays import Array
 _MAX_STATIC_HISTOGRAM_BYTES = 1 << 31
 # Deep trees seldom fill their room. From here on, not downloading the rest repays a wait for their sizes.
 _MIN_TRIMMED_BYTES = 1 << 22
-# At most: a row's places in partitioners, and its listed, sampled, counted and squared pairs.
+# An upper bound on a lane's memory for each row: the partitioners' arrays, and the copies of its gradient
+# pair for the row list, for sampling, for counting rows and for measuring noise.
 _LANE_ROW_BYTES = 64
 _FIRST_NODES, _FIRST_HISTOGRAM_BYTES = 1 << 7, 1 << 30
 

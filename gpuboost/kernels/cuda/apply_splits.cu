@@ -73,7 +73,7 @@ __device__ void make_children(Node* children, const Node& node, int id, i64 slot
 }
 
 // One block. Children are numbered in their parents' order.
-// The time goes to waiting for loads, so each comes as early as it can, even if it may prove needless.
+// Memory latency limits this kernel, so it issues its loads early, before it knows which of them it needs.
 extern "C" __global__ void __launch_bounds__(kMaxThreads)
     apply_splits(Tree tree, Level level, BinColumnTables bin_columns, AllowedFeatures features,
                  SplitBuffers buffers, SplitParams params, i64 max_pairs) {
